@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "cupti_library.h"
+
+namespace gpuprobe {
+
+// Starts the flow of launches and graph events into the Recorder.
+// Returns why it could not, or an empty string.
+std::string subscribe_to_driver(const CuptiLibrary& cupti, bool memory_calls_too);
+
+}  // namespace gpuprobe

@@ -1,0 +1,64 @@
+// The C interface that gpuprobe/engines/native.py calls. A count that is not known is -1.
+#include "recorder.h"
+#include "step_pattern.h"
+
+using namespace gpuprobe;
+
+namespace {
+
+// With `record --step`, NVTX ranges mark the steps instead.
+template <class Body>
+void unless_ranges_mark_steps(Body body) {
+  guarded([&] {
+    Recorder& recorder = PerProcess<Recorder>::get();
+    if (!recorder.settings.steps_from_ranges) body(recorder);
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting) {
+  StepRecord step{};
+  step.kind = StepKind(kind);
+  step.requests = requests;
+  step.tokens = tokens;
+  step.padded_tokens = -1;
+  step.request_waiting = int8_t(request_waiting);
+  unless_ranges_mark_steps([&](Recorder& recorder) { recorder.begin_step(step); });
+}
+
+// What the engine chose for the open step. `reason` may be null.
+void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason) {
+  unless_ranges_mark_steps([&](Recorder& recorder) {
+    recorder.decide_step(DeclaredPath(declared_path), padded_tokens, reason);
+  });
+}
+
+void gpuprobe_step_end() {
+  unless_ranges_mark_steps([](Recorder& recorder) { recorder.end_step(); });
+}
+
+// A JSON object of facts about this process. Later values replace earlier ones.
+void gpuprobe_facts(const char* json) {
+  guarded([&] { PerProcess<Recorder>::get().log.append_text(TextKind::Facts, json); });
+}
+
+// A sentence for the report's list of what could not be seen.
+void gpuprobe_problem(const char* message) {
+  guarded([&] { PerProcess<Recorder>::get().log.problem(message); });
+}
+
+// Lets the launcher refuse a pattern before the server starts.
+int gpuprobe_step_pattern_is_valid(const char* pattern) {
+  bool valid = false;
+  guarded([&] {
+    const StepPattern compiled(pattern);
+    valid = true;
+  });
+  return valid;
+}
+}
+#pragma GCC visibility pop

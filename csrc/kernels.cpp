@@ -1,0 +1,75 @@
+#include "kernels.h"
+
+#include <cstring>
+
+#include "shared_field.h"
+
+namespace gpuprobe {
+namespace {
+
+struct Pattern {
+  const char* text;
+  Collective collective;
+  bool nccl;
+};
+
+// setup.py writes this from gpuprobe/kernel_names.py.
+constexpr Pattern kPatterns[] = {
+#include "collective_patterns.inc"
+};
+
+KernelClass match(const char* name) {
+  for (const Pattern& pattern : kPatterns) {
+    if (strstr(name, pattern.text)) return {pattern.collective, pattern.nccl};
+  }
+  return {Collective::None, false};
+}
+
+}  // namespace
+
+KernelClass KernelClassifier::classify(const void* function, const char* name) {
+  if (!name || !*name) return {Collective::Unnamed, false};
+  const auto handle = reinterpret_cast<uint64_t>(function);
+  if (!handle || handle >> 48) return match(name);
+
+  std::atomic<uint64_t>& entry = cache_[handle * 0x9E3779B97F4A7C15 >> (64 - kCacheBits)];
+  const uint64_t cached = entry.load(std::memory_order_relaxed);
+  if (cached >> 16 == handle) return {Collective(cached & 0xFF), (cached & 0x100) != 0};
+
+  const KernelClass found = match(name);
+  entry.store(handle << 16 | uint64_t(found.nccl) << 8 | uint64_t(found.collective),
+              std::memory_order_relaxed);
+  cache_used_ = true;
+  return found;
+}
+
+void KernelClassifier::forget() {
+  if (!cache_used_.exchange(false)) return;
+  for (auto& entry : cache_) entry.store(0, std::memory_order_relaxed);
+}
+
+void add_kernel(Contents& contents, const Kernel& kernel) {
+  add_to(contents.kernels, 1);
+  if (kernel.collective == Collective::Unnamed) return;
+  add_to(contents.named_kernels, 1);
+  if (kernel.collective == Collective::None) return;
+  add_to(contents.collectives, 1);
+  add_to(contents.ambiguous_collectives, kernel.collective == Collective::Ambiguous);
+  if (kernel.collective != Collective::AllReduce) return;
+  add_to(contents.allreduces, 1);
+  if (kernel.allreduce_bytes < 0) return;
+  add_to(contents.sized_allreduces, 1);
+  add_to(contents.allreduce_bytes, kernel.allreduce_bytes);
+}
+
+void add_contents(Contents& total, const Contents& more) {
+  add_to(total.kernels, more.kernels);
+  add_to(total.named_kernels, more.named_kernels);
+  add_to(total.collectives, more.collectives);
+  add_to(total.ambiguous_collectives, more.ambiguous_collectives);
+  add_to(total.allreduces, more.allreduces);
+  add_to(total.sized_allreduces, more.sized_allreduces);
+  add_to(total.allreduce_bytes, more.allreduce_bytes);
+}
+
+}  // namespace gpuprobe

@@ -1,0 +1,159 @@
+#include "log.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <ctime>
+
+namespace gpuprobe {
+namespace {
+
+constexpr size_t kMaxFileBytes = size_t(4) << 30;
+constexpr size_t kMinMappingBytes = size_t(1) << 20;
+// Range names may hold a step number, so remembering them all would grow without bound.
+constexpr size_t kMaxKnownTexts = 16384;
+constexpr uint32_t kMaxProblems = 64;
+
+// Growing a file past RLIMIT_FSIZE raises SIGXFSZ, which would kill the process.
+size_t allowed_file_bytes() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) != 0) return kMaxFileBytes;
+  return std::min<rlim_t>(limit.rlim_cur, kMaxFileBytes);
+}
+
+}  // namespace
+
+int64_t realtime_ns() {
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
+Log::Log(const std::string& folder, TimingMode timing) {
+  if (folder.empty()) return;
+  Header& initial = unmapped_header_;
+  initial.version = kFormatVersion;
+  initial.header_bytes = kHeaderBytes;
+  initial.block_bytes = kBlockBytes;
+  initial.pid = getpid();
+  initial.device = -1;
+  initial.timing = timing;
+  gethostname(initial.host, sizeof(initial.host) - 1);
+
+  // The time keeps a reused pid apart.
+  const std::string path =
+      folder + "/" + std::to_string(getpid()) + "-" + std::to_string(realtime_ns()) + ".gprec";
+  if (!open_file(path)) {
+    fprintf(stderr, "gpuprobe: process %d is not recorded: cannot write %s: %s\n", getpid(),
+            path.c_str(), strerror(errno));
+    unlink(path.c_str());
+    return;
+  }
+  header_ = reinterpret_cast<Header*>(base_);
+  *header_ = initial;
+  std::atomic_signal_fence(std::memory_order_release);
+  memcpy(header_->magic, kMagic, sizeof(kMagic));
+  full_ = false;
+}
+
+bool Log::open_file(const std::string& path) {
+  path_ = path;
+  capacity_ = allowed_file_bytes();
+  const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  if (fd < 0) return false;
+  int error = extend_file(0, kHeaderBytes);
+  // Map the largest size now, so that records never move. Only the part on disk is touched.
+  while (!error && !base_) {
+    void* mapped = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped != MAP_FAILED) {
+      base_ = static_cast<char*>(mapped);
+      madvise(base_, capacity_, MADV_DONTFORK);
+    } else if ((capacity_ /= 8) < kMinMappingBytes) {
+      error = errno;
+    }
+  }
+  close(fd);
+  errno = error;
+  return !error;
+}
+
+// Space is reserved before it is touched: on a full disk a sparse mapping raises SIGBUS.
+// No descriptor is kept, since a program may close it and reuse its number for a file of its own.
+int Log::extend_file(size_t offset, size_t bytes) const {
+  if (offset + bytes > capacity_) return EFBIG;
+  const int fd = open(path_.c_str(), O_RDWR | O_CLOEXEC);
+  if (fd < 0) return errno;
+  int error;
+  do {
+    error = posix_fallocate(fd, offset, bytes);
+  } while (error == EINTR);
+  close(fd);
+  return error;
+}
+
+void* Log::reserve(RecordType type, uint32_t record_bytes) {
+  const uint32_t slots = (kBlockBytes - sizeof(BlockHeader)) / record_bytes;
+  while (!full()) {
+    const uint64_t cursor = cursors_[size_t(type)].fetch_add(1, std::memory_order_acq_rel);
+    const uint64_t block = cursor >> 32;
+    const uint32_t slot = uint32_t(cursor);
+    if (block && slot < slots) return block_at(block) + sizeof(BlockHeader) + slot * record_bytes;
+    start_block(type, record_bytes, block);
+  }
+  lose(Loss::LogFull);
+  return nullptr;
+}
+
+void Log::start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted) {
+  std::lock_guard lock(growth_mutex_);
+  std::atomic<uint64_t>& cursor = cursors_[size_t(type)];
+  if (full() || cursor.load() >> 32 != exhausted) return;
+  const uint32_t number = header_->blocks + 1;
+  if (extend_file(block_at(number) - base_, kBlockBytes) != 0) {
+    full_ = true;
+    return;
+  }
+  auto* block = reinterpret_cast<BlockHeader*>(block_at(number));
+  block->record_bytes = record_bytes;
+  publish(block->type, type);
+  publish(header_->blocks, number);
+  cursor.store(uint64_t(number) << 32, std::memory_order_release);
+  // The data stays in the file; this keeps the worker's resident memory flat.
+  if (exhausted) madvise(block_at(exhausted), kBlockBytes, MADV_DONTNEED);
+}
+
+uint32_t Log::append_text(TextKind kind, std::string_view text) {
+  const uint32_t id = ++texts_;
+  for (size_t offset = 0; offset < text.size(); offset += sizeof(TextRecord::bytes)) {
+    TextRecord part{};
+    part.id = id;
+    part.offset = offset;
+    part.total_bytes = text.size();
+    part.kind = kind;
+    text.copy(part.bytes, sizeof(part.bytes), offset);
+    append(part);
+  }
+  return id;
+}
+
+uint32_t Log::append_once(TextKind kind, std::string_view text) {
+  std::string key(1, char(kind));
+  key += text;
+  std::lock_guard lock(known_texts_mutex_);
+  if (known_texts_.size() >= kMaxKnownTexts) known_texts_.clear();
+  const auto [entry, is_new] = known_texts_.try_emplace(std::move(key));
+  if (is_new) entry->second = append_text(kind, text);
+  return entry->second;
+}
+
+void Log::problem(std::string_view message) {
+  if (problems_++ < kMaxProblems) append_once(TextKind::Problem, message);
+}
+
+}  // namespace gpuprobe

@@ -1,0 +1,222 @@
+// Receives NVTX calls directly, not through CUPTI: steps chosen by --step, and NCCL's sizes.
+#define NVTX_NO_IMPL
+#include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtPayload.h>
+
+#include <cstring>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "recorder.h"
+#include "step_pattern.h"
+
+namespace gpuprobe {
+namespace {
+
+constexpr uint64_t kNcclAllReduceSchema = NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + 5;
+
+// What a domain or string handle points to. Never freed, so handles stay good after a fork.
+struct Registered {
+  std::string text;
+};
+
+struct Ranges {
+  Ranges() {
+    const char* wanted = getenv("GPUPROBE_STEP");
+    if (wanted && *wanted) guarded([&] { pattern.emplace(wanted); });
+  }
+
+  std::optional<StepPattern> pattern;
+  // The id of the range that is the open step, or 0. Ranges within a step are not steps.
+  std::atomic<nvtxRangeId_t> open_step{0};
+  std::mutex mutex;
+  std::unordered_map<std::string, Registered> registered;
+};
+
+std::atomic<nvtxRangeId_t> last_range_id{0};
+
+// Each domain has its own stack on each thread. Only the stack that holds the step matters.
+struct PushedStep {
+  nvtxRangeId_t id;
+  nvtxDomainHandle_t domain;
+  int depth;
+};
+thread_local PushedStep pushed_step;
+
+std::string narrow(const wchar_t* text) {
+  std::string result;
+  for (; text && *text; ++text) result += uint32_t(*text) < 128 ? char(*text) : '?';
+  return result;
+}
+
+std::string text_of(const char* text) { return text ? text : ""; }
+std::string text_of(const wchar_t* text) { return narrow(text); }
+std::string text_of(const nvtxEventAttributes_t* attributes) {
+  if (!attributes) return "";
+  const nvtxMessageValue_t& message = attributes->message;
+  switch (attributes->messageType) {
+    case NVTX_MESSAGE_TYPE_ASCII:
+      return text_of(message.ascii);
+    case NVTX_MESSAGE_TYPE_UNICODE:
+      return text_of(message.unicode);
+    case NVTX_MESSAGE_TYPE_REGISTERED:
+      return message.registered ? reinterpret_cast<Registered*>(message.registered)->text : "";
+    default:
+      return "";
+  }
+}
+
+template <class HandleType, class Char>
+HandleType register_text(const Char* text) {
+  Registered* found = nullptr;
+  guarded([&] {
+    Ranges& ranges = PerProcess<Ranges>::get();
+    const std::string key = text_of(text);
+    std::lock_guard lock(ranges.mutex);
+    found = &ranges.registered.try_emplace(key, Registered{key}).first->second;
+  });
+  return reinterpret_cast<HandleType>(found);
+}
+
+// The payload is {commHash, bytes, op}; older releases have no commHash.
+int64_t allreduce_bytes(const nvtxPayloadData_t& payload) {
+  if (!payload.payload || (payload.size != 24 && payload.size != 16)) return -1;
+  int64_t bytes;
+  memcpy(&bytes, static_cast<const char*>(payload.payload) + payload.size - 16, sizeof(bytes));
+  return bytes;
+}
+
+void note_nccl_call(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attributes) {
+  if (!domain || !attributes || attributes->payloadType != NVTX_PAYLOAD_TYPE_EXT) return;
+  if (reinterpret_cast<Registered*>(domain)->text != "NCCL") return;
+  const auto* payload = reinterpret_cast<const nvtxPayloadData_t*>(attributes->payload.ullValue);
+  if (payload && payload->schemaId == kNcclAllReduceSchema) {
+    PerProcess<Recorder>::get().nccl_allreduce_called(allreduce_bytes(*payload));
+  }
+}
+
+// Returns the range's id if it began a step, else 0.
+template <class Message>
+nvtxRangeId_t begin_step_if_chosen(Message message) {
+  Ranges& ranges = PerProcess<Ranges>::get();
+  if (!ranges.pattern || ranges.open_step) return 0;
+  const std::string name = text_of(message);
+  if (!ranges.pattern->matches(name)) return 0;
+  const nvtxRangeId_t id = ++last_range_id;
+  if (nvtxRangeId_t none = 0; !ranges.open_step.compare_exchange_strong(none, id)) return 0;
+
+  Recorder& recorder = PerProcess<Recorder>::get();
+  StepRecord step{};
+  step.requests = step.tokens = step.padded_tokens = step.request_waiting = -1;
+  step.range_name = recorder.log.name_id(name);
+  recorder.begin_step(step);
+  return id;
+}
+
+void NVTX_API range_end(nvtxRangeId_t id) {
+  guarded([&] {
+    Ranges& ranges = PerProcess<Ranges>::get();
+    if (!id || ranges.open_step != id) return;
+    PerProcess<Recorder>::get().end_step();
+    ranges.open_step = 0;
+  });
+}
+
+template <class Message>
+nvtxRangeId_t NVTX_API range_start(Message message) {
+  nvtxRangeId_t id = 0;
+  guarded([&] { id = begin_step_if_chosen(message); });
+  return id ? id : ++last_range_id;
+}
+
+template <class Message>
+int push(nvtxDomainHandle_t domain, Message message) {
+  guarded([&] {
+    if (const nvtxRangeId_t id = begin_step_if_chosen(message)) pushed_step = {id, domain, 0};
+    if (pushed_step.id && pushed_step.domain == domain) pushed_step.depth += 1;
+  });
+  return NVTX_NO_PUSH_POP_TRACKING;
+}
+
+int NVTX_API domain_pop(nvtxDomainHandle_t domain) {
+  if (pushed_step.id && pushed_step.domain == domain && --pushed_step.depth == 0) {
+    range_end(pushed_step.id);
+    pushed_step = {};
+  }
+  return NVTX_NO_PUSH_POP_TRACKING;
+}
+
+int NVTX_API domain_push(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attributes) {
+  guarded([&] { note_nccl_call(domain, attributes); });
+  return push(domain, attributes);
+}
+
+template <class Message>
+int NVTX_API range_push(Message message) {
+  return push(nullptr, message);
+}
+
+int NVTX_API range_pop() { return domain_pop(nullptr); }
+
+nvtxRangeId_t NVTX_API domain_start(nvtxDomainHandle_t, const nvtxEventAttributes_t* attributes) {
+  return range_start(attributes);
+}
+
+void NVTX_API domain_end(nvtxDomainHandle_t, nvtxRangeId_t id) { range_end(id); }
+
+template <class Char>
+nvtxStringHandle_t NVTX_API register_string(nvtxDomainHandle_t, const Char* text) {
+  return register_text<nvtxStringHandle_t>(text);
+}
+
+// One module's table of function pointers inside a shared object that embeds NVTX.
+class Table {
+ public:
+  Table(const NvtxExportTableCallbacks& callbacks, NvtxCallbackModule module) {
+    if (!callbacks.GetModuleFunctionTable(module, &slots_, &size_)) size_ = 0;
+  }
+
+  template <class Function>
+  void set(unsigned id, Function* function) {
+    if (id < size_ && slots_[id]) *slots_[id] = reinterpret_cast<NvtxFunctionPointer>(function);
+  }
+
+ private:
+  NvtxFunctionTable slots_ = nullptr;
+  unsigned size_ = 0;
+};
+
+}  // namespace
+}  // namespace gpuprobe
+
+// Called once for each shared object that embeds NVTX, with or without CUDA.
+extern "C" __attribute__((visibility("default"))) int InitializeInjectionNvtx2(
+    NvtxGetExportTableFunc_t get_table) {
+  using namespace gpuprobe;
+  using Attributes = const nvtxEventAttributes_t*;
+  const auto* callbacks =
+      static_cast<const NvtxExportTableCallbacks*>(get_table(NVTX_ETID_CALLBACKS));
+  if (!callbacks) return 0;
+
+  Table core(*callbacks, NVTX_CB_MODULE_CORE);
+  core.set(NVTX_CBID_CORE_RangePushA, &range_push<const char*>);
+  core.set(NVTX_CBID_CORE_RangePushW, &range_push<const wchar_t*>);
+  core.set(NVTX_CBID_CORE_RangePushEx, &range_push<Attributes>);
+  core.set(NVTX_CBID_CORE_RangePop, &range_pop);
+  core.set(NVTX_CBID_CORE_RangeStartA, &range_start<const char*>);
+  core.set(NVTX_CBID_CORE_RangeStartW, &range_start<const wchar_t*>);
+  core.set(NVTX_CBID_CORE_RangeStartEx, &range_start<Attributes>);
+  core.set(NVTX_CBID_CORE_RangeEnd, &range_end);
+
+  Table domains(*callbacks, NVTX_CB_MODULE_CORE2);
+  domains.set(NVTX_CBID_CORE2_DomainCreateA, &register_text<nvtxDomainHandle_t, char>);
+  domains.set(NVTX_CBID_CORE2_DomainCreateW, &register_text<nvtxDomainHandle_t, wchar_t>);
+  domains.set(NVTX_CBID_CORE2_DomainRegisterStringA, &register_string<char>);
+  domains.set(NVTX_CBID_CORE2_DomainRegisterStringW, &register_string<wchar_t>);
+  domains.set(NVTX_CBID_CORE2_DomainRangePushEx, &domain_push);
+  domains.set(NVTX_CBID_CORE2_DomainRangePop, &domain_pop);
+  domains.set(NVTX_CBID_CORE2_DomainRangeStartEx, &domain_start);
+  domains.set(NVTX_CBID_CORE2_DomainRangeEnd, &domain_end);
+  return 1;
+}

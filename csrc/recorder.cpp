@@ -1,0 +1,179 @@
+#include "recorder.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace gpuprobe {
+namespace {
+
+constexpr int64_t kSliceNs = 1'000'000'000;
+
+// NCCL's range gives the size, and this thread's next NCCL kernel carries it. Within a group the
+// launch comes after the ranges have closed, and may serve several of them.
+struct PendingAllreduce {
+  int64_t bytes;
+  bool present;
+  bool size_missing;
+};
+thread_local PendingAllreduce pending_allreduce;
+
+std::string variable(const char* name) {
+  const char* value = getenv(name);
+  return value ? value : "";
+}
+
+bool has_launches(const CountsRecord& counts) {
+  return peek(counts.loose.kernels) || peek(counts.graph_launches) ||
+         peek(counts.captured_launches);
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  Settings settings;
+  const std::string run = variable("GPUPROBE_RUN");
+  if (!run.empty()) settings.folder = run + "/processes";
+  const std::string timing = variable("GPUPROBE_TIMING");
+  if (timing == "off") settings.timing = TimingMode::Off;
+  if (timing == "full") settings.timing = TimingMode::Full;
+  settings.record_budget = strtoull(variable("GPUPROBE_RECORD_BUDGET").c_str(), nullptr, 10);
+  settings.steps_from_ranges = !variable("GPUPROBE_STEP").empty();
+  return settings;
+}
+
+Recorder::Recorder()
+    : settings(Settings::from_environment()),
+      log(settings.folder, settings.timing),
+      graphs(log),
+      timing(log, settings.timing, settings.record_budget) {
+  // RANK alone may number nodes; with LOCAL_RANK it numbers processes, as torchrun does.
+  if (getenv("LOCAL_RANK") && getenv("RANK") && getenv("WORLD_SIZE")) {
+    log.append_text(TextKind::Facts,
+                    "{\"rank\":" + std::to_string(atoi(getenv("RANK"))) +
+                        ",\"world_size\":" + std::to_string(atoi(getenv("WORLD_SIZE"))) + "}");
+  }
+  // Time 1 comes before every step on any clock.
+  start_counts(1);
+}
+
+// CUPTI's clock is the real-time clock too, so times from before it attached stay comparable.
+int64_t Recorder::now() {
+  Tracer* tracer = clock_.load(std::memory_order_acquire);
+  return tracer ? tracer->now() : realtime_ns();
+}
+
+void Recorder::stop_watching() {
+  // Launches since the last boundary may be undercounted already.
+  if (!peek(log.header().watched_until)) publish(log.header().watched_until, counts().start);
+}
+
+// Counts find their step by time, so no two boundaries may share one.
+int64_t Recorder::next_boundary() { return last_boundary_ = std::max(now(), last_boundary_ + 1); }
+
+void Recorder::start_counts(int64_t time) {
+  CountsRecord fresh{};
+  fresh.start = time;
+  CountsRecord* stored = log.append(fresh);
+  if (!stored && !peek(log.header().watched_until)) publish(log.header().watched_until, time);
+  counts_.store(stored ? stored : &unstored_counts_, std::memory_order_release);
+}
+
+void Recorder::begin_step(StepRecord step) {
+  end_step();
+  // Before the step's start is taken: closing a window waits for the GPU.
+  timing.step_begins(step.kind);
+  pending_allreduce = {};
+  std::lock_guard lock(step_mutex_);
+  step.start = next_boundary();
+  step.number = steps_++;
+  open_step_ = log.append(step);
+  start_counts(step.start);
+}
+
+void Recorder::decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason) {
+  std::lock_guard lock(step_mutex_);
+  if (!open_step_) return;
+  open_step_->declared_path = path;
+  open_step_->padded_tokens = padded_tokens;
+  open_step_->reason = reason ? log.name_id(reason) : 0;
+}
+
+void Recorder::end_step() {
+  std::lock_guard lock(step_mutex_);
+  if (!open_step_) return;
+  const int64_t end = next_boundary();
+  start_counts(end);
+  publish(open_step_->end, end);
+  open_step_ = nullptr;
+}
+
+void Recorder::tick() {
+  timing.tick();
+  std::lock_guard lock(step_mutex_);
+  if (!open_step_ && has_launches(counts()) && now() - counts().start >= kSliceNs) {
+    start_counts(next_boundary());
+  }
+}
+
+bool Recorder::store_call(const Call& call, CallKind kind, const Kernel& kernel, uint32_t graph) {
+  if (!call.start) return false;
+  CallRecord record{};
+  record.kind = kind;
+  record.collective = kernel.collective;
+  record.correlation = call.correlation;
+  record.window = timing.window();
+  record.start = call.start;
+  record.end = now();
+  record.allreduce_bytes = kernel.allreduce_bytes;
+  record.graph = graph;
+  return log.append(record) != nullptr;
+}
+
+void Recorder::count_captured(const Call& call) {
+  if (!store_call(call, CallKind::Captured)) add_to(counts().captured_launches, 1);
+}
+
+void Recorder::kernel_launched(const Call& call, Handle function, const char* name,
+                               Handle capturing_graph, bool captured) {
+  const KernelClass found = classifier.classify(function, name);
+  Kernel kernel{found.collective, -1};
+  if (found.nccl) {
+    if (pending_allreduce.present && !pending_allreduce.size_missing) {
+      kernel.allreduce_bytes = pending_allreduce.bytes;
+    }
+    pending_allreduce = {};
+  }
+  if (captured) {
+    graphs.kernel_captured(capturing_graph, kernel);
+    count_captured(call);
+  } else if (!store_call(call, CallKind::Kernel, kernel)) {
+    add_kernel(counts().loose, kernel);
+  }
+}
+
+void Recorder::graph_launched(const Call& call, Handle executable, bool captured) {
+  if (captured) return count_captured(call);
+  const GraphRecord* graph = graphs.replayed(executable);
+  if (store_call(call, CallKind::Graph, {}, graph ? graph->id : 0)) return;
+  CountsRecord& current = counts();
+  add_to(current.graph_launches, 1);
+  if (graph && graph->sized) {
+    add_contents(current.replayed, graph->contents);
+    raise_to(current.largest_graph_kernels, graph->contents.kernels);
+  } else {
+    add_to(current.unsized_graph_launches, 1);
+  }
+}
+
+void Recorder::memory_call_made(const Call& call) { store_call(call, CallKind::Memory); }
+
+void Recorder::nccl_allreduce_called(int64_t bytes) {
+  const int64_t known_bytes = std::max<int64_t>(bytes, 0);
+  pending_allreduce.present = true;
+  pending_allreduce.size_missing |= bytes < 0;
+  pending_allreduce.bytes += known_bytes;
+  add_to(counts().nccl_allreduce_calls, 1);
+  add_to(counts().nccl_allreduce_bytes, known_bytes);
+}
+
+}  // namespace gpuprobe

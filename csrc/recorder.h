@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <string>
+
+#include "graphs.h"
+#include "kernels.h"
+#include "log.h"
+#include "per_process.h"
+#include "timing.h"
+
+namespace gpuprobe {
+
+// What `gpuprobe record` put in the environment.
+struct Settings {
+  static Settings from_environment();
+
+  std::string folder;  // empty: record nothing
+  TimingMode timing = TimingMode::Sampled;
+  uint64_t record_budget = 0;
+  bool steps_from_ranges = false;
+};
+
+// A driver call that succeeded. `start` is 0 if it began outside a timing window.
+struct Call {
+  int64_t start;
+  uint32_t correlation;
+};
+
+// One process's steps and launches. It knows nothing of CUDA.
+class Recorder {
+ public:
+  Recorder();
+
+  void attach_clock(Tracer* tracer) { clock_ = tracer; }
+  int64_t now();
+  void stop_watching();
+
+  // Closes any open step.
+  void begin_step(StepRecord step);
+  void decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason);
+  void end_step();
+  // Between steps, and in a program that has none, counts are kept for each second.
+  void tick();
+
+  void kernel_launched(const Call& call, Handle function, const char* name, Handle capturing_graph,
+                       bool captured);
+  void graph_launched(const Call& call, Handle executable, bool captured);
+  void memory_call_made(const Call& call);
+  void nccl_allreduce_called(int64_t bytes);
+
+  const Settings settings;
+  Log log;
+  Graphs graphs;
+  Timing timing;
+  KernelClassifier classifier;
+
+ private:
+  int64_t next_boundary();
+  void start_counts(int64_t time);
+  CountsRecord& counts() { return *counts_.load(std::memory_order_acquire); }
+  bool store_call(const Call& call, CallKind kind, const Kernel& kernel = {}, uint32_t graph = 0);
+  void count_captured(const Call& call);
+
+  std::atomic<Tracer*> clock_{nullptr};
+  CountsRecord unstored_counts_{};
+  std::atomic<CountsRecord*> counts_{&unstored_counts_};
+
+  std::mutex step_mutex_;
+  StepRecord* open_step_ = nullptr;
+  int64_t steps_ = 0;
+  int64_t last_boundary_ = 0;
+};
+
+// Every entry point runs inside this: an exception that left a callback would abort the worker.
+template <class Body>
+void guarded(Body body) noexcept {
+  const int callers_errno = errno;
+  try {
+    body();
+  } catch (...) {
+    if (Recorder* recorder = PerProcess<Recorder>::existing()) recorder->log.lose(Loss::Internal);
+  }
+  errno = callers_errno;
+}
+
+}  // namespace gpuprobe

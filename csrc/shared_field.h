@@ -1,0 +1,30 @@
+// Atomic access to the plain fields of records, which other threads and processes read and update.
+#pragma once
+
+#include <cstdint>
+
+namespace gpuprobe {
+
+template <class T, class U>
+void add_to(T& field, U amount) {
+  if (amount) __atomic_fetch_add(&field, T(amount), __ATOMIC_RELAXED);
+}
+
+template <class T>
+T peek(const T& field) {
+  return __atomic_load_n(&field, __ATOMIC_RELAXED);
+}
+
+template <class T>
+void publish(T& field, T value) {
+  __atomic_store(&field, &value, __ATOMIC_RELEASE);
+}
+
+inline void raise_to(uint32_t& field, uint32_t value) {
+  uint32_t seen = peek(field);
+  while (seen < value && !__atomic_compare_exchange_n(&field, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
+}  // namespace gpuprobe

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "log.h"
+#include "window_policy.h"
+
+namespace gpuprobe {
+
+// The source of GPU records. A method that returns false has recorded why.
+class Tracer {
+ public:
+  virtual ~Tracer() = default;
+  virtual int64_t now() = 0;
+  virtual bool enable() = 0;
+  virtual void disable() = 0;
+  virtual bool synchronize() = 0;
+  virtual bool flush(bool unfinished_too) = 0;
+};
+
+// Opens and closes timing windows. After any failure it gives up timing, and counting goes on.
+class Timing {
+ public:
+  Timing(Log& log, TimingMode mode, uint64_t record_budget);
+
+  void attach(Tracer& tracer);
+  // On the launching thread, outside any CUPTI callback.
+  void step_begins(StepKind kind);
+  // On our own thread, ten times a second.
+  void tick();
+  void process_exits();
+  // CUPTI has shut itself down and must not be called again. Safe inside a callback.
+  void tracer_died();
+
+  // Synchronising would invalidate a capture, so windows and captures exclude each other.
+  void capture_begins();
+  void capture_ends() { open_captures_ -= 1; }
+
+  bool in_window() const { return in_window_.load(std::memory_order_relaxed); }
+  uint32_t window() const { return window_.load(std::memory_order_relaxed); }
+  // On CUPTI's threads. Takes no lock, since a flush that holds ours waits for them.
+  bool wants(int64_t start, int64_t end);
+  void count_delivered(uint64_t records) { delivered_ += records; }
+
+ private:
+  template <class Action>
+  void outside_captures(Action action);
+  void follow_policy();
+  void open_window();
+  void close_window();
+  void stop_tracing();
+  void give_up();
+
+  Log& log_;
+  const TimingMode mode_;
+  const uint64_t record_budget_;
+
+  std::timed_mutex mutex_;
+  WindowPolicy policy_;
+  Tracer* tracer_ = nullptr;
+  bool tracing_ = false;
+
+  std::atomic<bool> finished_{false};
+  std::atomic<bool> in_window_{false};
+  std::atomic<uint32_t> window_{0};
+  std::atomic<int64_t> window_start_{0};
+  std::atomic<uint64_t> delivered_{0};
+  std::atomic<int> open_captures_{0};
+  std::atomic<bool> switching_{false};
+};
+
+}  // namespace gpuprobe

@@ -1,0 +1,75 @@
+"""`gpuprobe record` puts this folder on PYTHONPATH, so every Python that it starts runs this.
+
+Most of them are not workers, and some are old: do almost nothing until an engine is imported.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = "_gpuprobe_engines"
+# An engine's module: the adapter, and its function to call once that module has been imported.
+_HOOKS = {
+    "vllm.config.vllm": ("vllm_config", "hook_config"),
+    "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
+}
+
+
+def _install_hook(module: "ModuleType") -> None:
+    from importlib import import_module
+
+    if _PACKAGE not in sys.modules:
+        package = type(sys)(_PACKAGE)
+        package.__path__ = [os.path.dirname(_HERE)]
+        sys.modules[_PACKAGE] = package
+    adapter, function = _HOOKS[module.__name__]
+    getattr(import_module(_PACKAGE + "." + adapter), function)(module)
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _HOOKS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    self._follow(spec.loader, name)
+                return spec
+        return None
+
+    def _follow(self, loader: "Any", name: str) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: "ModuleType") -> None:
+            execute(module)
+            try:
+                if module.__name__ == name:  # A loader may serve other modules too.
+                    _install_hook(module)
+            except Exception as error:
+                sys.stderr.write(f"gpuprobe: cannot hook {name}: {error!r}\n")
+
+        loader.exec_module = exec_module
+
+
+def _run_shadowed_sitecustomize() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterImport())
+    _run_shadowed_sitecustomize()

@@ -1,0 +1,65 @@
+"""The recorder's C interface (csrc/interface.cpp)."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cache
+
+# These numbers are part of the recording format.
+STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
+DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
+
+_MAX_COUNT = 2**31 - 1
+
+
+def _count(value: int | None) -> int:
+    return int(value) if value is not None and 0 <= value <= _MAX_COUNT else -1
+
+
+class Recorder:
+    def __init__(self, path: str) -> None:
+        import ctypes
+
+        # Beginning a step may wait for the GPU, so that call alone gives up the GIL.
+        self._begin = ctypes.CDLL(path).gpuprobe_step_begin
+        self._library = ctypes.PyDLL(path)
+
+    def begin_step(
+        self,
+        kind: str,
+        requests: int | None = None,
+        tokens: int | None = None,
+        request_waiting: bool | None = None,
+    ) -> None:
+        """Ends the open step, if there is one."""
+        self._begin(STEP_KINDS[kind], _count(requests), _count(tokens), _count(request_waiting))
+
+    def decide_step(self, path: str | None, padded_tokens: int | None, reason: str | None) -> None:
+        self._library.gpuprobe_step_decide(
+            DECLARED_PATHS[path], _count(padded_tokens), reason.encode() if reason else None
+        )
+
+    def end_step(self) -> None:
+        self._library.gpuprobe_step_end()
+
+    def facts(self, **facts: object) -> None:
+        import json
+
+        self._library.gpuprobe_facts(json.dumps(facts).encode())
+
+    def problem(self, message: str) -> None:
+        self._library.gpuprobe_problem(message.encode(errors="replace"))
+
+
+@cache
+def recorder() -> Recorder | None:
+    """None unless this process runs under `gpuprobe record`."""
+    path = os.environ.get("GPUPROBE_LIBRARY")
+    if not path or not os.environ.get("GPUPROBE_RUN"):
+        return None
+    try:
+        return Recorder(path)
+    except (OSError, ImportError, AttributeError) as error:
+        print(f"gpuprobe: steps are not recorded: {error}", file=sys.stderr)
+        return None

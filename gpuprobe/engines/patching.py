@@ -1,0 +1,79 @@
+"""Observes an engine's methods. A hook that fails is reported, and the engine carries on."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .native import Recorder
+
+
+class Call:
+    """One call of an observed method."""
+
+    __slots__ = ("_args", "_kwargs", "_positions", "owner", "result")
+
+    def __init__(
+        self, positions: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._positions, self._args, self._kwargs = positions, args, kwargs
+        self.owner = args[0]
+        self.result: Any = None
+
+    def argument(self, name: str) -> Any:
+        """By name, since positions drift between releases. None if it was not passed."""
+        position = self._positions.get(name, len(self._args))
+        return self._args[position] if position < len(self._args) else self._kwargs.get(name)
+
+
+Hook = Callable[[Call], None]
+
+
+class Patcher:
+    def __init__(self, recorder: Recorder, engine: str) -> None:
+        self._recorder = recorder
+        self._engine = engine
+        self._reported: set[str] = set()
+        self._observed: set[tuple[type, str]] = set()
+
+    def attempt(self, what: str, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns None if the action fails. `what` is then reported as missing, once."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.missing(what, f"{type(error).__name__}: {error}"[:200])
+            return None
+
+    def missing(self, what: str, why: str) -> None:
+        if what not in self._reported:
+            self._reported.add(what)
+            self._recorder.problem(f"{self._engine}'s hooks could not record {what} ({why}).")
+
+    def observe(
+        self, cls: type, name: str, what: str, before: Hook | None = None, after: Hook | None = None
+    ) -> bool:
+        """Returns whether the method exists. `after` does not run if the method raises."""
+        original = getattr(cls, name, None)
+        if original is None:
+            self.missing(what, f"this version has no {cls.__name__}.{name}")
+            return False
+        if (cls, name) in self._observed:
+            return True
+        self._observed.add((cls, name))
+        positions = {key: i for i, key in enumerate(inspect.signature(original).parameters)}
+
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            call = Call(positions, args, kwargs)
+            if before:
+                self.attempt(what, before, call)
+            call.result = original(*args, **kwargs)
+            if after:
+                self.attempt(what, after, call)
+            return call.result
+
+        # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
+        setattr(cls, name, observed)
+        return True

@@ -1,0 +1,89 @@
+"""What a vLLM step holds, and why its dispatcher chose as it did."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+PATH_OF_MODE = {"FULL": "full", "PIECEWISE": "piecewise", "NONE": "eager"}
+
+
+class Batch(NamedTuple):
+    kind: str = "unknown"
+    requests: int | None = None
+    tokens: int | None = None
+    request_waiting: bool | None = None
+    uniform_decode: bool = False
+    encoder_input: bool = False
+
+
+class GraphLimits(NamedTuple):
+    mode: str
+    enforce_eager: bool
+    max_tokens: int
+    encoder_decoder: bool
+    follows_other_ranks: bool
+
+
+def read_batch(output: Any) -> Batch:
+    """From a SchedulerOutput."""
+    scheduled, tokens = output.num_scheduled_tokens, output.total_num_scheduled_tokens
+    if not tokens:
+        return Batch("empty", 0, 0, False)
+    cached, drafts = output.scheduled_cached_reqs, output.scheduled_spec_decode_tokens
+    requests = len(scheduled)
+    prefilling = len(output.scheduled_new_reqs)
+    if tokens > requests or 0 in cached.num_output_tokens:
+        # A preempted request has output already, and gives itself away by its many tokens.
+        prefilling += sum(
+            outputs == 0 or scheduled[request] - len(drafts.get(request, ())) > 1
+            for request, outputs in zip(cached.req_ids, cached.num_output_tokens, strict=True)
+        )
+    kind = "decode" if not prefilling else "prefill" if prefilling == requests else "mixed"
+    return Batch(
+        kind,
+        requests,
+        tokens,
+        request_waiting=bool(cached.req_ids),
+        uniform_decode=kind == "decode" and (not drafts or len(set(scheduled.values())) == 1),
+        encoder_input=bool(output.scheduled_encoder_inputs),
+    )
+
+
+def is_warm_up(output: Any) -> bool:
+    prefixes = ("_warmup_", "_v2_mixed_warmup")
+    return any(request.startswith(prefixes) for request in output.num_scheduled_tokens)
+
+
+def read_limits(config: Any) -> GraphLimits:
+    """From a VllmConfig, once the worker has resolved its mode."""
+    compilation = config.compilation_config
+    return GraphLimits(
+        mode=compilation.cudagraph_mode.name,
+        enforce_eager=bool(config.model_config.enforce_eager),
+        max_tokens=max(compilation.cudagraph_capture_sizes or [0]),
+        encoder_decoder=bool(config.model_config.is_encoder_decoder),
+        # With LoRA, a missing graph for the adapter count would explain it as well.
+        follows_other_ranks=config.parallel_config.data_parallel_size > 1
+        and config.lora_config is None,
+    )
+
+
+def reason_for(choice: str, batch: Batch, limits: GraphLimits, cascade: bool) -> str | None:
+    """vLLM gives no reason, so its rules are retraced, in its order."""
+    if choice == "FULL":
+        return "graph-matches"
+    if limits.mode == "NONE":
+        return "enforce-eager" if limits.enforce_eager else "graphs-off"
+    if batch.tokens is None:
+        return None
+    if batch.tokens > limits.max_tokens:
+        return "above-capture-size"
+    if choice == "PIECEWISE" and limits.mode == "PIECEWISE":
+        return "piecewise-mode"
+    if not batch.uniform_decode and (choice == "PIECEWISE" or limits.mode == "FULL_DECODE_ONLY"):
+        return "not-uniform-decode"
+    if batch.encoder_input and limits.encoder_decoder:
+        return "encoder-input"
+    if cascade:
+        return "cascade-attention"
+    return "data-parallel" if limits.follows_other_ranks else "no-graph-for-batch"

@@ -1,0 +1,49 @@
+"""vLLM's front end: the only process that sees the graph mode that was asked for."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from .native import recorder
+from .patching import Call, Patcher
+
+
+def engine_version() -> str | None:
+    version = getattr(sys.modules.get("vllm"), "__version__", None)
+    return None if version is None else str(version)
+
+
+def ranks_in_all(parallel_config: Any) -> int:
+    # Under an external launcher, world_size already spans the data-parallel replicas.
+    external = parallel_config.distributed_executor_backend == "external_launcher"
+    return int(parallel_config.world_size * (1 if external else parallel_config.data_parallel_size))
+
+
+def hook_config(module: ModuleType) -> None:
+    native = recorder()
+    if native is None:
+        return
+    seen = False
+
+    def before_first_resolution(call: Call) -> None:
+        nonlocal seen
+        config = call.owner
+        # Configs with no model are placeholders. Later ones hold the overwritten mode.
+        if seen or config.model_config is None:
+            return
+        seen = True
+        native.facts(engine={"name": "vllm", "version": engine_version()})
+        mode = config.compilation_config.cudagraph_mode
+        if mode is None:
+            defaults = module.OPTIMIZATION_LEVEL_TO_CONFIG[config.optimization_level]
+            mode = defaults["compilation_config"]["cudagraph_mode"]
+        native.facts(engine={"requested_mode": mode.name})
+        native.facts(world_size=ranks_in_all(config.parallel_config))
+        if config.parallel_config.distributed_executor_backend == "ray":
+            native.problem("vLLM's Ray workers start from Ray's environment, and may be missing.")
+
+    Patcher(native, "vLLM").observe(
+        module.VllmConfig, "__post_init__", "the requested graph mode", before_first_resolution
+    )

@@ -1,0 +1,201 @@
+"""vLLM's workers: steps, graph decisions, identity and start-up phases, for both model runners."""
+
+from __future__ import annotations
+
+import time
+from types import ModuleType
+from typing import Any
+
+from .native import Recorder, recorder
+from .patching import Call, Hook, Patcher
+from .vllm_batch import (
+    PATH_OF_MODE,
+    Batch,
+    GraphLimits,
+    is_warm_up,
+    read_batch,
+    read_limits,
+    reason_for,
+)
+from .vllm_config import engine_version, ranks_in_all
+
+_DECISION = "the dispatcher's choice"
+_V1_DECISION_METHOD = "_determine_batch_execution_and_padding"
+
+
+def hook_worker(module: ModuleType) -> None:
+    native = recorder()
+    if native is not None:
+        hooks = WorkerHooks(native)
+        hooks.patcher.observe(module.Worker, "__init__", "steps", after=hooks.worker_created)
+
+
+class WorkerHooks:
+    """A process has one worker at a time. No reference to it is kept."""
+
+    def __init__(self, native: Recorder) -> None:
+        self.native = native
+        self.patcher = Patcher(native, "vLLM")
+        self.warming_up = True
+        self.warm_up_is_marked = False
+        self.undecided: Batch | None = None
+        self.limits: GraphLimits | None = None
+
+    def worker_created(self, call: Call) -> None:
+        # The concrete class: a subclass may override a method without calling up.
+        cls = type(call.owner)
+        self.observe_phase(cls, "init_device", "init_device", then=self.device_ready)
+        self.observe_phase(cls, "load_model", "load_model")
+        self.observe_phase(cls, "determine_available_memory", "profile_and_compile")
+        self.observe_phase(cls, "initialize_from_config", "kv_cache", then=self.mode_resolved)
+        self.warm_up_is_marked = self.observe_phase(
+            cls, "compile_or_warm_up_model", "warm_up", self.warm_up_begins, self.warm_up_ends
+        )
+        self.warming_up = self.warm_up_is_marked
+        observe = self.patcher.observe
+        observe(cls, "execute_model", "steps", self.step_begins, self.forward_ends)
+        observe(cls, "sample_tokens", "the end of steps", after=self.step_ends)
+        observe(cls, "execute_dummy_batch", "idle steps", self.idle_step_begins, self.step_ends)
+        self.native.facts(engine={"name": "vllm", "version": engine_version()})
+        self.patcher.attempt("the worker's rank", self.record_identity, call.owner)
+
+    def observe_phase(
+        self, cls: type, method: str, name: str, first: Hook | None = None, then: Hook | None = None
+    ) -> bool:
+        start = 0
+
+        def begins(call: Call) -> None:
+            nonlocal start
+            start = time.time_ns()
+            self.native.facts(phase={"name": name, "start_ns": start})
+            if first:
+                first(call)
+
+        def ends(call: Call) -> None:
+            duration = time.time_ns() - start
+            self.native.facts(phase={"name": name, "start_ns": start, "duration_ns": duration})
+            if then:
+                then(call)
+
+        return self.patcher.observe(cls, method, f"the {name} phase", begins, ends)
+
+    def record_identity(self, worker: Any) -> None:
+        parallel = worker.vllm_config.parallel_config
+        rank = worker.rank
+        if parallel.distributed_executor_backend != "external_launcher":
+            rank += getattr(parallel, "data_parallel_index", 0) * parallel.world_size
+        self.native.facts(
+            rank=rank,
+            world_size=ranks_in_all(parallel),
+            group=rank // parallel.tensor_parallel_size,
+            engine={
+                "tensor_parallel": parallel.tensor_parallel_size,
+                "pipeline_parallel": parallel.pipeline_parallel_size,
+                "data_parallel": parallel.data_parallel_size,
+                "enforce_eager": bool(worker.vllm_config.model_config.enforce_eager),
+            },
+        )
+
+    def device_ready(self, call: Call) -> None:
+        cls = type(call.owner.model_runner)
+        is_v1 = hasattr(cls, _V1_DECISION_METHOD)
+        if is_v1:
+            self.patcher.observe(cls, _V1_DECISION_METHOD, _DECISION, after=self.v1_decided)
+        else:
+            self.patcher.observe(cls, "prepare_inputs", _DECISION, after=self.v2_decided)
+        self.native.facts(engine={"model_runner": "V1" if is_v1 else "V2"})
+        if self.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
+            self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
+
+    def mode_resolved(self, call: Call) -> None:
+        self.patcher.attempt("the effective graph mode", self.record_mode, call.owner)
+        self.patcher.attempt("the attention backend", self.record_backend, call.owner)
+
+    def record_mode(self, worker: Any) -> None:
+        compilation = worker.vllm_config.compilation_config
+        sizes = sorted(compilation.cudagraph_capture_sizes or [])
+        self.native.facts(
+            engine={"effective_mode": compilation.cudagraph_mode.name, "capture_sizes": sizes}
+        )
+        self.limits = read_limits(worker.vllm_config)
+
+    def record_backend(self, worker: Any) -> None:
+        layers = worker.model_runner.attn_groups
+        names = sorted({group.backend.get_name() for groups in layers for group in groups})
+        self.native.facts(engine={"attention_backend": ", ".join(names) or None})
+
+    def capture_ends(self, call: Call) -> None:
+        runner = call.owner
+        # A trial capture, to measure memory, is thrown away. With graphs off there is none.
+        if call.argument("profile_only") or runner.compilation_config.cudagraph_mode.name == "NONE":
+            return
+        self.native.facts(engine={"capture_finished": True, "captured_sizes": None})
+        sizes = self.patcher.attempt("the captured sizes", _captured_sizes, runner)
+        self.native.facts(engine={"captured_sizes": sizes})
+
+    def warm_up_begins(self, call: Call) -> None:
+        # V2 sends made-up requests through execute_model.
+        self.warming_up = True
+
+    def warm_up_ends(self, call: Call) -> None:
+        self.warming_up = False
+        self.mode_resolved(call)
+
+    def step_begins(self, call: Call) -> None:
+        self.undecided = None
+        output = call.argument("scheduler_output")
+        if self.warming_up or (not self.warm_up_is_marked and is_warm_up(output)):
+            return
+        batch = self.patcher.attempt("the kind of steps", read_batch, output) or Batch()
+        self.native.begin_step(batch.kind, batch.requests, batch.tokens, batch.request_waiting)
+        self.undecided = batch
+
+    def idle_step_begins(self, call: Call) -> None:
+        self.undecided = None
+        if not self.warming_up:
+            self.native.begin_step("dummy", 0, 0)
+
+    def forward_ends(self, call: Call) -> None:
+        # None means that sample_tokens follows, and its launches belong to this step.
+        if call.result is not None:
+            self.step_ends(call)
+
+    def step_ends(self, call: Call) -> None:
+        self.undecided = None
+        self.native.end_step()
+
+    def v1_decided(self, call: Call) -> None:
+        if self.undecided is None:
+            return
+        mode, descriptor = call.result[:2]
+        if getattr(call.owner, "calculate_kv_scales", False):
+            # 0.16 overrules its dispatcher for this one step.
+            self.undecided = None
+            self.native.decide_step("eager", descriptor.num_tokens, "kv-scales")
+            return
+        cascade = bool(call.argument("use_cascade_attn"))
+        self.decide(mode.name, descriptor.num_tokens, cascade)
+
+    def v2_decided(self, call: Call) -> None:
+        if self.undecided is None:
+            return
+        descriptor = call.argument("batch_desc")
+        if descriptor is None:
+            self.patcher.missing(_DECISION, "this version's V2 runner does not pass it on")
+            self.native.decide_step(None, call.argument("num_tokens_after_padding"), None)
+        else:
+            self.decide(descriptor.cg_mode.name, call.result.num_tokens_after_padding, False)
+
+    def decide(self, choice: str, padded_tokens: int, cascade: bool) -> None:
+        # Only the first decision is the model's own; a drafter may ask again.
+        batch, self.undecided = self.undecided or Batch(), None
+        reason = reason_for(choice, batch, self.limits, cascade) if self.limits else None
+        self.native.decide_step(PATH_OF_MODE[choice], padded_tokens, reason)
+
+
+def _captured_sizes(runner: Any) -> list[int]:
+    if hasattr(runner, "cudagraph_dispatcher"):
+        by_mode = runner.cudagraph_dispatcher.cudagraph_keys
+    else:
+        by_mode = runner.cudagraph_manager._capture_descs
+    return sorted({graph.num_tokens for graphs in by_mode.values() for graph in graphs})

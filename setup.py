@@ -1,0 +1,84 @@
+"""Builds the recorder: a plain shared library that links to neither Python nor CUDA."""
+
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+FLAGS = [
+    *("-std=c++17", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-shared", "-pthread"),
+    *("-fvisibility=hidden", "-Wl,--version-script=csrc/exports.map", "-Wl,-z,defs"),
+    # CUPTI keeps calling a library that has been unloaded.
+    "-Wl,-z,nodelete",
+]
+
+
+def nvidia_headers() -> str:
+    for entry in sys.path:
+        folder = Path(entry, "nvidia", "cu13", "include")
+        if (folder / "cupti.h").exists():
+            return str(folder)
+    raise CompileError(
+        "NVIDIA's header wheels are missing. Build with pip's default build isolation, "
+        "or install the packages under [build-system] in pyproject.toml."
+    )
+
+
+def static_runtime_flags(compiler: list[str]) -> list[str]:
+    """A worker may have loaded an older libstdc++ than ours, so carry our own where we can."""
+    archive = subprocess.check_output([*compiler, "-print-file-name=libstdc++.a"], text=True)
+    return ["-static-libstdc++", "-static-libgcc"] if os.path.isabs(archive) else []
+
+
+def write_collective_patterns(folder: Path) -> None:
+    """The library and the analysis classify kernels by one table."""
+    patterns = runpy.run_path("gpuprobe/kernel_names.py")["PATTERNS"]
+    rows = (
+        f'{{"{text}", Collective({int(kind)}), {str(backend == "NCCL").lower()}}},\n'
+        for text, kind, backend in patterns
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "collective_patterns.inc").write_text("".join(rows))
+
+
+class BuildRecorder(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        compiler = shlex.split(os.environ.get("CXX", "g++"))
+        if not shutil.which(compiler[0]):
+            raise CompileError(f"{compiler[0]} was not found. Install g++, or set CXX.")
+        write_collective_patterns(Path(self.build_temp))
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        command = [
+            *compiler,
+            *FLAGS,
+            *static_runtime_flags(compiler),
+            *shlex.split(os.environ.get("CXXFLAGS", "")),
+            *("-isystem", nvidia_headers(), "-I", self.build_temp),
+            *map(str, ext.sources),
+            *("-o", str(output), "-ldl"),
+        ]
+        if subprocess.call(command):
+            raise CompileError("The recorder did not compile. It needs a C++17 compiler on Linux.")
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[Extension("gpuprobe.libgpuprobe", sorted(map(str, Path("csrc").glob("*.cpp"))))],
+    cmdclass={"build_ext": BuildRecorder, "bdist_wheel": WheelForAnyPython},
+)

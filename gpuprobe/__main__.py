@@ -1,0 +1,3 @@
+from gpuprobe.cli import main
+
+main()

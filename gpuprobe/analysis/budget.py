@@ -1,0 +1,135 @@
+"""When each step begins and ends, and the one column that each of its nanoseconds goes to."""
+
+import numpy as np
+
+from gpuprobe.analysis.intervals import Union
+from gpuprobe.analysis.launches import Work
+from gpuprobe.columns import (
+    EARLIEST,
+    UNKNOWN,
+    Bools,
+    Ints,
+    at,
+    max_by,
+    previous,
+    starts_of_runs,
+    sum_by,
+)
+from gpuprobe.trace import Markers, OperationKind
+from gpuprobe.vocabulary import StepKind
+
+BUDGET_COLUMNS = (
+    "compute_ns",
+    "comm_transfer_ns",
+    "comm_wait_ns",
+    "comm_unsplit_ns",
+    "memory_ns",
+    "graph_opaque_ns",
+    "unknown_ns",
+    "queued_gap_ns",
+    "launch_ns",
+    "dispatch_ns",
+    "between_steps_ns",
+)
+# A step of unknown kind that comes this many periods late was not being waited for.
+_PAUSE_IN_PERIODS = 10
+
+
+def analyse_budget(
+    markers: Markers, work: Work, timed: Bools, empty: Bools, transfer: Ints
+) -> dict[str, Ints]:
+    """`transfer` is each operation's share of transfer, or UNKNOWN if it was not split."""
+    begin, end = _bounds(markers, work, timed)
+    last_not_empty = np.maximum.accumulate(np.where(empty, UNKNOWN, np.arange(len(timed))))
+    edge = timed & ~at(timed, previous(last_not_empty, UNKNOWN), False)
+    times = {
+        "wall_ns": end - begin,
+        **_busy(work, transfer, begin, end),
+        **_idle(markers, work, edge, begin, end),
+    }
+    known = {name: np.where(timed, values, UNKNOWN) for name, values in times.items()}
+    return {"edge": edge.astype(np.int64), **known}
+
+
+def _bounds(markers: Markers, work: Work, timed: Bools) -> tuple[Ints, Ints]:
+    """The intervals never overlap and their ends ascend. An untimed step's is empty."""
+    last_operation = max_by(work.step_of_operation, len(markers), work.operations.end, EARLIEST)
+    earlier_work = previous(np.maximum.accumulate(last_operation), EARLIEST)
+
+    periods = np.diff(markers.start)
+    pause = _PAUSE_IN_PERIODS * np.median(periods) if len(periods) else 0
+    after_pause = (markers.kind == StepKind.UNKNOWN) & (markers.start - earlier_work > pause)
+    assumed = (markers.kind != StepKind.PREFILL) & ~after_pause
+    waiting = np.where(markers.request_waiting == UNKNOWN, assumed, markers.request_waiting == 1)
+    follows_on = waiting & previous(timed, False)
+
+    not_before = np.where(timed & ~follows_on, markers.start, EARLIEST)
+    end = np.maximum.accumulate(np.maximum(last_operation, not_before))
+    return np.where(timed, np.maximum(previous(end, EARLIEST), not_before), end), end
+
+
+def _busy(work: Work, transfer: Ints, begin: Ints, end: Ints) -> dict[str, Ints]:
+    """Each column is what its operations add to the union of all those that outrank them."""
+    operations = work.operations
+    is_collective, is_split = work.collective > 0, transfer != UNKNOWN
+    layers = {
+        "compute_ns": (operations.kind == OperationKind.KERNEL) & ~is_collective,
+        "comm_transfer_ns": is_split,
+        "comm_wait_ns": is_split,
+        "comm_unsplit_ns": is_collective & ~is_split,
+        "memory_ns": operations.kind == OperationKind.MEMORY,
+        "graph_opaque_ns": operations.kind == OperationKind.OPAQUE_GRAPH,
+    }
+    columns = {}
+    so_far = Union(operations.start[:0], operations.end[:0])
+    covered = np.zeros(len(begin), np.int64)
+    for name, selected in layers.items():
+        if selected.any():
+            start, stop = operations.start[selected], operations.end[selected]
+            if name == "comm_transfer_ns":
+                start = stop - transfer[selected]
+            start, stop = np.append(so_far.start, start), np.append(so_far.end, stop)
+            order = np.argsort(start, kind="stable")
+            so_far = Union(start[order], stop[order])
+        before, covered = covered, so_far.within(begin, end)
+        columns[name] = covered - before
+    return columns
+
+
+def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> dict[str, Ints]:
+    """Each gap is explained by the operation that ends it."""
+    steps = len(markers)
+    busy = Union(work.operations.start, work.operations.end)
+    # A step ends with an operation, so a gap lies in one step at most.
+    step = np.searchsorted(end, busy.start)
+    inside = step < steps
+    step, next_operation = step[inside], busy.opener[inside]
+    gap_end = busy.start[inside]
+    gap_start = np.maximum(previous(busy.end, EARLIEST)[inside], begin[step]).clip(max=gap_end)
+
+    call = work.call_of_operation[next_operation]
+    behind_unseen_work = _first_on_a_stream_of_edge_step(work, edge)[next_operation]
+    unknown = (call == UNKNOWN) | (
+        behind_unseen_work & (work.step_of_operation[next_operation] == step)
+    )
+    queued = ~unknown & (at(work.calls.end, call) <= gap_start)
+    on_host = ~unknown & ~queued
+    call_began = at(work.calls.start, call).clip(gap_start, gap_end)
+    step_began = markers.start[step].clip(gap_start, call_began)
+    parts = {
+        "unknown_ns": (gap_end - gap_start) * unknown,
+        "queued_gap_ns": (gap_end - gap_start) * queued,
+        "launch_ns": (gap_end - call_began) * on_host,
+        "dispatch_ns": (call_began - step_began) * on_host,
+        "between_steps_ns": (step_began - gap_start) * on_host,
+    }
+    return {name: sum_by(step, steps, values) for name, values in parts.items()}
+
+
+def _first_on_a_stream_of_edge_step(work: Work, edge: Bools) -> Bools:
+    rows = np.flatnonzero(at(edge, work.step_of_operation, False))
+    step, stream = work.step_of_operation[rows], work.operations.stream[rows]
+    order = np.lexsort((stream, step))
+    first = np.zeros(len(work.operations), bool)
+    first[rows[order][starts_of_runs(step[order]) | starts_of_runs(stream[order])]] = True
+    return first

@@ -1,0 +1,63 @@
+"""Rules over the analysed steps, each with its evidence and something to try."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.summary import Selection
+from gpuprobe.columns import Bools
+from gpuprobe.vocabulary import StepPath
+from gpuprobe.words import counted, ranks_text, shares_text
+
+
+class Finding(msgspec.Struct):
+    id: str
+    severity: str
+    rank: int | None  # null if it concerns several
+    message: str
+    evidence: dict[str, Any]
+    advice: str
+
+
+def list_findings(analysis: Analysis) -> list[Finding]:
+    return [finding for rule in _RULES for finding in rule(analysis)]
+
+
+def _declared_mismatch(analysis: Analysis) -> Iterator[Finding]:
+    def contradicted(rank: Rank) -> Bools:
+        declared, path = rank.steps["declared_path"], rank.steps["path"]
+        chose_graph = np.isin(declared, (StepPath.FULL, StepPath.PIECEWISE))
+        saw_graph = np.isin(path, (StepPath.FULL, StepPath.PIECEWISE))
+        saw_none = np.isin(path, (StepPath.EAGER, StepPath.EMPTY))
+        # Full against piecewise is no contradiction: a drafter's graphs shift the sizes.
+        return (chose_graph & saw_none) | ((declared == StepPath.EAGER) & saw_graph)
+
+    steps = Selection(analysis.ranks, contradicted)
+    if not steps.parts:
+        return
+    ranks = [rank.number for rank, _ in steps.parts]
+    declared, seen = steps.shares("declared_path", StepPath), steps.shares("path", StepPath)
+    first = min(int(indexes[0]) for indexes in steps.column("index"))
+    yield Finding(
+        id="declared-mismatch",
+        severity="warning",
+        rank=ranks[0] if len(ranks) == 1 else None,
+        message=(
+            f"In {counted(steps.size, 'step')} on {ranks_text(ranks)}, from step {first:,}, the "
+            f"engine chose {shares_text(declared)} and the driver saw {shares_text(seen)}."
+        ),
+        evidence={
+            "ranks": ranks,
+            "steps": steps.size,
+            "first_step": first,
+            "declared_paths": declared,
+            "paths": seen,
+        },
+        advice="Trust the driver's count, and try another engine version or graph mode.",
+    )
+
+
+_RULES = (_declared_mismatch,)

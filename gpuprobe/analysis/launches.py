@@ -1,0 +1,99 @@
+"""Joins GPU operations to the calls that launched them, and calls to their steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuprobe.columns import (
+    EARLIEST,
+    UNKNOWN,
+    Bools,
+    Ints,
+    at,
+    find,
+    starts_of_runs,
+    sum_by,
+)
+from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
+
+
+@dataclass(frozen=True)
+class Work:
+    """One rank's operations, in order of their adjusted start, and its calls."""
+
+    operations: Operations
+    collective: Ints  # of each operation; UNKNOWN where a kernel's name is not known
+    call_of_operation: Ints
+    step_of_operation: Ints
+    calls: Calls
+    step_of_call: Ints
+    is_launch: Bools
+    recorded: Bools  # the call has all its GPU records
+    # What each call holds: from its GPU records, or else from what was seen at launch.
+    kernels: Ints
+    largest_launch: Ints
+    collectives: Ints
+    allreduces: Ints
+    opaque: Bools
+
+
+def join(process: Process, markers: Markers) -> Work:
+    calls, operations = process.calls, _in_running_order(process.operations)
+    call_of = find(calls.correlation, operations.correlation)
+    collective = _collective_kinds(operations, process.names)
+    last_begun = np.searchsorted(markers.start, calls.start, side="right") - 1
+    step_of_call = np.where(
+        calls.start < at(markers.end, last_begun, EARLIEST), last_begun, UNKNOWN
+    )
+
+    def per_call(selected: Bools) -> Ints:
+        return sum_by(call_of[selected], len(calls))
+
+    kernel_rows = per_call(operations.kind == OperationKind.KERNEL)
+    opaque = per_call(operations.kind == OperationKind.OPAQUE_GRAPH) > 0
+    # A replay with fewer rows than its graph has kernels lost some of them.
+    recorded = (sum_by(call_of, len(calls)) > 0) & (opaque | (kernel_rows >= calls.kernels))
+    seen = recorded & ~opaque
+    named = seen & (per_call(collective == UNKNOWN) == 0)
+    told_apart = named & (per_call(collective == Collective.AMBIGUOUS) == 0)
+    return Work(
+        operations=operations,
+        collective=collective,
+        call_of_operation=call_of,
+        step_of_operation=at(step_of_call, call_of),
+        calls=calls,
+        step_of_call=step_of_call,
+        is_launch=calls.kind <= CallKind.GRAPH,
+        recorded=recorded,
+        kernels=np.where(seen, kernel_rows, calls.kernels),
+        largest_launch=np.where(seen, kernel_rows, calls.largest_launch),
+        collectives=np.where(named, per_call(collective > 0), calls.collectives),
+        allreduces=np.where(
+            told_apart, per_call(collective == Collective.ALLREDUCE), calls.allreduces
+        ),
+        opaque=opaque,
+    )
+
+
+def _collective_kinds(operations: Operations, names: list[str]) -> Ints:
+    is_kernel = operations.kind == OperationKind.KERNEL
+    kind_of_name = np.full(len(names), UNKNOWN)
+    for name in np.flatnonzero(sum_by(operations.name[is_kernel], len(names))):
+        if names[name]:
+            kind_of_name[name] = classify(names[name])[0]
+    return np.where(is_kernel, at(kind_of_name, operations.name), Collective.NONE)
+
+
+def _in_running_order(operations: Operations) -> Operations:
+    """With dependent launch a kernel starts early, and waits for its predecessor on the stream."""
+    # Every column breaks ties, so that the order of the source's rows never matters.
+    keys = ("name", "kind", "correlation", "end", "start", "stream")
+    ordered = operations.take(np.lexsort([getattr(operations, key) for key in keys]))
+    start = ordered.start.copy()
+    firsts = np.flatnonzero(starts_of_runs(ordered.stream))
+    for first, stop in zip(firsts, [*firsts[1:], len(start)], strict=False):
+        free_at = np.maximum.accumulate(ordered.end[first : stop - 1])
+        start[first + 1 : stop] = np.maximum(start[first + 1 : stop], free_at)
+    adjusted = Operations(**vars(ordered) | {"start": np.minimum(start, ordered.end)})
+    return adjusted.take(np.argsort(adjusted.start, kind="stable"))

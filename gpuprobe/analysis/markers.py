@@ -1,0 +1,100 @@
+"""Chooses what marks the steps, and gives each process its markers in order."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuprobe.analysis.labels import LABEL_READERS, Label, LabelReader, any_label
+from gpuprobe.columns import EARLIEST, LATEST, previous
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.trace import Markers, Process
+from gpuprobe.vocabulary import StepPath
+from gpuprobe.words import some_of
+
+
+def choose_markers(
+    processes: Sequence[Process], pattern: re.Pattern[str] | None
+) -> tuple[str | None, list[Markers]]:
+    """The first source that exists, and its markers for each process."""
+    if pattern:
+        chosen = [
+            _from_ranges(process, lambda name: any_label(name) if pattern.match(name) else None)
+            for process in processes
+        ]
+        if not any(map(len, chosen)):
+            raise GpuprobeError(
+                f"--step {pattern.pattern} matches the start of no range's name; "
+                + (f"try one of {names}" if (names := range_names(processes)) else _NO_RANGES)
+            )
+        return "step_option", chosen
+    for source, markers in _sources(processes):
+        if any(map(len, markers)):
+            return source, markers
+    return None, [Markers.of() for _ in processes]
+
+
+_NO_RANGES = "the input has none (a recording keeps only those that `record --step` chose)"
+
+
+def _sources(processes: Sequence[Process]) -> Iterator[tuple[str, list[Markers]]]:
+    # A front end's labels must not displace those of the processes that used a GPU.
+    idle_count = not any(process.used_gpu for process in processes)
+    yield (
+        "step_option",
+        [_from_ranges(p, any_label) if p.ranges_are_steps else Markers.of() for p in processes],
+    )
+    yield "hooks", [_in_order(p.hook_steps) for p in processes]
+    for source, read in LABEL_READERS.items():
+        yield (
+            source,
+            [
+                _from_ranges(p, read) if p.used_gpu or idle_count else Markers.of()
+                for p in processes
+            ],
+        )
+
+
+def range_names(processes: Sequence[Process]) -> str:
+    """The most frequent names, without their step numbers."""
+    counts: Counter[str] = Counter()
+    for process in processes:
+        for name, count in zip(*np.unique(process.ranges.name, return_counts=True), strict=True):
+            if name >= 0:
+                counts[re.split(r"(?<=\D)\d+$", process.names[name])[0][:40]] += int(count)
+    return some_of([f'"{name}"' for name, _ in counts.most_common()])
+
+
+def _in_order(markers: Markers) -> Markers:
+    markers = markers.take(np.argsort(markers.start, kind="stable"))
+    next_start = np.append(markers.start[1:], LATEST)[: len(markers)]
+    end = np.where(markers.closed == 1, np.minimum(markers.end, next_start), next_start)
+    return Markers(**vars(markers) | {"end": end})
+
+
+def _from_ranges(process: Process, read: LabelReader) -> Markers:
+    ids, which = np.unique(process.ranges.name, return_inverse=True)
+    labels = [read(process.names[i]) if i >= 0 else None for i in ids.tolist()]
+    chosen = np.array([label is not None for label in labels], bool)[which]
+    ranges, which = process.ranges.take(chosen), which[chosen]
+
+    # A range inside another is part of that step.
+    end = np.where(ranges.closed == 1, ranges.end, ranges.start + 1)
+    order = np.lexsort((which, -end, ranges.start))
+    outer = order[end[order] > previous(np.maximum.accumulate(end[order]), EARLIEST)]
+    ranges = ranges.take(outer)
+    table = np.array([label or Label() for label in labels], np.int64).reshape(-1, 4)
+    kind, requests, tokens, owns_until_next = table[which[outer]].T
+    return _in_order(
+        Markers.of(
+            len(ranges),
+            start=ranges.start,
+            end=np.where(owns_until_next, LATEST, ranges.end),
+            closed=ranges.closed,
+            kind=kind,
+            requests=requests,
+            tokens=tokens,
+            declared_path=StepPath.UNKNOWN,
+        )
+    )

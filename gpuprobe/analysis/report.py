@@ -1,0 +1,104 @@
+"""The documents that `report` and `verify` print. Their fields are the JSON names."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.findings import Finding, list_findings
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.summary import KindSummary, summarise_kinds
+from gpuprobe.analysis.totals import Totals, total_up
+from gpuprobe.analysis.verify import DEFAULT_MIN_SHARE, Requirement, Verdict, verify
+from gpuprobe.trace import Engine, Phase, Recording
+
+SCHEMA = 1
+
+
+class RankSummary(msgspec.Struct):
+    rank: int
+    host: str | None
+    pid: int | None
+    device: int | None
+    steps: int
+    totals: Totals
+    phases: list[Phase]
+    recording: Recording | None
+
+
+class Report(msgspec.Struct):
+    schema: int
+    synthetic: bool
+    step_source: str | None
+    verdict: Verdict
+    totals: Totals
+    ranks: list[RankSummary]
+    kinds: dict[str, KindSummary]
+    main_kind: str | None  # decode, or else the kind with most timed steps
+    dispatch_includes_waits: bool
+    findings: list[Finding]
+    caveats: list[str]
+    engine: Engine
+
+
+class Verification(Verdict):
+    schema: int
+    synthetic: bool
+    caveats: list[str]
+
+
+def build_report(analysis: Analysis) -> Report:
+    kinds = summarise_kinds(analysis.ranks)
+    busy = {label: summary for label, summary in kinds.items() if label != "empty"}
+
+    def importance(label: str) -> tuple[bool, bool, int]:
+        return busy[label].timed_steps > 0, label == "decode", busy[label].timed_steps
+
+    return Report(
+        schema=SCHEMA,
+        synthetic=analysis.trace.synthetic,
+        step_source=analysis.step_source,
+        verdict=verify(analysis),
+        totals=total_up(analysis.all_ranks),
+        ranks=[_summarise_rank(rank) for rank in analysis.ranks],
+        kinds=kinds,
+        main_kind=max(busy, key=importance, default=None),
+        dispatch_includes_waits=waits_for_other_ranks(analysis),
+        findings=list_findings(analysis),
+        caveats=list_caveats(analysis),
+        engine=_engine(analysis),
+    )
+
+
+def build_verification(
+    analysis: Analysis,
+    requirements: Sequence[Requirement] = (),
+    min_share: float = DEFAULT_MIN_SHARE,
+) -> Verification:
+    return Verification(
+        **msgspec.structs.asdict(verify(analysis, requirements, min_share)),
+        schema=SCHEMA,
+        synthetic=analysis.trace.synthetic,
+        caveats=list_caveats(analysis),
+    )
+
+
+def _summarise_rank(rank: Rank) -> RankSummary:
+    process = rank.process
+    return RankSummary(
+        rank=rank.number,
+        host=process.host,
+        pid=process.pid,
+        device=process.device,
+        steps=len(rank.steps["index"]),
+        totals=total_up([rank]),
+        phases=process.phases,
+        recording=process.recording,
+    )
+
+
+def _engine(analysis: Analysis) -> Engine:
+    # An engine's labels give its name away.
+    labelled = analysis.step_source if analysis.step_source in ("vllm", "sglang") else None
+    engine = analysis.trace.engine
+    return msgspec.structs.replace(engine, name=engine.name or labelled)

@@ -1,0 +1,180 @@
+"""Runs the analysis: a table of steps for each rank."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuprobe.analysis.budget import BUDGET_COLUMNS, analyse_budget
+from gpuprobe.analysis.collectives import RankCollectives, split_collectives
+from gpuprobe.analysis.launches import Work, join
+from gpuprobe.analysis.markers import choose_markers
+from gpuprobe.analysis.replay import Replay, analyse_replay
+from gpuprobe.columns import UNKNOWN, Bools, Ints, constant
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.trace import Markers, Process, Trace
+from gpuprobe.vocabulary import Evidence, StepKind, StepPath
+from gpuprobe.words import ranks_text
+
+# The fields of a row, in order. Scripts depend on them: add at the end.
+ROW_FIELDS = (
+    *("rank", "index", "kind", "requests", "tokens", "padded_tokens"),
+    *("path", "draft_path", "declared_path", "reason", "evidence"),
+    *("graph_launches", "kernel_launches", "collectives", "collectives_in_graph"),
+    *("allreduces", "allreduce_bytes", "allreduce_ns", "period_ns", "edge", "wall_ns"),
+    *BUDGET_COLUMNS,
+    *("captured_launches", "allreduce_transfer_ns", "allreduce_wait_ns", "allreduces_last"),
+    "synthetic",
+)
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    process: Process
+    work: Work
+    steps: dict[str, Ints]  # a column for each of ROW_FIELDS
+    finished: Bools  # for each step as `work` numbers them: whether it is in `steps`
+
+    @property
+    def not_empty(self) -> Bools:
+        return _not_empty(self.steps["kind"], self.steps["path"])
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        paths = {path: path.label for path in StepPath}
+        words: dict[str, dict[Any, Any]] = {
+            "kind": {kind: kind.label for kind in StepKind},
+            "path": paths,
+            "draft_path": paths,
+            "declared_path": paths | {StepPath.UNKNOWN: None},
+            "reason": dict(enumerate(self.process.names)),
+            "evidence": {evidence: evidence.label for evidence in Evidence if evidence},
+            "edge": {0: False, 1: True},
+            "synthetic": {0: False, 1: True},
+        }
+
+        def values(name: str) -> Iterator[Any]:
+            numbers = self.steps[name].tolist()
+            if name in words:
+                return map(words[name].get, numbers)
+            return (None if number == UNKNOWN else number for number in numbers)
+
+        for row in zip(*map(values, ROW_FIELDS), strict=True):
+            yield dict(zip(ROW_FIELDS, row, strict=True))
+
+
+@dataclass(frozen=True)
+class Analysis:
+    trace: Trace
+    step_source: str | None
+    ranks: list[Rank]  # those that were asked for
+    all_ranks: list[Rank]
+    missing_ranks: list[int]
+    ranks_were_chosen: bool
+    ranks_were_renumbered: bool
+    groups_were_guessed: bool
+    bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
+
+    def only(self, numbers: Collection[int]) -> "Analysis":
+        present = [rank.number for rank in self.all_ranks]
+        if absent := set(numbers) - set(present):
+            held = ranks_text(present) if present else "no rank"
+            raise GpuprobeError(f"--rank: the input has no {ranks_text(absent)}; it has {held}")
+        chosen = [rank for rank in self.all_ranks if rank.number in numbers]
+        return replace(self, ranks=chosen, ranks_were_chosen=True)
+
+
+def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analysis:
+    source, all_markers = choose_markers(trace.processes, step_pattern)
+    members, bystanders = _workers(list(zip(trace.processes, all_markers, strict=True)))
+    numbers, renumbered = _rank_numbers([process for process, _ in members])
+    missing = sorted(set(range(trace.world_size or 0)) - set(numbers))
+
+    works = [join(process, markers) for process, markers in members]
+    replays = [analyse_replay(*member, work) for member, work in zip(members, works, strict=True)]
+    collectives = [
+        RankCollectives(*member, work, replay.timed & (replay.columns["collectives"] != UNKNOWN))
+        for member, work, replay in zip(members, works, replays, strict=True)
+    ]
+    guessed = split_collectives(collectives, bool(missing), trace.engine.tensor_parallel)
+    ranks = [
+        _finish_rank(numbers[i], trace.synthetic, *member, works[i], replays[i], collectives[i])
+        for i, member in enumerate(members)
+    ]
+    ranks.sort(key=lambda rank: rank.number)
+    return Analysis(
+        trace=trace,
+        step_source=source,
+        ranks=ranks,
+        all_ranks=ranks,
+        missing_ranks=missing,
+        ranks_were_chosen=False,
+        ranks_were_renumbered=renumbered,
+        groups_were_guessed=guessed,
+        bystanders=bystanders,
+    )
+
+
+def _workers(
+    candidates: list[tuple[Process, Markers]],
+) -> tuple[list[tuple[Process, Markers]], list[Process]]:
+    # An engine names its workers. Its front end may use a GPU too, to prepare images.
+    engine_knows = any(process.group is not None for process, _ in candidates)
+    workers, bystanders = [], []
+    for process, markers in candidates:
+        if process.group is not None if engine_knows else process.used_gpu or len(markers):
+            workers.append((process, markers))
+        elif process.used_gpu:
+            bystanders.append(process)
+    return workers, bystanders
+
+
+def _rank_numbers(processes: list[Process]) -> tuple[list[int], bool]:
+    """Also whether the source's own numbers had to be set aside."""
+    given = [process.rank for process in processes if process.rank is not None]
+    clash = len(set(given)) < len(given)
+    numbers = [None if clash else process.rank for process in processes]
+    free = (number for number in range(2 * len(processes)) if clash or number not in given)
+    places = [(p.host or "", p.pid or 0, p.device or 0) for p in processes]
+    for index in sorted(range(len(processes)), key=places.__getitem__):
+        if numbers[index] is None:
+            numbers[index] = next(free)
+    return [number or 0 for number in numbers], clash
+
+
+def _not_empty(kind: Ints, path: Ints) -> Bools:
+    # An empty step may still launch a kernel, to tidy up after finished requests.
+    return (kind != StepKind.EMPTY) & (path != StepPath.EMPTY)
+
+
+def _finish_rank(
+    number: int,
+    synthetic: bool,
+    process: Process,
+    markers: Markers,
+    work: Work,
+    replay: Replay,
+    collectives: RankCollectives,
+) -> Rank:
+    # A step that the source ended in lacks launches, and would look eager and short.
+    closed = markers.closed == 1
+    empty = ~_not_empty(markers.kind, replay.columns["path"])
+    transfer = collectives.transfer_of_operations()
+    copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason")
+    columns = {
+        **{name: getattr(markers, name) for name in copied},
+        **replay.columns,
+        **collectives.allreduce_columns(replay.columns["allreduces"]),
+        **analyse_budget(markers, work, replay.timed & closed, empty, transfer),
+        "period_ns": np.append(np.diff(markers.start), UNKNOWN)[: len(markers)],
+    }
+    count = int(closed.sum())
+    steps = {name: values[closed] for name, values in columns.items()} | {
+        "rank": constant(number, count),
+        "index": np.arange(count),
+        "draft_path": constant(UNKNOWN, count),
+        "synthetic": constant(synthetic, count),
+    }
+    return Rank(number, process, work, steps, closed)

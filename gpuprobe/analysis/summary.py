@@ -1,0 +1,222 @@
+"""A summary for each kind of step. Ranks are never added together."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuprobe.analysis.budget import BUDGET_COLUMNS
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.columns import UNKNOWN, Bools, Ints, at
+from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
+
+HEADLINES = {
+    "compute": ("compute_ns", "memory_ns"),
+    "communication": ("comm_transfer_ns", "comm_wait_ns", "comm_unsplit_ns"),
+    "launches": ("launch_ns", "dispatch_ns"),
+    "gpu_gaps": ("queued_gap_ns",),
+    "host": ("between_steps_ns",),
+    "not_visible": ("graph_opaque_ns", "unknown_ns"),
+}
+_KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
+_KNOWN_WITHOUT_TIMING = (
+    *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
+    *("collectives", "collectives_in_graph", "period_ns"),
+)
+_STEPS_FOR_P99 = 100
+
+
+class Spread(msgspec.Struct):
+    """Each percentile is taken over a rank's steps, and then the median over ranks."""
+
+    median: float
+    p10: float
+    p90: float
+    p99: float | None
+    lowest_rank: float  # the range of the ranks' medians
+    highest_rank: float
+
+
+class Headline(msgspec.Struct):
+    ns: Spread | None
+    share: float | None  # of the sum of the headlines' medians
+    lower_bound: bool
+
+
+class Allreduce(msgspec.Struct):
+    per_step: Spread
+    backends: list[str]
+    bytes_each: Spread | None
+    ns_per_step: Spread | None
+    ns_each: Spread | None
+    transfer_ns_each: Spread | None
+    wait_ns_each: Spread | None
+    last_rank: int | None
+    last_rank_share: float | None
+
+
+class KindSummary(msgspec.Struct):
+    steps: int
+    paths: dict[str, float]
+    evidence: dict[str, float]
+    declared_paths: dict[str, float]
+    reasons: dict[str, float]
+    requests: Spread | None
+    tokens: Spread | None
+    padded_tokens: Spread | None
+    graph_launches: Spread | None
+    kernel_launches: Spread | None
+    collectives: Spread | None
+    collectives_in_graph: Spread | None
+    period_ns: Spread | None
+    timed_steps: int  # those that the times below rest on
+    edge_steps_left_out: int
+    rests_on_edge_steps: bool
+    wall_ns: Spread | None
+    budget: dict[str, Spread] | None
+    headlines: dict[str, Headline] | None
+    allreduce: Allreduce | None
+
+
+def spread(per_rank: Sequence[NDArray[np.int64] | NDArray[np.float64]]) -> Spread | None:
+    known = [values[values != UNKNOWN] for values in per_rank]
+    known = [values for values in known if len(values)]
+    if not known:
+        return None
+    percentiles = np.array([np.percentile(values, (50, 10, 90, 99)) for values in known])
+    median, p10, p90, p99 = np.median(percentiles, axis=0).tolist()
+    enough = min(map(len, known)) >= _STEPS_FOR_P99
+    medians = percentiles[:, 0].tolist()
+    return Spread(median, p10, p90, p99 if enough else None, min(medians), max(medians))
+
+
+class Selection:
+    """Some of the steps of each rank."""
+
+    def __init__(self, ranks: Sequence[Rank], choose: Callable[[Rank], Bools]) -> None:
+        masks = ((rank, choose(rank)) for rank in ranks)
+        self.parts = [(rank, mask) for rank, mask in masks if mask.any()]
+
+    def column(self, name: str) -> list[Ints]:
+        return [rank.steps[name][mask] for rank, mask in self.parts]
+
+    def spread(self, name: str) -> Spread | None:
+        return spread(self.column(name))
+
+    def spread_of_ratio(self, name: str, per: str) -> Spread | None:
+        pairs = zip(self.column(name), self.column(per), strict=True)
+        return spread([a[ok] / b[ok] for a, b in pairs for ok in [(a != UNKNOWN) & (b > 0)]])
+
+    @property
+    def size(self) -> int:
+        """On the median rank."""
+        sizes = sorted(int(mask.sum()) for _, mask in self.parts)
+        return sizes[(len(sizes) - 1) // 2] if sizes else 0
+
+    def _shares(self, name: str, label: Callable[[Rank, int], str | None]) -> dict[str, float]:
+        counts: Counter[str | None] = Counter()
+        for rank, mask in self.parts:
+            values, times = np.unique(rank.steps[name][mask], return_counts=True)
+            for value, count in zip(values.tolist(), times.tolist(), strict=True):
+                counts[label(rank, value)] += count
+        return {key: count / counts.total() for key, count in counts.most_common() if key}
+
+    def shares(self, name: str, words: type[Named], skip: Named | None = None) -> dict[str, float]:
+        """Most frequent first."""
+        return self._shares(name, lambda _, value: None if value == skip else words(value).label)
+
+    def reasons(self) -> dict[str, float]:
+        return self._shares(
+            "reason", lambda rank, value: None if value == UNKNOWN else rank.process.names[value]
+        )
+
+
+def summarise_kinds(ranks: Sequence[Rank]) -> dict[str, KindSummary]:
+    summaries = {label: _summarise(ranks, StepKind[label.upper()]) for label in _KIND_ORDER}
+    return {label: summary for label, summary in summaries.items() if summary.steps}
+
+
+def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
+    def timed(rank: Rank, edge: bool) -> Bools:
+        steps = rank.steps
+        mask: Bools = (steps["kind"] == kind) & (steps["wall_ns"] != UNKNOWN)
+        return mask & (steps["edge"] == edge)
+
+    every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
+    inner = Selection(ranks, lambda rank: timed(rank, False))
+    edges = Selection(ranks, lambda rank: timed(rank, True))
+    basis = inner if inner.size else edges
+    return KindSummary(
+        steps=every.size,
+        paths=every.shares("path", StepPath),
+        evidence=every.shares("evidence", Evidence, skip=Evidence.NONE),
+        declared_paths=every.shares("declared_path", StepPath, skip=StepPath.UNKNOWN),
+        reasons=every.reasons(),
+        **{name: every.spread(name) for name in _KNOWN_WITHOUT_TIMING},
+        timed_steps=basis.size,
+        edge_steps_left_out=edges.size if inner.size else 0,
+        rests_on_edge_steps=bool(edges.size and not inner.size),
+        wall_ns=basis.spread("wall_ns"),
+        budget={name: s for name in BUDGET_COLUMNS if (s := basis.spread(name))} or None,
+        headlines=_headlines(basis) if basis.size else None,
+        allreduce=_allreduce(every, basis),
+    )
+
+
+def _headlines(basis: Selection) -> dict[str, Headline]:
+    spreads = {
+        name: spread(
+            [np.sum(parts, axis=0) for parts in zip(*map(basis.column, columns), strict=True)]
+        )
+        for name, columns in HEADLINES.items()
+    }
+    whole = sum(part.median for part in spreads.values() if part)
+    # Hidden kernels may be compute or communication, so a zero there is not a finding.
+    hidden = any((values == UNKNOWN).any() for values in basis.column("collectives"))
+    headlines = {}
+    for name, part in spreads.items():
+        lower_bound = hidden and name in ("compute", "communication", "gpu_gaps")
+        if part is None or (lower_bound and not part.median):
+            headlines[name] = Headline(None, None, lower_bound)
+        else:
+            headlines[name] = Headline(part, part.median / whole if whole else None, lower_bound)
+    return headlines
+
+
+def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:
+    per_step = every.spread("allreduces")
+    if per_step is None:
+        return None
+    last_shares = {}
+    for (rank, _), last, count in zip(
+        basis.parts, basis.column("allreduces_last"), basis.column("allreduces"), strict=True
+    ):
+        if last[last != UNKNOWN].any():
+            last_shares[rank.number] = last[last != UNKNOWN].sum() / count[last != UNKNOWN].sum()
+    last_rank = max(last_shares, key=last_shares.__getitem__, default=None)
+    return Allreduce(
+        per_step=per_step,
+        backends=_backends(basis),
+        bytes_each=every.spread_of_ratio("allreduce_bytes", "allreduces"),
+        ns_per_step=basis.spread("allreduce_ns"),
+        ns_each=basis.spread_of_ratio("allreduce_ns", "allreduces"),
+        transfer_ns_each=basis.spread_of_ratio("allreduce_transfer_ns", "allreduces"),
+        wait_ns_each=basis.spread_of_ratio("allreduce_wait_ns", "allreduces"),
+        last_rank=last_rank,
+        last_rank_share=None if last_rank is None else float(last_shares[last_rank]),
+    )
+
+
+def _backends(basis: Selection) -> list[str]:
+    backends = set()
+    for rank, mask in basis.parts:
+        chosen = np.zeros(len(rank.finished), bool)
+        chosen[rank.finished] = mask
+        work = rank.work
+        rows = (work.collective == Collective.ALLREDUCE) & at(chosen, work.step_of_operation, False)
+        for name in np.unique(work.operations.name[rows]):
+            backends.add(classify(rank.process.names[name])[1] or "")
+    return sorted(backends)

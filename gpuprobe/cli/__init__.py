@@ -1,0 +1,73 @@
+"""The command line. Commands import the analysis only when they run, so that --help is quick."""
+
+import codecs
+import io
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from gpuprobe import __version__
+from gpuprobe.cli import demo, record, report, steps, verify
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.render.terminal import plain
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+# Whatever follows the command's name is the command's, with or without "--".
+app.command(context_settings={"allow_interspersed_args": False})(record.record)
+for command in (verify.verify, report.report, steps.steps, demo.demo):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpuprobe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Prove whether CUDA graphs are replayed, and see where each decode step's time goes.
+
+    Exit codes: 0 fine or proven, 1 a check failed, 2 bad usage or input, 3 cannot tell.
+    """
+
+
+def _as_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    lookalikes = {"█": "#", "µ": "u"}
+    return "".join(lookalikes.get(c, "?") for c in error.object[error.start : error.end]), error.end
+
+
+def _fail(message: str, exit_code: int) -> None:
+    print(f"gpuprobe: {plain(message)}", file=sys.stderr)
+    sys.exit(exit_code)
+
+
+def main() -> None:
+    """The one place where errors become exit codes."""
+    codecs.register_error("gpuprobe", _as_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="gpuprobe")
+    try:
+        app(prog_name="gpuprobe")
+    except GpuprobeError as error:
+        _fail(str(error), error.exit_code)
+    except MemoryError:
+        _fail("out of memory; give fewer or shorter traces", 2)
+    except Exception:
+        # Python's own exit code, 1, would read as "the check failed".
+        traceback.print_exc()
+        _fail("this is a bug in gpuprobe; please report it with the lines above", 2)

@@ -1,0 +1,28 @@
+from gpuprobe.cli.common import (
+    FormatOption,
+    Inputs,
+    OutputOption,
+    RankOption,
+    StepOption,
+    TextOrJson,
+    emit,
+    load,
+    protect_inputs,
+)
+
+
+def report(
+    inputs: Inputs,
+    output_format: FormatOption = TextOrJson.TEXT,
+    output: OutputOption = None,
+    step: StepOption = None,
+    rank: RankOption = None,
+) -> None:
+    """The verdict, and where a step's time goes."""
+    from gpuprobe.analysis.report import build_report
+    from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.report_text import render_report
+
+    protect_inputs(output, inputs)
+    render = render_document if output_format == TextOrJson.JSON else render_report
+    emit([render(build_report(load(inputs, step, rank)))], output)

@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from gpuprobe.cli.common import FormatOption, Inputs, RankOption, StepOption, TextOrJson, emit, load
+from gpuprobe.errors import GpuprobeError
+
+
+def verify(
+    inputs: Inputs,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND=PATH",
+            help="What must hold; may be repeated. KIND: decode, prefill, mixed, dummy, unknown "
+            "or any. PATH: graph, full, piecewise, partial or eager.  [default: decode=graph]",
+        ),
+    ] = None,
+    min_share: Annotated[
+        float, typer.Option(metavar="X", help="The share of steps that must meet it on every rank.")
+    ] = 0.99,
+    step: StepOption = None,
+    rank: RankOption = None,
+    output_format: FormatOption = TextOrJson.TEXT,
+) -> None:
+    """Were graphs replayed? Exits 0 proven, 1 failed, 3 cannot tell."""
+    from gpuprobe.analysis.report import build_verification
+    from gpuprobe.analysis.verify import EXIT_CODES, Requirement
+    from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.verdict_text import render_verification
+
+    if not 0 < min_share <= 1:
+        raise GpuprobeError(f"--min-share {min_share:g}: give a share above 0 and up to 1, as 0.95")
+    requirements = [Requirement.parse(text) for text in require or ()]
+    result = build_verification(load(inputs, step, rank), requirements, min_share)
+    render = render_document if output_format == TextOrJson.JSON else render_verification
+    emit([render(result)])
+    raise typer.Exit(EXIT_CODES[result.verdict])

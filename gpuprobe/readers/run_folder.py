@@ -1,0 +1,54 @@
+"""The folder that `gpuprobe record` leaves: a manifest, and a file for each process."""
+
+from pathlib import Path
+
+import msgspec
+
+from gpuprobe.readers import recording
+from gpuprobe.record import format as layout
+from gpuprobe.record.manifest import MANIFEST, OUTPUT, PROCESSES, Manifest
+from gpuprobe.trace import Trace
+
+_NOT_ATTACHED = (
+    "No process attached: none initialised CUDA with the recorder in its environment. There may "
+    "be no GPU or driver here, or the workers were started by something that does not pass the "
+    "environment on (Docker, sudo, systemd, Ray)."
+)
+
+
+def recognises(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / PROCESSES).is_dir()
+
+
+def owns(file: Path) -> bool:
+    return file.name in (MANIFEST, OUTPUT) and recognises(file.parent)
+
+
+def _creation_time(path: Path) -> str:
+    return path.stem.rpartition("-")[2]
+
+
+def _is_begun(path: Path) -> bool:
+    """A process killed while it made its file leaves one with no header, and no data either."""
+    with path.open("rb") as file:
+        return any(file.read(len(layout.MAGIC))) or path.stat().st_size > 4096
+
+
+def read(folder: Path) -> Trace:
+    trace = Trace()
+    # Oldest first: the front end knows the requested mode before the engine overwrites it.
+    for path in sorted((folder / PROCESSES).iterdir(), key=_creation_time):
+        if path.suffix == layout.SUFFIX and not path.name.startswith(".") and _is_begun(path):
+            trace.absorb(recording.read(path))
+    if not trace.silence:
+        trace.silence.append(_NOT_ATTACHED)
+    try:
+        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
+        return trace
+    if manifest.step and not any(len(process.ranges) for process in trace.processes):
+        trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")
+    if manifest.ended is None:
+        trace.caveats.append("The run is still being recorded, or `record` was killed.")
+    return trace

@@ -1,0 +1,1 @@
+"""Runs a command under the recorder, and defines what it leaves in the run folder."""

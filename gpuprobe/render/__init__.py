@@ -1,0 +1,1 @@
+"""One file for each output. Renderers lay out what the analysis computed."""

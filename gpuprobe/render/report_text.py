@@ -1,0 +1,199 @@
+"""The report, on one screen of 100 columns."""
+
+from collections.abc import Callable
+
+from gpuprobe.analysis.report import Report
+from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
+from gpuprobe.analysis.totals import Totals
+from gpuprobe.render.terminal import (
+    NOT_KNOWN,
+    WIDTH,
+    bullets,
+    milliseconds,
+    paragraphs,
+    table,
+    wrap,
+)
+from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
+from gpuprobe.trace import Engine
+from gpuprobe.words import counted, number, percent, shares_text
+
+SCREEN_LINES = 40
+_BAR_CELLS = 28
+_HEADLINE_NAMES = {
+    "compute": "Compute",
+    "communication": "Communication",
+    "launches": "Launches",
+    "gpu_gaps": "GPU gaps",
+    "host": "Host",
+    "not_visible": "Not visible",
+}
+_COMMUNICATION_PARTS = {
+    "comm_transfer_ns": "transfer",
+    "comm_wait_ns": "waiting",
+    "comm_unsplit_ns": "unsplit",
+}
+
+
+def render_report(report: Report) -> str:
+    blocks = [verdict_lines(report.verdict, report.synthetic) + _engine(report.engine)]
+    if report.kinds:
+        blocks.append(_kinds(report.kinds))
+    elif report.ranks:
+        blocks.append(_totals(report.totals, len(report.ranks)))
+    if report.main_kind:
+        blocks.append(_breakdown(report, report.main_kind))
+        blocks.append(_allreduce(report.main_kind, report.kinds[report.main_kind]))
+    if report.findings:
+        blocks.append(["Findings", *bullets(f"{f.message} {f.advice}" for f in report.findings)])
+    used = sum(len(block) + 1 for block in blocks if block)
+    return paragraphs(*blocks, caveat_lines(report.caveats, SCREEN_LINES - used))
+
+
+def _median(spread: Spread | None, show: Callable[[float], str] = number) -> str:
+    return show(spread.median) if spread else NOT_KNOWN
+
+
+def _microseconds(ns: float) -> str:
+    return f"{ns / 1e3:,.1f}"
+
+
+def _engine(engine: Engine) -> list[str]:
+    if not (engine.version or engine.effective_mode):
+        return []
+    facts = [f"{engine.name} {engine.version or ''}".strip()]
+    if engine.tensor_parallel:
+        facts.append(f"TP={engine.tensor_parallel}")
+    if engine.attention_backend:
+        facts.append(f"attention {engine.attention_backend}")
+    facts.append(f"requested {engine.requested_mode or NOT_KNOWN}")
+    facts.append(f"effective {engine.effective_mode or NOT_KNOWN}")
+    if engine.enforce_eager:
+        facts.append("--enforce-eager")
+    if sizes := engine.captured_sizes:
+        facts.append(f"captured {counted(len(sizes), 'size')} up to {max(sizes):,} tokens")
+    elif engine.capture_finished is False:
+        facts.append("no capture finished")
+    return wrap(f"The engine says: {', '.join(facts)}.", "  ")
+
+
+def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
+    rows: list[tuple[str, ...]] = [
+        ("", "", "", "", "graph", "kernel", "all-", "period", "step"),
+        ("Kind", "steps", "path", "requests", "launches", "launches", "reduces", "ms", "ms"),
+    ]
+    for label, kind in kinds.items():
+        commonest = dict(list(kind.paths.items())[:paths_shown])
+        allreduces = kind.allreduce.per_step if kind.allreduce else None
+        counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
+        times = [_median(spread, milliseconds) for spread in (kind.period_ns, kind.wall_ns)]
+        if label == "empty":
+            times = ["", ""]
+        rows.append(
+            (label, f"{kind.steps:,}", shares_text(commonest), *map(_median, counts), *times)
+        )
+    lines = table(rows, left=(0, 2))
+    return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
+
+
+def _totals(totals: Totals, ranks: int) -> list[str]:
+    def shown(count: int | None, exact: bool = True) -> str:
+        return "not known" if count is None else f"{'' if exact else 'at least '}{count:,}"
+
+    busy = totals.gpu_busy_ns
+    rows = [
+        ("  Graph launches", shown(totals.graph_launches)),
+        ("  Kernel launches", shown(totals.kernel_launches)),
+        ("  Launches captured into graphs", shown(totals.captured_launches)),
+        ("  Kernels that ran", shown(totals.kernels, totals.complete)),
+        ("  Collectives", shown(totals.collectives, totals.complete)),
+        ("  GPU busy in recorded work, ms", milliseconds(busy) if busy else "not known"),
+    ]
+    return [f"Totals over {counted(ranks, 'rank')}", *table(rows)]
+
+
+def _breakdown(report: Report, label: str) -> list[str]:
+    kind = report.kinds[label]
+    wall = kind.wall_ns
+    if not (wall and kind.headlines and kind.budget):
+        return [f"No {label} step has GPU records, so there is no breakdown."]
+    basis = counted(kind.timed_steps, "timed step")
+    if kind.rests_on_edge_steps:
+        basis += " that may queue behind unrecorded work"
+    elif kind.edge_steps_left_out:
+        basis += f", leaving out {counted(kind.edge_steps_left_out, 'edge step')}"
+    rate = ""
+    if label == "decode" and wall.median and not kind.rests_on_edge_steps:
+        rate = f" ({1e9 / wall.median:,.0f} a second)"
+    name = "Step" if label == "unknown" else f"{label.capitalize()} step"
+    title = f"{name}: {milliseconds(wall.median)} ms{rate}, the median of {basis}"
+
+    several = len(report.ranks) > 1
+    rows = [["", "ms", "", "", "p10-p90 of steps", "range of ranks" if several else ""]]
+    for key, headline in kind.headlines.items():
+        waits = key == "launches" and report.dispatch_includes_waits
+        rows.append(_bar_row("Launches+waits" if waits else _HEADLINE_NAMES[key], headline))
+        if key == "communication":
+            parts = {text: kind.budget[column] for column, text in _COMMUNICATION_PARTS.items()}
+            rows += (
+                [f"    {text}", milliseconds(part.median), "", "", *_ranges(part)]
+                for text, part in parts.items()
+                if part.highest_rank
+            )
+    rows.append(["  Whole step", milliseconds(wall.median), "", "", *_ranges(wall)])
+    return [*wrap(title), *table([row if several else row[:-1] for row in rows], left=(0, 3))]
+
+
+def _ranges(spread: Spread) -> list[str]:
+    pairs = ((spread.p10, spread.p90), (spread.lowest_rank, spread.highest_rank))
+    return [f"{milliseconds(low)}-{milliseconds(high)}" for low, high in pairs]
+
+
+def _bar_row(name: str, headline: Headline) -> list[str]:
+    if headline.ns is None:
+        return [f"  {name}", NOT_KNOWN, "", "hidden inside graphs", "", ""]
+    share = headline.share or 0
+    time = milliseconds(headline.ns.median)
+    if headline.lower_bound:
+        time = f">={headline.ns.median / 1e6:,.2f}"
+    bar = ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)
+    return [f"  {name}", time, percent(share), bar, *_ranges(headline.ns)]
+
+
+def _allreduce(label: str, kind: KindSummary) -> list[str]:
+    allreduce = kind.allreduce
+    if allreduce is None:
+        return ["Allreduce: not known."]
+    step = "step" if label == "unknown" else f"{label} step"
+    if not allreduce.per_step.highest_rank:
+        return [f"Allreduce: none in a typical {step}."]
+    facts = [f"{number(allreduce.per_step.median)} per {step}"]
+    if allreduce.backends:
+        facts[0] += f" ({', '.join(allreduce.backends)})"
+    if allreduce.bytes_each:
+        facts.append(f"{allreduce.bytes_each.median:,.0f} bytes each")
+    if allreduce.ns_per_step:
+        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in all")
+    if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
+        inside, every = _median(kind.collectives_in_graph), _median(kind.collectives)
+        facts.append(f"with {inside} of {every} collectives inside graphs")
+    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce)
+
+
+def _allreduce_split(allreduce: Allreduce) -> list[str]:
+    if not allreduce.ns_each:
+        return []
+    each = f"{_median(allreduce.ns_each, _microseconds)} µs each"
+    transfer, wait = allreduce.transfer_ns_each, allreduce.wait_ns_each
+    if not (transfer and wait):
+        return [f"  {each}, not split into transfer and waiting."]
+    lines = wrap(
+        f"{each}: {_microseconds(transfer.median)} µs of transfer and "
+        f"{_microseconds(wait.median)} µs of waiting ({_microseconds(wait.lowest_rank)}-"
+        f"{_microseconds(wait.highest_rank)} µs across ranks).",
+        "  ",
+    )
+    if allreduce.last_rank_share is not None:
+        share = percent(allreduce.last_rank_share)
+        lines.append(f"  Rank {allreduce.last_rank} comes last most often: to {share} of them.")
+    return lines

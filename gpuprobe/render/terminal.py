@@ -1,0 +1,40 @@
+"""Layout for a 100-column terminal."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+WIDTH = 100
+NOT_KNOWN = "?"
+
+
+def plain(text: str) -> str:
+    """Names come from traces, and must not reach the terminal as escape sequences."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def wrap(text: str, first: str = "", rest: str = "  ") -> list[str]:
+    return textwrap.wrap(
+        plain(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    )
+
+
+def bullets(sentences: Iterable[str]) -> list[str]:
+    return [line for sentence in sentences for line in wrap(sentence, "- ")]
+
+
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,), gap: str = "  ") -> list[str]:
+    """Columns are aligned to the right, except those in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = ["<" if index in left else ">" for index in range(len(widths))]
+    layout = gap.join(f"{{:{a}{width}}}" for a, width in zip(aligns, widths, strict=True))
+    return [layout.format(*row).rstrip() for row in rows]
+
+
+def milliseconds(ns: float | None) -> str:
+    if ns is None:
+        return NOT_KNOWN
+    return "<0.01" if 0 < ns < 5_000 else f"{ns / 1e6:,.{2 if ns < 1e9 else 0}f}"
+
+
+def paragraphs(*blocks: Sequence[str]) -> str:
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -1,0 +1,42 @@
+from gpuprobe.analysis.caveats import SYNTHETIC
+from gpuprobe.analysis.report import Verification
+from gpuprobe.analysis.verify import Verdict
+from gpuprobe.render.terminal import bullets, paragraphs, wrap
+from gpuprobe.words import percent
+
+_TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
+_EVIDENCE = {
+    "executed": "GPU records",
+    "launched": "calls that the driver accepted",
+    "declared": "the engine's word alone",
+}
+
+
+def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
+    lines = [SYNTHETIC] if synthetic else []
+    for check in verdict.checks:
+        lines += wrap(f"{_TITLES[check.verdict]}: {check.message}")
+        sources = [
+            f"{_EVIDENCE[name]} for {percent(share)}" for name, share in check.evidence.items()
+        ]
+        if sources:
+            lines += wrap(f"Evidence: {' and '.join(sources)} of those steps.", "  ")
+    return lines
+
+
+def caveat_lines(caveats: list[str], room: int | None = None) -> list[str]:
+    """As many as fit in `room` lines, and always the first."""
+    shown = [caveat for caveat in caveats if caveat != SYNTHETIC]
+    hidden = 0
+    while room is not None and len(shown) > 1 and 1 + len(bullets(shown)) + bool(hidden) > room:
+        shown.pop()
+        hidden += 1
+    more = [f"- And {hidden} more, listed by --format json."] if hidden else []
+    return ["What could not be seen", *bullets(shown), *more] if shown else []
+
+
+def render_verification(verification: Verification) -> str:
+    return paragraphs(
+        verdict_lines(verification, verification.synthetic),
+        caveat_lines(verification.caveats) if verification.verdict != "failed" else [],
+    )

@@ -1,0 +1,1 @@
+"""Made-up traces whose answers are known by construction, for the demo, tests and benchmarks."""

@@ -1,0 +1,179 @@
+"""What every reader produces. Times are integer nanoseconds, and rows are in any order."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import msgspec
+
+from gpuprobe.columns import Columns, Ints
+
+
+class CallKind(IntEnum):
+    """These numbers are part of the recording format."""
+
+    KERNEL = 0
+    GRAPH = 1
+    MEMORY = 2
+    CAPTURED = 3  # A launch during stream capture, which runs nothing.
+
+
+class OperationKind(IntEnum):
+    KERNEL = 0
+    MEMORY = 1
+    OPAQUE_GRAPH = 2  # A whole replay, whose kernels the source hides.
+
+
+@dataclass(frozen=True)
+class Calls(Columns):
+    """Successful calls that put work on the GPU. One row may stand for `count` of them."""
+
+    start: Ints
+    end: Ints
+    kind: Ints
+    correlation: Ints
+    count: Ints
+    # What the row's launches hold, where that is known without GPU records.
+    kernels: Ints
+    largest_launch: Ints  # in kernels
+    collectives: Ints
+    allreduces: Ints
+    allreduce_bytes: Ints
+
+
+@dataclass(frozen=True)
+class Operations(Columns):
+    """Work that ran on the GPU."""
+
+    start: Ints
+    end: Ints
+    kind: Ints
+    stream: Ints
+    correlation: Ints
+    name: Ints  # index into Process.names
+
+
+@dataclass(frozen=True)
+class Ranges(Columns):
+    """Named host ranges, any of which may turn out to mark steps."""
+
+    start: Ints
+    end: Ints
+    closed: Ints  # 0 if the source ended first; `end` then means nothing
+    name: Ints
+
+
+@dataclass(frozen=True)
+class Markers(Columns):
+    """Steps on the host. Each owns the calls that begin from `start` until before `end`."""
+
+    start: Ints
+    end: Ints
+    closed: Ints
+    kind: Ints
+    number: Ints  # the same on all ranks of a group
+    requests: Ints
+    tokens: Ints
+    padded_tokens: Ints
+    declared_path: Ints
+    reason: Ints  # index into Process.names
+    request_waiting: Ints  # 1 if one waited ever since the previous step
+
+
+class Graph(msgspec.Struct):
+    id: int
+    nodes: int | None
+    kernels: int | None
+    collectives: int | None
+    allreduces: int | None
+    allreduce_bytes: int | None
+    capture_ns: int | None
+    replays: int
+
+
+class Phase(msgspec.Struct):
+    name: str
+    start_ns: int
+    duration_ns: int | None = None
+
+
+class Engine(msgspec.Struct):
+    """What the engine says of itself. None of it is proof."""
+
+    name: str | None = None
+    version: str | None = None
+    tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    data_parallel: int | None = None
+    enforce_eager: bool | None = None
+    requested_mode: str | None = None
+    effective_mode: str | None = None
+    attention_backend: str | None = None
+    model_runner: str | None = None
+    capture_sizes: list[int] | None = None
+    captured_sizes: list[int] | None = None
+    capture_finished: bool | None = None
+
+    def fill_from(self, other: "Engine") -> None:
+        for name in self.__struct_fields__:
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(other, name))
+        # Capture has finished only when it has on every rank.
+        if other.capture_finished is False:
+            self.capture_finished = False
+
+
+class Recording(msgspec.Struct):
+    """What only gpuprobe's own recorder knows of a process."""
+
+    timing: str
+    cupti_version: int | None
+    captures: int | None
+    failed_captures: int | None
+    nccl_allreduce_calls: int
+    nccl_allreduce_bytes: int
+    discarded: dict[str, int]
+    graphs: list[Graph]
+
+
+@dataclass
+class Process:
+    """One process on one GPU: a rank, if it did any work."""
+
+    pid: int | None
+    host: str | None = None
+    device: int | None = None
+    rank: int | None = None
+    group: int | None = None  # ranks that share collectives
+    watched: bool = True  # whether launches were being watched
+    watched_until: int | None = None
+    names: list[str] = field(default_factory=list)
+    calls: Calls = field(default_factory=Calls.of)
+    operations: Operations = field(default_factory=Operations.of)
+    ranges: Ranges = field(default_factory=Ranges.of)
+    ranges_are_steps: bool = False  # they were chosen when recording
+    hook_steps: Markers = field(default_factory=Markers.of)
+    phases: list[Phase] = field(default_factory=list)
+    recording: Recording | None = None
+
+    @property
+    def used_gpu(self) -> bool:
+        return bool(len(self.calls) or len(self.operations))
+
+
+@dataclass
+class Trace:
+    processes: list[Process] = field(default_factory=list)
+    world_size: int | None = None
+    engine: Engine = field(default_factory=Engine)
+    synthetic: bool = False
+    caveats: list[str] = field(default_factory=list)
+    # Likely reasons why the source saw no CUDA activity, if it saw none.
+    silence: list[str] = field(default_factory=list)
+
+    def absorb(self, other: "Trace") -> None:
+        self.processes += other.processes
+        self.world_size = max(self.world_size or 0, other.world_size or 0) or None
+        self.engine.fill_from(other.engine)
+        self.synthetic |= other.synthetic
+        self.caveats = list(dict.fromkeys(self.caveats + other.caveats))
+        self.silence = list(dict.fromkeys(self.silence + other.silence))

@@ -1,0 +1,39 @@
+"""The named values of a step's fields."""
+
+from enum import IntEnum
+
+from gpuprobe.engines.native import STEP_KINDS
+
+
+class Named(IntEnum):
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class StepKind(Named):
+    UNKNOWN = STEP_KINDS["unknown"]
+    DECODE = STEP_KINDS["decode"]
+    PREFILL = STEP_KINDS["prefill"]
+    MIXED = STEP_KINDS["mixed"]
+    DUMMY = STEP_KINDS["dummy"]
+    EMPTY = STEP_KINDS["empty"]
+
+
+class StepPath(Named):
+    """The first four numbers are also the recording format's declared paths."""
+
+    UNKNOWN = 0
+    FULL = 1
+    PIECEWISE = 2
+    EAGER = 3
+    PARTIAL = 4
+    GRAPH = 5
+    EMPTY = 6
+
+
+class Evidence(Named):
+    NONE = 0
+    DECLARED = 1
+    LAUNCHED = 2
+    EXECUTED = 3

@@ -1,0 +1,44 @@
+"""Small pieces of English that messages share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+
+def counted(count: float, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("ch", "s")) else "s")
+    return f"{number(count)} {noun if count == 1 else plural}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
+
+
+def percent(share: float) -> str:
+    """Never rounds to all or to none."""
+    if 0 < share < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def some_of(items: Sequence[str], most: int = 4) -> str:
+    rest = len(items) - most
+    return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """For example "ranks 0, 2-7"."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {some_of(parts, 8)}"
+
+
+def shares_text(shares: Mapping[str, float]) -> str:
+    """For example "full", or "full 90%, eager 10%"."""
+    if list(shares.values()) == [1]:
+        return next(iter(shares))
+    return ", ".join(f"{name} {percent(share)}" for name, share in shares.items())

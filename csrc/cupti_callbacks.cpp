@@ -172,7 +172,8 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
                  const CUpti_ResourceData& data) {
   const auto* graph = static_cast<const CUpti_GraphData*>(data.resourceDescriptor);
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED && graph) {
-    created_node = {true, graph->graph};
+    // With no capture open, a node that the driver makes for itself must not hide a launch.
+    created_node = {recorder.timing.capture_is_open(), graph->graph};
     recorder.graphs.node_created(graph->graph, kind_of(graph->nodeType));
   } else if (id == CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING && graph) {
     recorder.graphs.destroyed(graph->graph);

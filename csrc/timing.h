@@ -36,6 +36,7 @@ class Timing {
   // Synchronising would invalidate a capture, so windows and captures exclude each other.
   void capture_begins();
   void capture_ends() { open_captures_ -= 1; }
+  bool capture_is_open() const { return open_captures_ > 0; }
 
   bool in_window() const { return in_window_.load(std::memory_order_relaxed); }
   uint32_t window() const { return window_.load(std::memory_order_relaxed); }

@@ -39,20 +39,17 @@ _NO_RANGES = "the input has none (a recording keeps only those that `record --st
 
 
 def _sources(processes: Sequence[Process]) -> Iterator[tuple[str, list[Markers]]]:
-    # A front end's labels must not displace those of the processes that used a GPU.
-    idle_count = not any(process.used_gpu for process in processes)
-    yield (
-        "step_option",
-        [_from_ranges(p, any_label) if p.ranges_are_steps else Markers.of() for p in processes],
-    )
+    none = Markers.of()
+    chosen = [_from_ranges(p, any_label) if p.ranges_are_steps else none for p in processes]
+    yield "step_option", chosen
     yield "hooks", [_in_order(p.hook_steps) for p in processes]
+    any_used_gpu = any(p.used_gpu for p in processes)
     for source, read in LABEL_READERS.items():
+        # Only a worker has an engine's labels, but a front end's profiler counts steps too.
+        needs_gpu = source == "profiler_step" and any_used_gpu
         yield (
             source,
-            [
-                _from_ranges(p, read) if p.used_gpu or idle_count else Markers.of()
-                for p in processes
-            ],
+            [none if needs_gpu and not p.used_gpu else _from_ranges(p, read) for p in processes],
         )
 
 

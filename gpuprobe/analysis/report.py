@@ -79,7 +79,7 @@ def build_verification(
         **msgspec.structs.asdict(verify(analysis, requirements, min_share)),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
-        caveats=list_caveats(analysis),
+        caveats=list_caveats(analysis, on_times_too=False),
     )
 
 

@@ -90,6 +90,8 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     source, all_markers = choose_markers(trace.processes, step_pattern)
     members, bystanders = _workers(list(zip(trace.processes, all_markers, strict=True)))
     numbers, renumbered = _rank_numbers([process for process, _ in members])
+    members = [members[index] for index in np.argsort(numbers)]
+    numbers.sort()
     missing = sorted(set(range(trace.world_size or 0)) - set(numbers))
 
     works = [join(process, markers) for process, markers in members]
@@ -103,7 +105,6 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         _finish_rank(numbers[i], trace.synthetic, *member, works[i], replays[i], collectives[i])
         for i, member in enumerate(members)
     ]
-    ranks.sort(key=lambda rank: rank.number)
     return Analysis(
         trace=trace,
         step_source=source,

@@ -229,7 +229,7 @@ def _why_unknown(
         if graphs is None or kernels is None:
             return "nothing marks the steps, and launches were not always being watched."
         return (
-            f"nothing marks the steps. In all there are {counted(graphs, 'graph launch')} against "
+            f"nothing marks the steps. The totals are {counted(graphs, 'graph launch')} against "
             f"{counted(kernels, 'kernel launch')}."
         )
     others = Selection(ranks, lambda rank: rank.not_empty).shares("kind", StepKind)

@@ -45,6 +45,7 @@ class _Facts(msgspec.Struct):
     world_size: int | None = None
     group: int | None = None
     cupti_version: int | None = None
+    synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)
     phases: list[Phase] = []
 
@@ -55,14 +56,16 @@ def recognises(head: bytes) -> bool:
 
 def read(path: Path) -> Trace:
     file = RecordingFile(path)
-    header, texts = file.header, file.texts()
+    # In this order, so that in a live file all that a finished step refers to is read after it.
+    steps, counts, calls, operations, graphs = map(
+        file.records, (layout.STEP, layout.COUNTS, layout.CALL, layout.OPERATION, layout.GRAPH)
+    )
+    texts, header = file.texts(), file.header()
     try:
         facts = _merge_facts(texts[layout.TEXT_FACTS].values())
     except (msgspec.MsgspecError, TypeError) as error:
         raise file.damaged() from error
     name_ids = np.array(list(texts[layout.TEXT_NAME]), np.int64)
-    steps, counts = file.records(layout.STEP), file.records(layout.COUNTS)
-    graphs, operations = file.records(layout.GRAPH), file.records(layout.OPERATION)
     if (steps["kind"] > max(StepKind)).any() or (steps["declared_path"] > StepPath.EAGER).any():
         raise file.damaged()
     watched = bool(header["watch"] == layout.WATCH_ATTACHED)
@@ -78,9 +81,7 @@ def read(path: Path) -> Trace:
         watched=watched,
         watched_until=int(header["watched_until"]) or None,
         names=list(texts[layout.TEXT_NAME].values()),
-        calls=Calls.concatenate(
-            [calls_from_counts(counts), calls_from_records(file.records(layout.CALL), graphs)]
-        ),
+        calls=Calls.concatenate([calls_from_counts(counts), calls_from_records(calls, graphs)]),
         operations=_operations(operations, name_ids),
         ranges=_ranges(steps[steps["range_name"] != 0], name_ids),
         ranges_are_steps=True,
@@ -97,7 +98,7 @@ def read(path: Path) -> Trace:
             graphs=_graphs(graphs),
         ),
     )
-    trace = Trace(world_size=facts.world_size, engine=facts.engine)
+    trace = Trace(world_size=facts.world_size, engine=facts.engine, synthetic=facts.synthetic)
     trace.caveats += texts[layout.TEXT_PROBLEM].values()
     trace.caveats += (
         caveat.format(pid=process.pid, records=counted(discarded[loss], "record"))

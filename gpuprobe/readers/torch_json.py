@@ -103,8 +103,10 @@ def _decode(path: Path, data: bytes) -> _Document:
     try:
         try:
             return decoder.decode(data)
-        except UnicodeDecodeError:
+        except (UnicodeDecodeError, msgspec.DecodeError) as error:
             # The profiler copies names byte for byte, and some are not UTF-8.
+            if "utf-8" not in str(error).lower():
+                raise
             return decoder.decode(data.decode(errors="replace"))
     except (msgspec.DecodeError, RecursionError) as error:
         if b'"traceEvents"' not in data and b'"schemaVersion"' not in data:
@@ -175,7 +177,7 @@ def _convert(path: Path, document: _Document, events: list[_Event]) -> Trace:
     process = Process(
         pid=pid if isinstance(pid, int) else None,
         host=document.host_name,
-        rank=distributed.rank if calls or operations else None,
+        rank=distributed.rank,
         watched=bool(calls),
         names=list(names),
         calls=build_calls(start, end, role, ids, ran.correlation),

@@ -1,6 +1,8 @@
 """Runs the command as if we were not there: same terminal, signals and exit code."""
 
+import contextlib
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
@@ -28,27 +30,34 @@ class _Witness:
     signal must not be forwarded as well: to many servers a second Ctrl-C means "quit at once".
     """
 
-    def __init__(self, mask: set[int | signal.Signals]) -> None:
-        self._process = subprocess.Popen(
-            ["/bin/sh", "-c", "ulimit -c 0; read _"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
-        )
+    def __init__(self, mask: Collection[int]) -> None:
+        def prepare() -> None:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        self._process = None
+        with contextlib.suppress(OSError):  # With no witness, every signal is forwarded.
+            self._process = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, preexec_fn=prepare
+            )
 
     def also_received(self, number: int) -> bool:
         try:
-            return self._process.wait(_WITNESS_SECONDS) == -number
+            return self._process is not None and self._process.wait(_WITNESS_SECONDS) == -number
         except subprocess.TimeoutExpired:
             return False
 
     def dismiss(self) -> None:
-        self._process.communicate()
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
 
 
 def run(command: Sequence[str], environment: Mapping[str, str], log_path: Path) -> int:
-    """Returns the command's exit code, or 128+N if signal N ended it."""
+    """Returns the command's exit code, or 128+N if signal N ended it.
+
+    Signals are blocked and waited for, so the process must have one thread: import numpy later.
+    """
     output = OutputCopy(log_path)
     # A signal that we were told to ignore, as by nohup, stays ignored for the command too.
     forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}

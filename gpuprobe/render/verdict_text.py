@@ -38,5 +38,5 @@ def caveat_lines(caveats: list[str], room: int | None = None) -> list[str]:
 def render_verification(verification: Verification) -> str:
     return paragraphs(
         verdict_lines(verification, verification.synthetic),
-        caveat_lines(verification.caveats) if verification.verdict != "failed" else [],
+        caveat_lines(verification.caveats),
     )

@@ -33,16 +33,21 @@ def _install_hook(module: "ModuleType") -> None:
 
 
 class _AfterImport:
+    _searching: "str | None" = None
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in _HOOKS:
+        if name not in _HOOKS or name == self._searching:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    self._follow(spec.loader, name)
-                return spec
-        return None
+        from importlib.util import find_spec
+
+        self._searching = name  # The search below asks every finder, this one included.
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = None
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self._follow(spec.loader, name)
+        return spec
 
     def _follow(self, loader: "Any", name: str) -> None:
         execute = loader.exec_module

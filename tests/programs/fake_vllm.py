@@ -1,0 +1,103 @@
+"""A few classes shaped like vLLM's, for the cases that the real one cannot show on a CPU.
+
+Tests install this file as `vllm.v1.worker.gpu_worker`.
+"""
+
+from enum import Enum
+from types import SimpleNamespace as Fields
+
+Mode = Enum("Mode", "NONE PIECEWISE FULL FULL_DECODE_ONLY FULL_AND_PIECEWISE")
+SIZES = [1, 4, 8]
+
+
+def scheduled(new=(), cached=(), drafts=0):
+    """`new` holds token counts, and `cached` pairs of token count and outputs so far."""
+    counts = {f"new{i}": tokens for i, tokens in enumerate(new)}
+    counts |= {f"old{i}": tokens for i, (tokens, _) in enumerate(cached)}
+    old = [request for request in counts if request.startswith("old")]
+    return Fields(
+        num_scheduled_tokens=counts,
+        total_num_scheduled_tokens=sum(counts.values()),
+        scheduled_new_reqs=list(new),
+        scheduled_cached_reqs=Fields(req_ids=old, num_output_tokens=[n for _, n in cached]),
+        scheduled_spec_decode_tokens={request: [0] * drafts for request in old if drafts},
+        scheduled_encoder_inputs={},
+    )
+
+
+class Runner:
+    def __init__(self, config):
+        self.compilation_config = config.compilation_config
+        self.attn_groups = [[Fields(backend=Fields(get_name=lambda: "FLASH_ATTN"))]]
+        graphs = [Fields(num_tokens=size) for size in SIZES]
+        self.cudagraph_manager = Fields(_capture_descs={Mode.FULL: graphs})
+
+    def capture_model(self, *, profile_only=False):
+        pass
+
+    def prepare_inputs(self, scheduler_output, batch_req_state, batch_desc, num_active_loras):
+        return Fields(num_tokens_after_padding=batch_desc.num_tokens)
+
+
+class Worker:
+    """`forward` and `sample` are called where the real one launches its work."""
+
+    def __init__(self, forward=lambda: None, sample=lambda: None, rank=0, replica=0, replicas=1):
+        self.forward, self.sample, self.rank = forward, sample, rank
+        self.vllm_config = Fields(
+            lora_config=None,
+            model_config=Fields(enforce_eager=False, is_encoder_decoder=False),
+            compilation_config=Fields(
+                cudagraph_mode=Mode.FULL_AND_PIECEWISE, cudagraph_capture_sizes=SIZES
+            ),
+            parallel_config=Fields(
+                world_size=1,
+                tensor_parallel_size=1,
+                pipeline_parallel_size=1,
+                data_parallel_size=replicas,
+                data_parallel_index=replica,
+                distributed_executor_backend="mp",
+            ),
+        )
+
+    def init_device(self):
+        self.model_runner = Runner(self.vllm_config)
+
+    def load_model(self):
+        pass
+
+    def determine_available_memory(self):
+        self.model_runner.capture_model(profile_only=True)
+
+    def initialize_from_config(self):
+        pass
+
+    def compile_or_warm_up_model(self):
+        self.model_runner.capture_model()
+        self.serve(scheduled(new=[5]), "NONE", 5)
+
+    def execute_model(self, scheduler_output):
+        if not self.choice:
+            return "an output"
+        self.model_runner.prepare_inputs(scheduler_output, None, self.choice, 0)
+        self.forward()
+
+    def sample_tokens(self, grammar_output):
+        self.sample()
+        return "an output"
+
+    def execute_dummy_batch(self):
+        self.forward()
+
+    def start(self):
+        self.init_device()
+        self.load_model()
+        self.determine_available_memory()
+        self.initialize_from_config()
+        self.compile_or_warm_up_model()
+        return self
+
+    def serve(self, output, mode=None, padded=None):
+        self.choice = mode and Fields(cg_mode=Mode[mode], num_tokens=padded)
+        result = self.execute_model(output) or self.sample_tokens(None)
+        assert result == "an output"

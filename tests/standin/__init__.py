@@ -1,0 +1,1 @@
+"""A stand-in for the CUDA driver and CUPTI; see standin.h."""

@@ -1,0 +1,257 @@
+// The stand-in's libcuda. Tests say when each call and operation happens; see gpu.py.
+#include <dlfcn.h>
+#include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtPayload.h>
+
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "standin.h"
+
+using namespace standin;
+
+namespace {
+
+struct Node {
+  CUpti_ActivityKind kind;
+  const char* name;
+};
+
+struct Driver {
+  std::recursive_mutex mutex;
+  std::set<std::string> names;
+  std::map<uintptr_t, std::vector<Node>> graphs, executables;
+  std::map<uintptr_t, uintptr_t> graph_of_capturing_stream;
+  uint32_t correlation = 0;
+  int synchronizations = 0;
+};
+Driver& driver = *new Driver;
+const auto kContext = reinterpret_cast<CUcontext>(0xC0);
+thread_local int pushed_contexts;
+
+template <class Handle>
+Handle as(uintptr_t number) {
+  return reinterpret_cast<Handle>(number);
+}
+
+// The lowest free handle, so that handles are reused after they are destroyed.
+uintptr_t add(std::map<uintptr_t, std::vector<Node>>& table, const std::vector<Node>& nodes) {
+  uintptr_t handle = 0x100;
+  while (table.count(handle)) handle += 0x10;
+  table[handle] = nodes;
+  return handle;
+}
+
+void graph_event(CUpti_CallbackId id, uintptr_t graph, CUpti_ActivityKind kind = {}) {
+  CUpti_GraphData event{};
+  event.graph = as<CUgraph>(graph);
+  event.nodeType = kind == CUPTI_ACTIVITY_KIND_MEMCPY   ? CU_GRAPH_NODE_TYPE_MEMCPY
+                   : kind == CUPTI_ACTIVITY_KIND_MEMSET ? CU_GRAPH_NODE_TYPE_MEMSET
+                                                        : CU_GRAPH_NODE_TYPE_KERNEL;
+  CUpti_ResourceData data{kContext, {}, &event};
+  fire(CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+}
+
+// `times` are when the call begins and ends, or null to leave the clock alone.
+template <class Body>
+void call(CUpti_CallbackId id, const void* params, const int64_t* times, Body body,
+          const char* symbol = reinterpret_cast<const char*>(1) /* garbage, as in Caliper #294 */) {
+  if (inside_callback()) violation("the driver was called inside a callback");
+  CUresult result = CUDA_ERROR_UNKNOWN;
+  uint64_t shared = 0xDEAD;
+  CUpti_CallbackData data{CUPTI_API_ENTER, "", params, &result, symbol, kContext, 1, &shared, 0};
+  std::unique_lock lock(driver.mutex);
+  data.correlationId = ++driver.correlation;
+  lock.unlock();
+  if (times) clock_ns = times[0];
+  fire(CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+  lock.lock();
+  result = body(data.correlationId);
+  lock.unlock();
+  if (times) clock_ns = times[1];
+  data.callbackSite = CUPTI_API_EXIT;
+  fire(CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
+}
+
+// Under capture the same callbacks fire, and a node is created inside the call.
+CUresult submit(const Node& node, uint32_t correlation, uintptr_t stream, const int64_t* times) {
+  const auto capturing = driver.graph_of_capturing_stream.find(stream);
+  if (capturing == driver.graph_of_capturing_stream.end()) {
+    run_on_gpu({node.kind, node.name, correlation, uint32_t(stream), times[2], times[3]});
+  } else {
+    driver.graphs[capturing->second].push_back(node);
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, capturing->second, node.kind);
+  }
+  return CUDA_SUCCESS;
+}
+
+const char* keep(const char* name) {
+  std::lock_guard lock(driver.mutex);
+  return name ? driver.names.insert(name).first->c_str() : nullptr;
+}
+
+}  // namespace
+
+CUresult cuInit(unsigned) {
+  const char* path = getenv("CUDA_INJECTION64_PATH");
+  if (void* library = path ? dlopen(path, RTLD_NOW) : nullptr) {
+    reinterpret_cast<int (*)()>(dlsym(library, "InitializeInjection"))();
+  }
+  CUpti_ResourceData data{kContext, {}, nullptr};
+  fire(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_CREATED, &data);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  if (context != kContext) return CUDA_ERROR_INVALID_CONTEXT;
+  pushed_contexts += 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext*) {
+  pushed_contexts -= 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  std::lock_guard lock(driver.mutex);
+  if (inside_callback()) violation("the driver was called inside a callback");
+  if (!driver.graph_of_capturing_stream.empty()) violation("synchronising invalidates a capture");
+  if (pushed_contexts != 1) return CUDA_ERROR_INVALID_CONTEXT;
+  driver.synchronizations += 1;
+  wait_for_gpu();
+  return CUDA_SUCCESS;
+}
+
+extern "C" {
+
+void standin_set_time(int64_t time) { clock_ns = time; }
+void standin_set_correlation(uint32_t last) { driver.correlation = last; }
+void standin_wait_for_gpu() { wait_for_gpu(); }
+void standin_fatal_error() { shut_down(); }
+int standin_synchronizations() { return driver.synchronizations; }
+
+// `times`: the call's start and end, then the operation's.
+void standin_launch_kernel(int api, const char* text, uintptr_t stream, const int64_t* times,
+                           bool fails) {
+  const char* name = keep(text);
+  const auto function = reinterpret_cast<CUfunction>(const_cast<char*>(name));
+  CUlaunchConfig config{};
+  const cuLaunchKernelEx_params extended{&config, function, nullptr, nullptr};
+  cuLaunchKernel_params plain{};
+  plain.f = function;
+  const CUpti_CallbackId ids[] = {
+      CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx,
+      CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel_ptsz, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx_ptsz,
+      CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel};
+  call(
+      ids[api], api % 2 ? static_cast<const void*>(&extended) : &plain, times,
+      [&](uint32_t correlation) {
+        if (fails) return CUDA_ERROR_INVALID_VALUE;
+        return submit({CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, name}, correlation, stream, times);
+      },
+      name);
+}
+
+void standin_copy_or_set(bool set, uintptr_t stream, const int64_t* times) {
+  const cuMemcpyAsync_params params{};
+  const Node node{set ? CUPTI_ACTIVITY_KIND_MEMSET : CUPTI_ACTIVITY_KIND_MEMCPY, nullptr};
+  call(set ? CUPTI_DRIVER_TRACE_CBID_cuMemsetD8Async : CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync,
+       &params, times,
+       [&](uint32_t correlation) { return submit(node, correlation, stream, times); });
+}
+
+void standin_begin_capture(uintptr_t stream) {
+  const cuStreamBeginCapture_v2_params params{as<CUstream>(stream), CU_STREAM_CAPTURE_MODE_GLOBAL};
+  call(CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, &params, nullptr, [&](uint32_t) {
+    driver.graph_of_capturing_stream[stream] = add(driver.graphs, {});
+    return CUDA_SUCCESS;
+  });
+}
+
+// As through an event: no capture call names the side stream.
+void standin_join_capture(uintptr_t side, uintptr_t origin) {
+  std::lock_guard lock(driver.mutex);
+  driver.graph_of_capturing_stream[side] = driver.graph_of_capturing_stream.at(origin);
+}
+
+uintptr_t standin_end_capture(uintptr_t stream, bool fails) {
+  CUgraph graph = nullptr;
+  const cuStreamEndCapture_params params{as<CUstream>(stream), &graph};
+  call(CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture, &params, nullptr, [&](uint32_t) {
+    if (!fails) graph = as<CUgraph>(driver.graph_of_capturing_stream.at(stream));
+    driver.graph_of_capturing_stream.clear();
+    return fails ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+  });
+  return reinterpret_cast<uintptr_t>(graph);
+}
+
+// Instantiation clones the graph, creating each node again. Then, as torch does, the captured
+// graph is destroyed.
+uintptr_t standin_instantiate(uintptr_t graph) {
+  CUgraphExec executable = nullptr;
+  const cuGraphInstantiateWithFlags_params params{&executable, as<CUgraph>(graph), 0};
+  call(CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags, &params, nullptr, [&](uint32_t) {
+    const uintptr_t clone = add(driver.graphs, driver.graphs.at(graph));
+    for (const Node& node : driver.graphs[clone]) {
+      graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, clone, node.kind);
+      graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, clone, node.kind);
+    }
+    executable = as<CUgraphExec>(add(driver.executables, driver.graphs[clone]));
+    return CUDA_SUCCESS;
+  });
+  std::lock_guard lock(driver.mutex);
+  graph_event(CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING, graph);
+  driver.graphs.erase(graph);
+  return reinterpret_cast<uintptr_t>(executable);
+}
+
+void standin_destroy_executable(uintptr_t executable) {
+  const cuGraphExecDestroy_params params{as<CUgraphExec>(executable)};
+  call(CUPTI_DRIVER_TRACE_CBID_cuGraphExecDestroy, &params, nullptr, [&](uint32_t) {
+    driver.executables.erase(executable);
+    return CUDA_SUCCESS;
+  });
+}
+
+// `times`: the call's start and end, then each node's start, end and stream. The nodes have no
+// callbacks of their own, and all carry the launch's correlation id.
+void standin_launch_graph(uintptr_t executable, const int64_t* times) {
+  const cuGraphLaunch_params params{as<CUgraphExec>(executable), nullptr};
+  call(CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, &params, times, [&](uint32_t correlation) {
+    // Nothing promises that a launch creates no node of the driver's own.
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, 0x8);
+    const int64_t* next = times + 2;
+    for (const Node& node : driver.executables.at(executable)) {
+      run_on_gpu({node.kind, node.name, correlation, uint32_t(next[2]), next[0], next[1]});
+      next += 3;
+    }
+    return CUDA_SUCCESS;
+  });
+}
+
+// Through NVIDIA's own NVTX loader, as torch calls it.
+void standin_push_range(const char* name) { nvtxRangePushA(name); }
+void standin_pop_range() { nvtxRangePop(); }
+
+// The range that ncclAllReduce makes. Before release 2.25 its payload has no communicator hash.
+void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload) {
+  static const nvtxDomainHandle_t domain = nvtxDomainCreateA("NCCL");
+  static const nvtxStringHandle_t name = nvtxDomainRegisterStringA(domain, "ncclAllReduce");
+  const uint64_t fields[] = {0xC0FFEE, bytes, 0};
+  nvtxPayloadData_t payload[] = {
+      {NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + 5, old_payload ? 16u : 24u, fields + old_payload}};
+  nvtxEventAttributes_t attributes{};
+  attributes.version = NVTX_VERSION;
+  attributes.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;
+  attributes.messageType = NVTX_MESSAGE_TYPE_REGISTERED;
+  attributes.message.registered = name;
+  NVTX_PAYLOAD_EVTATTR_SET_MULTIPLE(attributes, payload)
+  nvtxDomainRangePushEx(domain, &attributes);
+  nvtxDomainRangePop(domain);
+}
+}

@@ -1,0 +1,152 @@
+"""The hooks and the library together, around an imitation of vLLM."""
+
+import textwrap
+
+import pytest
+
+from gpuprobe.engines.vllm_batch import Batch, GraphLimits, read_batch, reason_for
+from tests.programs.fake_vllm import scheduled
+from tests.support import ROOT, as_json, column, pick, run, steps_of, unwrapped
+
+
+@pytest.fixture
+def serve(record, tmp_path):
+    def serve(program, change=""):
+        folder = tmp_path / "site/vllm/v1/worker"
+        folder.mkdir(parents=True)
+        (tmp_path / "site/vllm/__init__.py").write_text("__version__ = '9.9'")
+        source = (ROOT / "tests/programs/fake_vllm.py").read_text()
+        (folder / "gpu_worker.py").write_text(source + change)
+        program = "from vllm.v1.worker.gpu_worker import *\n" + textwrap.dedent(program)
+        return record(program, env={"PYTHONPATH": str(tmp_path / "site")})
+
+    return serve
+
+
+SESSION = """
+    graph = gpu.graph_of(9)
+    def forward():
+        gpu.replay(graph) if worker.choice.cg_mode == Mode.FULL else gpu.kernel()
+    worker = Worker(forward, sample=gpu.kernel)
+    worker.start()
+    worker.serve(scheduled(new=[30]), "NONE", 30)
+    for _ in range(3):
+        worker.serve(scheduled(cached=[(1, 2)] * 3), "FULL", 4)
+    worker.serve(scheduled())
+    """
+
+
+def test_a_served_session(serve):
+    folder = serve(SESSION)
+    names = ["kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "path"]
+    rows = steps_of(folder)
+    assert [tuple(pick(row, names).values()) for row in rows] == [
+        ("prefill", 1, 30, 30, "eager", "above-capture-size", "eager"),
+        *[("decode", 3, 3, 4, "full", "graph-matches", "full")] * 3,
+        ("empty", 0, 0, None, None, None, "empty"),
+    ]
+    assert column(rows, "kernel_launches") == [2, 1, 1, 1, 0], "the sampler is part of the step"
+    assert run("verify", folder).returncode == 0
+
+    report = as_json("report", folder)
+    facts = {"version": "9.9", "attention_backend": "FLASH_ATTN", "captured_sizes": [1, 4, 8]}
+    assert pick(report["engine"], facts) == facts
+    assert report["engine"]["capture_finished"] is True
+    assert column(report["ranks"][0]["phases"], "name") == [
+        *("init_device", "load_model", "profile_and_compile", "capture"),
+        *("kv_cache", "warm_up", "capture"),
+    ]
+    assert "could not record" not in " ".join(report["caveats"])
+    assert report["findings"] == []
+
+
+def test_a_trial_capture_is_not_the_capture(serve):
+    folder = serve("w = Worker(); w.init_device(); w.determine_available_memory()")
+    assert as_json("report", folder)["engine"]["capture_finished"] is False
+
+
+def test_time_with_no_request_waiting_belongs_to_no_step(serve):
+    folder = serve("""
+        worker = Worker(gpu.kernel).start()
+        for output in (scheduled(new=[2]), scheduled(new=[2]), scheduled(cached=[(2, 0)])):
+            gpu.advance(5_000_000)
+            worker.serve(output, "NONE", 2)
+        """)
+    rows = steps_of(folder)
+    assert column(rows, "kind") == ["prefill"] * 3
+    assert [row["between_steps_ns"] > 4_000_000 for row in rows] == [False, False, True]
+
+
+def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
+    folder = serve("Worker(gpu.kernel, replica=1, replicas=2).start().execute_dummy_batch()")
+    assert [(row["rank"], row["kind"]) for row in steps_of(folder)] == [(1, "dummy")]
+    assert as_json("verify", folder)["missing_ranks"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("change", "missing", "lost_fields"),
+    [
+        (
+            "Runner.renamed = Runner.prepare_inputs; del Runner.prepare_inputs\n"
+            "Runner.__getattr__ = lambda self, name: self.renamed",
+            "the dispatcher's choice (this version has no Runner.prepare_inputs)",
+            ["padded_tokens", "declared_path", "reason"],
+        ),
+        (
+            "real = scheduled\n"
+            "def scheduled(**batch):\n"
+            "    output = real(**batch); del output.scheduled_cached_reqs; return output",
+            "the kind of steps (AttributeError",
+            ["requests", "tokens"],
+        ),
+        (
+            "real = Runner.__init__\n"
+            "def __init__(self, config): real(self, config); del self.attn_groups\n"
+            "Runner.__init__ = __init__",
+            "the attention backend",
+            [],
+        ),
+    ],
+)
+def test_a_moved_hook_point_is_reported_and_the_rest_works(serve, change, missing, lost_fields):
+    folder = serve(SESSION, change)
+    rows = steps_of(folder)
+    assert column(rows, "path") == ["eager", "full", "full", "full", "empty"]
+    assert pick(rows[1], lost_fields) == dict.fromkeys(lost_fields)
+    assert f"could not record {missing}" in unwrapped(run("report", folder).stdout)
+
+
+@pytest.mark.parametrize(
+    ("batch", "kind", "uniform"),
+    [
+        ({"new": [1]}, "prefill", False),
+        ({"cached": [(1, 0)]}, "prefill", False),  # a chunked prompt's last token
+        ({"cached": [(40, 7)]}, "prefill", False),  # recomputed after preemption
+        ({"new": [9], "cached": [(1, 3)]}, "mixed", False),
+        ({"cached": [(4, 3), (4, 1)], "drafts": 3}, "decode", True),
+        ({"cached": [(4, 3), (2, 1)], "drafts": 3}, "decode", False),
+    ],
+)
+def test_kinds_of_batch(batch, kind, uniform):
+    found = read_batch(scheduled(**batch))
+    assert (found.kind, found.uniform_decode) == (kind, uniform)
+
+
+@pytest.mark.parametrize(
+    ("choice", "batch", "limits", "reason"),
+    [
+        ("NONE", {}, {"mode": "NONE", "enforce_eager": True}, "enforce-eager"),
+        ("NONE", {}, {"mode": "NONE"}, "graphs-off"),
+        ("NONE", {"tokens": 33}, {}, "above-capture-size"),
+        ("PIECEWISE", {}, {"mode": "PIECEWISE"}, "piecewise-mode"),
+        ("PIECEWISE", {"uniform_decode": False}, {}, "not-uniform-decode"),
+        ("NONE", {"uniform_decode": False}, {"mode": "FULL_DECODE_ONLY"}, "not-uniform-decode"),
+        ("PIECEWISE", {"encoder_input": True}, {"encoder_decoder": True}, "encoder-input"),
+        ("NONE", {}, {"follows_other_ranks": True}, "data-parallel"),
+        ("PIECEWISE", {"tokens": 32}, {}, "no-graph-for-batch"),
+    ],
+)
+def test_reasons(choice, batch, limits, reason):
+    batch = Batch("decode", 4, 4, True, uniform_decode=True)._replace(**batch)
+    limits = GraphLimits("FULL_AND_PIECEWISE", False, 32, False, False)._replace(**limits)
+    assert reason_for(choice, batch, limits, cascade=False) == reason

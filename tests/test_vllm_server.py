@@ -1,0 +1,129 @@
+"""`gpuprobe record` around real vLLM, on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
+from tests.vllm_cpu.serve import environment
+
+FIXTURE = ROOT / "tests/vllm_cpu"
+# Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
+REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
+
+
+@cache
+def own_network():
+    command = ["unshare", "--map-root-user", "--net"]
+    works = subprocess.run(["env", *command, "true"], capture_output=True).returncode == 0
+    return [*command, "env", "OWN_NETWORK=1"] if works else []
+
+
+@pytest.fixture
+def vllm(request):
+    def environment_of(version):
+        if version != "0.35" and not request.config.getoption("--old-vllm"):
+            pytest.skip("older releases run with --old-vllm")
+        return real_part(f"vllm-{version}")
+
+    return environment_of
+
+
+def serve(venv, folder, *flags, compilation=None, env=None):
+    config = json.dumps({"custom_ops": ["none"]} | (compilation or {}))
+    script = [sys.executable, FIXTURE / "serve.py", venv, folder, json.dumps(REQUESTS)]
+    result = subprocess.run(
+        [*own_network(), *script, *flags, "-cc", config],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert result.stderr.endswith(f"Next: gpuprobe report {folder}\n")
+    report = as_json("report", folder)
+    assert "could not record" not in " ".join(report["caveats"])
+    return report
+
+
+@pytest.mark.parametrize(
+    ("version", "runner"), [("0.35", "V2"), ("0.33", "V2"), ("0.33", "V1"), ("0.16", "V1")]
+)
+def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path, version, runner):
+    folder = tmp_path / "run"
+    env = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))} if version == "0.33" else {}
+    report = serve(vllm(version), folder, "-tp", "2", "--enforce-eager", env=env)
+
+    rows = steps_of(folder)
+    shape = ["index", "kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"]
+    first, second = ([pick(row, shape) for row in rows if row["rank"] == rank] for rank in (0, 1))
+    assert first == second
+    busy = [row for row in first if row["kind"] != "empty"]
+    assert [(row["kind"], row["requests"], row["tokens"]) for row in busy[:12]] == [
+        *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
+        *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],
+    ]
+    # The three prompts may arrive over one step or several.
+    assert sum(column(busy[12:], "tokens")) == 5 + 6 + 7 + 3 * 5
+    assert sum(column(busy[12:], "requests")) == 3 * 6
+    assert {"kind": "decode", "requests": 3} in [pick(row, ["kind", "requests"]) for row in busy]
+    for row in busy:
+        assert row["padded_tokens"] == row["tokens"]
+        assert (row["declared_path"], row["reason"]) == ("eager", "enforce-eager")
+
+    assert {(row["path"], row["kernel_launches"], row["wall_ns"]) for row in rows} == {
+        ("unknown", None, None)
+    }
+    assert {row["evidence"] for row in rows if row["kind"] != "empty"} == {"declared"}
+    assert run("verify", folder).returncode == 3
+    facts = {
+        "name": "vllm",
+        "version": f"{version}.0",
+        "tensor_parallel": 2,
+        "enforce_eager": True,
+        "requested_mode": "FULL_AND_PIECEWISE",
+        "effective_mode": "NONE",
+        "attention_backend": "CPU_ATTN",
+        "model_runner": runner,
+        "capture_finished": False,
+    }
+    assert pick(report["engine"], facts) == facts
+    for rank in report["ranks"]:
+        phases = ["init_device", "load_model", "profile_and_compile", "kv_cache", "warm_up"]
+        assert column(rank["phases"], "name") == phases
+        assert all(phase["duration_ns"] > 0 for phase in rank["phases"])
+
+
+def test_the_v1_dispatchers_downgrade_padding_and_reasons(vllm, tmp_path):
+    compilation = {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 4, 8]}
+    env = {"STANDIN_GRAPHS": "UNIFORM_BATCH"}
+    report = serve(vllm("0.16"), tmp_path / "run", compilation=compilation, env=env)
+    modes = pick(report["engine"], ["requested_mode", "effective_mode"])
+    assert list(modes.values()) == ["FULL", "FULL_DECODE_ONLY"]
+    names = ["kind", "tokens", "padded_tokens", "declared_path", "reason"]
+    assert {tuple(pick(row, names).values()) for row in steps_of(tmp_path / "run")} >= {
+        ("prefill", 3, 3, "eager", "not-uniform-decode"),
+        ("prefill", 64, 64, "eager", "above-capture-size"),
+        ("decode", 3, 4, "full", "graph-matches"),
+    }
+    assert run("verify", tmp_path / "run").returncode == 3, "a claim is not proof"
+
+
+@pytest.mark.parametrize("version", ["0.35", "0.33"])
+def test_the_v2_managers_choices(vllm, tmp_path, version):
+    program = [vllm(version) / "bin/python", FIXTURE / "dispatch.py"]
+    command = [*own_network(), *GPUPROBE, "record", "-o", tmp_path, "--", *program]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    names = ["padded_tokens", "declared_path", "reason"]
+    assert [tuple(pick(row, names).values()) for row in steps_of(tmp_path)] == [
+        (4, "full", "graph-matches"),
+        (24, "piecewise", "not-uniform-decode"),
+        (99, "eager", "above-capture-size"),
+    ]
+    engine = as_json("report", tmp_path)["engine"]
+    assert engine["requested_mode"] == engine["effective_mode"] == "FULL_AND_PIECEWISE"
+    assert engine["captured_sizes"] == [1, 2, 4, 8, 16, 24, 32]

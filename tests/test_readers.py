@@ -72,7 +72,8 @@ def test_one_file_for_each_rank_with_its_own_time_base(tmp_path):
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: data.decode().encode("utf-16"),
         lambda data: b"\r\n " + data.replace(b", ", b",\r\n"),
-        lambda data: data.replace(b"_RING", b"_\xff\xfeRING"),
+        lambda data: data.replace(b"_RING", b"_\xff\xfe\t\nRING"),
+        lambda data: data.replace(b'"device": 0', b'"device": 0, "a": inf, "b": -nan, "c": NaN'),
         lambda data: data.replace(b'"kernel"', b'"Kernel"').replace(b"cuda_runtime", b"Runtime"),
     ],
 )

@@ -285,3 +285,6 @@ def test_format_1_still_opens(tmp_path):
     rows = steps_of(tmp_path / "run")
     assert len(known) == 48
     assert [pick(row, known[0]) for row in rows] == known
+    assert (
+        as_json("report", tmp_path / "run")["ranks"][1]["recording"]["graphs"][0]["replays"] == 24
+    )

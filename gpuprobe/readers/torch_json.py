@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _OPERATION_CATEGORIES = {
     "Memset": OperationKind.MEMORY,
 }
 _OPERATOR_CATEGORIES = {"cpu_op", "Operator"}
+_NOT_FINITE = re.compile(rb'": *-?(?:inf|nan|Infinity|NaN)(?= *[,}])')
 _REEXPORT = "copy it again, or stop the profiler before the server so that it can finish writing"
 
 
@@ -57,7 +59,7 @@ class _Distributed(msgspec.Struct):
 class _Document(msgspec.Struct, rename="camel"):
     trace_events: list[_Event] | None = None
     schema_version: Any = None
-    base_time_nanoseconds: int | None = None
+    base_time_nanoseconds: int | float | None = None
     distributed_info: _Distributed | None = None
     host_name: str | None = msgspec.field(default=None, name="host_name")
 
@@ -103,16 +105,19 @@ def _decode(path: Path, data: bytes) -> _Document:
     try:
         try:
             return decoder.decode(data)
-        except (UnicodeDecodeError, msgspec.DecodeError) as error:
-            # The profiler copies names byte for byte, and some are not UTF-8.
-            if "utf-8" not in str(error).lower():
-                raise
-            return decoder.decode(data.decode(errors="replace"))
+        except (UnicodeDecodeError, msgspec.DecodeError):
+            return decoder.decode(_repaired(data))
     except (msgspec.DecodeError, RecursionError) as error:
         if b'"traceEvents"' not in data and b'"schemaVersion"' not in data:
             raise ForeignFileError(path, "not a torch profiler trace") from error
         state = "truncated" if "truncated" in str(error) else f"damaged ({error})"
         raise InputError(path, f"the JSON trace is {state}", _REEXPORT) from error
+
+
+def _repaired(data: bytes) -> str:
+    """The profiler copies names byte for byte, and prints a rate over no time as inf or nan."""
+    data = data.translate(bytes.maketrans(bytes(range(32)), b" " * 32))
+    return _NOT_FINITE.sub(b'": null', data).decode(errors="replace")
 
 
 def _nanoseconds(microseconds: float | None) -> int:
@@ -128,7 +133,7 @@ def _columns(rows: list[tuple[Any, ...]], width: int) -> Ints:
 
 
 def _convert(path: Path, document: _Document, events: list[_Event]) -> Trace:
-    base = document.base_time_nanoseconds or 0
+    base = int(document.base_time_nanoseconds or 0)
     names: dict[str, int] = {}
     roles: dict[str, int] = {}
     calls: list[tuple[Any, ...]] = []

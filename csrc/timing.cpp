@@ -115,7 +115,7 @@ void Timing::tick() {
 }
 
 void Timing::process_exits() {
-  std::unique_lock lock(mutex_, kPatience);
+  std::unique_lock lock(mutex_, std::chrono::system_clock::now() + kPatience);
   if (finished_.exchange(true) || !lock || !in_window()) return;
   tracer_->flush(true);
 }

@@ -21,7 +21,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 # Whatever follows the command's name is the command's, with or without "--".
-app.command(context_settings={"allow_interspersed_args": False})(record.record)
+app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
+    record.record
+)
 for command in (verify.verify, report.report, steps.steps, demo.demo):
     app.command()(command)
 

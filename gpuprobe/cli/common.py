@@ -25,7 +25,7 @@ class TextOrJson(str, Enum):
 Inputs = Annotated[
     list[Path],
     typer.Argument(
-        metavar="INPUT...",
+        metavar="INPUT",
         help="Run folders, nsys SQLite exports, torch profiler traces, or folders of these.",
         readable=False,  # The reader's own error names the remedy.
     ),

@@ -21,7 +21,7 @@ def demo(
     ] = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Write two synthetic TP=8 traces, graph and eager, and report on them. Needs no GPU."""
+    """Write and report on two synthetic TP=8 traces. Needs no GPU."""
     from gpuprobe.analysis.report import SCHEMA, build_report
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.report_text import render_report

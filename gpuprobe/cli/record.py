@@ -21,7 +21,9 @@ class Timing(str, Enum):
 
 
 def record(
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program to run.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="CMD", help="The program to run, and its arguments.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option(

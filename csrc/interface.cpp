@@ -30,6 +30,10 @@ void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting
   unless_ranges_mark_steps([&](Recorder& recorder) { recorder.begin_step(step); });
 }
 
+void gpuprobe_expect_steps() {
+  guarded([] { PerProcess<Recorder>::get().timing.expect_steps(); });
+}
+
 // What the engine chose for the open step. `reason` may be null.
 void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason) {
   unless_ranges_mark_steps([&](Recorder& recorder) {

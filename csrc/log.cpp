@@ -65,12 +65,12 @@ Log::Log(const std::string& folder, TimingMode timing) {
 bool Log::open_file(const std::string& path) {
   path_ = path;
   capacity_ = allowed_file_bytes();
-  const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-  if (fd < 0) return false;
+  fd_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  if (fd_ < 0 || fstat(fd_, &file_identity_) != 0) return false;
   int error = extend_file(0, kHeaderBytes);
   // Map the largest size now, so that records never move. Only the part on disk is touched.
   while (!error && !base_) {
-    void* mapped = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void* mapped = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
     if (mapped != MAP_FAILED) {
       base_ = static_cast<char*>(mapped);
       madvise(base_, capacity_, MADV_DONTFORK);
@@ -78,22 +78,27 @@ bool Log::open_file(const std::string& path) {
       error = errno;
     }
   }
-  close(fd);
+  if (error) close(fd_);
   errno = error;
   return !error;
 }
 
+bool Log::is_our_file(int fd) const {
+  struct stat found{};
+  return fstat(fd, &found) == 0 && found.st_dev == file_identity_.st_dev &&
+         found.st_ino == file_identity_.st_ino;
+}
+
 // Space is reserved before it is touched: on a full disk a sparse mapping raises SIGBUS.
-// No descriptor is kept, since a program may close it and reuse its number for a file of its own.
-int Log::extend_file(size_t offset, size_t bytes) const {
+int Log::extend_file(size_t offset, size_t bytes) {
   if (offset + bytes > capacity_) return EFBIG;
-  const int fd = open(path_.c_str(), O_RDWR | O_CLOEXEC);
-  if (fd < 0) return errno;
+  // A program may close our descriptor, and reuse its number for a file of its own.
+  if (!is_our_file(fd_)) fd_ = open(path_.c_str(), O_RDWR | O_CLOEXEC);
+  if (!is_our_file(fd_)) return EBADF;
   int error;
   do {
-    error = posix_fallocate(fd, offset, bytes);
+    error = posix_fallocate(fd_, offset, bytes);
   } while (error == EINTR);
-  close(fd);
   return error;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <atomic>
 #include <mutex>
 #include <string>
@@ -39,7 +41,8 @@ class Log {
 
  private:
   bool open_file(const std::string& path);
-  int extend_file(size_t offset, size_t bytes) const;
+  bool is_our_file(int fd) const;
+  int extend_file(size_t offset, size_t bytes);
   void* reserve(RecordType type, uint32_t record_bytes);
   void start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted);
   char* block_at(uint64_t number) const {
@@ -48,6 +51,8 @@ class Log {
   uint32_t append_once(TextKind kind, std::string_view text);
 
   std::string path_;
+  int fd_ = -1;
+  struct stat file_identity_{};
   char* base_ = nullptr;
   size_t capacity_ = 0;
   Header unmapped_header_{};

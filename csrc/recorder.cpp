@@ -52,6 +52,7 @@ Recorder::Recorder()
                     "{\"rank\":" + std::to_string(atoi(getenv("RANK"))) +
                         ",\"world_size\":" + std::to_string(atoi(getenv("WORLD_SIZE"))) + "}");
   }
+  if (settings.steps_from_ranges) timing.expect_steps();
   // Time 1 comes before every step on any clock.
   start_counts(1);
 }

@@ -15,8 +15,9 @@ constexpr uint64_t kSampledBudget = 8'000'000;
 // Sampled mode traces start-up too, and discards it: graphs instantiated before tracing began may
 // be under-reported. A program that marks no steps stays in start-up, hence a limit of its own.
 constexpr uint64_t kStartupShareOfBudget = 4;
-// No wait for another thread of ours is unbounded.
+// How long the program's threads wait for ours, which may be stuck inside CUPTI.
 constexpr auto kPatience = 2s;
+constexpr int kTicksToWaitForAStep = 30;
 
 }  // namespace
 
@@ -25,7 +26,8 @@ Timing::Timing(Log& log, TimingMode mode, uint64_t record_budget)
       mode_(mode),
       record_budget_(record_budget              ? record_budget
                      : mode == TimingMode::Full ? kFullBudget
-                                                : kSampledBudget) {}
+                                                : kSampledBudget),
+      window_wanted_(mode == TimingMode::Full) {}
 
 template <class Action>
 void Timing::outside_captures(Action action) {
@@ -47,81 +49,94 @@ void Timing::capture_begins() {
 
 void Timing::attach(Tracer& tracer) {
   if (mode_ == TimingMode::Off) return;
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(tracer_mutex_);
   tracer_ = &tracer;
   tracing_ = true;
-  if (!tracer.enable()) return give_up();
-  follow_policy();
+  given_up_ = !tracer.enable();
+  switch_tracing();
 }
 
 void Timing::step_begins(StepKind kind) {
-  if (mode_ != TimingMode::Sampled || finished_) return;
-  std::lock_guard lock(mutex_);
-  policy_.advance(kind);
-  if (tracer_ && !finished_) follow_policy();
+  if (mode_ == TimingMode::Sampled) {
+    std::lock_guard lock(policy_mutex_);
+    policy_.advance(kind);
+    window_wanted_ = policy_.inside();
+  }
+  if (!needs_switching() || tracer_stuck_) return;
+  const std::unique_lock lock(tracer_mutex_, std::chrono::system_clock::now() + kPatience);
+  if (lock) return switch_tracing();
+  log_.problem("Timing stopped, and launches were still counted: a CUPTI flush did not return.");
+  tracer_stuck_ = given_up_ = true;
+  in_window_ = false;
 }
 
-void Timing::follow_policy() {
-  const bool wanted = mode_ == TimingMode::Full || policy_.inside();
-  if (wanted == in_window()) return;
-  outside_captures([&] { wanted ? open_window() : close_window(); });
+bool Timing::needs_switching() const {
+  return tracer_ && (given_up_ ? tracing_.load() : window_wanted_ != in_window());
+}
+
+void Timing::switch_tracing() {
+  outside_captures([&] {
+    if (!needs_switching()) return;
+    if (window_wanted_ && !given_up_) return open_window();
+    // Disabling while kernels run spoils their end times, so wait for them first.
+    Tracer* tracer = tracer_;
+    if (tracer && in_window() && !(tracer->synchronize() && tracer->flush(false))) given_up_ = true;
+    stop_tracing();
+  });
 }
 
 void Timing::open_window() {
-  if (!tracing_) {
-    tracing_ = true;
-    if (!tracer_->enable()) return give_up();
+  Tracer* tracer = tracer_;
+  if (!tracer || (!tracing_.exchange(true) && !tracer->enable())) {
+    given_up_ = true;
+    return stop_tracing();
   }
   window_ += 1;
-  window_start_ = tracer_->now();
+  window_start_ = tracer->now();
   in_window_ = true;
-}
-
-// Disabling while kernels run spoils their end times, so wait for them first.
-void Timing::close_window() {
-  if (!tracer_->synchronize() || !tracer_->flush(false)) return give_up();
-  stop_tracing();
 }
 
 // Records that arrive after this may be spoiled, and are discarded.
 void Timing::stop_tracing() {
   in_window_ = false;
-  if (tracing_) tracer_->disable();
-  tracing_ = false;
+  ticks_waiting_to_stop_ = 0;
+  Tracer* tracer = tracer_;
+  if (tracing_.exchange(false) && tracer) tracer->disable();
 }
 
-void Timing::give_up() {
-  stop_tracing();
-  finished_ = true;
+void Timing::check_budget() {
+  if (log_.full()) given_up_ = true;
+  if (delivered_ >= record_budget_ && !given_up_.exchange(true)) {
+    log_.problem("Timing stopped at its budget of " + std::to_string(record_budget_) +
+                 " GPU records; launches were still counted.");
+  }
 }
 
 void Timing::tick() {
-  std::lock_guard lock(mutex_);
-  if (!tracing_ || finished_) return;
+  std::lock_guard lock(tracer_mutex_);
+  Tracer* tracer = tracer_;
+  if (!tracer || !tracing_) return;
+  check_budget();
+  const bool marks_no_steps =
+      !steps_expected_ && !in_window() && delivered_ >= record_budget_ / kStartupShareOfBudget;
+  // Stopping is left to the next step's own thread, unless none comes or a capture never ends.
+  if ((given_up_ || marks_no_steps) && ++ticks_waiting_to_stop_ > kTicksToWaitForAStep) {
+    return stop_tracing();
+  }
+  // Workers end by SIGKILL, which loses whatever CUPTI still holds.
   outside_captures([&] {
-    if (log_.full()) return give_up();
-    if (delivered_ >= record_budget_) {
-      log_.problem("Timing stopped at its budget of " + std::to_string(record_budget_) +
-                   " GPU records; launches were still counted.");
-      return give_up();
-    }
-    if (in_window()) {
-      // Workers end by SIGKILL, which loses whatever CUPTI still holds.
-      if (!tracer_->flush(false)) give_up();
-    } else if (delivered_ >= record_budget_ / kStartupShareOfBudget) {
-      stop_tracing();
-    }
+    if (in_window() && !given_up_ && !tracer->flush(false)) given_up_ = true;
   });
 }
 
 void Timing::process_exits() {
-  std::unique_lock lock(mutex_, std::chrono::system_clock::now() + kPatience);
-  if (finished_.exchange(true) || !lock || !in_window()) return;
-  tracer_->flush(true);
+  const std::unique_lock lock(tracer_mutex_, std::chrono::system_clock::now() + kPatience);
+  Tracer* tracer = tracer_.exchange(nullptr);
+  if (lock && tracer && in_window()) tracer->flush(true);
 }
 
 void Timing::tracer_died() {
-  finished_ = true;
+  tracer_ = nullptr;
   in_window_ = false;
 }
 

@@ -25,6 +25,8 @@ class Timing {
   Timing(Log& log, TimingMode mode, uint64_t record_budget);
 
   void attach(Tracer& tracer);
+  // Steps will come, so a long start-up is not a program that marks none.
+  void expect_steps() { steps_expected_ = true; }
   // On the launching thread, outside any CUPTI callback.
   void step_begins(StepKind kind);
   // On our own thread, ten times a second.
@@ -47,22 +49,29 @@ class Timing {
  private:
   template <class Action>
   void outside_captures(Action action);
-  void follow_policy();
+  bool needs_switching() const;
+  void switch_tracing();
   void open_window();
-  void close_window();
   void stop_tracing();
-  void give_up();
+  void check_budget();
 
   Log& log_;
   const TimingMode mode_;
   const uint64_t record_budget_;
 
-  std::timed_mutex mutex_;
+  std::mutex policy_mutex_;
   WindowPolicy policy_;
-  Tracer* tracer_ = nullptr;
-  bool tracing_ = false;
 
-  std::atomic<bool> finished_{false};
+  // Held across calls into CUPTI, so a step takes it only when it has something to switch.
+  std::timed_mutex tracer_mutex_;
+  std::atomic<Tracer*> tracer_{nullptr};
+  int ticks_waiting_to_stop_ = 0;
+
+  std::atomic<bool> window_wanted_;
+  std::atomic<bool> given_up_{false};
+  std::atomic<bool> tracer_stuck_{false};
+  std::atomic<bool> steps_expected_{false};
+  std::atomic<bool> tracing_{false};
   std::atomic<bool> in_window_{false};
   std::atomic<uint32_t> window_{0};
   std::atomic<int64_t> window_start_{0};

@@ -113,6 +113,10 @@ class Engine(msgspec.Struct):
     captured_sizes: list[int] | None = None
     capture_finished: bool | None = None
 
+    @property
+    def has_several_groups(self) -> bool:
+        return max(self.pipeline_parallel or 1, self.data_parallel or 1) > 1
+
     def fill_from(self, other: "Engine") -> None:
         for name in self.__struct_fields__:
             if getattr(self, name) is None:
@@ -129,8 +133,8 @@ class Recording(msgspec.Struct):
     cupti_version: int | None
     captures: int | None
     failed_captures: int | None
-    nccl_allreduce_calls: int
-    nccl_allreduce_bytes: int
+    nccl_allreduce_calls: int | None  # null if no range of NCCL's arrived
+    nccl_allreduce_bytes: int | None
     discarded: dict[str, int]
     graphs: list[Graph]
 
@@ -146,6 +150,7 @@ class Process:
     group: int | None = None  # ranks that share collectives
     watched: bool = True  # whether launches were being watched
     watched_until: int | None = None
+    ends_early: bool = False  # the process went on, and its later steps were lost
     names: list[str] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)
     operations: Operations = field(default_factory=Operations.of)

@@ -40,8 +40,19 @@ def test_unequal_counts_leave_that_step_unsplit_on_every_rank():
         ([rank(1, 10, host="a"), rank(2, 50, host="b")], {}),
         ([rank(pid, 10 * pid, name="ncclDevKernel_SendRecv") for pid in (1, 2)], {}),
         ([rank(1, 10, group=0), rank(2, 50, group=0)], {"engine": Engine(tensor_parallel=4)}),
+        (
+            [rank(p, 9 * p, name=ALLGATHER, group=0) for p in (1, 2)],
+            {"engine": Engine(data_parallel=2)},
+        ),
     ],
-    ids=["one rank", "missing rank", "no shared clock", "send/recv", "part of a group"],
+    ids=[
+        "one rank",
+        "missing rank",
+        "no shared clock",
+        "send/recv",
+        "part of a group",
+        "across replicas",
+    ],
 )
 def test_time_stays_unsplit_and_the_report_says_so(timelines, trace):
     for row in steps(*timelines, **trace):

@@ -75,19 +75,6 @@ def test_real_cupti_refuses_and_the_program_carries_on(public, nvidia, release):
     assert "CUPTI refused, so launches were not watched: cuptiSubscribe returned" in said
 
 
-def test_real_cupti_names_the_copy_calls_as_we_expect():
-    source = f"""
-        import ctypes
-        cupti = ctypes.CDLL("{real_part("cupti-13.0/nvidia/cu13/lib/libcupti.so.13")}")
-        name = ctypes.c_char_p()
-        for id in range(1, 2048):
-            if cupti.cuptiGetCallbackName(1, id, ctypes.byref(name)) == 0 and name.value:
-                print(id, name.value.decode())
-        """
-    lines = subprocess.check_output(python(source), text=True).splitlines()
-    assert {"277 cuMemcpyHtoDAsync_v2", "216 cuMemsetD8Async", "514 cuGraphLaunch"} <= set(lines)
-
-
 def test_the_real_nvtx_package_delivers_its_ranges(tmp_path):
     program = python("""
         import nvtx

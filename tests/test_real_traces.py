@@ -41,7 +41,7 @@ def test_the_replayed_decode_steps_of_the_rtx_3090():
     text = unwrapped(run("report", real_trace(RTX_3090)).stdout)
     assert text.startswith("PROVEN: 15 of 15 decode steps replay CUDA graphs")
     assert "1 graph launch against 30 kernel launches per step" in text
-    assert "Decode step: 12.42 ms" in text
+    assert "Decode step of 4 requests: 12.42 ms" in text
 
 
 def test_csv_holds_the_same_rows_as_json():

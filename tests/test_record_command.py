@@ -74,6 +74,16 @@ def test_secrets_are_masked_and_settings_are_not():
         "env HF_TOKEN=*** vllm --api-key *** *** --max-num-batched-tokens 9 --hf-token=*** -tp 8"
     )
     assert mask_secrets(command.split()) == masked.split()
+    script = ["sh", "-c", "HF_TOKEN=a vllm --api-key 'b c' --tokenizer t"]
+    assert mask_secrets(script)[2].startswith("HF_TOKEN=***")
+    assert mask_secrets(["vllm --api-key 'b c' -tp 8"]) == ["vllm --api-key *** -tp 8"]
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_do_not_stop_the_command(tmp_path, closed):
+    command = [*GPUPROBE, "record", "-o", tmp_path, "sh", "-c", "echo out; exit 5"]
+    assert subprocess.call(["sh", "-c", f'"$@" {closed}', "sh", *command]) == 5
+    assert (tmp_path / "output.log").read_text() == "out\n"
 
 
 def test_death_by_signal_is_128_plus_its_number(tmp_path):

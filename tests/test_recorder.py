@@ -1,30 +1,12 @@
-"""The shipped library's counting, windows and fallbacks, against the stand-in."""
+"""The shipped library's counting and windows, against the stand-in."""
 
 import json
 import tarfile
 
 import pytest
 
-from tests.support import ROOT, as_json, column, pick, python, run, steps_of, unwrapped
-
-
-def decode_loop(count):
-    return f"""
-        graph = gpu.graph_of(5)
-        for _ in range({count}):
-            with step("decode"):
-                gpu.replay(graph)
-                gpu.kernel()
-        gpu.driver.standin_wait_for_gpu()
-        """
-
-
-def timed_indexes(folder):
-    return [row["index"] for row in steps_of(folder) if row["wall_ns"] is not None]
-
-
-def caveats(folder):
-    return " ".join(as_json("report", folder)["caveats"])
+from tests.recordings import decode_loop, timed_indexes
+from tests.support import ROOT, as_json, column, pick, run, steps_of, unwrapped
 
 
 def test_windows_cover_twenty_decode_steps_and_then_a_few(record):
@@ -71,16 +53,15 @@ def test_a_window_does_not_close_during_a_capture(record):
 def test_outside_windows_the_file_grows_by_step_and_not_by_launch(record):
     folder = record(
         """
-        for _ in range(3):
+        for launches in [1] * 21 + [8000] * 3:
             with step("decode"):
-                for _ in range(8000):
+                for _ in range(launches):
                     gpu.kernel()
         """,
-        *("--timing", "off"),
     )
-    assert column(steps_of(folder), "kernel_launches") == [8000] * 3
+    assert column(steps_of(folder)[21:], "kernel_launches") == [8000] * 3
     (file,) = (folder / "processes").iterdir()
-    assert file.stat().st_size < 300_000
+    assert file.stat().st_size < 400_000
 
 
 @pytest.mark.parametrize("timing", ["off", "full"])
@@ -134,81 +115,6 @@ def test_graphs_are_followed_from_capture_to_replay_though_handles_are_reused(re
     }
 
 
-def test_lost_records_leave_their_step_untimed_and_are_counted(record):
-    folder = record("""
-        graph = gpu.graph_of(5)
-        for index in range(5):
-            with step("decode"):
-                gpu.replay(graph, lost=2 * (index == 1))
-                gpu.kernel(ran=(0, 0) if index == 3 else None)
-        """)
-    assert timed_indexes(folder) == [0, 2, 4]
-    assert column(steps_of(folder), "path") == ["full"] * 5
-    text = caveats(folder)
-    assert "CUPTI dropped 2 records" in text and "1 record with no valid time" in text
-
-
-@pytest.mark.parametrize(
-    ("env", "reason"),
-    [({"STANDIN_VERSION": "130000"}, "13.0.0"), ({"STANDIN_NO_ACTIVITY": "1"}, "ActivityEnable")],
-)
-def test_without_timing_replay_is_still_proven(record, env, reason):
-    folder = record(decode_loop(25), env=env)
-    assert timed_indexes(folder) == []
-    assert run("verify", folder).returncode == 0
-    assert reason in caveats(folder)
-
-
-def test_timing_stops_at_its_budget_of_records(record):
-    program = decode_loop(10) + "import time; time.sleep(1.5)" + decode_loop(10)
-    folder = record(program, "--timing", "full", env={"GPUPROBE_RECORD_BUDGET": "50"})
-    assert len(steps_of(folder)) == 20
-    assert 8 <= max(timed_indexes(folder)) < 10
-    assert "budget of 50" in caveats(folder)
-
-
-@pytest.mark.parametrize(
-    ("env", "reason"),
-    [
-        ({"STANDIN_TAKEN": "1"}, "Another profiler"),
-        ({"GPUPROBE_CUPTI_LIBRARY": "/nowhere/libcupti.so"}, "libcupti did not load"),
-        ({"GPUPROBE_CUPTI_LIBRARY": "libm.so.6"}, "lacks cuptiSubscribe"),
-    ],
-)
-def test_when_cupti_refuses_record_says_why(record, env, reason):
-    folder = record(decode_loop(3), env=env)
-    assert reason in unwrapped(record.result.stderr)
-    assert column(steps_of(folder), "path") == ["unknown"] * 3
-    assert run("verify", folder).returncode == 3
-
-
-def test_steps_after_a_fatal_cupti_error_are_unknown_and_not_empty(record):
-    folder = record(decode_loop(3) + "gpu.driver.standin_fatal_error()" + decode_loop(30))
-    assert column(steps_of(folder), "path") == ["full"] * 3 + ["unknown"] * 30
-    assert run("verify", folder).returncode == 3
-
-
-def test_a_file_that_cannot_grow_harms_nothing(record):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))\n"
-    source = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n" + limit
-    source += "from gpuprobe import step\nfrom tests.standin.gpu import Gpu\ngpu = Gpu()\n"
-    folder = record(python(source + "if True:" + decode_loop(3000)))
-    rows = steps_of(folder)
-    assert 100 < len(rows) < 3000
-    assert {(row["graph_launches"], row["kernel_launches"]) for row in rows[:-1]} == {(1, 1)}
-    assert "could not grow" in caveats(folder)
-
-
-def test_a_kill_in_the_middle_of_a_step_does_not_look_eager(record):
-    program = (
-        decode_loop(30)
-        + "import os\n        with step('decode'): gpu.kernel(), os.kill(os.getpid(), 9)"
-    )
-    folder = record(program, exit_code=137)
-    assert column(steps_of(folder), "path") == ["full"] * 30
-    assert "still open" in caveats(folder)
-
-
 def test_correlation_ids_may_wrap_and_threads_may_launch(record):
     folder = record("""
         import threading
@@ -225,22 +131,6 @@ def test_correlation_ids_may_wrap_and_threads_may_launch(record):
         """)
     assert column(steps_of(folder), "kernel_launches") == [400] * 25
     assert timed_indexes(folder) == list(range(21))
-
-
-def test_a_forked_child_writes_a_file_of_its_own(record):
-    folder = record("""
-        import os
-        with step("decode"):
-            gpu.kernel()
-            if os.fork() == 0:
-                with step("prefill"):
-                    pass
-                os._exit(0)
-            assert os.wait()[1] == 0
-            gpu.kernel()
-        """)
-    rows = {row["kind"]: row["kernel_launches"] for row in steps_of(folder)}
-    assert rows == {"decode": 2, "prefill": None}
 
 
 def test_chosen_ranges_replace_other_markers_and_nest(record):
@@ -274,6 +164,74 @@ def test_a_claim_that_the_driver_contradicts_is_a_finding(record):
     assert (finding["id"], finding["rank"]) == ("declared-mismatch", 0)
     assert pick(finding["evidence"], ["steps", "first_step"]) == {"steps": 2, "first_step": 1}
     assert ",'=graph-matches," in run("steps", folder, "--format", "csv").stdout
+
+
+def test_graphs_in_a_step_that_the_engine_ran_eager_prove_nothing(record):
+    folder = record("""
+        draft = gpu.graph_of(9)
+        with step("decode"):
+            recorder().decide_step("eager", 1, None)
+            gpu.kernel(), gpu.replay(draft)
+        """)
+    result = run("verify", folder)
+    assert result.returncode == 3
+    assert "the engine chose eager and the driver saw full" in unwrapped(result.stdout)
+
+
+def test_cloned_updated_and_nested_graphs(record):
+    folder = record(
+        """
+        driver = gpu.driver
+        def replay(executable):
+            with step("decode"):
+                gpu.replay((executable, 1))
+        executable = driver.standin_instantiate(
+            driver.standin_clone(gpu.capture(lambda: gpu.allreduce(100)))
+        )
+        replay(executable)
+        driver.standin_update(executable, gpu.capture(lambda: gpu.allreduce(200)))
+        replay(executable)
+        nested = gpu.capture(gpu.kernel)
+        driver.standin_add_child_graph(nested)
+        replay(driver.standin_instantiate(nested))
+        """,
+        *("--timing", "off"),
+    )
+    rows = [(row["path"], row["allreduce_bytes"]) for row in steps_of(folder)]
+    assert rows == [("full", 100), ("full", 200), ("graph", None)]
+
+
+def test_unloaded_kernels_and_destroyed_contexts_are_forgotten(record):
+    folder = record("""
+        for index in range(25):
+            with step("decode"):
+                if index < 20:
+                    gpu.kernel(NCCL_KERNEL)
+                if index == 20:
+                    gpu.driver.standin_destroy_context()
+                    gpu.driver.standin_unload_module_of(NCCL_KERNEL.encode())
+                if index > 20:
+                    gpu.kernel("gemm")
+        """)
+    assert column(steps_of(folder), "allreduces") == [1] * 20 + [0] * 5
+    assert as_json("report", folder)["ranks"][0]["recording"]["nccl_allreduce_calls"] is None
+
+
+@pytest.mark.parametrize(("steps", "timed_requests"), [(500, 1), (2100, 64)])
+def test_a_smoke_test_in_the_first_window_does_not_pass_for_the_load(record, steps, timed_requests):
+    folder = record(f"""
+        for requests in [1] * 100 + [64] * {steps}:
+            with step("decode", requests=requests):
+                gpu.allreduce(8 * requests)
+        """)
+    decode = as_json("report", folder)["kinds"]["decode"]
+    assert (decode["requests"]["median"], decode["timed_requests"]["median"]) == (
+        64,
+        timed_requests,
+    )
+    assert decode["allreduce"]["bytes_each"]["median"] == 8 * timed_requests
+    warned = "MOST STEPS DIFFER" in unwrapped(run("report", folder).stdout)
+    assert decode["timed_steps_are_atypical"] == warned == (timed_requests == 1)
 
 
 def test_format_1_still_opens(tmp_path):

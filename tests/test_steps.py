@@ -82,6 +82,11 @@ def test_path_by_time_where_kernels_are_hidden(graph_time, path):
     assert column(steps(timeline), "path") == [path]
 
 
+def test_a_replay_in_which_the_gpu_records_stop_has_no_known_size():
+    timeline = Timeline().label(0).kernels(1, 8).graph(20, 2).kernels(40, 8, recorded=False)
+    assert column(steps(timeline), "path") == ["graph"]
+
+
 def test_kernels_with_no_calls_mean_that_launches_were_not_watched():
     (row,) = steps(Timeline(watched=False).label(0).ran(1, 5))
     assert (row["path"], row["evidence"], row["kernel_launches"]) == ("unknown", None, None)

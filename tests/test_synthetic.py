@@ -80,7 +80,7 @@ def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
         assert text.startswith("SYNTHETIC DATA")
         assert "157 per decode step" in unwrapped(text)
         assert len(text.splitlines()) <= SCREEN_LINES
-        order = ("Evidence:", "Kind ", "Decode step:", "Allreduce:", "What could not be seen")
+        order = ("Evidence:", "Kind ", "Decode step of", "Allreduce:", "What could not be seen")
         assert sorted(order, key=text.index) == list(order)
 
     trace = tmp_path / "synthetic-tp8-graph.sqlite"

@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.analysis.launches import Work
 from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find, max_by, sum_by
 from gpuprobe.kernel_names import Collective
-from gpuprobe.trace import Markers, Process
+from gpuprobe.trace import Engine, Markers, Process
 
 
 class RankCollectives:
@@ -71,7 +71,7 @@ class RankCollectives:
 
 
 def split_collectives(
-    ranks: Sequence[RankCollectives], ranks_missing: bool, group_size: int | None
+    ranks: Sequence[RankCollectives], ranks_missing: bool, engine: Engine
 ) -> bool:
     """Fills in `transfer` and `came_last`. Returns whether it split within guessed groups."""
     guessed = any(rank.process.group is None for rank in ranks)
@@ -81,10 +81,10 @@ def split_collectives(
     else:
         ids = {rank.process.group for rank in ranks}
         groups = [[rank for rank in ranks if rank.process.group == group] for group in ids]
-        groups = [group for group in groups if len(group) == (group_size or len(group))]
+        groups = [group for group in groups if len(group) == (engine.tensor_parallel or len(group))]
     for group in groups:
         if len(group) > 1:
-            _split_group(group)
+            _split_group(group, allreduces_only=engine.has_several_groups)
     return guessed and any((rank.transfer != UNKNOWN).any() for rank in ranks)
 
 
@@ -99,7 +99,7 @@ def _groups_by_sequence(ranks: Sequence[RankCollectives]) -> list[list[RankColle
     return [members for _, members in groups]
 
 
-def _split_group(group: Sequence[RankCollectives]) -> None:
+def _split_group(group: Sequence[RankCollectives], allreduces_only: bool) -> None:
     leader = group[0]
     partners = [_partner_steps(leader, rank) for rank in group]
     agree = (
@@ -110,8 +110,10 @@ def _split_group(group: Sequence[RankCollectives]) -> None:
     )
     matched = reduce(np.logical_and, agree)
     rows = [rank.rows_of(partner[matched]) for rank, partner in zip(group, partners, strict=True)]
-    # A send and its receive are no meeting of the whole group.
-    meets = leader.kind[rows[0]] != Collective.SENDRECV
+    # A send and its receive are no meeting of the whole group. Beside other stages or replicas,
+    # only allreduces are known to stay within it.
+    kind = leader.kind[rows[0]]
+    meets = kind == Collective.ALLREDUCE if allreduces_only else kind != Collective.SENDRECV
     rows = [own[meets] for own in rows]
     durations = np.array([rank.duration[own] for rank, own in zip(group, rows, strict=True)])
     shortest = durations.min(axis=0)

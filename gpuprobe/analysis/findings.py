@@ -56,7 +56,7 @@ def _declared_mismatch(analysis: Analysis) -> Iterator[Finding]:
             "declared_paths": declared,
             "paths": seen,
         },
-        advice="Trust the driver's count, and try another engine version or graph mode.",
+        advice="Unless a draft model explains it, try another engine version or graph mode.",
     )
 
 

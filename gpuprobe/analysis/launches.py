@@ -54,6 +54,7 @@ def join(process: Process, markers: Markers) -> Work:
     opaque = per_call(operations.kind == OperationKind.OPAQUE_GRAPH) > 0
     # A replay with fewer rows than its graph has kernels lost some of them.
     recorded = (sum_by(call_of, len(calls)) > 0) & (opaque | (kernel_rows >= calls.kernels))
+    recorded &= opaque | ~_is_replay_where_records_stop(calls, recorded)
     seen = recorded & ~opaque
     named = seen & (per_call(collective == UNKNOWN) == 0)
     told_apart = named & (per_call(collective == Collective.AMBIGUOUS) == 0)
@@ -74,6 +75,14 @@ def join(process: Process, markers: Markers) -> Work:
         ),
         opaque=opaque,
     )
+
+
+def _is_replay_where_records_stop(calls: Calls, recorded: Bools) -> Bools:
+    """A profiler may stop in the middle of a replay, whose rows then understate its size."""
+    last_recorded = calls.start[recorded].max(initial=EARLIEST)
+    launches_follow = (calls.start[calls.kind <= CallKind.GRAPH] > last_recorded).any()
+    unsized_replay = (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
+    return unsized_replay & (calls.start == last_recorded) & launches_follow
 
 
 def _collective_kinds(operations: Operations, names: list[str]) -> Ints:

@@ -44,6 +44,7 @@ class Report(msgspec.Struct):
 class Verification(Verdict):
     schema: int
     synthetic: bool
+    findings: list[Finding]
     caveats: list[str]
 
 
@@ -79,6 +80,7 @@ def build_verification(
         **msgspec.structs.asdict(verify(analysis, requirements, min_share)),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
+        findings=list_findings(analysis),
         caveats=list_caveats(analysis, on_times_too=False),
     )
 

@@ -42,6 +42,12 @@ class Rank:
     def not_empty(self) -> Bools:
         return _not_empty(self.steps["kind"], self.steps["path"])
 
+    @property
+    def silent(self) -> Bools:
+        """Steps whose kind says that they had work, and in which no launch was seen."""
+        has_work = np.isin(self.steps["kind"], (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED))
+        return has_work & (self.steps["path"] == StepPath.EMPTY)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         paths = {path: path.label for path in StepPath}
         words: dict[str, dict[Any, Any]] = {
@@ -100,7 +106,7 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         RankCollectives(*member, work, replay.timed & (replay.columns["collectives"] != UNKNOWN))
         for member, work, replay in zip(members, works, replays, strict=True)
     ]
-    guessed = split_collectives(collectives, bool(missing), trace.engine.tensor_parallel)
+    guessed = split_collectives(collectives, bool(missing), trace.engine)
     ranks = [
         _finish_rank(numbers[i], trace.synthetic, *member, works[i], replays[i], collectives[i])
         for i, member in enumerate(members)

@@ -27,6 +27,7 @@ _KNOWN_WITHOUT_TIMING = (
     *("collectives", "collectives_in_graph", "period_ns"),
 )
 _STEPS_FOR_P99 = 100
+_TYPICAL_BATCH_TOLERANCE = 0.25
 
 
 class Spread(msgspec.Struct):
@@ -73,6 +74,8 @@ class KindSummary(msgspec.Struct):
     collectives_in_graph: Spread | None
     period_ns: Spread | None
     timed_steps: int  # those that the times below rest on
+    timed_requests: Spread | None
+    timed_steps_are_atypical: bool  # another batch size or path than most steps of the kind
     edge_steps_left_out: int
     rests_on_edge_steps: bool
     wall_ns: Spread | None
@@ -99,6 +102,13 @@ class Selection:
     def __init__(self, ranks: Sequence[Rank], choose: Callable[[Rank], Bools]) -> None:
         masks = ((rank, choose(rank)) for rank in ranks)
         self.parts = [(rank, mask) for rank, mask in masks if mask.any()]
+
+    def where(self, choose: Callable[[Rank], Bools]) -> "Selection":
+        masks = {rank.number: mask for rank, mask in self.parts}
+        return Selection([rank for rank, _ in self.parts], lambda r: masks[r.number] & choose(r))
+
+    def mostly(self, choose: Callable[[Rank], Bools]) -> bool:
+        return 2 * self.where(choose).size >= self.size
 
     def column(self, name: str) -> list[Ints]:
         return [rank.steps[name][mask] for rank, mask in self.parts]
@@ -149,6 +159,11 @@ def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
     inner = Selection(ranks, lambda rank: timed(rank, False))
     edges = Selection(ranks, lambda rank: timed(rank, True))
     basis = inner if inner.size else edges
+    # Timing windows are a sample, and the first may hold a smoke test and not the real load.
+    is_typical = _typical_of(every)
+    is_sample = inner.size + edges.size < every.size
+    if is_sample and (typical := inner.where(is_typical)).size and not inner.mostly(is_typical):
+        basis = typical
     return KindSummary(
         steps=every.size,
         paths=every.shares("path", StepPath),
@@ -157,6 +172,8 @@ def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
         reasons=every.reasons(),
         **{name: every.spread(name) for name in _KNOWN_WITHOUT_TIMING},
         timed_steps=basis.size,
+        timed_requests=basis.spread("requests"),
+        timed_steps_are_atypical=bool(is_sample and basis.size and not basis.mostly(is_typical)),
         edge_steps_left_out=edges.size if inner.size else 0,
         rests_on_edge_steps=bool(edges.size and not inner.size),
         wall_ns=basis.spread("wall_ns"),
@@ -164,6 +181,21 @@ def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
         headlines=_headlines(basis) if basis.size else None,
         allreduce=_allreduce(every, basis),
     )
+
+
+def _typical_of(every: Selection) -> Callable[[Rank], Bools]:
+    """Selects the steps that have the commonest path, and about the median batch."""
+    commonest = StepPath[next(iter(every.shares("path", StepPath)), "unknown").upper()]
+    batch = every.spread("requests")
+
+    def is_typical(rank: Rank) -> Bools:
+        same_path = (rank.steps["path"] == commonest) | (commonest == StepPath.UNKNOWN)
+        if batch is None:
+            return same_path
+        tolerance = max(1, _TYPICAL_BATCH_TOLERANCE * batch.median)
+        return same_path & (abs(rank.steps["requests"] - batch.median) <= tolerance)
+
+    return is_typical
 
 
 def _headlines(basis: Selection) -> dict[str, Headline]:
@@ -200,7 +232,9 @@ def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:
     return Allreduce(
         per_step=per_step,
         backends=_backends(basis),
-        bytes_each=every.spread_of_ratio("allreduce_bytes", "allreduces"),
+        bytes_each=(basis if basis.size else every).spread_of_ratio(
+            "allreduce_bytes", "allreduces"
+        ),
         ns_per_step=basis.spread("allreduce_ns"),
         ns_each=basis.spread_of_ratio("allreduce_ns", "allreduces"),
         transfer_ns_each=basis.spread_of_ratio("allreduce_transfer_ns", "allreduces"),

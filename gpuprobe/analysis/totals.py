@@ -29,7 +29,7 @@ def total_up(ranks: Sequence[Rank]) -> Totals:
 
     def launches(kind: CallKind) -> int | None:
         count = sum(int(work.calls.count[work.calls.kind == kind].sum()) for work in works)
-        return count if count or all_watched else None
+        return count if all_watched else None
 
     def lower_bound(count: int) -> int | None:
         return count if count or complete else None

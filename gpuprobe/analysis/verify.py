@@ -52,23 +52,34 @@ class Requirement:
         return "step" if self.kind == "any" else f"{self.kind} step"
 
     def matching(self, rank: Rank) -> Bools:
+        # A profiler may simply have stopped. In a recording, silence means that we went blind.
+        judged = rank.not_empty | (rank.silent & (rank.process.recording is not None))
         if self.kind == "any":
-            return rank.not_empty
-        return rank.not_empty & (rank.steps["kind"] == StepKind[self.kind.upper()])
+            return judged
+        return judged & (rank.steps["kind"] == StepKind[self.kind.upper()])
 
-    def met(self, rank: Rank) -> Bools:
+    def _has_path(self, rank: Rank) -> Bools:
         steps = rank.steps
         if self.path != "graph":
-            return self.matching(rank) & (steps["path"] == StepPath[self.path.upper()])
-        dominant = steps["kernel_launches"] <= (
-            MAX_KERNELS_PER_UNSIZED_GRAPH * steps["graph_launches"]
-        )
-        replayed = np.isin(steps["path"], (StepPath.FULL, StepPath.PIECEWISE))
-        return self.matching(rank) & (replayed | ((steps["path"] == StepPath.GRAPH) & dominant))
+            return steps["path"] == StepPath[self.path.upper()]
+        most_kernels = MAX_KERNELS_PER_UNSIZED_GRAPH * steps["graph_launches"]
+        dominant = (steps["path"] == StepPath.GRAPH) & (steps["kernel_launches"] <= most_kernels)
+        return dominant | np.isin(steps["path"], (StepPath.FULL, StepPath.PIECEWISE))
+
+    def disowned(self, rank: Rank) -> Bools:
+        """Graphs ran while the engine ran its model eager, so they may be a draft model's."""
+        declared_eager = rank.steps["declared_path"] == StepPath.EAGER
+        wants_replay = self.path in ("graph", "full", "piecewise")
+        return self.matching(rank) & self._has_path(rank) & declared_eager & wants_replay
+
+    def met(self, rank: Rank) -> Bools:
+        return self.matching(rank) & self._has_path(rank) & ~self.disowned(rank)
 
     def undecided(self, rank: Rank) -> Bools:
-        open_paths = [StepPath.UNKNOWN] + ([] if self.path == "eager" else [StepPath.GRAPH])
-        return self.matching(rank) & ~self.met(rank) & np.isin(rank.steps["path"], open_paths)
+        open_paths = [StepPath.UNKNOWN, StepPath.EMPTY]
+        open_paths += [] if self.path == "eager" else [StepPath.GRAPH]
+        is_open = np.isin(rank.steps["path"], open_paths) & ~self._has_path(rank)
+        return (self.matching(rank) & is_open) | self.disowned(rank)
 
     def failed(self, rank: Rank) -> Bools:
         return self.matching(rank) & ~self.met(rank) & ~self.undecided(rank)
@@ -107,8 +118,8 @@ def verify(
 ) -> Verdict:
     note = ""
     if not requirements:
-        kinds = {kind for r in analysis.ranks for kind in np.unique(r.steps["kind"][r.not_empty])}
-        kinds_unknown = kinds == {StepKind.UNKNOWN}
+        judged = Selection(analysis.ranks, Requirement("any", "graph").matching)
+        kinds_unknown = list(judged.shares("kind", StepKind)) == ["unknown"]
         requirements = [Requirement("any" if kinds_unknown else "decode", "graph")]
         note = " No step has a known kind, so all steps were judged." if kinds_unknown else ""
     missing = [] if analysis.ranks_were_chosen else analysis.missing_ranks
@@ -156,6 +167,10 @@ def _check(
             f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
             f"--rank. Of what is here, {message}"
         )
+    cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
+    if outcome == "proven" and cut_short:
+        outcome = "unknown"
+        message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
     evidence = Selection(analysis.ranks, wanted.matching).shares(
         "evidence", Evidence, skip=Evidence.NONE
     )
@@ -215,6 +230,16 @@ def _why_unknown(
         claim = f" The engine declares {shares_text(declared)}, which is not proof."
         steps = counted(undecided.size, wanted.noun)
         return f"launches were not being watched in {steps}{where}." + (claim if declared else "")
+    if "empty" in paths:
+        return (
+            f"no launch was seen in {counted(undecided.size, wanted.noun)}{where}. The work may "
+            "have run elsewhere, or another tool may have taken CUPTI."
+        )
+    if disowned := Selection(ranks, wanted.disowned).size:
+        return (
+            f"graphs ran in {counted(disowned, wanted.noun)}{where} that the engine says it ran "
+            "eager. They may be a draft model's."
+        )
     if paths:
         return (
             f"{counted(undecided.size, wanted.noun)}{where} launched graphs of unknown size, at "

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import sys
 import traceback
 from typing import Annotated
@@ -57,8 +58,18 @@ def _fail(message: str, exit_code: int) -> None:
     sys.exit(exit_code)
 
 
+def _fill_closed_streams() -> None:
+    """Otherwise the next file that we open would become stdout."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+
+
 def main() -> None:
     """The one place where errors become exit codes."""
+    _fill_closed_streams()
     codecs.register_error("gpuprobe", _as_ascii)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

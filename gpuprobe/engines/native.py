@@ -35,6 +35,9 @@ class Recorder:
         """Ends the open step, if there is one."""
         self._begin(STEP_KINDS[kind], _count(requests), _count(tokens), _count(request_waiting))
 
+    def expect_steps(self) -> None:
+        self._library.gpuprobe_expect_steps()
+
     def decide_step(self, path: str | None, padded_tokens: int | None, reason: str | None) -> None:
         self._library.gpuprobe_step_decide(
             DECLARED_PATHS[path], _count(padded_tokens), reason.encode() if reason else None

@@ -44,6 +44,7 @@ class WorkerHooks:
     def worker_created(self, call: Call) -> None:
         # The concrete class: a subclass may override a method without calling up.
         cls = type(call.owner)
+        self.native.expect_steps()
         self.observe_phase(cls, "init_device", "init_device", then=self.device_ready)
         self.observe_phase(cls, "load_model", "load_model")
         self.observe_phase(cls, "determine_available_memory", "profile_and_compile")

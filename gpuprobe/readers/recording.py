@@ -33,7 +33,7 @@ from gpuprobe.vocabulary import StepKind, StepPath
 from gpuprobe.words import counted
 
 _LOSS_CAVEATS = {
-    "file_full": "The file of process {pid} could not grow, so it ends early. Free disk space.",
+    "file_full": "The file of process {pid} could not grow: the disk or a size limit was reached.",
     "dropped_by_cupti": "CUPTI dropped {records} of process {pid}.",
     "bad_timestamp": "Process {pid} discarded {records} with no valid time.",
     "internal_error": "The recorder failed to handle {records} in process {pid}.",
@@ -71,6 +71,7 @@ def read(path: Path) -> Trace:
     watched = bool(header["watch"] == layout.WATCH_ATTACHED)
     captures = file.records(layout.CAPTURE)["succeeded"]
     discarded = dict(zip(layout.LOSSES, header["losses"].tolist(), strict=True))
+    nccl_calls = int(counts["nccl_allreduce_calls"].sum())
 
     process = Process(
         pid=int(header["pid"]),
@@ -80,6 +81,7 @@ def read(path: Path) -> Trace:
         group=facts.group,
         watched=watched,
         watched_until=int(header["watched_until"]) or None,
+        ends_early=discarded["file_full"] > 0,
         names=list(texts[layout.TEXT_NAME].values()),
         calls=Calls.concatenate([calls_from_counts(counts), calls_from_records(calls, graphs)]),
         operations=_operations(operations, name_ids),
@@ -92,8 +94,8 @@ def read(path: Path) -> Trace:
             cupti_version=facts.cupti_version,
             captures=int((captures != 0).sum()) if watched else None,
             failed_captures=int((captures == 0).sum()) if watched else None,
-            nccl_allreduce_calls=int(counts["nccl_allreduce_calls"].sum()),
-            nccl_allreduce_bytes=int(counts["nccl_allreduce_bytes"].sum()),
+            nccl_allreduce_calls=nccl_calls or None,
+            nccl_allreduce_bytes=int(counts["nccl_allreduce_bytes"].sum()) if nccl_calls else None,
             discarded=discarded,
             graphs=_graphs(graphs),
         ),

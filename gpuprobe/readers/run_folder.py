@@ -38,8 +38,13 @@ def read(folder: Path) -> Trace:
     trace = Trace()
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
     for path in sorted((folder / PROCESSES).iterdir(), key=_creation_time):
-        if path.suffix == layout.SUFFIX and not path.name.startswith(".") and _is_begun(path):
+        if path.suffix != layout.SUFFIX or path.name.startswith("."):
+            continue
+        if _is_begun(path):
             trace.absorb(recording.read(path))
+        else:
+            trace.caveats.append(f"The recording {path.name} is empty, so a process is missing.")
+            trace.silence.append(trace.caveats[-1])
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
     try:

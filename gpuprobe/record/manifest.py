@@ -16,7 +16,12 @@ MANIFEST = "manifest.json"
 PROCESSES = "processes"
 OUTPUT = "output.log"
 
-_SECRET_NAME = re.compile(r"(^|[-_])(key|token|secret|password)$", re.IGNORECASE)
+_SECRET = "(?:key|token|secret|password)"
+_SECRET_NAME = re.compile(rf"(\S*[-_])?{_SECRET}", re.IGNORECASE)
+# Inside one argument, as in: sh -c "vllm serve --api-key VALUE".
+_SECRET_IN_SCRIPT = re.compile(
+    rf"""(-{_SECRET} +|[-_]{_SECRET}=)("[^"]*"|'[^']*'|\S+)""", re.IGNORECASE
+)
 _MASK = "***"
 _KEPT_VARIABLES = re.compile(r"NCCL_\w+|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER")
 
@@ -47,13 +52,15 @@ def mask_secrets(command: Sequence[str]) -> list[str]:
     hiding = False
     for argument in command:
         name, equals, _ = argument.partition("=")
-        is_secret = bool(_SECRET_NAME.search(name))
+        is_secret = bool(_SECRET_NAME.fullmatch(name))
         if argument.startswith("-"):
             # Up to the next flag, since --api-key takes several values.
             hiding = is_secret and not equals
         elif hiding:
             argument, equals = _MASK, ""
-        masked.append(f"{name}={_MASK}" if is_secret and equals else argument)
+        if is_secret and equals:
+            argument = f"{name}={_MASK}"
+        masked.append(_SECRET_IN_SCRIPT.sub(rf"\1{_MASK}", argument))
     return masked
 
 

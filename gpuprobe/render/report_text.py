@@ -8,13 +8,12 @@ from gpuprobe.analysis.totals import Totals
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
-    bullets,
     milliseconds,
     paragraphs,
     table,
     wrap,
 )
-from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
+from gpuprobe.render.verdict_text import caveat_lines, finding_lines, verdict_lines
 from gpuprobe.trace import Engine
 from gpuprobe.words import counted, number, percent, shares_text
 
@@ -44,8 +43,7 @@ def render_report(report: Report) -> str:
     if report.main_kind:
         blocks.append(_breakdown(report, report.main_kind))
         blocks.append(_allreduce(report.main_kind, report.kinds[report.main_kind]))
-    if report.findings:
-        blocks.append(["Findings", *bullets(f"{f.message} {f.advice}" for f in report.findings)])
+    blocks.append(finding_lines(report.findings))
     used = sum(len(block) + 1 for block in blocks if block)
     return paragraphs(*blocks, caveat_lines(report.caveats, SCREEN_LINES - used))
 
@@ -86,7 +84,8 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
         commonest = dict(list(kind.paths.items())[:paths_shown])
         allreduces = kind.allreduce.per_step if kind.allreduce else None
         counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
-        times = [_median(spread, milliseconds) for spread in (kind.period_ns, kind.wall_ns)]
+        wall = None if kind.timed_steps_are_atypical else kind.wall_ns
+        times = [_median(spread, milliseconds) for spread in (kind.period_ns, wall)]
         if label == "empty":
             times = ["", ""]
         rows.append(
@@ -121,12 +120,16 @@ def _breakdown(report: Report, label: str) -> list[str]:
     if kind.rests_on_edge_steps:
         basis += " that may queue behind unrecorded work"
     elif kind.edge_steps_left_out:
-        basis += f", leaving out {counted(kind.edge_steps_left_out, 'edge step')}"
+        basis += f" ({kind.edge_steps_left_out:,} at an edge left out)"
     rate = ""
     if label == "decode" and wall.median and not kind.rests_on_edge_steps:
         rate = f" ({1e9 / wall.median:,.0f} a second)"
     name = "Step" if label == "unknown" else f"{label.capitalize()} step"
-    title = f"{name}: {milliseconds(wall.median)} ms{rate}, the median of {basis}"
+    if kind.timed_requests:
+        name += f" of {counted(kind.timed_requests.median, 'request')}"
+    title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
+    if kind.timed_steps_are_atypical:
+        title += ". MOST STEPS DIFFER in batch or path: no timing window fell on steps like them."
 
     several = len(report.ranks) > 1
     rows = [["", "ms", "", "", "p10-p90 of steps", "range of ranks" if several else ""]]

@@ -1,4 +1,5 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
+from gpuprobe.analysis.findings import Finding
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Verdict
 from gpuprobe.render.terminal import bullets, paragraphs, wrap
@@ -24,6 +25,11 @@ def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
     return lines
 
 
+def finding_lines(findings: list[Finding]) -> list[str]:
+    lines = bullets(f"{finding.message} {finding.advice}" for finding in findings)
+    return ["Findings", *lines] if lines else []
+
+
 def caveat_lines(caveats: list[str], room: int | None = None) -> list[str]:
     """As many as fit in `room` lines, and always the first."""
     shown = [caveat for caveat in caveats if caveat != SYNTHETIC]
@@ -38,5 +44,6 @@ def caveat_lines(caveats: list[str], room: int | None = None) -> list[str]:
 def render_verification(verification: Verification) -> str:
     return paragraphs(
         verdict_lines(verification, verification.synthetic),
+        finding_lines(verification.findings),
         caveat_lines(verification.caveats),
     )

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -13,6 +15,8 @@
 namespace standin {
 
 std::atomic<int64_t> clock_ns{1};
+std::atomic<bool> flush_is_hanging{false};
+std::atomic<int> disabled_by_thread{0};
 
 namespace {
 
@@ -252,6 +256,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
   if (version() == 130000) violation("13.0.0 can deadlock in cuptiActivityDisable");
   std::lock_guard lock(state.mutex);
   state.kinds.erase(kind);
+  disabled_by_thread = gettid();
   for (State::Buffer& buffer : state.buffers) {
     for (Operation& operation : buffer.operations) {
       if (operation.kind == kind && !finished(operation)) operation.end += kSpoiledByNs;
@@ -262,6 +267,10 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
   if (inside_callback()) violation("a flush inside a callback");
+  if (getenv("STANDIN_FLUSH_HANGS") && gettid() != getpid()) {
+    flush_is_hanging = true;
+    while (true) pause();
+  }
   std::lock_guard lock(state.mutex);
   if (!state.buffer_ever_requested) violation("a flush before the first buffer can deadlock");
   deliver(flag & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED ? Which::All : Which::Finished);

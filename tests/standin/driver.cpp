@@ -28,6 +28,8 @@ struct Driver {
   std::map<uintptr_t, uintptr_t> graph_of_capturing_stream;
   uint32_t correlation = 0;
   int synchronizations = 0;
+  bool context_destroyed = false;
+  const void* forced_function = nullptr;
 };
 Driver& driver = *new Driver;
 const auto kContext = reinterpret_cast<CUcontext>(0xC0);
@@ -49,11 +51,21 @@ uintptr_t add(std::map<uintptr_t, std::vector<Node>>& table, const std::vector<N
 void graph_event(CUpti_CallbackId id, uintptr_t graph, CUpti_ActivityKind kind = {}) {
   CUpti_GraphData event{};
   event.graph = as<CUgraph>(graph);
-  event.nodeType = kind == CUPTI_ACTIVITY_KIND_MEMCPY   ? CU_GRAPH_NODE_TYPE_MEMCPY
-                   : kind == CUPTI_ACTIVITY_KIND_MEMSET ? CU_GRAPH_NODE_TYPE_MEMSET
-                                                        : CU_GRAPH_NODE_TYPE_KERNEL;
+  event.nodeType = kind == CUPTI_ACTIVITY_KIND_MEMCPY        ? CU_GRAPH_NODE_TYPE_MEMCPY
+                   : kind == CUPTI_ACTIVITY_KIND_MEMSET      ? CU_GRAPH_NODE_TYPE_MEMSET
+                   : kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE ? CU_GRAPH_NODE_TYPE_GRAPH
+                                                             : CU_GRAPH_NODE_TYPE_KERNEL;
   CUpti_ResourceData data{kContext, {}, &event};
   fire(CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+}
+
+uintptr_t clone_graph(uintptr_t graph) {
+  const uintptr_t clone = add(driver.graphs, driver.graphs.at(graph));
+  for (const Node& node : driver.graphs[clone]) {
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, clone, node.kind);
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, clone, node.kind);
+  }
+  return clone;
 }
 
 // `times` are when the call begins and ends, or null to leave the clock alone.
@@ -107,7 +119,7 @@ CUresult cuInit(unsigned) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
-  if (context != kContext) return CUDA_ERROR_INVALID_CONTEXT;
+  if (context != kContext || driver.context_destroyed) violation("a context that does not exist");
   pushed_contexts += 1;
   return CUDA_SUCCESS;
 }
@@ -133,13 +145,29 @@ void standin_set_time(int64_t time) { clock_ns = time; }
 void standin_set_correlation(uint32_t last) { driver.correlation = last; }
 void standin_wait_for_gpu() { wait_for_gpu(); }
 void standin_fatal_error() { shut_down(); }
+bool standin_flush_is_hanging() { return flush_is_hanging; }
+int standin_disabled_by_thread() { return disabled_by_thread; }
 int standin_synchronizations() { return driver.synchronizations; }
+
+void standin_destroy_context() {
+  CUpti_ResourceData data{kContext, {}, nullptr};
+  fire(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING, &data);
+  driver.context_destroyed = true;
+}
+
+// Later kernels get the handle that this one had.
+void standin_unload_module_of(const char* kernel) {
+  CUpti_ResourceData data{kContext, {}, nullptr};
+  fire(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING, &data);
+  driver.forced_function = keep(kernel);
+}
 
 // `times`: the call's start and end, then the operation's.
 void standin_launch_kernel(int api, const char* text, uintptr_t stream, const int64_t* times,
                            bool fails) {
   const char* name = keep(text);
-  const auto function = reinterpret_cast<CUfunction>(const_cast<char*>(name));
+  const void* handle = driver.forced_function ? driver.forced_function : name;
+  const auto function = static_cast<CUfunction>(const_cast<void*>(handle));
   CUlaunchConfig config{};
   const cuLaunchKernelEx_params extended{&config, function, nullptr, nullptr};
   cuLaunchKernel_params plain{};
@@ -195,12 +223,12 @@ uintptr_t standin_end_capture(uintptr_t stream, bool fails) {
 uintptr_t standin_instantiate(uintptr_t graph) {
   CUgraphExec executable = nullptr;
   const cuGraphInstantiateWithFlags_params params{&executable, as<CUgraph>(graph), 0};
-  call(CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags, &params, nullptr, [&](uint32_t) {
-    const uintptr_t clone = add(driver.graphs, driver.graphs.at(graph));
-    for (const Node& node : driver.graphs[clone]) {
-      graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, clone, node.kind);
-      graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, clone, node.kind);
-    }
+  const cuGraphInstantiateWithParams_params other{&executable, as<CUgraph>(graph), nullptr};
+  const bool plain = driver.executables.size() % 2 == 0;
+  const CUpti_CallbackId id = plain ? CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags
+                                    : CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithParams;
+  call(id, plain ? static_cast<const void*>(&params) : &other, nullptr, [&](uint32_t) {
+    const uintptr_t clone = clone_graph(graph);
     executable = as<CUgraphExec>(add(driver.executables, driver.graphs[clone]));
     return CUDA_SUCCESS;
   });
@@ -208,6 +236,29 @@ uintptr_t standin_instantiate(uintptr_t graph) {
   graph_event(CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING, graph);
   driver.graphs.erase(graph);
   return reinterpret_cast<uintptr_t>(executable);
+}
+
+uintptr_t standin_clone(uintptr_t graph) {
+  CUgraph clone = nullptr;
+  const cuGraphClone_params params{&clone, as<CUgraph>(graph)};
+  call(CUPTI_DRIVER_TRACE_CBID_cuGraphClone, &params, nullptr, [&](uint32_t) {
+    clone = as<CUgraph>(clone_graph(graph));
+    return CUDA_SUCCESS;
+  });
+  return reinterpret_cast<uintptr_t>(clone);
+}
+
+void standin_update(uintptr_t executable, uintptr_t graph) {
+  const cuGraphExecUpdate_v2_params params{as<CUgraphExec>(executable), as<CUgraph>(graph),
+                                           nullptr};
+  call(CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2, &params, nullptr, [&](uint32_t) {
+    driver.executables.at(executable) = driver.graphs.at(graph);
+    return CUDA_SUCCESS;
+  });
+}
+
+void standin_add_child_graph(uintptr_t graph) {
+  graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, graph, CUPTI_ACTIVITY_KIND_GRAPH_TRACE);
 }
 
 void standin_destroy_executable(uintptr_t executable) {
@@ -222,7 +273,10 @@ void standin_destroy_executable(uintptr_t executable) {
 // callbacks of their own, and all carry the launch's correlation id.
 void standin_launch_graph(uintptr_t executable, const int64_t* times) {
   const cuGraphLaunch_params params{as<CUgraphExec>(executable), nullptr};
-  call(CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, &params, times, [&](uint32_t correlation) {
+  static thread_local unsigned launches;
+  const CUpti_CallbackId id = ++launches % 2 ? CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch
+                                             : CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz;
+  call(id, &params, times, [&](uint32_t correlation) {
     // Nothing promises that a launch creates no node of the driver's own.
     graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, 0x8);
     const int64_t* next = times + 2;

@@ -74,6 +74,12 @@ class Gpu:
         graph = self.driver.standin_end_capture(c_uint64(STREAM), c_bool(fails))
         return None if fails else self.driver.standin_instantiate(c_uint64(graph))
 
+    def capture(self, work):
+        """Returns the graph, not yet instantiated."""
+        self.begin_capture()
+        work()
+        return self.driver.standin_end_capture(c_uint64(STREAM), c_bool(False))
+
     def graph_of(self, kernels):
         self.begin_capture()
         for _ in range(kernels):

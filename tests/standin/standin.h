@@ -22,6 +22,8 @@ constexpr int64_t kDropped = -1;
 
 // The test sets the time, so that recorded times can be compared exactly.
 extern std::atomic<int64_t> clock_ns;
+extern std::atomic<bool> flush_is_hanging;
+extern std::atomic<int> disabled_by_thread;
 
 [[noreturn]] void violation(const char* what);
 bool inside_callback();

@@ -71,6 +71,11 @@ def complete(url, number, prompt_lengths, new_tokens):
     assert usage["completion_tokens"] == new_tokens * len(prompts), usage
 
 
+def worker_pids(folder):
+    command = [sys.executable, "-m", "gpuprobe", "report", folder, "--format", "json"]
+    return [rank["pid"] for rank in json.loads(subprocess.check_output(command))["ranks"]]
+
+
 def main(venv, folder, requests, *flags):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -87,7 +92,12 @@ def main(venv, folder, requests, *flags):
         for number, request in enumerate(json.loads(requests)):
             complete(url, number, *request)
         time.sleep(1)  # Only rank 0 answers, so the other may still be in its last step.
+        workers = worker_pids(folder)
         server.terminate()
+        # Newer releases do this themselves. Older ones would let their workers exit in good order.
+        for pid in workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         server.wait(60)
     finally:
         with contextlib.suppress(ProcessLookupError):

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import msgspec
 
-from gpuprobe.columns import Columns, Ints
+from gpuprobe.columns import Bools, Columns, Ints
 
 
 class CallKind(IntEnum):
@@ -38,6 +38,10 @@ class Calls(Columns):
     collectives: Ints
     allreduces: Ints
     allreduce_bytes: Ints
+
+    @property
+    def is_launch(self) -> Bools:
+        return self.kind <= CallKind.GRAPH
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ from enum import IntEnum
 
 from gpuprobe.engines.native import STEP_KINDS
 
+# Of the steps that `verify` judges. It is here so that the command line needs no numpy for it.
+DEFAULT_MIN_SHARE = 0.99
+
 
 class Named(IntEnum):
     @property

@@ -82,7 +82,7 @@ def _gpu_records(analysis: Analysis) -> Iterator[str]:
 
     def lost(rank: Rank) -> Bools:
         work = rank.work
-        return work.is_launch & ~work.recorded & (work.calls.correlation != UNKNOWN)
+        return work.calls.is_launch & ~work.recorded & (work.calls.correlation != UNKNOWN)
 
     if launches := _most(analysis, "launch", lost):
         yield (

@@ -28,7 +28,6 @@ class Work:
     step_of_operation: Ints
     calls: Calls
     step_of_call: Ints
-    is_launch: Bools
     recorded: Bools  # the call has all its GPU records
     # What each call holds: from its GPU records, or else from what was seen at launch.
     kernels: Ints
@@ -65,7 +64,6 @@ def join(process: Process, markers: Markers) -> Work:
         step_of_operation=at(step_of_call, call_of),
         calls=calls,
         step_of_call=step_of_call,
-        is_launch=calls.kind <= CallKind.GRAPH,
         recorded=recorded,
         kernels=np.where(seen, kernel_rows, calls.kernels),
         largest_launch=np.where(seen, kernel_rows, calls.largest_launch),
@@ -80,7 +78,7 @@ def join(process: Process, markers: Markers) -> Work:
 def _is_replay_where_records_stop(calls: Calls, recorded: Bools) -> Bools:
     """A profiler may stop in the middle of a replay, whose rows then understate its size."""
     last_recorded = calls.start[recorded].max(initial=EARLIEST)
-    launches_follow = (calls.start[calls.kind <= CallKind.GRAPH] > last_recorded).any()
+    launches_follow = (calls.start[calls.is_launch] > last_recorded).any()
     unsized_replay = (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
     return unsized_replay & (calls.start == last_recorded) & launches_follow
 

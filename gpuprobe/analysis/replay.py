@@ -26,7 +26,7 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
     def count(kind: CallKind) -> Ints:
         return sum_by(steps_of(calls.kind == kind), steps, calls.count)
 
-    launch_step, graph_step = steps_of(work.is_launch), steps_of(calls.kind == CallKind.GRAPH)
+    launch_step, graph_step = steps_of(calls.is_launch), steps_of(calls.kind == CallKind.GRAPH)
     graph_launches, kernel_launches = count(CallKind.GRAPH), count(CallKind.KERNEL)
     launched = graph_launches + kernel_launches > 0
     timed = watched & launched & (sum_by(launch_step, steps, ~work.recorded) == 0)

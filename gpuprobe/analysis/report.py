@@ -8,9 +8,10 @@ from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
 from gpuprobe.analysis.findings import Finding, list_findings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary, summarise_kinds
-from gpuprobe.analysis.totals import Totals, total_up
-from gpuprobe.analysis.verify import DEFAULT_MIN_SHARE, Requirement, Verdict, verify
+from gpuprobe.analysis.totals import Totals, add_up, rank_totals
+from gpuprobe.analysis.verify import Requirement, Verdict, verify
 from gpuprobe.trace import Engine, Phase, Recording
+from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 SCHEMA = 1
 
@@ -50,6 +51,7 @@ class Verification(Verdict):
 
 def build_report(analysis: Analysis) -> Report:
     kinds = summarise_kinds(analysis.ranks)
+    totals = {rank.number: rank_totals(rank) for rank in analysis.all_ranks}
     busy = {label: summary for label, summary in kinds.items() if label != "empty"}
 
     def importance(label: str) -> tuple[bool, bool, int]:
@@ -60,8 +62,8 @@ def build_report(analysis: Analysis) -> Report:
         synthetic=analysis.trace.synthetic,
         step_source=analysis.step_source,
         verdict=verify(analysis),
-        totals=total_up(analysis.all_ranks),
-        ranks=[_summarise_rank(rank) for rank in analysis.ranks],
+        totals=add_up(totals.values()),
+        ranks=[_summarise_rank(rank, totals[rank.number]) for rank in analysis.ranks],
         kinds=kinds,
         main_kind=max(busy, key=importance, default=None),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
@@ -85,7 +87,7 @@ def build_verification(
     )
 
 
-def _summarise_rank(rank: Rank) -> RankSummary:
+def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:
     process = rank.process
     return RankSummary(
         rank=rank.number,
@@ -93,7 +95,7 @@ def _summarise_rank(rank: Rank) -> RankSummary:
         pid=process.pid,
         device=process.device,
         steps=len(rank.steps["index"]),
-        totals=total_up([rank]),
+        totals=totals,
         phases=process.phases,
         recording=process.recording,
     )

@@ -131,7 +131,9 @@ def _workers(
     engine_knows = any(process.group is not None for process, _ in candidates)
     workers, bystanders = [], []
     for process, markers in candidates:
-        if process.group is not None if engine_knows else process.used_gpu or len(markers):
+        did_work = process.used_gpu or len(markers) > 0
+        is_worker = process.group is not None if engine_knows else did_work
+        if is_worker:
             workers.append((process, markers))
         elif process.used_gpu:
             bystanders.append(process)

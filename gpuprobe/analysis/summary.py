@@ -150,14 +150,10 @@ def summarise_kinds(ranks: Sequence[Rank]) -> dict[str, KindSummary]:
 
 
 def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
-    def timed(rank: Rank, edge: bool) -> Bools:
-        steps = rank.steps
-        mask: Bools = (steps["kind"] == kind) & (steps["wall_ns"] != UNKNOWN)
-        return mask & (steps["edge"] == edge)
-
     every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
-    inner = Selection(ranks, lambda rank: timed(rank, False))
-    edges = Selection(ranks, lambda rank: timed(rank, True))
+    timed = every.where(lambda rank: rank.steps["wall_ns"] != UNKNOWN)
+    inner = timed.where(lambda rank: rank.steps["edge"] == 0)
+    edges = timed.where(lambda rank: rank.steps["edge"] == 1)
     basis = inner if inner.size else edges
     # Timing windows are a sample, and the first may hold a smoke test and not the real load.
     is_typical = _typical_of(every)

@@ -1,6 +1,6 @@
 """Counts over a whole input, in and out of steps."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import msgspec
 
@@ -19,31 +19,46 @@ class Totals(msgspec.Struct):
     complete: bool  # if false, `kernels` and `collectives` are lower bounds
 
 
-def total_up(ranks: Sequence[Rank]) -> Totals:
-    works = [rank.work for rank in ranks]
-    processes = [rank.process for rank in ranks]
-    all_watched = bool(ranks) and all(p.watched and not p.watched_until for p in processes)
-    complete = all_watched and all(
-        (work.recorded & ~work.opaque)[work.is_launch].all() for work in works
-    )
+def rank_totals(rank: Rank) -> Totals:
+    work, process = rank.work, rank.process
+    calls, operations = work.calls, work.operations
+    watched = process.watched and not process.watched_until
+    complete = watched and bool((work.recorded & ~work.opaque)[calls.is_launch].all())
 
     def launches(kind: CallKind) -> int | None:
-        count = sum(int(work.calls.count[work.calls.kind == kind].sum()) for work in works)
-        return count if all_watched else None
-
-    def lower_bound(count: int) -> int | None:
-        return count if count or complete else None
+        return int(calls.count[calls.kind == kind].sum()) if watched else None
 
     return Totals(
         graph_launches=launches(CallKind.GRAPH),
         kernel_launches=launches(CallKind.KERNEL),
         captured_launches=launches(CallKind.CAPTURED),
-        kernels=lower_bound(
-            sum(int((work.operations.kind == OperationKind.KERNEL).sum()) for work in works)
-        ),
-        collectives=lower_bound(sum(int((work.collective > 0).sum()) for work in works)),
-        gpu_busy_ns=lower_bound(
-            sum(Union(work.operations.start, work.operations.end).total for work in works)
-        ),
+        kernels=_lower_bound(int((operations.kind == OperationKind.KERNEL).sum()), complete),
+        collectives=_lower_bound(int((work.collective > 0).sum()), complete),
+        gpu_busy_ns=_lower_bound(Union(operations.start, operations.end).total, complete),
         complete=complete,
     )
+
+
+def add_up(parts: Collection[Totals]) -> Totals:
+    complete = bool(parts) and all(part.complete for part in parts)
+
+    def exact(name: str) -> int | None:
+        counts = [getattr(part, name) for part in parts]
+        return sum(counts) if counts and None not in counts else None
+
+    def at_least(name: str) -> int | None:
+        return _lower_bound(sum(getattr(part, name) or 0 for part in parts), complete)
+
+    return Totals(
+        graph_launches=exact("graph_launches"),
+        kernel_launches=exact("kernel_launches"),
+        captured_launches=exact("captured_launches"),
+        kernels=at_least("kernels"),
+        collectives=at_least("collectives"),
+        gpu_busy_ns=at_least("gpu_busy_ns"),
+        complete=complete,
+    )
+
+
+def _lower_bound(count: int, complete: bool) -> int | None:
+    return count if count or complete else None

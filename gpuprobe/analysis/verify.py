@@ -9,15 +9,14 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.analysis.totals import total_up
+from gpuprobe.analysis.totals import add_up, rank_totals
 from gpuprobe.columns import Bools
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.vocabulary import Evidence, StepKind, StepPath
+from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, Evidence, StepKind, StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
 
 Outcome = Literal["proven", "failed", "unknown"]
 
-DEFAULT_MIN_SHARE = 0.99
 EXIT_CODES: dict[Outcome, int] = {"proven": 0, "failed": 1, "unknown": 3}
 # Beyond this, a graph of unknown size may be a small one beside an eager model.
 MAX_KERNELS_PER_UNSIZED_GRAPH = 200
@@ -249,7 +248,7 @@ def _why_unknown(
     if not any(rank.process.used_gpu for rank in analysis.ranks):
         return "the input holds no CUDA activity."
     if analysis.step_source is None:
-        totals = total_up(analysis.ranks)
+        totals = add_up([rank_totals(rank) for rank in analysis.ranks])
         graphs, kernels = totals.graph_launches, totals.kernel_launches
         if graphs is None or kernels is None:
             return "nothing marks the steps, and launches were not always being watched."

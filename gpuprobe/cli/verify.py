@@ -4,6 +4,7 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, Inputs, RankOption, StepOption, TextOrJson, emit, load
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 
 def verify(
@@ -18,7 +19,7 @@ def verify(
     ] = None,
     min_share: Annotated[
         float, typer.Option(metavar="X", help="The share of steps that must meet it on every rank.")
-    ] = 0.99,
+    ] = DEFAULT_MIN_SHARE,
     step: StepOption = None,
     rank: RankOption = None,
     output_format: FormatOption = TextOrJson.TEXT,

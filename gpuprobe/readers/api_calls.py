@@ -49,7 +49,7 @@ def build_calls(start: Ints, end: Ints, role: Ints, correlation: Ints, executed:
     captured = _during_capture(rows)
     # Another thread's launches run as usual during a capture.
     captured[captured] = ~np.isin(rows.correlation[captured], executed)
-    keep = (rows.kind <= CallKind.GRAPH) | ((rows.kind == CallKind.MEMORY) & ~captured)
+    keep = rows.is_launch | ((rows.kind == CallKind.MEMORY) & ~captured)
     kind = np.where(captured, CallKind.CAPTURED, rows.kind)
     return Calls(**vars(rows) | {"kind": kind}).take(keep)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -77,3 +78,24 @@ class Patcher:
         # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
         setattr(cls, name, observed)
         return True
+
+    def observe_phase(
+        self, cls: type, method: str, name: str, first: Hook | None = None, then: Hook | None = None
+    ) -> bool:
+        """Records each call of the method as a phase of start-up."""
+        start = steady_start = 0
+
+        def begins(call: Call) -> None:
+            nonlocal start, steady_start
+            start, steady_start = time.time_ns(), time.monotonic_ns()
+            self._recorder.facts(phase={"name": name, "start_ns": start})
+            if first:
+                first(call)
+
+        def ends(call: Call) -> None:
+            duration = time.monotonic_ns() - steady_start
+            self._recorder.facts(phase={"name": name, "start_ns": start, "duration_ns": duration})
+            if then:
+                then(call)
+
+        return self.observe(cls, method, f"the {name} phase", begins, ends)

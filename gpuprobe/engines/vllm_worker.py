@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from types import ModuleType
 from typing import Any
 
 from .native import Recorder, recorder
-from .patching import Call, Hook, Patcher
+from .patching import Call, Patcher
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -45,40 +44,20 @@ class WorkerHooks:
         # The concrete class: a subclass may override a method without calling up.
         cls = type(call.owner)
         self.native.expect_steps()
-        self.observe_phase(cls, "init_device", "init_device", then=self.device_ready)
-        self.observe_phase(cls, "load_model", "load_model")
-        self.observe_phase(cls, "determine_available_memory", "profile_and_compile")
-        self.observe_phase(cls, "initialize_from_config", "kv_cache", then=self.mode_resolved)
-        self.warm_up_is_marked = self.observe_phase(
+        observe, phase = self.patcher.observe, self.patcher.observe_phase
+        phase(cls, "init_device", "init_device", then=self.device_ready)
+        phase(cls, "load_model", "load_model")
+        phase(cls, "determine_available_memory", "profile_and_compile")
+        phase(cls, "initialize_from_config", "kv_cache", then=self.mode_resolved)
+        self.warm_up_is_marked = phase(
             cls, "compile_or_warm_up_model", "warm_up", self.warm_up_begins, self.warm_up_ends
         )
         self.warming_up = self.warm_up_is_marked
-        observe = self.patcher.observe
         observe(cls, "execute_model", "steps", self.step_begins, self.forward_ends)
         observe(cls, "sample_tokens", "the end of steps", after=self.step_ends)
         observe(cls, "execute_dummy_batch", "idle steps", self.idle_step_begins, self.step_ends)
         self.native.facts(engine={"name": "vllm", "version": engine_version()})
         self.patcher.attempt("the worker's rank", self.record_identity, call.owner)
-
-    def observe_phase(
-        self, cls: type, method: str, name: str, first: Hook | None = None, then: Hook | None = None
-    ) -> bool:
-        start = 0
-
-        def begins(call: Call) -> None:
-            nonlocal start
-            start = time.time_ns()
-            self.native.facts(phase={"name": name, "start_ns": start})
-            if first:
-                first(call)
-
-        def ends(call: Call) -> None:
-            duration = time.time_ns() - start
-            self.native.facts(phase={"name": name, "start_ns": start, "duration_ns": duration})
-            if then:
-                then(call)
-
-        return self.patcher.observe(cls, method, f"the {name} phase", begins, ends)
 
     def record_identity(self, worker: Any) -> None:
         parallel = worker.vllm_config.parallel_config
@@ -105,7 +84,7 @@ class WorkerHooks:
         else:
             self.patcher.observe(cls, "prepare_inputs", _DECISION, after=self.v2_decided)
         self.native.facts(engine={"model_runner": "V1" if is_v1 else "V2"})
-        if self.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
+        if self.patcher.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
 
     def mode_resolved(self, call: Call) -> None:

@@ -3,21 +3,22 @@ import os
 import shlex
 import sys
 import time
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpuprobe.cli.common import compile_step, load
+from gpuprobe.cli.common import load
+from gpuprobe.cli.recording_options import (
+    DEFAULT_MAX_SIZE,
+    MaxSizeOption,
+    RangeOption,
+    Timing,
+    TimingOption,
+    checked_options,
+)
 from gpuprobe.errors import CommandNotRunError
 from gpuprobe.render.terminal import paragraphs, plain
-
-
-class Timing(str, Enum):
-    SAMPLED = "sampled"
-    FULL = "full"
-    OFF = "off"
 
 
 def record(
@@ -30,20 +31,14 @@ def record(
             "-o", "--output", metavar="DIR", help="A new run folder.  [default: gpuprobe-DATE-TIME]"
         ),
     ] = None,
-    timing: Annotated[
-        Timing,
-        typer.Option(help="Time kernels in a few steps, in all, or in none. Counts are always on."),
-    ] = Timing.SAMPLED,
-    step: Annotated[
-        str | None,
-        typer.Option(metavar="REGEX", help="Mark steps by NVTX ranges whose names begin so."),
-    ] = None,
+    timing: TimingOption = Timing.SAMPLED,
+    step: RangeOption = None,
+    max_size: MaxSizeOption = DEFAULT_MAX_SIZE,
 ) -> None:
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
     from gpuprobe.record import environment, launcher, manifest
 
-    compile_step(step)
-    environment.check_recorder(step)
+    options = checked_options(timing, step, max_size)
     folder = output or _unused_name()
     run = manifest.describe_run(command, timing.value, step)
     manifest.create_run_folder(folder, run)
@@ -51,7 +46,7 @@ def record(
     for name in environment.held_by_another_tool(os.environ):
         _say(f"gpuprobe: another tool has set {name}, so those calls go to it and not to us\n")
 
-    variables = environment.recording_environment(os.environ, folder, timing.value, step)
+    variables = environment.recording_environment(os.environ, folder, options)
     try:
         run.exit_code = launcher.run(command, variables, folder / manifest.OUTPUT)
     except CommandNotRunError:

@@ -1,9 +1,9 @@
 """The variables that bring the recorder into a process and all that it starts."""
 
-import ctypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuprobe.errors import GpuprobeError
 
@@ -13,8 +13,21 @@ _BOOTSTRAP = _PACKAGE / "engines" / "bootstrap"
 INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
 
 
+class Options(NamedTuple):
+    timing: str
+    step: str | None
+    max_size: int  # of the run folder, in bytes
+
+    @property
+    def side_file_bytes(self) -> int:
+        """For the saved output, and again for the GPU samples: neither may starve the steps."""
+        return self.max_size // 10
+
+
 def check_recorder(step: str | None) -> None:
     """The driver says nothing when it cannot load a library, so find that out beforehand."""
+    import ctypes
+
     try:
         library = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
@@ -37,7 +50,7 @@ def held_by_another_tool(inherited: Mapping[str, str]) -> list[str]:
 
 
 def recording_environment(
-    inherited: Mapping[str, str], folder: Path, timing: str, step: str | None
+    inherited: Mapping[str, str], folder: Path, options: Options
 ) -> dict[str, str]:
     """Sets no VLLM_* variable: most are part of vLLM's compile cache key."""
     taken = held_by_another_tool(inherited)
@@ -47,7 +60,8 @@ def recording_environment(
         **{name: str(LIBRARY) for name in INJECTION_VARIABLES if name not in taken},
         "GPUPROBE_LIBRARY": str(LIBRARY),
         "GPUPROBE_RUN": str(folder.resolve()),
-        "GPUPROBE_TIMING": timing,
-        "GPUPROBE_STEP": step or "",
+        "GPUPROBE_TIMING": options.timing,
+        "GPUPROBE_STEP": options.step or "",
+        "GPUPROBE_MAX_BYTES": str(options.max_size - 2 * options.side_file_bytes),
         "PYTHONPATH": os.pathsep.join(python_path),
     }

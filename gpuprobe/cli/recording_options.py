@@ -1,0 +1,49 @@
+"""The options that `record` and `env` share."""
+
+import re
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from gpuprobe.cli.common import compile_step
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.record.environment import Options, check_recorder
+
+DEFAULT_MAX_SIZE = "16G"
+_SMALLEST_SIZE = 1 << 20
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?(?:([KMGT])I?)?B?", re.IGNORECASE | re.ASCII)
+
+
+class Timing(str, Enum):
+    SAMPLED = "sampled"
+    FULL = "full"
+    OFF = "off"
+
+
+TimingOption = Annotated[
+    Timing,
+    typer.Option(help="Time kernels in a few steps, in all, or in none. Counts are always on."),
+]
+RangeOption = Annotated[
+    str | None,
+    typer.Option(metavar="REGEX", help="Mark steps by NVTX ranges whose names begin so."),
+]
+MaxSizeOption = Annotated[
+    str,
+    typer.Option(metavar="SIZE", help="Stop recording, and not the program, at this folder size."),
+]
+
+
+def checked_options(timing: Timing, step: str | None, max_size: str) -> Options:
+    compile_step(step)
+    check_recorder(step)
+    return Options(timing.value, step, _parse_size(max_size))
+
+
+def _parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text)
+    size = float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()) if match else 0
+    if not _SMALLEST_SIZE <= size < 2**62:
+        raise GpuprobeError(f"--max-size {text}: give a size of 1M or more, such as 500M or 2G")
+    return int(size)

@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <mutex>
+#include <string>
 #include <thread>
 
 #include "cupti_callbacks.h"
@@ -17,6 +19,12 @@ constexpr std::chrono::milliseconds kTickInterval{100};
 
 std::atomic<pid_t> initialised_pid{0};
 std::atomic<bool> exiting{false};
+
+// CUPTI serves one profiler. A user who starts another one wants that one.
+struct Claims {
+  std::mutex mutex;
+  std::string other_profiler = getenv("NSYS_PROFILING_SESSION_ID") ? "Nsight Systems" : "";
+};
 
 void start_ticking(Recorder& recorder) {
   // The thread inherits this mask, so the program's signals never land on it.
@@ -44,10 +52,18 @@ void flush_at_exit() {
 void attach() {
   Recorder& recorder = PerProcess<Recorder>::get();
   if (!recorder.log.usable()) return;
+  Claims& claims = PerProcess<Claims>::get();
+  std::lock_guard lock(claims.mutex);
+  if (!claims.other_profiler.empty()) {
+    recorder.log.problem("gpuprobe stepped aside for " + claims.other_profiler +
+                         ", so launches were not watched. Give that profiler's trace instead.");
+    publish(recorder.log.header().watch, Watch::Refused);
+    return;
+  }
   CuptiTracer& tracer = PerProcess<CuptiTracer>::get();
   std::string refusal = tracer.cupti.load();
   if (refusal.empty()) {
-    refusal = subscribe_to_driver(tracer.cupti, recorder.settings.timing != TimingMode::Off);
+    refusal = subscribe_to_driver(tracer, recorder.settings.timing != TimingMode::Off);
   }
   if (!refusal.empty()) {
     recorder.log.problem("CUPTI refused, so launches were not watched: " + refusal);
@@ -59,11 +75,30 @@ void attach() {
   tracer.cupti.get_version(&tracer.version);
   recorder.log.append_text(TextKind::Facts,
                            "{\"cupti_version\":" + std::to_string(tracer.version) + "}");
-  recorder.attach_clock(&tracer);
+  recorder.follow_clock(tracer);
   // The thread comes first, since it is what ends tracing at the budget.
   start_ticking(recorder);
   recorder.timing.attach(tracer);
   atexit(flush_at_exit);
+}
+
+void step_aside(const char* profiler) {
+  Claims& claims = PerProcess<Claims>::get();
+  std::lock_guard lock(claims.mutex);
+  if (!claims.other_profiler.empty()) return;
+  claims.other_profiler = profiler;
+  CuptiTracer* tracer = PerProcess<CuptiTracer>::existing();
+  const CUpti_SubscriberHandle subscriber = tracer ? tracer->subscriber.exchange(nullptr) : nullptr;
+  if (!subscriber) return;
+  Recorder* recorder = PerProcess<Recorder>::existing();
+  recorder->timing.release_tracer();
+  // The torch profiler gives CUPTI another clock.
+  recorder->clock.follow(nullptr);
+  recorder->stop_watching();
+  tracer->cupti.unsubscribe(subscriber);
+  recorder->log.problem("gpuprobe stepped aside when " + claims.other_profiler +
+                        " started, so later launches were not watched. That profiler's trace has "
+                        "them.");
 }
 
 }  // namespace
@@ -74,4 +109,9 @@ extern "C" __attribute__((visibility("default"))) int InitializeInjection() {
   using namespace gpuprobe;
   if (initialised_pid.exchange(getpid()) != getpid()) guarded(attach);
   return 1;
+}
+
+// Hands CUPTI over for good, to the profiler that is about to start in this process.
+extern "C" __attribute__((visibility("default"))) void gpuprobe_step_aside(const char* profiler) {
+  gpuprobe::guarded([&] { gpuprobe::step_aside(profiler); });
 }

@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#include "cupti_tracer.h"
 #include "recorder.h"
 
 namespace gpuprobe {
@@ -189,11 +188,13 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
   }
 }
 
-void on_state(Recorder& recorder, CUpti_CallbackId id, const CUpti_StateData& data) {
+void on_state(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
+              const CUpti_StateData& data) {
   const bool fatal = id == CUPTI_CBID_STATE_FATAL_ERROR;
   if (fatal) {
+    tracer.subscriber = nullptr;
     recorder.timing.tracer_died();
-    recorder.attach_clock(nullptr);
+    recorder.clock.follow(nullptr);
     recorder.stop_watching();
   }
   const char* message = data.notification.message;
@@ -221,7 +222,7 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
       on_resource(*recorder, *tracer, id, *static_cast<const CUpti_ResourceData*>(data));
     } else if (domain == CUPTI_CB_DOMAIN_STATE) {
-      on_state(*recorder, id, *static_cast<const CUpti_StateData*>(data));
+      on_state(*recorder, *tracer, id, *static_cast<const CUpti_StateData*>(data));
     }
   });
 }
@@ -234,7 +235,8 @@ bool is_memory_call(const CuptiLibrary& cupti, CUpti_CallbackId id) {
 
 }  // namespace
 
-std::string subscribe_to_driver(const CuptiLibrary& cupti, bool memory_calls_too) {
+std::string subscribe_to_driver(CuptiTracer& tracer, bool memory_calls_too) {
+  const CuptiLibrary& cupti = tracer.cupti;
   CUpti_SubscriberHandle subscriber = nullptr;
   if (const CUptiResult result = cupti.subscribe(&subscriber, on_callback, nullptr)) {
     return cupti.describe("cuptiSubscribe", result);
@@ -261,7 +263,10 @@ std::string subscribe_to_driver(const CuptiLibrary& cupti, bool memory_calls_too
   enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING, true);
   enable(CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, false);
   enable(CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_ERROR, false);
-  if (failure == CUPTI_SUCCESS) return "";
+  if (failure == CUPTI_SUCCESS) {
+    tracer.subscriber = subscriber;
+    return "";
+  }
   cupti.unsubscribe(subscriber);
   return cupti.describe("cuptiEnableCallback", failure);
 }

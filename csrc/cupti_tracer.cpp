@@ -193,14 +193,15 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
   Timing& timing = recorder().timing;
   // Records of one kernel share the pointer to its name.
   std::unordered_map<const char*, uint32_t> name_ids{{nullptr, 0}};
+  const bool clocks_agree = timing.clocks_agree();
   uint64_t delivered = 0;
   CUpti_Activity* record = nullptr;
   while (valid_bytes && cupti.get_next_record(buffer, valid_bytes, &record) == CUPTI_SUCCESS) {
     delivered += 1;
     OperationRecord operation;
-    if (!read_operation(record, operation) || !timing.wants(operation.start, operation.end)) {
-      continue;
-    }
+    if (!read_operation(record, operation)) continue;
+    if (!clocks_agree) operation.start = 0;
+    if (!timing.wants(operation.start, operation.end)) continue;
     if (operation.kind == OperationKind::Kernel) {
       const char* name = reinterpret_cast<const KernelActivity*>(record)->name;
       const auto [entry, is_new] = name_ids.try_emplace(name);

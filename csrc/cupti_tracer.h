@@ -24,6 +24,8 @@ class CuptiTracer final : public Tracer {
   void context_destroyed(CUcontext context);
 
   CuptiLibrary cupti{};
+  // Null unless we hold CUPTI, and may call it.
+  std::atomic<CUpti_SubscriberHandle> subscriber{nullptr};
   uint32_t version = 0;
 
  private:

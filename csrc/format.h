@@ -8,7 +8,7 @@
 namespace gpuprobe {
 
 constexpr char kMagic[8] = {'G', 'P', 'U', 'P', 'R', 'O', 'B', 'E'};
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 constexpr uint32_t kHeaderBytes = 4096;
 constexpr uint32_t kBlockBytes = 64 * 1024;
 
@@ -18,6 +18,8 @@ enum class StepKind : uint8_t { Unknown, Decode, Prefill, Mixed, Dummy, Empty };
 enum class DeclaredPath : uint8_t { None, Full, Piecewise, Eager };
 enum class CallKind : uint8_t { Kernel, Graph, Memory, Captured };
 enum class OperationKind : uint8_t { Kernel, Memory };
+enum class Traced : uint8_t { Unknown, No, Yes };
+enum class Stop : uint32_t { NotStopped, WriteFailed, DiskFull, SizeCap, FileLimit };
 enum class TextKind : uint8_t { Name, Facts, Problem };
 
 // The full list is in gpuprobe/kernel_names.py.
@@ -39,10 +41,22 @@ struct Header {
   int64_t watched_until;  // 0 while launches are still counted
   char host[72];
   uint64_t losses[size_t(Loss::Count)];
+  Stop stop;  // why the file grows no more
+  uint32_t padding;
 };
 
-enum class RecordType : uint32_t { Unused, Text, Step, Counts, Call, Operation, Graph, Capture };
-constexpr size_t kRecordTypes = 8;
+enum class RecordType : uint32_t {
+  Unused,
+  Text,
+  Step,
+  Counts,
+  Call,
+  Operation,
+  Graph,
+  Capture,
+  DraftCounts
+};
+constexpr size_t kRecordTypes = 9;
 
 struct BlockHeader {
   RecordType type;
@@ -67,7 +81,7 @@ struct StepRecord {
   StepKind kind;
   DeclaredPath declared_path;
   int8_t request_waiting;  // since the previous step; -1 if not known
-  uint8_t padding;
+  Traced traced;           // whether it began inside a timing window
   int64_t start;
   int64_t end;  // 0 while open
   int64_t number;
@@ -76,7 +90,7 @@ struct StepRecord {
   int32_t padded_tokens;
   uint32_t reason;      // text id, or 0
   uint32_t range_name;  // text id of the NVTX range; 0 for a step from the C interface
-  uint32_t padding2;
+  uint32_t drafted;     // 1 if it has a DraftCountsRecord
 };
 
 // What a set of launches holds, as seen when they were launched or captured.
@@ -105,19 +119,25 @@ struct CountsRecord {
   uint64_t nccl_allreduce_bytes;
 };
 
+// The same for a draft model's launches, in the whole of the step that begins at `start`.
+struct DraftCountsRecord : CountsRecord {
+  static constexpr RecordType kType = RecordType::DraftCounts;
+};
+
 struct CallRecord {
   static constexpr RecordType kType = RecordType::Call;
   uint32_t committed;
   CallKind kind;
   Collective collective;
-  uint16_t padding;
+  uint8_t draft;
+  uint8_t padding;
   uint32_t correlation;
   uint32_t window;  // correlation ids wrap, so they are unique only within a window
   int64_t start;
   int64_t end;
   int64_t allreduce_bytes;  // -1 if not known
   uint32_t graph;           // GraphRecord::id, or 0
-  uint32_t padding2;
+  uint32_t communicator;    // part of NCCL's hash of it, which its ranks share; 0 if not known
 };
 
 struct OperationRecord {
@@ -157,7 +177,7 @@ struct CaptureRecord {
   int64_t end;
 };
 
-static_assert(sizeof(Header) == 160 && sizeof(TextRecord) == 128 && sizeof(StepRecord) == 56 &&
+static_assert(sizeof(Header) == 168 && sizeof(TextRecord) == 128 && sizeof(StepRecord) == 56 &&
               sizeof(CountsRecord) == 104 && sizeof(CallRecord) == 48 &&
               sizeof(OperationRecord) == 40 && sizeof(GraphRecord) == 88 &&
               sizeof(CaptureRecord) == 24);

@@ -34,11 +34,19 @@ void gpuprobe_expect_steps() {
   guarded([] { PerProcess<Recorder>::get().timing.expect_steps(); });
 }
 
-// What the engine chose for the open step. `reason` may be null.
-void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason) {
+// What the engine chose for the open step. `reason` may be null. Known `tokens` replace the step's.
+void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason, int tokens) {
   unless_ranges_mark_steps([&](Recorder& recorder) {
-    recorder.decide_step(DeclaredPath(declared_path), padded_tokens, reason);
+    recorder.decide_step(DeclaredPath(declared_path), padded_tokens, reason, tokens);
   });
+}
+
+void gpuprobe_draft_begin() {
+  guarded([] { PerProcess<Recorder>::get().begin_draft(); });
+}
+
+void gpuprobe_draft_end() {
+  guarded([] { PerProcess<Recorder>::get().end_draft(); });
 }
 
 void gpuprobe_step_end() {

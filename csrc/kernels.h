@@ -15,6 +15,7 @@ struct KernelClass {
 struct Kernel {
   Collective collective = Collective::Unnamed;
   int64_t allreduce_bytes = -1;
+  uint32_t communicator = 0;
 };
 
 // Classifies by name, and remembers the answer by function handle: launches take no lock.

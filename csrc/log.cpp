@@ -2,14 +2,14 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <ctime>
+
+#include "clock.h"
 
 namespace gpuprobe {
 namespace {
@@ -17,25 +17,14 @@ namespace {
 constexpr size_t kMaxFileBytes = size_t(4) << 30;
 constexpr size_t kMinMappingBytes = size_t(1) << 20;
 // Range names may hold a step number, so remembering them all would grow without bound.
-constexpr size_t kMaxKnownTexts = 16384;
+constexpr size_t kMaxKnownTextBytes = 4 << 20;
+constexpr size_t kBytesAroundKnownText = 96;
 constexpr uint32_t kMaxProblems = 64;
-
-// Growing a file past RLIMIT_FSIZE raises SIGXFSZ, which would kill the process.
-size_t allowed_file_bytes() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) != 0) return kMaxFileBytes;
-  return std::min<rlim_t>(limit.rlim_cur, kMaxFileBytes);
-}
 
 }  // namespace
 
-int64_t realtime_ns() {
-  timespec now{};
-  clock_gettime(CLOCK_REALTIME, &now);
-  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-}
-
-Log::Log(const std::string& folder, TimingMode timing) {
+Log::Log(const std::string& folder, TimingMode timing, uint64_t size_cap)
+    : space_(folder, size_cap) {
   if (folder.empty()) return;
   Header& initial = unmapped_header_;
   initial.version = kFormatVersion;
@@ -50,9 +39,10 @@ Log::Log(const std::string& folder, TimingMode timing) {
   const std::string path =
       folder + "/" + std::to_string(getpid()) + "-" + std::to_string(realtime_ns()) + ".gprec";
   if (!open_file(path)) {
+    // An empty file, if one could be made, stays: it tells the reader that a process is missing.
     fprintf(stderr, "gpuprobe: process %d is not recorded: cannot write %s: %s\n", getpid(),
-            path.c_str(), strerror(errno));
-    unlink(path.c_str());
+            path.c_str(),
+            initial.stop == Stop::SizeCap ? "--max-size was reached" : strerror(errno));
     return;
   }
   header_ = reinterpret_cast<Header*>(base_);
@@ -64,7 +54,7 @@ Log::Log(const std::string& folder, TimingMode timing) {
 
 bool Log::open_file(const std::string& path) {
   path_ = path;
-  capacity_ = allowed_file_bytes();
+  capacity_ = kMaxFileBytes;
   fd_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (fd_ < 0 || fstat(fd_, &file_identity_) != 0) return false;
   int error = extend_file(0, kHeaderBytes);
@@ -91,15 +81,23 @@ bool Log::is_our_file(int fd) const {
 
 // Space is reserved before it is touched: on a full disk a sparse mapping raises SIGBUS.
 int Log::extend_file(size_t offset, size_t bytes) {
-  if (offset + bytes > capacity_) return EFBIG;
+  const auto refuse = [&](Stop why, int error) {
+    publish(header_->stop, why);
+    return error;
+  };
+  if (offset + bytes > capacity_) return refuse(Stop::FileLimit, EFBIG);
   // A program may close our descriptor, and reuse its number for a file of its own.
   if (!is_our_file(fd_)) fd_ = open(path_.c_str(), O_RDWR | O_CLOEXEC);
-  if (!is_our_file(fd_)) return EBADF;
+  if (!is_our_file(fd_)) return refuse(Stop::WriteFailed, EBADF);
+  if (const Stop why = space_.claim(fd_, offset, bytes); why != Stop::NotStopped) {
+    return refuse(why, why == Stop::DiskFull ? ENOSPC : EFBIG);
+  }
   int error;
   do {
     error = posix_fallocate(fd_, offset, bytes);
   } while (error == EINTR);
-  return error;
+  if (!error) return 0;
+  return refuse(error == ENOSPC || error == EDQUOT ? Stop::DiskFull : Stop::WriteFailed, error);
 }
 
 void* Log::reserve(RecordType type, uint32_t record_bytes) {
@@ -151,9 +149,15 @@ uint32_t Log::append_once(TextKind kind, std::string_view text) {
   std::string key(1, char(kind));
   key += text;
   std::lock_guard lock(known_texts_mutex_);
-  if (known_texts_.size() >= kMaxKnownTexts) known_texts_.clear();
+  if (known_text_bytes_ >= kMaxKnownTextBytes) {
+    known_texts_.clear();
+    known_text_bytes_ = 0;
+  }
   const auto [entry, is_new] = known_texts_.try_emplace(std::move(key));
-  if (is_new) entry->second = append_text(kind, text);
+  if (is_new) {
+    known_text_bytes_ += text.size() + kBytesAroundKnownText;
+    entry->second = append_text(kind, text);
+  }
   return entry->second;
 }
 

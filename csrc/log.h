@@ -8,6 +8,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "disk_space.h"
 #include "format.h"
 #include "shared_field.h"
 
@@ -17,7 +18,7 @@ namespace gpuprobe {
 // If the file cannot be made or cannot grow, appends are counted as lost and the process goes on.
 class Log {
  public:
-  Log(const std::string& folder, TimingMode timing);
+  Log(const std::string& folder, TimingMode timing, uint64_t size_cap);
 
   // Returns the stored record, whose address never changes, or null if there is no room.
   template <class Record>
@@ -50,6 +51,7 @@ class Log {
   }
   uint32_t append_once(TextKind kind, std::string_view text);
 
+  const DiskSpace space_;
   std::string path_;
   int fd_ = -1;
   struct stat file_identity_{};
@@ -66,8 +68,7 @@ class Log {
   std::atomic<uint32_t> problems_{0};
   std::mutex known_texts_mutex_;
   std::unordered_map<std::string, uint32_t> known_texts_;
+  size_t known_text_bytes_ = 0;
 };
-
-int64_t realtime_ns();
 
 }  // namespace gpuprobe

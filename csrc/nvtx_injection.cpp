@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <unordered_map>
 
 #include "recorder.h"
@@ -72,7 +73,10 @@ HandleType register_text(const Char* text) {
   Registered* found = nullptr;
   guarded([&] {
     Ranges& ranges = PerProcess<Ranges>::get();
-    const std::string key = text_of(text);
+    std::string key = text_of(text);
+    // Names may hold a step number, so only those that will be needed are kept.
+    const bool is_domain = std::is_same_v<HandleType, nvtxDomainHandle_t>;
+    if (!is_domain && !(ranges.pattern && ranges.pattern->matches(key))) key.clear();
     std::lock_guard lock(ranges.mutex);
     found = &ranges.registered.try_emplace(key, Registered{key}).first->second;
   });
@@ -80,20 +84,22 @@ HandleType register_text(const Char* text) {
 }
 
 // The payload is {commHash, bytes, op}; older releases have no commHash.
-int64_t allreduce_bytes(const nvtxPayloadData_t& payload) {
-  if (!payload.payload || (payload.size != 24 && payload.size != 16)) return -1;
-  int64_t bytes;
-  memcpy(&bytes, static_cast<const char*>(payload.payload) + payload.size - 16, sizeof(bytes));
-  return bytes;
+void note_allreduce(const nvtxPayloadData_t& payload) {
+  const auto* fields = static_cast<const char*>(payload.payload);
+  int64_t bytes = -1;
+  uint32_t communicator = 0;
+  if (fields && (payload.size == 24 || payload.size == 16)) {
+    memcpy(&bytes, fields + payload.size - 16, sizeof(bytes));
+    if (payload.size == 24) memcpy(&communicator, fields, sizeof(communicator));
+  }
+  PerProcess<Recorder>::get().nccl_allreduce_called(bytes, communicator);
 }
 
 void note_nccl_call(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attributes) {
   if (!domain || !attributes || attributes->payloadType != NVTX_PAYLOAD_TYPE_EXT) return;
   if (reinterpret_cast<Registered*>(domain)->text != "NCCL") return;
   const auto* payload = reinterpret_cast<const nvtxPayloadData_t*>(attributes->payload.ullValue);
-  if (payload && payload->schemaId == kNcclAllReduceSchema) {
-    PerProcess<Recorder>::get().nccl_allreduce_called(allreduce_bytes(*payload));
-  }
+  if (payload && payload->schemaId == kNcclAllReduceSchema) note_allreduce(*payload);
 }
 
 // Returns the range's id if it began a step, else 0.

@@ -12,6 +12,7 @@ constexpr int64_t kSliceNs = 1'000'000'000;
 // launch comes after the ranges have closed, and may serve several of them.
 struct PendingAllreduce {
   int64_t bytes;
+  uint32_t communicator;
   bool present;
   bool size_missing;
 };
@@ -37,15 +38,16 @@ Settings Settings::from_environment() {
   if (timing == "off") settings.timing = TimingMode::Off;
   if (timing == "full") settings.timing = TimingMode::Full;
   settings.record_budget = strtoull(variable("GPUPROBE_RECORD_BUDGET").c_str(), nullptr, 10);
+  settings.size_cap = strtoull(variable("GPUPROBE_MAX_BYTES").c_str(), nullptr, 10);
   settings.steps_from_ranges = !variable("GPUPROBE_STEP").empty();
   return settings;
 }
 
 Recorder::Recorder()
     : settings(Settings::from_environment()),
-      log(settings.folder, settings.timing),
+      log(settings.folder, settings.timing, settings.size_cap),
       graphs(log),
-      timing(log, settings.timing, settings.record_budget) {
+      timing(log, clock, settings.timing, settings.record_budget) {
   // RANK alone may number nodes; with LOCAL_RANK it numbers processes, as torchrun does.
   if (getenv("LOCAL_RANK") && getenv("RANK") && getenv("WORLD_SIZE")) {
     log.append_text(TextKind::Facts,
@@ -57,10 +59,11 @@ Recorder::Recorder()
   start_counts(1);
 }
 
-// CUPTI's clock is the real-time clock too, so times from before it attached stay comparable.
-int64_t Recorder::now() {
-  Tracer* tracer = clock_.load(std::memory_order_acquire);
-  return tracer ? tracer->now() : realtime_ns();
+// CUPTI's clock is the wall clock too, so times from before it attached stay comparable.
+void Recorder::follow_clock(ClockSource& source) {
+  std::lock_guard lock(step_mutex_);
+  if (!steps_) clock.restart();
+  clock.follow(&source);
 }
 
 void Recorder::stop_watching() {
@@ -71,12 +74,21 @@ void Recorder::stop_watching() {
 // Counts find their step by time, so no two boundaries may share one.
 int64_t Recorder::next_boundary() { return last_boundary_ = std::max(now(), last_boundary_ + 1); }
 
-void Recorder::start_counts(int64_t time) {
-  CountsRecord fresh{};
+template <class Record>
+CountsRecord* Recorder::new_counts(int64_t time) {
+  Record fresh{};
   fresh.start = time;
-  CountsRecord* stored = log.append(fresh);
-  if (!stored && !peek(log.header().watched_until)) publish(log.header().watched_until, time);
-  counts_.store(stored ? stored : &unstored_counts_, std::memory_order_release);
+  if (Record* stored = log.append(fresh)) return stored;
+  if (!peek(log.header().watched_until)) publish(log.header().watched_until, time);
+  return &unstored_counts_;
+}
+
+void Recorder::start_counts(int64_t time) {
+  target_counts_ = new_counts<CountsRecord>(time);
+  draft_counts_ = nullptr;
+  draft_depth_ = 0;
+  drafting_ = false;
+  counts_.store(target_counts_, std::memory_order_release);
 }
 
 void Recorder::begin_step(StepRecord step) {
@@ -87,16 +99,35 @@ void Recorder::begin_step(StepRecord step) {
   std::lock_guard lock(step_mutex_);
   step.start = next_boundary();
   step.number = steps_++;
+  step.traced = timing.in_window() ? Traced::Yes : Traced::No;
   open_step_ = log.append(step);
   start_counts(step.start);
 }
 
-void Recorder::decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason) {
+void Recorder::decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason,
+                           int32_t tokens) {
   std::lock_guard lock(step_mutex_);
   if (!open_step_) return;
   open_step_->declared_path = path;
   open_step_->padded_tokens = padded_tokens;
   open_step_->reason = reason ? log.name_id(reason) : 0;
+  if (tokens >= 0) open_step_->tokens = tokens;
+}
+
+void Recorder::begin_draft() {
+  std::lock_guard lock(step_mutex_);
+  if (!open_step_ || draft_depth_++ > 0) return;
+  if (!draft_counts_) draft_counts_ = new_counts<DraftCountsRecord>(open_step_->start);
+  open_step_->drafted = 1;
+  drafting_ = true;
+  counts_.store(draft_counts_, std::memory_order_release);
+}
+
+void Recorder::end_draft() {
+  std::lock_guard lock(step_mutex_);
+  if (draft_depth_ == 0 || --draft_depth_ > 0) return;
+  drafting_ = false;
+  counts_.store(target_counts_, std::memory_order_release);
 }
 
 void Recorder::end_step() {
@@ -121,12 +152,15 @@ bool Recorder::store_call(const Call& call, CallKind kind, const Kernel& kernel,
   CallRecord record{};
   record.kind = kind;
   record.collective = kernel.collective;
+  record.draft = drafting_.load(std::memory_order_relaxed);
   record.correlation = call.correlation;
   record.window = timing.window();
   record.start = call.start;
   record.end = now();
   record.allreduce_bytes = kernel.allreduce_bytes;
   record.graph = graph;
+  record.communicator = kernel.communicator;
+  if (kind == CallKind::Kernel || kind == CallKind::Graph) timing.launch_awaits_record();
   return log.append(record) != nullptr;
 }
 
@@ -142,6 +176,7 @@ void Recorder::kernel_launched(const Call& call, Handle function, const char* na
     if (pending_allreduce.present && !pending_allreduce.size_missing) {
       kernel.allreduce_bytes = pending_allreduce.bytes;
     }
+    kernel.communicator = pending_allreduce.communicator;
     pending_allreduce = {};
   }
   if (captured) {
@@ -168,9 +203,10 @@ void Recorder::graph_launched(const Call& call, Handle executable, bool captured
 
 void Recorder::memory_call_made(const Call& call) { store_call(call, CallKind::Memory); }
 
-void Recorder::nccl_allreduce_called(int64_t bytes) {
+void Recorder::nccl_allreduce_called(int64_t bytes, uint32_t communicator) {
   const int64_t known_bytes = std::max<int64_t>(bytes, 0);
   pending_allreduce.present = true;
+  pending_allreduce.communicator = communicator;
   pending_allreduce.size_missing |= bytes < 0;
   pending_allreduce.bytes += known_bytes;
   add_to(counts().nccl_allreduce_calls, 1);

@@ -20,6 +20,7 @@ struct Settings {
   std::string folder;  // empty: record nothing
   TimingMode timing = TimingMode::Sampled;
   uint64_t record_budget = 0;
+  uint64_t size_cap = 0;
   bool steps_from_ranges = false;
 };
 
@@ -34,13 +35,16 @@ class Recorder {
  public:
   Recorder();
 
-  void attach_clock(Tracer* tracer) { clock_ = tracer; }
-  int64_t now();
+  void follow_clock(ClockSource& source);
+  int64_t now() { return clock.now(); }
   void stop_watching();
 
   // Closes any open step.
   void begin_step(StepRecord step);
-  void decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason);
+  void decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason, int32_t tokens);
+  // Between these, the open step's launches are a draft model's. They may nest and repeat.
+  void begin_draft();
+  void end_draft();
   void end_step();
   // Between steps, and in a program that has none, counts are kept for each second.
   void tick();
@@ -49,9 +53,10 @@ class Recorder {
                        bool captured);
   void graph_launched(const Call& call, Handle executable, bool captured);
   void memory_call_made(const Call& call);
-  void nccl_allreduce_called(int64_t bytes);
+  void nccl_allreduce_called(int64_t bytes, uint32_t communicator);
 
   const Settings settings;
+  Clock clock;
   Log log;
   Graphs graphs;
   Timing timing;
@@ -59,17 +64,22 @@ class Recorder {
 
  private:
   int64_t next_boundary();
+  template <class Record>
+  CountsRecord* new_counts(int64_t time);
   void start_counts(int64_t time);
   CountsRecord& counts() { return *counts_.load(std::memory_order_acquire); }
   bool store_call(const Call& call, CallKind kind, const Kernel& kernel = {}, uint32_t graph = 0);
   void count_captured(const Call& call);
 
-  std::atomic<Tracer*> clock_{nullptr};
   CountsRecord unstored_counts_{};
   std::atomic<CountsRecord*> counts_{&unstored_counts_};
+  std::atomic<bool> drafting_{false};
 
   std::mutex step_mutex_;
   StepRecord* open_step_ = nullptr;
+  CountsRecord* target_counts_ = nullptr;
+  CountsRecord* draft_counts_ = nullptr;
+  int draft_depth_ = 0;
   int64_t steps_ = 0;
   int64_t last_boundary_ = 0;
 };

@@ -21,8 +21,9 @@ constexpr int kTicksToWaitForAStep = 30;
 
 }  // namespace
 
-Timing::Timing(Log& log, TimingMode mode, uint64_t record_budget)
+Timing::Timing(Log& log, Clock& clock, TimingMode mode, uint64_t record_budget)
     : log_(log),
+      clock_(clock),
       mode_(mode),
       record_budget_(record_budget              ? record_budget
                      : mode == TimingMode::Full ? kFullBudget
@@ -50,6 +51,7 @@ void Timing::capture_begins() {
 void Timing::attach(Tracer& tracer) {
   if (mode_ == TimingMode::Off) return;
   std::lock_guard lock(tracer_mutex_);
+  if (!clocks_agree()) return;
   tracer_ = &tracer;
   tracing_ = true;
   given_up_ = !tracer.enable();
@@ -78,11 +80,23 @@ void Timing::switch_tracing() {
   outside_captures([&] {
     if (!needs_switching()) return;
     if (window_wanted_ && !given_up_) return open_window();
-    // Disabling while kernels run spoils their end times, so wait for them first.
-    Tracer* tracer = tracer_;
-    if (tracer && in_window() && !(tracer->synchronize() && tracer->flush(false))) given_up_ = true;
+    close_window();
     stop_tracing();
   });
+}
+
+// Disabling while kernels run spoils their end times, so wait for them first.
+void Timing::close_window() {
+  Tracer* tracer = tracer_;
+  if (!tracer || !in_window()) return;
+  if (!(tracer->synchronize() && tracer->flush(false))) {
+    given_up_ = true;
+  } else if (window_has_launches_ && delivered_ == delivered_before_window_) {
+    given_up_ = true;
+    log_.problem(
+        "Timing stopped, and launches were still counted: the launches of a timing window yielded "
+        "no GPU record. Another profiler may have taken CUPTI's records.");
+  }
 }
 
 void Timing::open_window() {
@@ -92,7 +106,9 @@ void Timing::open_window() {
     return stop_tracing();
   }
   window_ += 1;
-  window_start_ = tracer->now();
+  window_start_ = clock_.now();
+  window_has_launches_ = false;
+  delivered_before_window_ = delivered_;
   in_window_ = true;
 }
 
@@ -106,6 +122,7 @@ void Timing::stop_tracing() {
 
 void Timing::check_budget() {
   if (log_.full()) given_up_ = true;
+  clocks_agree();
   if (delivered_ >= record_budget_ && !given_up_.exchange(true)) {
     log_.problem("Timing stopped at its budget of " + std::to_string(record_budget_) +
                  " GPU records; launches were still counted.");
@@ -133,6 +150,27 @@ void Timing::process_exits() {
   const std::unique_lock lock(tracer_mutex_, std::chrono::system_clock::now() + kPatience);
   Tracer* tracer = tracer_.exchange(nullptr);
   if (lock && tracer && in_window()) tracer->flush(true);
+}
+
+void Timing::release_tracer() {
+  const std::unique_lock lock(tracer_mutex_, std::chrono::system_clock::now() + kPatience);
+  if (Tracer* tracer = tracer_; lock && tracer) {
+    outside_captures([&] { close_window(); });
+    stop_tracing();
+    tracer->flush(true);
+  }
+  tracer_died();
+}
+
+// CUPTI places GPU times between readings of the wall clock, so a step may bend all later ones.
+bool Timing::clocks_agree() {
+  if (!clock_.was_stepped()) return true;
+  if (!given_up_.exchange(true)) {
+    log_.problem(
+        "Timing stopped, and launches were still counted: the wall clock was stepped, and CUPTI's "
+        "GPU times follow it.");
+  }
+  return false;
 }
 
 void Timing::tracer_died() {

@@ -3,16 +3,15 @@
 #include <atomic>
 #include <mutex>
 
+#include "clock.h"
 #include "log.h"
 #include "window_policy.h"
 
 namespace gpuprobe {
 
 // The source of GPU records. A method that returns false has recorded why.
-class Tracer {
+class Tracer : public ClockSource {
  public:
-  virtual ~Tracer() = default;
-  virtual int64_t now() = 0;
   virtual bool enable() = 0;
   virtual void disable() = 0;
   virtual bool synchronize() = 0;
@@ -22,7 +21,7 @@ class Tracer {
 // Opens and closes timing windows. After any failure it gives up timing, and counting goes on.
 class Timing {
  public:
-  Timing(Log& log, TimingMode mode, uint64_t record_budget);
+  Timing(Log& log, Clock& clock, TimingMode mode, uint64_t record_budget);
 
   void attach(Tracer& tracer);
   // Steps will come, so a long start-up is not a program that marks none.
@@ -32,6 +31,8 @@ class Timing {
   // On our own thread, ten times a second.
   void tick();
   void process_exits();
+  // Leaves the tracer off and holding no buffer of ours, for another profiler to take.
+  void release_tracer();
   // CUPTI has shut itself down and must not be called again. Safe inside a callback.
   void tracer_died();
 
@@ -44,6 +45,9 @@ class Timing {
   uint32_t window() const { return window_.load(std::memory_order_relaxed); }
   // On CUPTI's threads. Takes no lock, since a flush that holds ours waits for them.
   bool wants(int64_t start, int64_t end);
+  // Whether records that arrive now have times that match ours. Ends timing if not.
+  bool clocks_agree();
+  void launch_awaits_record() { window_has_launches_.store(true, std::memory_order_relaxed); }
   void count_delivered(uint64_t records) { delivered_ += records; }
 
  private:
@@ -52,10 +56,12 @@ class Timing {
   bool needs_switching() const;
   void switch_tracing();
   void open_window();
+  void close_window();
   void stop_tracing();
   void check_budget();
 
   Log& log_;
+  Clock& clock_;
   const TimingMode mode_;
   const uint64_t record_budget_;
 
@@ -75,7 +81,9 @@ class Timing {
   std::atomic<bool> in_window_{false};
   std::atomic<uint32_t> window_{0};
   std::atomic<int64_t> window_start_{0};
+  std::atomic<bool> window_has_launches_{false};
   std::atomic<uint64_t> delivered_{0};
+  uint64_t delivered_before_window_ = 0;
   std::atomic<int> open_captures_{0};
   std::atomic<bool> switching_{false};
 };

@@ -12,6 +12,13 @@ class InputError(GpuprobeError):
         super().__init__(f"{path}: {cause}; {remedy}")
 
 
+class DamagedFileError(InputError):
+    """Nothing can be read from it. In a run folder, the other files still are."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause, "copy the run folder again")
+
+
 class ForeignFileError(InputError):
     """Not a trace at all, as opposed to a damaged one. In a folder it is passed over."""
 

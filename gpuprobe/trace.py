@@ -38,6 +38,8 @@ class Calls(Columns):
     collectives: Ints
     allreduces: Ints
     allreduce_bytes: Ints
+    draft: Ints  # 1 if made for a draft model
+    communicator: Ints  # of a collective; the same on all of its ranks
 
     @property
     def is_launch(self) -> Bools:
@@ -64,6 +66,7 @@ class Ranges(Columns):
     end: Ints
     closed: Ints  # 0 if the source ended first; `end` then means nothing
     name: Ints
+    traced: Ints  # as for Markers
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Markers(Columns):
     declared_path: Ints
     reason: Ints  # index into Process.names
     request_waiting: Ints  # 1 if one waited ever since the previous step
+    drafted: Ints  # 1 if a draft model's part of it was marked
+    traced: Ints  # 1 inside one of the recorder's timing windows, 0 outside
 
 
 class Graph(msgspec.Struct):
@@ -113,6 +118,7 @@ class Engine(msgspec.Struct):
     effective_mode: str | None = None
     attention_backend: str | None = None
     model_runner: str | None = None
+    speculative_method: str | None = None
     capture_sizes: list[int] | None = None
     captured_sizes: list[int] | None = None
     capture_finished: bool | None = None
@@ -152,6 +158,7 @@ class Process:
     device: int | None = None
     rank: int | None = None
     group: int | None = None  # ranks that share collectives
+    group_size: int | None = None  # where it is not the tensor-parallel size
     watched: bool = True  # whether launches were being watched
     watched_until: int | None = None
     ends_early: bool = False  # the process went on, and its later steps were lost
@@ -175,6 +182,7 @@ class Trace:
     world_size: int | None = None
     engine: Engine = field(default_factory=Engine)
     synthetic: bool = False
+    lacks_processes: bool = False  # some were started, and nothing of them can be read
     caveats: list[str] = field(default_factory=list)
     # Likely reasons why the source saw no CUDA activity, if it saw none.
     silence: list[str] = field(default_factory=list)
@@ -184,5 +192,6 @@ class Trace:
         self.world_size = max(self.world_size or 0, other.world_size or 0) or None
         self.engine.fill_from(other.engine)
         self.synthetic |= other.synthetic
+        self.lacks_processes |= other.lacks_processes
         self.caveats = list(dict.fromkeys(self.caveats + other.caveats))
         self.silence = list(dict.fromkeys(self.silence + other.silence))

@@ -60,7 +60,7 @@ def test_outside_windows_the_file_grows_by_step_and_not_by_launch(record):
         """,
     )
     assert column(steps_of(folder)[21:], "kernel_launches") == [8000] * 3
-    (file,) = (folder / "processes").iterdir()
+    (file,) = folder.glob("processes/*.gprec")
     assert file.stat().st_size < 400_000
 
 

@@ -35,7 +35,7 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
     recorded, direct = steps_of(folder), steps_of(trace)
     assert len(direct) == 18
     assert column(direct, "path").count("full") == 15
-    assert recorded == [row | {"synthetic": True} for row in direct]
+    assert recorded == [row | {"synthetic": True, "traced": True} for row in direct]
 
 
 @pytest.mark.parametrize(("timing", "timed_steps"), [("sampled", 21), ("full", 30), ("off", 0)])

@@ -78,7 +78,7 @@ def test_time_with_no_request_waiting_belongs_to_no_step(serve):
 
 
 def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
-    folder = serve("Worker(gpu.kernel, replica=1, replicas=2).start().execute_dummy_batch()")
+    folder = serve("Worker(gpu.kernel, replica=1, sizes=(1, 1, 2)).start().execute_dummy_batch()")
     assert [(row["rank"], row["kind"]) for row in steps_of(folder)] == [(1, "dummy")]
     assert as_json("verify", folder)["missing_ranks"] == [0]
 

@@ -25,6 +25,7 @@ class RankCollectives:
         self.step, self.kind = work.step_of_operation[rows], work.collective[rows]
         start, end = work.operations.start[rows], work.operations.end[rows]
         self.duration = end - start
+        self.communicator = work.calls.communicator[work.call_of_operation[rows]]
 
         steps = len(markers)
         self.count = sum_by(self.step, steps)
@@ -81,11 +82,26 @@ def split_collectives(
     else:
         ids = {rank.process.group for rank in ranks}
         groups = [[rank for rank in ranks if rank.process.group == group] for group in ids]
-        groups = [group for group in groups if len(group) == (engine.tensor_parallel or len(group))]
+        groups = [group for group in groups if _is_whole(group, engine)]
     for group in groups:
         if len(group) > 1:
-            _split_group(group, allreduces_only=engine.has_several_groups)
+            _split_group(group, _kinds_within_group(engine))
     return guessed and any((rank.transfer != UNKNOWN).any() for rank in ranks)
+
+
+def _is_whole(group: Sequence[RankCollectives], engine: Engine) -> bool:
+    return len(group) == (group[0].process.group_size or engine.tensor_parallel or len(group))
+
+
+def _kinds_within_group(engine: Engine) -> list[Collective]:
+    """The collectives at which a whole tensor-parallel group, and nobody else, meets."""
+    if (engine.data_parallel or 1) > 1:
+        # Experts gather and scatter across the replicas.
+        return [Collective.ALLREDUCE]
+    if (engine.pipeline_parallel or 1) > 1:
+        # Sampled tokens are broadcast across the stages.
+        return [Collective.ALLREDUCE, Collective.ALLGATHER, Collective.REDUCE_SCATTER]
+    return [kind for kind in Collective if kind != Collective.SENDRECV]
 
 
 def _groups_by_sequence(ranks: Sequence[RankCollectives]) -> list[list[RankCollectives]]:
@@ -99,7 +115,7 @@ def _groups_by_sequence(ranks: Sequence[RankCollectives]) -> list[list[RankColle
     return [members for _, members in groups]
 
 
-def _split_group(group: Sequence[RankCollectives], allreduces_only: bool) -> None:
+def _split_group(group: Sequence[RankCollectives], kinds: list[Collective]) -> None:
     leader = group[0]
     partners = [_partner_steps(leader, rank) for rank in group]
     agree = (
@@ -110,10 +126,10 @@ def _split_group(group: Sequence[RankCollectives], allreduces_only: bool) -> Non
     )
     matched = reduce(np.logical_and, agree)
     rows = [rank.rows_of(partner[matched]) for rank, partner in zip(group, partners, strict=True)]
-    # A send and its receive are no meeting of the whole group. Beside other stages or replicas,
-    # only allreduces are known to stay within it.
-    kind = leader.kind[rows[0]]
-    meets = kind == Collective.ALLREDUCE if allreduces_only else kind != Collective.SENDRECV
+    meets = np.isin(leader.kind[rows[0]], kinds)
+    # Replicas also agree on their batch size by an allreduce, each rank with its like elsewhere.
+    for rank, own in zip(group, rows, strict=True):
+        meets &= rank.communicator[own] == leader.communicator[rows[0]]
     rows = [own[meets] for own in rows]
     durations = np.array([rank.duration[own] for rank, own in zip(group, rows, strict=True)])
     shortest = durations.min(axis=0)

@@ -89,6 +89,7 @@ def _from_ranges(process: Process, read: LabelReader) -> Markers:
             start=ranges.start,
             end=np.where(owns_until_next, LATEST, ranges.end),
             closed=ranges.closed,
+            traced=ranges.traced,
             kind=kind,
             requests=requests,
             tokens=tokens,

@@ -27,6 +27,8 @@ ROW_FIELDS = (
     *BUDGET_COLUMNS,
     *("captured_launches", "allreduce_transfer_ns", "allreduce_wait_ns", "allreduces_last"),
     "synthetic",
+    *("target_graph_launches", "target_kernel_launches"),
+    *("draft_graph_launches", "draft_kernel_launches", "traced"),
 )
 
 
@@ -48,6 +50,11 @@ class Rank:
         has_work = np.isin(self.steps["kind"], (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED))
         return has_work & (self.steps["path"] == StepPath.EMPTY)
 
+    def target_launches(self, kind: str) -> Ints:
+        """Of `graph` or `kernel`: the whole step's, unless a draft model's were told apart."""
+        own = self.steps[f"target_{kind}_launches"]
+        return np.where(own == UNKNOWN, self.steps[f"{kind}_launches"], own)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         paths = {path: path.label for path in StepPath}
         words: dict[str, dict[Any, Any]] = {
@@ -57,8 +64,7 @@ class Rank:
             "declared_path": paths | {StepPath.UNKNOWN: None},
             "reason": dict(enumerate(self.process.names)),
             "evidence": {evidence: evidence.label for evidence in Evidence if evidence},
-            "edge": {0: False, 1: True},
-            "synthetic": {0: False, 1: True},
+            **{name: {0: False, 1: True} for name in ("edge", "synthetic", "traced")},
         }
 
         def values(name: str) -> Iterator[Any]:
@@ -171,7 +177,7 @@ def _finish_rank(
     closed = markers.closed == 1
     empty = ~_not_empty(markers.kind, replay.columns["path"])
     transfer = collectives.transfer_of_operations()
-    copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason")
+    copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "traced")
     columns = {
         **{name: getattr(markers, name) for name in copied},
         **replay.columns,
@@ -183,7 +189,6 @@ def _finish_rank(
     steps = {name: values[closed] for name, values in columns.items()} | {
         "rank": constant(number, count),
         "index": np.arange(count),
-        "draft_path": constant(UNKNOWN, count),
         "synthetic": constant(synthetic, count),
     }
     return Rank(number, process, work, steps, closed)

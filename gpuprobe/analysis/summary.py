@@ -25,6 +25,8 @@ _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
 _KNOWN_WITHOUT_TIMING = (
     *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
     *("collectives", "collectives_in_graph", "period_ns"),
+    *("target_graph_launches", "target_kernel_launches"),
+    *("draft_graph_launches", "draft_kernel_launches"),
 )
 _STEPS_FOR_P99 = 100
 _TYPICAL_BATCH_TOLERANCE = 0.25
@@ -62,6 +64,7 @@ class Allreduce(msgspec.Struct):
 class KindSummary(msgspec.Struct):
     steps: int
     paths: dict[str, float]
+    draft_paths: dict[str, float]
     evidence: dict[str, float]
     declared_paths: dict[str, float]
     reasons: dict[str, float]
@@ -70,6 +73,10 @@ class KindSummary(msgspec.Struct):
     padded_tokens: Spread | None
     graph_launches: Spread | None
     kernel_launches: Spread | None
+    target_graph_launches: Spread | None
+    target_kernel_launches: Spread | None
+    draft_graph_launches: Spread | None
+    draft_kernel_launches: Spread | None
     collectives: Spread | None
     collectives_in_graph: Spread | None
     period_ns: Spread | None
@@ -138,6 +145,11 @@ class Selection:
         """Most frequent first."""
         return self._shares(name, lambda _, value: None if value == skip else words(value).label)
 
+    def draft_paths(self) -> dict[str, float]:
+        """Of the steps that have a draft part."""
+        drafted = self.where(lambda rank: rank.steps["draft_path"] != UNKNOWN)
+        return drafted.shares("draft_path", StepPath)
+
     def reasons(self) -> dict[str, float]:
         return self._shares(
             "reason", lambda rank, value: None if value == UNKNOWN else rank.process.names[value]
@@ -163,6 +175,7 @@ def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
     return KindSummary(
         steps=every.size,
         paths=every.shares("path", StepPath),
+        draft_paths=every.draft_paths(),
         evidence=every.shares("evidence", Evidence, skip=Evidence.NONE),
         declared_paths=every.shares("declared_path", StepPath, skip=StepPath.UNKNOWN),
         reasons=every.reasons(),

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.summary import Selection, spread
 from gpuprobe.analysis.totals import add_up, rank_totals
-from gpuprobe.columns import Bools
+from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, Evidence, StepKind, StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
@@ -21,7 +21,7 @@ EXIT_CODES: dict[Outcome, int] = {"proven": 0, "failed": 1, "unknown": 3}
 # Beyond this, a graph of unknown size may be a small one beside an eager model.
 MAX_KERNELS_PER_UNSIZED_GRAPH = 200
 
-_KINDS = ("any", *(kind.label for kind in StepKind if kind != StepKind.EMPTY))
+_KINDS = ("any", "draft", *(kind.label for kind in StepKind if kind != StepKind.EMPTY))
 _WHAT_STEPS_DO = {
     "graph": "replay CUDA graphs",
     "full": "replay one full graph",
@@ -48,26 +48,39 @@ class Requirement:
 
     @property
     def noun(self) -> str:
-        return "step" if self.kind == "any" else f"{self.kind} step"
+        return {"any": "step", "draft": "draft"}.get(self.kind, f"{self.kind} step")
+
+    @property
+    def path_field(self) -> str:
+        return "draft_path" if self.kind == "draft" else "path"
+
+    def launches(self, rank: Rank, kind: str) -> Ints:
+        if self.kind == "draft":
+            return rank.steps[f"draft_{kind}_launches"]
+        return rank.target_launches(kind)
 
     def matching(self, rank: Rank) -> Bools:
         # A profiler may simply have stopped. In a recording, silence means that we went blind.
         judged = rank.not_empty | (rank.silent & (rank.process.recording is not None))
         if self.kind == "any":
             return judged
+        if self.kind == "draft":
+            decode = rank.steps["kind"] == StepKind.DECODE
+            return judged & decode & (rank.steps["draft_path"] != UNKNOWN)
         return judged & (rank.steps["kind"] == StepKind[self.kind.upper()])
 
     def _has_path(self, rank: Rank) -> Bools:
-        steps = rank.steps
+        path = rank.steps[self.path_field]
         if self.path != "graph":
-            return steps["path"] == StepPath[self.path.upper()]
-        most_kernels = MAX_KERNELS_PER_UNSIZED_GRAPH * steps["graph_launches"]
-        dominant = (steps["path"] == StepPath.GRAPH) & (steps["kernel_launches"] <= most_kernels)
-        return dominant | np.isin(steps["path"], (StepPath.FULL, StepPath.PIECEWISE))
+            return path == StepPath[self.path.upper()]
+        most_kernels = MAX_KERNELS_PER_UNSIZED_GRAPH * self.launches(rank, "graph")
+        dominant = (path == StepPath.GRAPH) & (self.launches(rank, "kernel") <= most_kernels)
+        return dominant | np.isin(path, (StepPath.FULL, StepPath.PIECEWISE))
 
     def disowned(self, rank: Rank) -> Bools:
-        """Graphs ran while the engine ran its model eager, so they may be a draft model's."""
+        """Graphs ran while the engine ran its model eager, so they may be an unmarked draft's."""
         declared_eager = rank.steps["declared_path"] == StepPath.EAGER
+        declared_eager &= rank.steps["draft_path"] == UNKNOWN
         wants_replay = self.path in ("graph", "full", "piecewise")
         return self.matching(rank) & self._has_path(rank) & declared_eager & wants_replay
 
@@ -77,7 +90,7 @@ class Requirement:
     def undecided(self, rank: Rank) -> Bools:
         open_paths = [StepPath.UNKNOWN, StepPath.EMPTY]
         open_paths += [] if self.path == "eager" else [StepPath.GRAPH]
-        is_open = np.isin(rank.steps["path"], open_paths) & ~self._has_path(rank)
+        is_open = np.isin(rank.steps[self.path_field], open_paths) & ~self._has_path(rank)
         return (self.matching(rank) & is_open) | self.disowned(rank)
 
     def failed(self, rank: Rank) -> Bools:
@@ -166,6 +179,9 @@ def _check(
             f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
             f"--rank. Of what is here, {message}"
         )
+    if outcome == "proven" and analysis.trace.lacks_processes and not analysis.ranks_were_chosen:
+        outcome = "unknown"
+        message = f"a process's recording is missing. Of what is here, {message}"
     cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
     if outcome == "proven" and cut_short:
         outcome = "unknown"
@@ -176,13 +192,23 @@ def _check(
     return Check(wanted.kind, wanted.path, outcome, message + note, evidence, results)
 
 
-def _launches_text(steps: Selection) -> str:
-    graphs, kernels = steps.spread("graph_launches"), steps.spread("kernel_launches")
+def _launches_text(steps: Selection, wanted: Requirement) -> str:
+    graphs, kernels = (
+        spread([wanted.launches(rank, kind)[mask] for rank, mask in steps.parts])
+        for kind in ("graph", "kernel")
+    )
     assert graphs and kernels, "only watched steps are described by their launches"
     return (
         f"{counted(graphs.median, 'graph launch')} against "
         f"{counted(kernels.median, 'kernel launch')} per step"
     )
+
+
+def _draft_text(steps: Selection, wanted: Requirement) -> str:
+    paths = steps.draft_paths()
+    if wanted.kind == "draft" or not paths:
+        return ""
+    return f" That is the target model; the draft's path is {shares_text(paths)}."
 
 
 def _what_was_seen(
@@ -202,14 +228,16 @@ def _what_was_seen(
     claim = f"{worst.met:,} of {counted(worst.steps, wanted.noun)} {_WHAT_STEPS_DO[wanted.path]}"
     if worst.verdict == "proven":
         met = Selection(ranks, wanted.met)
-        paths = shares_text(met.shares("path", StepPath))
-        return f"{claim}{where} (path: {paths}), at {_launches_text(met)}."
+        paths = shares_text(met.shares(wanted.path_field, StepPath))
+        seen = f"{claim}{where} (path: {paths}), at {_launches_text(met, wanted)}."
+        return seen + _draft_text(met, wanted)
     failed = Selection(ranks, wanted.failed)
     message = (
         f"{claim}{where}, and {min_share * 100:g}% must; {worst.failed:,} took path "
-        f"{shares_text(failed.shares('path', StepPath))}, at {_launches_text(failed)}."
+        f"{shares_text(failed.shares(wanted.path_field, StepPath))}, at "
+        f"{_launches_text(failed, wanted)}.{_draft_text(failed, wanted)}"
     )
-    reasons = failed.reasons()
+    reasons = {} if wanted.kind == "draft" else failed.reasons()
     # Where the engine chose a graph, its reason explains nothing about the lack of one.
     reasons.pop("graph-matches", None)
     return message + (f" The engine's reason: {shares_text(reasons)}." if reasons else "")
@@ -223,12 +251,13 @@ def _why_unknown(
     if len(ranks) < len(analysis.ranks):
         where = f" on {ranks_text(rank.number for rank in ranks)}"
     undecided = Selection(ranks, wanted.undecided)
-    paths = undecided.shares("path", StepPath)
+    paths = undecided.shares(wanted.path_field, StepPath)
     if "unknown" in paths:
         declared = undecided.shares("declared_path", StepPath, skip=StepPath.UNKNOWN)
         claim = f" The engine declares {shares_text(declared)}, which is not proof."
         steps = counted(undecided.size, wanted.noun)
-        return f"launches were not being watched in {steps}{where}." + (claim if declared else "")
+        claimed = declared and wanted.kind != "draft"
+        return f"launches were not being watched in {steps}{where}." + (claim if claimed else "")
     if "empty" in paths:
         return (
             f"no launch was seen in {counted(undecided.size, wanted.noun)}{where}. The work may "
@@ -242,8 +271,8 @@ def _why_unknown(
     if paths:
         return (
             f"{counted(undecided.size, wanted.noun)}{where} launched graphs of unknown size, at "
-            f"{_launches_text(undecided)}. Record again with `gpuprobe record`, or with nsys and "
-            "--cuda-graph-trace=node."
+            f"{_launches_text(undecided, wanted)}. Record again with `gpuprobe record`, or with "
+            "nsys and --cuda-graph-trace=node."
         )
     if not any(rank.process.used_gpu for rank in analysis.ranks):
         return "the input holds no CUDA activity."
@@ -256,6 +285,8 @@ def _why_unknown(
             f"nothing marks the steps. The totals are {counted(graphs, 'graph launch')} against "
             f"{counted(kernels, 'kernel launch')}."
         )
+    if wanted.kind == "draft":
+        return f"no decode step has a draft model's launches marked{where}."
     others = Selection(ranks, lambda rank: rank.not_empty).shares("kind", StepKind)
     advice = f" Choose another kind, as in --require {next(iter(others), '')}={wanted.path}."
     return f"no {wanted.noun} launched anything{where}." + (advice if others else "")

@@ -13,8 +13,9 @@ def verify(
         list[str] | None,
         typer.Option(
             metavar="KIND=PATH",
-            help="What must hold; may be repeated. KIND: decode, prefill, mixed, dummy, unknown "
-            "or any. PATH: graph, full, piecewise, partial or eager.  [default: decode=graph]",
+            help="What must hold; may be repeated. KIND: decode, prefill, mixed, dummy, unknown, "
+            "draft or any. PATH: graph, full, piecewise, partial or eager.  "
+            "[default: decode=graph]",
         ),
     ] = None,
     min_share: Annotated[

@@ -53,3 +53,17 @@ def step(
     finally:
         native.end_step()
         in_step.release()
+
+
+@contextmanager
+def draft() -> Iterator[None]:
+    """Marks the block, within a step, as a draft model's: it gets a path and counts of its own."""
+    native = recorder()
+    if native is None:
+        yield
+        return
+    native.begin_draft()
+    try:
+        yield
+    finally:
+        native.end_draft()

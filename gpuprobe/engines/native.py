@@ -21,8 +21,9 @@ class Recorder:
     def __init__(self, path: str) -> None:
         import ctypes
 
-        # Beginning a step may wait for the GPU, so that call alone gives up the GIL.
-        self._begin = ctypes.CDLL(path).gpuprobe_step_begin
+        # Only the calls that may wait for the GPU give up the GIL.
+        waiting = ctypes.CDLL(path)
+        self._begin, self._step_aside = waiting.gpuprobe_step_begin, waiting.gpuprobe_step_aside
         self._library = ctypes.PyDLL(path)
 
     def begin_step(
@@ -38,13 +39,33 @@ class Recorder:
     def expect_steps(self) -> None:
         self._library.gpuprobe_expect_steps()
 
-    def decide_step(self, path: str | None, padded_tokens: int | None, reason: str | None) -> None:
+    def decide_step(
+        self,
+        path: str | None,
+        padded_tokens: int | None,
+        reason: str | None,
+        tokens: int | None = None,
+    ) -> None:
+        """`tokens` corrects a count that was not known when the step began."""
         self._library.gpuprobe_step_decide(
-            DECLARED_PATHS[path], _count(padded_tokens), reason.encode() if reason else None
+            DECLARED_PATHS[path],
+            _count(padded_tokens),
+            reason.encode() if reason else None,
+            _count(tokens),
         )
+
+    def begin_draft(self) -> None:
+        """Until `end_draft`, the step's launches are a draft model's. They may nest and repeat."""
+        self._library.gpuprobe_draft_begin()
+
+    def end_draft(self) -> None:
+        self._library.gpuprobe_draft_end()
 
     def end_step(self) -> None:
         self._library.gpuprobe_step_end()
+
+    def step_aside(self, profiler: str) -> None:
+        self._step_aside(profiler.encode())
 
     def facts(self, **facts: object) -> None:
         import json

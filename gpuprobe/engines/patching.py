@@ -30,6 +30,7 @@ class Call:
 
 
 Hook = Callable[[Call], None]
+DRAFT = "the draft model's launches"
 
 
 class Patcher:
@@ -78,6 +79,11 @@ class Patcher:
         # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
         setattr(cls, name, observed)
         return True
+
+    def observe_draft(self, cls: type, method: str) -> bool:
+        """Whatever the method launches is a draft model's."""
+        begin, end = self._recorder.begin_draft, self._recorder.end_draft
+        return self.observe(cls, method, DRAFT, lambda _: begin(), lambda _: end())
 
     def observe_phase(
         self, cls: type, method: str, name: str, first: Hook | None = None, then: Hook | None = None

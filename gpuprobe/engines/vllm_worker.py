@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from .native import Recorder, recorder
-from .patching import Call, Patcher
+from .patching import DRAFT, Call, Patcher
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -86,6 +86,20 @@ class WorkerHooks:
         self.native.facts(engine={"model_runner": "V1" if is_v1 else "V2"})
         if self.patcher.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
+        self.patcher.attempt(DRAFT, self.observe_drafter, call.owner)
+
+    def observe_drafter(self, worker: Any) -> None:
+        config, runner = worker.vllm_config.speculative_config, worker.model_runner
+        if config is None:
+            return
+        self.native.facts(engine={"speculative_method": str(config.method)})
+        if hasattr(runner, "propose_draft_token_ids"):
+            self.patcher.observe_draft(type(runner), "propose_draft_token_ids")
+            # It runs alone where the draft has nothing to do, to keep pace with other replicas.
+            if hasattr(getattr(runner, "drafter", None), "dummy_run"):
+                self.patcher.observe_draft(type(runner.drafter), "dummy_run")
+        elif runner.speculator is not None:  # Only the last pipeline stage has one.
+            self.patcher.observe_draft(type(runner.speculator), "propose")
 
     def mode_resolved(self, call: Call) -> None:
         self.patcher.attempt("the effective graph mode", self.record_mode, call.owner)

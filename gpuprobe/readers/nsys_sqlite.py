@@ -165,7 +165,10 @@ class _Export:
         names += map(str, texts)
         name = np.where(own_name == UNKNOWN, find(string_ids, shared_name), own_name)
         named = name != UNKNOWN
-        return owner[named], Ranges(start + epoch, end + epoch, closed, name).take(named)
+        ranges = Ranges.of(
+            len(name), start=start + epoch, end=end + epoch, closed=closed, name=name
+        )
+        return owner[named], ranges.take(named)
 
     def is_synthetic(self) -> bool:
         return self.value("META_DATA_EXPORT", "value", f"name = '{SYNTHETIC_KEY}'") is not None

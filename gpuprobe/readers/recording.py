@@ -1,53 +1,45 @@
 """One process's file from `gpuprobe record`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from gpuprobe.columns import UNKNOWN, Ints, find
 from gpuprobe.readers.devices import add_process
+from gpuprobe.readers.facts import merge_facts
 from gpuprobe.readers.recording_calls import (
     calls_from_counts,
     calls_from_records,
     correlation_keys,
     known_contents,
 )
+from gpuprobe.readers.recording_damage import read_intact
 from gpuprobe.readers.recording_file import RecordingFile, Records
 from gpuprobe.record import format as layout
 from gpuprobe.trace import (
     Calls,
-    Engine,
     Graph,
     Markers,
     Operations,
-    Phase,
     Process,
     Ranges,
     Recording,
     Trace,
 )
-from gpuprobe.vocabulary import StepKind, StepPath
 from gpuprobe.words import counted
 
+_STOPS = {
+    layout.STOP_DISK_FULL: "the disk was nearly full",
+    layout.STOP_SIZE_CAP: "the run reached --max-size",
+    layout.STOP_FILE_LIMIT: "it reached the largest size for one file",
+}
 _LOSS_CAVEATS = {
-    "file_full": "The file of process {pid} could not grow: the disk or a size limit was reached.",
+    "file_full": "The file of process {pid} could not grow, so its recording ends early: {stop}.",
     "dropped_by_cupti": "CUPTI dropped {records} of process {pid}.",
     "bad_timestamp": "Process {pid} discarded {records} with no valid time.",
     "internal_error": "The recorder failed to handle {records} in process {pid}.",
 }
-
-
-class _Facts(msgspec.Struct):
-    rank: int | None = None
-    world_size: int | None = None
-    group: int | None = None
-    cupti_version: int | None = None
-    synthetic: bool = False
-    engine: Engine = msgspec.field(default_factory=Engine)
-    phases: list[Phase] = []
 
 
 def recognises(head: bytes) -> bool:
@@ -56,20 +48,18 @@ def recognises(head: bytes) -> bool:
 
 def read(path: Path) -> Trace:
     file = RecordingFile(path)
-    # In this order, so that in a live file all that a finished step refers to is read after it.
-    steps, counts, calls, operations, graphs = map(
-        file.records, (layout.STEP, layout.COUNTS, layout.CALL, layout.OPERATION, layout.GRAPH)
-    )
+    tables = read_intact(file)
+    steps, operations = tables.steps, tables.operations
+    counts = np.concatenate((tables.counts, tables.draft_counts))
     texts, header = file.texts(), file.header()
-    try:
-        facts = _merge_facts(texts[layout.TEXT_FACTS].values())
-    except (msgspec.MsgspecError, TypeError) as error:
-        raise file.damaged() from error
+    facts, facts_are_whole = merge_facts(texts[layout.TEXT_FACTS].values())
     name_ids = np.array(list(texts[layout.TEXT_NAME]), np.int64)
-    if (steps["kind"] > max(StepKind)).any() or (steps["declared_path"] > StepPath.EAGER).any():
-        raise file.damaged()
     watched = bool(header["watch"] == layout.WATCH_ATTACHED)
-    captures = file.records(layout.CAPTURE)["succeeded"]
+    captures = file.records("capture")["succeeded"]
+    damaged = tables.damaged or file.damaged or not facts_are_whole
+    watched_until = int(header["watched_until"]) or None
+    if damaged and not watched_until:
+        watched_until = int(steps["end"].max(initial=1))
     discarded = dict(zip(layout.LOSSES, header["losses"].tolist(), strict=True))
     nccl_calls = int(counts["nccl_allreduce_calls"].sum())
 
@@ -79,11 +69,18 @@ def read(path: Path) -> Trace:
         device=int(header["device"]) if header["device"] >= 0 else None,
         rank=facts.rank,
         group=facts.group,
+        group_size=facts.group_size,
         watched=watched,
-        watched_until=int(header["watched_until"]) or None,
-        ends_early=discarded["file_full"] > 0,
+        watched_until=watched_until,
+        ends_early=damaged or discarded["file_full"] > 0,
         names=list(texts[layout.TEXT_NAME].values()),
-        calls=Calls.concatenate([calls_from_counts(counts), calls_from_records(calls, graphs)]),
+        calls=Calls.concatenate(
+            [
+                calls_from_counts(tables.counts, draft=False),
+                calls_from_counts(tables.draft_counts, draft=True),
+                calls_from_records(tables.calls, tables.graphs),
+            ]
+        ),
         operations=_operations(operations, name_ids),
         ranges=_ranges(steps[steps["range_name"] != 0], name_ids),
         ranges_are_steps=True,
@@ -97,36 +94,28 @@ def read(path: Path) -> Trace:
             nccl_allreduce_calls=nccl_calls or None,
             nccl_allreduce_bytes=int(counts["nccl_allreduce_bytes"].sum()) if nccl_calls else None,
             discarded=discarded,
-            graphs=_graphs(graphs),
+            graphs=_graphs(tables.graphs),
         ),
     )
     trace = Trace(world_size=facts.world_size, engine=facts.engine, synthetic=facts.synthetic)
+    if damaged:
+        trace.caveats.append(
+            f"The recording {path.name} is damaged or truncated. Its intact part was read: "
+            f"{counted(int((steps['end'] != 0).sum()), 'step')}."
+        )
     trace.caveats += texts[layout.TEXT_PROBLEM].values()
+    stop = _STOPS.get(int(header["stop"]), "a write failed")
     trace.caveats += (
-        caveat.format(pid=process.pid, records=counted(discarded[loss], "record"))
+        caveat.format(pid=process.pid, records=counted(discarded[loss], "record"), stop=stop)
         for loss, caveat in _LOSS_CAVEATS.items()
         if discarded[loss]
     )
     if header["watch"] == layout.WATCH_REFUSED:
-        trace.silence += [text for text in trace.caveats if text.startswith("CUPTI refused")]
+        trace.silence += [text for text in trace.caveats if "launches were not watched" in text]
     elif watched:
         trace.silence.append("A process initialised CUDA and launched nothing.")
     add_process(trace, process, operations["device"].astype(np.int64))
     return trace
-
-
-def _merge_facts(documents: Iterable[str]) -> _Facts:
-    merged: dict[str, Any] = {}
-    engine: dict[str, Any] = {}
-    phases: dict[Any, Any] = {}
-    for document in documents:
-        facts = msgspec.json.decode(document, type=dict[str, Any])
-        engine |= facts.pop("engine", {})
-        # A phase is written when it begins and again when it ends.
-        if phase := msgspec.convert(facts.pop("phase", None), Phase | None):
-            phases[phase.name, phase.start_ns] = msgspec.to_builtins(phase)
-        merged |= facts
-    return msgspec.convert(merged | {"engine": engine, "phases": list(phases.values())}, _Facts)
 
 
 def _names(ids: Any, name_ids: Ints) -> Ints:
@@ -149,17 +138,19 @@ def _ranges(steps: Records, name_ids: Ints) -> Ranges:
         end=steps["end"],
         closed=steps["end"] != 0,
         name=_names(steps["range_name"], name_ids),
+        traced=steps["traced"].astype(np.int64) - layout.TRACED_NO,
     )
 
 
 def _hook_steps(steps: Records, name_ids: Ints) -> Markers:
-    plain = ("start", "end", "kind", "number", "declared_path", "request_waiting")
+    plain = ("start", "end", "kind", "number", "declared_path", "request_waiting", "drafted")
     counts = ("requests", "tokens", "padded_tokens")
     return Markers.of(
         len(steps),
         **{name: steps[name] for name in plain},
         **{name: steps[name].clip(min=UNKNOWN) for name in counts},
         closed=steps["end"] != 0,
+        traced=steps["traced"].astype(np.int64) - layout.TRACED_NO,
         reason=_names(steps["reason"], name_ids),
     )
 

@@ -30,7 +30,7 @@ def known_contents(contents: Records, sized: Bools) -> dict[str, Ints]:
     }
 
 
-def calls_from_counts(counts: Records) -> Calls:
+def calls_from_counts(counts: Records, draft: bool) -> Calls:
     length, start = len(counts), counts["start"]
     loose = known_contents(counts["loose"], np.ones(length, bool))
     replayed = known_contents(counts["replayed"], counts["unsized_graph_launches"] == 0)
@@ -42,7 +42,9 @@ def calls_from_counts(counts: Records) -> Calls:
     )
     rows = Calls.concatenate(
         [
-            Calls.of(length, start=start, end=start, kind=kind, count=count, **contents)
+            Calls.of(
+                length, start=start, end=start, kind=kind, count=count, draft=draft, **contents
+            )
             for kind, count, contents in parts
         ]
     )
@@ -52,6 +54,7 @@ def calls_from_counts(counts: Records) -> Calls:
 def calls_from_records(records: Records, graphs: Records) -> Calls:
     is_kernel = records["kind"] == CallKind.KERNEL
     collective = records["collective"]
+    communicator = records["communicator"].astype(np.int64)
     named = collective != layout.UNNAMED_KERNEL
     is_allreduce = collective == Collective.ALLREDUCE
     own = np.zeros(len(records), layout.CONTENTS)
@@ -77,6 +80,8 @@ def calls_from_records(records: Records, graphs: Records) -> Calls:
         kind=records["kind"],
         correlation=correlation_keys(records),
         count=1,
+        draft=records["draft"],
+        communicator=np.where(communicator, communicator, UNKNOWN),
         largest_launch=contents["kernels"],
         **contents,
     )

@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.errors import InputError
+from gpuprobe.columns import Bools
+from gpuprobe.errors import DamagedFileError, InputError
 from gpuprobe.record import format as layout
 
 Records = NDArray[np.void]
 
-_COPY_AGAIN = "copy the run folder again"
+# Each thread that is killed while it writes leaves one slot empty. A lost page leaves more.
+_MOST_SLOTS_BEING_WRITTEN = 32
+_BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
 
 
 class RecordingFile:
@@ -19,48 +22,63 @@ class RecordingFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    def damaged(self) -> InputError:
-        return InputError(self.path, "the recording is damaged", _COPY_AGAIN)
+        self.damaged = False
+        #: The kinds of record that may have gone on beyond those that were read.
+        self.cut_short: set[str] = set()
 
     def header(self) -> np.void:
-        truncated = InputError(self.path, "the recording is truncated", _COPY_AGAIN)
         found = np.fromfile(self.path, layout.HEADER, count=1)
         if not len(found):
-            raise truncated
+            raise DamagedFileError(self.path, "the recording is truncated")
         header = found[0]
+        sizes = (header["header_bytes"], header["block_bytes"])
         if header["magic"] == layout.MAGIC and header["version"] > layout.VERSION:
             raise InputError(
                 self.path, f"recording format {header['version']} is too new", "upgrade gpuprobe"
             )
-        first, size, count = _extent(header)
-        sane = first >= layout.HEADER.itemsize and size >= 1024 and size % 8 == 0
-        if header["magic"] != layout.MAGIC or not sane or header["timing"] > 2:
-            raise self.damaged()
-        # Counts would be missing from a shortened file, and their steps would look eager.
-        if self.path.stat().st_size < first + count * size:
-            raise truncated
+        if (
+            header["magic"] != layout.MAGIC
+            or sizes != (layout.HEADER_BYTES, layout.BLOCK_BYTES)
+            or header["timing"] >= len(layout.TIMING_MODES)
+            or header["watch"] > layout.WATCH_REFUSED
+        ):
+            raise DamagedFileError(self.path, "the recording is damaged")
         return header
 
-    def records(self, dtype: np.dtype[np.void]) -> Records:
-        first, size, count = _extent(self.header())
-        blocks = np.memmap(self.path, np.uint8, "r")[first : first + count * size]
-        blocks = blocks.reshape(count, size)
+    def records(self, name: str) -> Records:
+        """Those before the first damage."""
+        number, dtype = layout.RECORDS[name]
+        blocks, types, lost_blocks = self._blocks()
         skip = layout.BLOCK_HEADER.itemsize
-        heads = np.array(blocks[:, :skip]).view(layout.BLOCK_HEADER).ravel()
-        if not np.isin(heads["type"], list(layout.RECORD_TYPES.values())).all():
-            raise self.damaged()
-        mine = heads["type"] == layout.RECORD_TYPES[dtype]
-        if (heads["record_bytes"][mine] != dtype.itemsize).any():
-            raise self.damaged()
-        used = (size - skip) // dtype.itemsize * dtype.itemsize
-        slots = np.ascontiguousarray(blocks[mine, skip : skip + used]).ravel().view(dtype)
-        return slots[slots["committed"] == 1]
+        room = (layout.BLOCK_BYTES - skip) // dtype.itemsize * dtype.itemsize
+        slots, mine = blocks[:, skip : skip + room].view(dtype), types == number
+        # The marks are read first, so that what they vouch for was whole when it was read.
+        marks = slots["committed"][mine].ravel()
+        ended = slots["end"][mine].ravel() != 0 if dtype is layout.STEP else None
+        records = blocks[mine, skip : skip + room].ravel().view(dtype)
+        if ended is not None:
+            records["end"] *= ended
+
+        intact = _intact_slots(marks, records["committed"] == 0)
+        self.damaged |= lost_blocks or intact < len(marks)
+        if intact < len(marks) or (lost_blocks and marks[-1:].all()):
+            self.cut_short.add(name)
+        return records[:intact][marks[:intact] == 1]
+
+    def _blocks(self) -> tuple[NDArray[np.uint8], NDArray[np.uint32], bool]:
+        """The blocks before the first bad one, their types, and whether any were lost."""
+        promised = int(self.header()["blocks"])
+        body = np.memmap(self.path, np.uint8, "r").view(np.ndarray)[layout.HEADER_BYTES :]
+        count = len(body) // layout.BLOCK_BYTES
+        blocks = body[: count * layout.BLOCK_BYTES].reshape(count, layout.BLOCK_BYTES)
+        heads = np.array(blocks[:, : layout.BLOCK_HEADER.itemsize]).view(layout.BLOCK_HEADER)[:, 0]
+        good = _first(np.array([head not in _BLOCK_HEADERS for head in heads.tolist()], bool))
+        return blocks[:good], heads["type"][:good], good < promised
 
     def texts(self) -> dict[int, dict[int, str]]:
         """For each kind of text, the complete ones by id, in the order written."""
         parts: dict[tuple[int, int, int], list[tuple[int, bytes]]] = defaultdict(list)
-        for _, text_id, offset, total, kind, part in self.records(layout.TEXT).tolist():
+        for _, text_id, offset, total, kind, part in self.records("text").tolist():
             parts[text_id, kind, total].append((offset, part))
         texts: dict[int, dict[int, str]] = defaultdict(dict)
         for (text_id, kind, total), pieces in sorted(parts.items()):
@@ -70,5 +88,17 @@ class RecordingFile:
         return texts
 
 
-def _extent(header: np.void) -> tuple[int, int, int]:
-    return int(header["header_bytes"]), int(header["block_bytes"]), int(header["blocks"])
+def _first(flags: Bools) -> int:
+    """The length if there is none."""
+    return int(np.append(flags, True).argmax())
+
+
+def _intact_slots(marks: NDArray[np.uint32], still_empty: Bools) -> int:
+    """Up to a mark that no writer makes, or a hole too long for writers to have left."""
+    intact = _first(marks > 1)
+    written = np.flatnonzero(marks[:intact])
+    empty_so_far = np.cumsum(still_empty[:intact])[written]
+    after_hole = _first(np.diff(empty_so_far, prepend=0) > _MOST_SLOTS_BEING_WRITTEN)
+    if after_hole == len(written):
+        return intact
+    return int(written[after_hole - 1]) + 1 if after_hole else 0

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import recording
 from gpuprobe.record import format as layout
 from gpuprobe.record.manifest import MANIFEST, OUTPUT, PROCESSES, Manifest
@@ -31,20 +32,32 @@ def _creation_time(path: Path) -> str:
 def _is_begun(path: Path) -> bool:
     """A process killed while it made its file leaves one with no header, and no data either."""
     with path.open("rb") as file:
-        return any(file.read(len(layout.MAGIC))) or path.stat().st_size > 4096
+        return any(file.read(len(layout.MAGIC))) or path.stat().st_size > layout.HEADER_BYTES
+
+
+def _note_missing(trace: Trace, cause: str) -> None:
+    trace.lacks_processes = True
+    trace.caveats.append(f"{cause}, so a process is missing.")
+    trace.silence.append(trace.caveats[-1])
 
 
 def read(folder: Path) -> Trace:
     trace = Trace()
+    unreadable = None
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
     for path in sorted((folder / PROCESSES).iterdir(), key=_creation_time):
         if path.suffix != layout.SUFFIX or path.name.startswith("."):
             continue
-        if _is_begun(path):
-            trace.absorb(recording.read(path))
-        else:
-            trace.caveats.append(f"The recording {path.name} is empty, so a process is missing.")
-            trace.silence.append(trace.caveats[-1])
+        try:
+            if _is_begun(path):
+                trace.absorb(recording.read(path))
+            else:
+                _note_missing(trace, f"The recording {path.name} is empty")
+        except DamagedFileError as error:
+            unreadable = error
+            _note_missing(trace, f"The recording {path.name} is damaged beyond reading")
+    if unreadable and not trace.processes:
+        raise unreadable
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
     try:

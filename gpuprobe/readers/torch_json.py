@@ -177,6 +177,7 @@ def _convert(path: Path, document: _Document, events: list[_Event]) -> Trace:
     finished = (ran.end >= ran.start) & (ran.start != base)
     ran = ran.take(finished)
     start, end, role, ids = _columns(calls, 4)
+    spans = dict(zip(("start", "end", "closed", "name"), _columns(ranges, 4), strict=True))
     distributed = document.distributed_info or _Distributed()
     pid = next(iter(pids), None)
     process = Process(
@@ -187,7 +188,7 @@ def _convert(path: Path, document: _Document, events: list[_Event]) -> Trace:
         names=list(names),
         calls=build_calls(start, end, role, ids, ran.correlation),
         operations=ran,
-        ranges=Ranges(*_columns(ranges, 4)),
+        ranges=Ranges.of(len(spans["name"]), **spans),
     )
     trace = Trace(world_size=distributed.world_size)
     trace.silence.append(

@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 
 MAGIC = b"GPUPROBE"
-VERSION = 1
+VERSION = 2
 SUFFIX = ".gprec"
+HEADER_BYTES, BLOCK_BYTES = 4096, 65536
 
 TIMING_MODES = ("off", "sampled", "full")
 LOSSES = ("file_full", "dropped_by_cupti", "bad_timestamp", "outside_window", "internal_error")
 WATCH_ATTACHED, WATCH_REFUSED = 1, 2
 TEXT_NAME, TEXT_FACTS, TEXT_PROBLEM = range(3)
 UNNAMED_KERNEL = 255
+TRACED_UNKNOWN, TRACED_NO, TRACED_YES = range(3)
+STOP_DISK_FULL, STOP_SIZE_CAP, STOP_FILE_LIMIT = 2, 3, 4
 
 
 def _struct(*members: tuple[Any, ...]) -> np.dtype[np.void]:
@@ -31,6 +34,7 @@ HEADER = _struct(
     ("watched_until", "<i8"),
     ("host", "S72"),
     ("losses", "<u8", len(LOSSES)),
+    ("stop", "<u4"),
 )
 BLOCK_HEADER = _struct(*_all("<u4", "type record_bytes"))
 
@@ -48,9 +52,10 @@ STEP = _struct(
     ("committed", "<u4"),
     *_all("u1", "kind declared_path"),
     ("request_waiting", "i1"),
+    ("traced", "u1"),
     *_all("<i8", "start end number"),
     *_all("<i4", "requests tokens padded_tokens"),
-    *_all("<u4", "reason range_name"),
+    *_all("<u4", "reason range_name drafted"),
 )
 COUNTS = _struct(
     *_all("<u4", "committed captured_launches"),
@@ -63,10 +68,10 @@ COUNTS = _struct(
 )
 CALL = _struct(
     ("committed", "<u4"),
-    *_all("u1", "kind collective"),
+    *_all("u1", "kind collective draft"),
     *_all("<u4", "correlation window"),
     *_all("<i8", "start end allreduce_bytes"),
-    ("graph", "<u4"),
+    *_all("<u4", "graph communicator"),
 )
 OPERATION = _struct(
     ("committed", "<u4"),
@@ -84,5 +89,14 @@ GRAPH = _struct(
 )
 CAPTURE = _struct(*_all("<u4", "committed succeeded"), *_all("<i8", "start end"))
 
-# The type in a block's header, for each record.
-RECORD_TYPES = {TEXT: 1, STEP: 2, COUNTS: 3, CALL: 4, OPERATION: 5, GRAPH: 6, CAPTURE: 7}
+# By name: the type in a block's header, and the layout of its records.
+RECORDS = {
+    "text": (1, TEXT),
+    "step": (2, STEP),
+    "counts": (3, COUNTS),
+    "call": (4, CALL),
+    "operation": (5, OPERATION),
+    "graph": (6, GRAPH),
+    "capture": (7, CAPTURE),
+    "draft_counts": (8, COUNTS),
+}

@@ -67,7 +67,9 @@ def _engine(engine: Engine) -> list[str]:
     facts.append(f"requested {engine.requested_mode or NOT_KNOWN}")
     facts.append(f"effective {engine.effective_mode or NOT_KNOWN}")
     if engine.enforce_eager:
-        facts.append("--enforce-eager")
+        facts.append("--disable-cuda-graph" if engine.name == "sglang" else "--enforce-eager")
+    if engine.speculative_method:
+        facts.append(f"speculation {engine.speculative_method}")
     if sizes := engine.captured_sizes:
         facts.append(f"captured {counted(len(sizes), 'size')} up to {max(sizes):,} tokens")
     elif engine.capture_finished is False:
@@ -91,6 +93,13 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
         rows.append(
             (label, f"{kind.steps:,}", shares_text(commonest), *map(_median, counts), *times)
         )
+        if kind.draft_paths and label == "decode":
+            drafts = shares_text(dict(list(kind.draft_paths.items())[:paths_shown]))
+            for name, paths, *launches in (
+                ("target", rows[-1][2], kind.target_graph_launches, kind.target_kernel_launches),
+                ("draft", drafts, kind.draft_graph_launches, kind.draft_kernel_launches),
+            ):
+                rows.append((f"  {name}", "", paths, "", *map(_median, launches), "", "", ""))
     lines = table(rows, left=(0, 2))
     return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
 

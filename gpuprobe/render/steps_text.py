@@ -19,7 +19,7 @@ _COUNTS = {
     "allreduces": "allred",
 }
 _TIMES = ("ms", "compute", "comm", "launch", "gaps", "host", "hidden")
-_LEGEND = "graphs, kernels: launches. Times are in ms. *: edge step. ?: not known."
+_LEGEND = "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known."
 
 
 def render_steps(rows: Iterable[dict[str, Any]], synthetic: bool) -> Iterator[str]:
@@ -32,6 +32,8 @@ def render_steps(rows: Iterable[dict[str, Any]], synthetic: bool) -> Iterator[st
 
 def _cells(row: dict[str, Any]) -> list[str]:
     cells = [NOT_KNOWN if row[field] is None else str(row[field]) for field in _COUNTS]
+    if row["draft_path"]:
+        cells[list(_COUNTS).index("path")] += f"+{row['draft_path']}"
     if row["wall_ns"] is None:
         return cells + ["" if row["path"] == "empty" else NOT_KNOWN] * len(_TIMES)
     times = {name: sum(row[column] for column in columns) for name, columns in HEADLINES.items()}

@@ -25,8 +25,14 @@ def scheduled(new=(), cached=(), drafts=0):
     )
 
 
+class Speculator:
+    def propose(self, draft):
+        draft()
+
+
 class Runner:
     def __init__(self, config):
+        self.speculator = config.speculative_config and Speculator()
         self.compilation_config = config.compilation_config
         self.attn_groups = [[Fields(backend=Fields(get_name=lambda: "FLASH_ATTN"))]]
         graphs = [Fields(num_tokens=size) for size in SIZES]
@@ -40,20 +46,30 @@ class Runner:
 
 
 class Worker:
-    """`forward` and `sample` are called where the real one launches its work."""
+    """`forward`, `sample` and `draft` are called where the real one launches its work."""
 
-    def __init__(self, forward=lambda: None, sample=lambda: None, rank=0, replica=0, replicas=1):
-        self.forward, self.sample, self.rank = forward, sample, rank
+    def __init__(
+        self,
+        forward=lambda: None,
+        sample=lambda: None,
+        draft=None,
+        rank=0,
+        replica=0,
+        sizes=(1, 1, 1),
+    ):
+        tensor, pipeline, replicas = sizes
+        self.forward, self.sample, self.draft, self.rank = forward, sample, draft, rank
         self.vllm_config = Fields(
+            speculative_config=draft and Fields(method="eagle"),
             lora_config=None,
             model_config=Fields(enforce_eager=False, is_encoder_decoder=False),
             compilation_config=Fields(
                 cudagraph_mode=Mode.FULL_AND_PIECEWISE, cudagraph_capture_sizes=SIZES
             ),
             parallel_config=Fields(
-                world_size=1,
-                tensor_parallel_size=1,
-                pipeline_parallel_size=1,
+                world_size=tensor * pipeline,
+                tensor_parallel_size=tensor,
+                pipeline_parallel_size=pipeline,
                 data_parallel_size=replicas,
                 data_parallel_index=replica,
                 distributed_executor_backend="mp",
@@ -84,6 +100,8 @@ class Worker:
 
     def sample_tokens(self, grammar_output):
         self.sample()
+        if self.draft:
+            self.model_runner.speculator.propose(self.draft)
         return "an output"
 
     def execute_dummy_batch(self):

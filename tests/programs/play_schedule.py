@@ -15,7 +15,6 @@ import numpy as np
 
 import gpuprobe
 from gpuprobe.readers.recording_file import RecordingFile
-from gpuprobe.record import format as layout
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from tests.standin.gpu import STREAM, Gpu
 
@@ -40,7 +39,7 @@ def wait_for_periodic_flush(records):
     folder = os.path.join(os.environ["GPUPROBE_RUN"], "processes")
     (own,) = (Path(e) for e in os.scandir(folder) if e.name.startswith(f"{os.getpid()}-"))
     deadline = time.monotonic() + 30
-    while len(RecordingFile(own).records(layout.OPERATION)) < records:
+    while len(RecordingFile(own).records("operation")) < records:
         assert time.monotonic() < deadline, "records were never flushed"
         time.sleep(0.05)
 

@@ -16,6 +16,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_gpuprobe_engines"
 # An engine's module: the adapter, and its function to call once that module has been imported.
 _HOOKS = {
+    "torch.autograd.profiler": ("torch_profiler", "hook_profiler"),
     "vllm.config.vllm": ("vllm_config", "hook_config"),
     "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
 }

@@ -10,6 +10,7 @@
 
 #include "cupti_callbacks.h"
 #include "cupti_tracer.h"
+#include "nvtx_emitter.h"
 #include "recorder.h"
 
 namespace gpuprobe {
@@ -23,7 +24,7 @@ std::atomic<bool> exiting{false};
 // CUPTI serves one profiler. A user who starts another one wants that one.
 struct Claims {
   std::mutex mutex;
-  std::string other_profiler = getenv("NSYS_PROFILING_SESSION_ID") ? "Nsight Systems" : "";
+  std::string other_profiler = under_nsys() ? "Nsight Systems" : "";
 };
 
 void start_ticking(Recorder& recorder) {
@@ -55,8 +56,7 @@ void attach() {
   Claims& claims = PerProcess<Claims>::get();
   std::lock_guard lock(claims.mutex);
   if (!claims.other_profiler.empty()) {
-    recorder.log.problem("gpuprobe stepped aside for " + claims.other_profiler +
-                         ", so launches were not watched. Give that profiler's trace instead.");
+    recorder.log.problem(stepped_aside_for(claims.other_profiler));
     publish(recorder.log.header().watch, Watch::Refused);
     return;
   }

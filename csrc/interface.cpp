@@ -1,4 +1,5 @@
 // The C interface that gpuprobe/engines/native.py calls. A count that is not known is -1.
+#include "nvtx_emitter.h"
 #include "recorder.h"
 #include "step_pattern.h"
 
@@ -8,10 +9,12 @@ namespace {
 
 // With `record --step`, NVTX ranges mark the steps instead.
 template <class Body>
-void unless_ranges_mark_steps(Body body) {
+void mark(Body body) {
   guarded([&] {
     Recorder& recorder = PerProcess<Recorder>::get();
-    if (!recorder.settings.steps_from_ranges) body(recorder);
+    if (recorder.settings.steps_from_ranges) return;
+    if (under_nsys()) body(PerProcess<NvtxEmitter>::get());
+    body(recorder);
   });
 }
 
@@ -27,7 +30,7 @@ void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting
   step.tokens = tokens;
   step.padded_tokens = -1;
   step.request_waiting = int8_t(request_waiting);
-  unless_ranges_mark_steps([&](Recorder& recorder) { recorder.begin_step(step); });
+  mark([&](auto& steps) { steps.begin_step(step); });
 }
 
 void gpuprobe_expect_steps() {
@@ -36,26 +39,29 @@ void gpuprobe_expect_steps() {
 
 // What the engine chose for the open step. `reason` may be null. Known `tokens` replace the step's.
 void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason, int tokens) {
-  unless_ranges_mark_steps([&](Recorder& recorder) {
-    recorder.decide_step(DeclaredPath(declared_path), padded_tokens, reason, tokens);
+  mark([&](auto& steps) {
+    steps.decide_step(DeclaredPath(declared_path), padded_tokens, reason, tokens);
   });
 }
 
 void gpuprobe_draft_begin() {
-  guarded([] { PerProcess<Recorder>::get().begin_draft(); });
+  mark([](auto& steps) { steps.begin_draft(); });
 }
 
 void gpuprobe_draft_end() {
-  guarded([] { PerProcess<Recorder>::get().end_draft(); });
+  mark([](auto& steps) { steps.end_draft(); });
 }
 
 void gpuprobe_step_end() {
-  unless_ranges_mark_steps([](Recorder& recorder) { recorder.end_step(); });
+  mark([](auto& steps) { steps.end_step(); });
 }
 
 // A JSON object of facts about this process. Later values replace earlier ones.
 void gpuprobe_facts(const char* json) {
-  guarded([&] { PerProcess<Recorder>::get().log.append_text(TextKind::Facts, json); });
+  guarded([&] {
+    PerProcess<Recorder>::get().log.append_text(TextKind::Facts, json);
+    if (under_nsys()) PerProcess<NvtxEmitter>::get().add_facts(json);
+  });
 }
 
 // A sentence for the report's list of what could not be seen.

@@ -1,7 +1,8 @@
 #include "recorder.h"
 
 #include <algorithm>
-#include <cstdlib>
+
+#include "nvtx_emitter.h"
 
 namespace gpuprobe {
 namespace {
@@ -18,11 +19,6 @@ struct PendingAllreduce {
 };
 thread_local PendingAllreduce pending_allreduce;
 
-std::string variable(const char* name) {
-  const char* value = getenv(name);
-  return value ? value : "";
-}
-
 bool has_launches(const CountsRecord& counts) {
   return peek(counts.loose.kernels) || peek(counts.graph_launches) ||
          peek(counts.captured_launches);
@@ -30,17 +26,9 @@ bool has_launches(const CountsRecord& counts) {
 
 }  // namespace
 
-Settings Settings::from_environment() {
-  Settings settings;
-  const std::string run = variable("GPUPROBE_RUN");
-  if (!run.empty()) settings.folder = run + "/processes";
-  const std::string timing = variable("GPUPROBE_TIMING");
-  if (timing == "off") settings.timing = TimingMode::Off;
-  if (timing == "full") settings.timing = TimingMode::Full;
-  settings.record_budget = strtoull(variable("GPUPROBE_RECORD_BUDGET").c_str(), nullptr, 10);
-  settings.size_cap = strtoull(variable("GPUPROBE_MAX_BYTES").c_str(), nullptr, 10);
-  settings.steps_from_ranges = !variable("GPUPROBE_STEP").empty();
-  return settings;
+std::string stepped_aside_for(const std::string& profiler) {
+  return "gpuprobe stepped aside for " + profiler +
+         ", so launches were not watched. Give that profiler's trace instead.";
 }
 
 Recorder::Recorder()
@@ -48,11 +36,13 @@ Recorder::Recorder()
       log(settings.folder, settings.timing, settings.size_cap),
       graphs(log),
       timing(log, clock, settings.timing, settings.record_budget) {
-  // RANK alone may number nodes; with LOCAL_RANK it numbers processes, as torchrun does.
-  if (getenv("LOCAL_RANK") && getenv("RANK") && getenv("WORLD_SIZE")) {
-    log.append_text(TextKind::Facts,
-                    "{\"rank\":" + std::to_string(atoi(getenv("RANK"))) +
-                        ",\"world_size\":" + std::to_string(atoi(getenv("WORLD_SIZE"))) + "}");
+  if (const std::string facts = launcher_facts(); !facts.empty()) {
+    log.append_text(TextKind::Facts, facts);
+  }
+  // The driver then loads nsys in our place. Under `record --nsys`, that is what was asked for.
+  if (under_nsys() && variable("GPUPROBE_NSYS_STEPS").empty()) {
+    log.problem(stepped_aside_for("Nsight Systems"));
+    publish(log.header().watch, Watch::Refused);
   }
   if (settings.steps_from_ranges) timing.expect_steps();
   // Time 1 comes before every step on any clock.

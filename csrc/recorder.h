@@ -9,20 +9,12 @@
 #include "kernels.h"
 #include "log.h"
 #include "per_process.h"
+#include "settings.h"
 #include "timing.h"
 
 namespace gpuprobe {
 
-// What `gpuprobe record` put in the environment.
-struct Settings {
-  static Settings from_environment();
-
-  std::string folder;  // empty: record nothing
-  TimingMode timing = TimingMode::Sampled;
-  uint64_t record_budget = 0;
-  uint64_t size_cap = 0;
-  bool steps_from_ranges = false;
-};
+std::string stepped_aside_for(const std::string& profiler);
 
 // A driver call that succeeded. `start` is 0 if it began outside a timing window.
 struct Call {

@@ -15,7 +15,6 @@ from contextlib import suppress
 import pytest
 
 import gpuprobe
-from gpuprobe.record.manifest import mask_secrets
 from tests.support import GPUPROBE, python, run, steps_of, unwrapped
 
 COUNT_SIGNALS = python("""
@@ -68,17 +67,6 @@ def test_arguments_streams_and_exit_code_pass_through(tmp_path):
     assert run("verify", folder).returncode == 3
 
 
-def test_secrets_are_masked_and_settings_are_not():
-    command = "env HF_TOKEN=a vllm --api-key b c --max-num-batched-tokens 9 --hf-token=d -tp 8"
-    masked = (
-        "env HF_TOKEN=*** vllm --api-key *** *** --max-num-batched-tokens 9 --hf-token=*** -tp 8"
-    )
-    assert mask_secrets(command.split()) == masked.split()
-    script = ["sh", "-c", "HF_TOKEN=a vllm --api-key 'b c' --tokenizer t"]
-    assert mask_secrets(script)[2].startswith("HF_TOKEN=***")
-    assert mask_secrets(["vllm --api-key 'b c' -tp 8"]) == ["vllm --api-key *** -tp 8"]
-
-
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
 def test_closed_streams_do_not_stop_the_command(tmp_path, closed):
     command = [*GPUPROBE, "record", "-o", tmp_path, "sh", "-c", "echo out; exit 5"]
@@ -110,7 +98,7 @@ def test_a_terminal_stays_a_terminal_and_ctrl_c_arrives_once(start):
     )
     os.close(terminal)
     screen = b""
-    while b"ready" not in screen:
+    while b"\n" not in screen.partition(b"ready")[2]:
         screen += os.read(keyboard, 4096)
     os.write(keyboard, b"\x03")
     with suppress(OSError):

@@ -45,7 +45,7 @@ def analyse_budget(
     times = {
         "wall_ns": end - begin,
         **_busy(work, transfer, begin, end),
-        **_idle(markers, work, edge, begin, end),
+        **_idle(markers, work, edge | _follows_lost_launch(markers, work), begin, end),
     }
     known = {name: np.where(timed, values, UNKNOWN) for name, values in times.items()}
     return {"edge": edge.astype(np.int64), **known}
@@ -124,6 +124,14 @@ def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> 
         "between_steps_ns": (step_began - gap_start) * on_host,
     }
     return {name: sum_by(step, steps, values) for name, values in parts.items()}
+
+
+def _follows_lost_launch(markers: Markers, work: Work) -> Bools:
+    """Steps after a launch, outside any step, that has no GPU record. It ran at some time."""
+    calls = work.calls
+    lost = calls.is_launch & ~work.recorded & (work.step_of_call == UNKNOWN)
+    next_step = np.searchsorted(markers.start, calls.start[lost], side="right")
+    return sum_by(next_step, len(markers) + 1)[:-1] > 0
 
 
 def _first_on_a_stream_of_edge_step(work: Work, edge: Bools) -> Bools:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings import Finding, list_findings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary, summarise_kinds
@@ -37,6 +38,7 @@ class Report(msgspec.Struct):
     kinds: dict[str, KindSummary]
     main_kind: str | None  # decode, or else the kind with most timed steps
     dispatch_includes_waits: bool
+    distortion: Distortion
     findings: list[Finding]
     caveats: list[str]
     engine: Engine
@@ -67,6 +69,7 @@ def build_report(analysis: Analysis) -> Report:
         kinds=kinds,
         main_kind=max(busy, key=importance, default=None),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
+        distortion=measure_distortion(analysis.ranks),
         findings=list_findings(analysis),
         caveats=list_caveats(analysis),
         engine=_engine(analysis),

@@ -4,7 +4,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,8 +17,14 @@ from gpuprobe.cli.recording_options import (
     TimingOption,
     checked_options,
 )
-from gpuprobe.errors import CommandNotRunError
+from gpuprobe.errors import CommandNotRunError, GpuprobeError
+from gpuprobe.record.environment import Options
 from gpuprobe.render.terminal import paragraphs, plain
+
+if TYPE_CHECKING:
+    from gpuprobe.record.launcher import Launch
+
+_NSYS_STEPS = 100
 
 
 def record(
@@ -34,21 +40,51 @@ def record(
     timing: TimingOption = Timing.SAMPLED,
     step: RangeOption = None,
     max_size: MaxSizeOption = DEFAULT_MAX_SIZE,
+    nvml_interval: Annotated[
+        float, typer.Option(metavar="S", help="Seconds between samples of the GPUs; 0 for none.")
+    ] = 2,
+    nsys: Annotated[
+        bool, typer.Option("--nsys", help="Let Nsight Systems trace a stretch of steps instead.")
+    ] = False,
+    nsys_skip: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="Steps before the nsys capture.  [default: 0]"),
+    ] = None,
+    nsys_steps: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help=f"Steps in it; 0 for the whole run.  [default: {_NSYS_STEPS}]"
+        ),
+    ] = None,
 ) -> None:
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
-    from gpuprobe.record import environment, launcher, manifest
+    from gpuprobe.record import environment, gpu_samples, launcher, manifest
+    from gpuprobe.record.masking import find_secrets
+    from gpuprobe.record.output import OutputCopy
 
     options = checked_options(timing, step, max_size)
+    if not (nvml_interval == 0 or 0.1 <= nvml_interval <= 3600):
+        raise GpuprobeError(f"--nvml-interval {nvml_interval:g}: give 0.1 to 3600 seconds, or 0")
+    if not nsys and (nsys_skip, nsys_steps) != (None, None):
+        raise GpuprobeError("--nsys-skip and --nsys-steps bound an nsys capture; add --nsys")
     folder = output or _unused_name()
+    launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
+    run.nsys = nsys
     manifest.create_run_folder(folder, run)
-    _say(f"gpuprobe: recording to {plain(str(folder))}\n")
-    for name in environment.held_by_another_tool(os.environ):
-        _say(f"gpuprobe: another tool has set {name}, so those calls go to it and not to us\n")
+    _tell(f"recording to {folder}")
+    if environment.under_nsys(os.environ):
+        _tell("stepping aside for nsys: it gets the launches, and our steps as NVTX ranges")
+    elif not nsys:
+        for name in environment.held_by_another_tool(os.environ):
+            _tell(f"another tool has set {name}, so those calls go to it and not to us")
 
     variables = environment.recording_environment(os.environ, folder, options)
+    room = options.side_file_bytes
     try:
-        run.exit_code = launcher.run(command, variables, folder / manifest.OUTPUT)
+        with gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room):
+            copy = OutputCopy(folder / manifest.OUTPUT, room, find_secrets(command, os.environ))
+            run.exit_code = launcher.run(command, variables, copy, launch)
     except CommandNotRunError:
         manifest.empty_unused_run_folder(folder)
         raise
@@ -57,12 +93,29 @@ def record(
     try:
         manifest.write_manifest(folder, run)
     except OSError as error:
-        _say(f"gpuprobe: the manifest was not updated: {error.strerror}\n")
+        _tell(f"the manifest was not updated: {error.strerror}")
     try:
         _say("\n" + _closing_words(folder))
     except (Exception, KeyboardInterrupt) as error:
         _say(f"gpuprobe: no verdict yet: {plain(str(error)) or 'interrupted'}\n{_next(folder)}\n")
     raise typer.Exit(run.exit_code)
+
+
+def _nsys_launch(folder: Path, options: Options, skip: int | None, steps: int | None) -> "Launch":
+    from gpuprobe.record.nsys import Bounds, NsysLaunch, find_nsys
+
+    if options.timing != Timing.SAMPLED:
+        raise GpuprobeError("--nsys times every step that it captures; drop --timing")
+    if options.step and (skip or steps):
+        raise GpuprobeError(
+            "--step ranges cannot bound an nsys capture, which is then the whole run; drop "
+            "--nsys-skip and --nsys-steps, or mark steps with gpuprobe.step"
+        )
+    if skip and steps == 0:
+        raise GpuprobeError("--nsys-steps 0 captures the whole run; drop --nsys-skip")
+    default_steps = 0 if options.step else _NSYS_STEPS
+    bounds = Bounds(skip or 0, default_steps if steps is None else steps)
+    return NsysLaunch(find_nsys(), folder, bounds, _tell)
 
 
 def _unused_name() -> Path:
@@ -74,6 +127,10 @@ def _say(text: str) -> None:
     """Unbuffered, to stderr: stdout is the command's, and the terminal may be gone."""
     with contextlib.suppress(OSError):
         os.write(2, text.encode(sys.stderr.encoding, "replace"))
+
+
+def _tell(message: str) -> None:
+    _say(f"gpuprobe: {plain(message)}\n")
 
 
 def _next(folder: Path) -> str:

@@ -12,6 +12,7 @@ from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.errors import ForeignFileError, InputError
 from gpuprobe.readers.api_calls import build_calls, roles_of
 from gpuprobe.readers.devices import add_process
+from gpuprobe.readers.hook_ranges import adopt_hook_ranges
 from gpuprobe.trace import OperationKind, Operations, Process, Ranges, Trace
 from gpuprobe.words import counted
 
@@ -95,6 +96,8 @@ class _Export:
                 operations=own,
                 ranges=ranges.take(range_owner == owner),
             )
+            facts = adopt_hook_ranges(process)
+            trace.absorb(Trace([], facts.world_size, facts.engine, facts.synthetic))
             add_process(trace, process, devices[ran])
         trace.silence.append(
             "nsys may have missed the workers (add --trace-fork-before-exec=true, and for vLLM "

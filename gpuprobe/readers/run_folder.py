@@ -6,8 +6,9 @@ import msgspec
 
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import recording
+from gpuprobe.readers.nsys_run import with_nsys_capture
 from gpuprobe.record import format as layout
-from gpuprobe.record.manifest import MANIFEST, OUTPUT, PROCESSES, Manifest
+from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, PROCESSES, Manifest
 from gpuprobe.trace import Trace
 
 _NOT_ATTACHED = (
@@ -22,7 +23,7 @@ def recognises(folder: Path) -> bool:
 
 
 def owns(file: Path) -> bool:
-    return file.name in (MANIFEST, OUTPUT) and recognises(file.parent)
+    return file.name in (MANIFEST, OUTPUT, GPU_SAMPLES) and recognises(file.parent)
 
 
 def _creation_time(path: Path) -> str:
@@ -65,6 +66,8 @@ def read(folder: Path) -> Trace:
     except (msgspec.DecodeError, UnicodeDecodeError):
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
+    if manifest.nsys:
+        trace = with_nsys_capture(folder, trace, manifest.step)
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")
     if manifest.ended is None:

@@ -41,6 +41,10 @@ def check_recorder(step: str | None) -> None:
         )
 
 
+def under_nsys(inherited: Mapping[str, str]) -> bool:
+    return "NSYS_PROFILING_SESSION_ID" in inherited
+
+
 def held_by_another_tool(inherited: Mapping[str, str]) -> list[str]:
     return [
         name

@@ -5,8 +5,9 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.output import OutputCopy
@@ -21,6 +22,38 @@ _FORWARDED = {
     signal.SIGALRM,
 }
 _WITNESS_SECONDS = 0.1
+
+
+class Streams(NamedTuple):
+    stdout: int
+    stderr: int
+    restore_signals: Callable[[], object]  # for a child to call before it runs
+
+
+class Launch:
+    """Starts the command as our own child. A subclass puts a tool in between."""
+
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], streams: Streams
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdout=streams.stdout,
+            stderr=streams.stderr,
+            close_fds=False,
+            preexec_fn=streams.restore_signals,
+        )
+
+    def forward(self, child: subprocess.Popen[bytes], number: int, to_group: bool) -> None:
+        if not to_group or os.getpgid(child.pid) != os.getpgrp():
+            child.send_signal(number)
+
+    def next_signal(self, awaited: Collection[int]) -> int:
+        return signal.sigwait(awaited)
+
+    def finish(self) -> None:
+        """Called once the command has ended."""
 
 
 class _Witness:
@@ -53,44 +86,41 @@ class _Witness:
             self._process.communicate()
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], log_path: Path) -> int:
+def run(
+    command: Sequence[str], environment: Mapping[str, str], output: OutputCopy, launch: Launch
+) -> int:
     """Returns the command's exit code, or 128+N if signal N ended it.
 
     Signals are blocked and waited for, so the process must have one thread: import numpy later.
     """
-    output = OutputCopy(log_path)
     # A signal that we were told to ignore, as by nohup, stays ignored for the command too.
     forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
     awaited = forwarded | {signal.SIGCHLD, signal.SIGWINCH}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, the exit code would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
+        restore = partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         try:
-            child = subprocess.Popen(
-                command,
-                env=environment,
-                stdout=output.stdout,
-                stderr=output.stderr,
-                close_fds=False,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+            child = launch.start(
+                command, environment, Streams(output.stdout, output.stderr, restore)
             )
         except OSError as error:
             raise CommandNotRunError(command[0], error) from error
         witness = _Witness(mask)
         while child.poll() is None:
-            number = signal.sigwait(awaited)
+            number = launch.next_signal(awaited)
             if number == signal.SIGWINCH:
                 output.resize()
-                child.send_signal(number)
+                launch.forward(child, number, to_group=False)
             elif number in forwarded:
                 to_group = witness.also_received(number)
                 if to_group:
                     _discard_pending({number})  # timeout(1) signals us and then the group.
                 witness.dismiss()
                 witness = _Witness(mask)
-                if not to_group or os.getpgid(child.pid) != os.getpgrp():
-                    child.send_signal(number)
+                launch.forward(child, number, to_group)
         witness.dismiss()
+        launch.finish()
     finally:
         output.close()
         # These were meant for the command, and must not replace its exit code.

@@ -11,18 +11,14 @@ import msgspec
 
 from gpuprobe import __version__
 from gpuprobe.errors import InputError
+from gpuprobe.record.masking import find_secrets, mask_command
 
 MANIFEST = "manifest.json"
 PROCESSES = "processes"
 OUTPUT = "output.log"
+GPU_SAMPLES = "gpu-samples.jsonl"
+NSYS_REPORT, NSYS_EXPORT, NSYS_LOG = "nsys/capture.nsys-rep", "nsys/capture.sqlite", "nsys/nsys.log"
 
-_SECRET = "(?:key|token|secret|password)"
-_SECRET_NAME = re.compile(rf"(\S*[-_])?{_SECRET}", re.IGNORECASE)
-# Inside one argument, as in: sh -c "vllm serve --api-key VALUE".
-_SECRET_IN_SCRIPT = re.compile(
-    rf"""(-{_SECRET} +|[-_]{_SECRET}=)("[^"]*"|'[^']*'|\S+)""", re.IGNORECASE
-)
-_MASK = "***"
 _KEPT_VARIABLES = re.compile(r"NCCL_\w+|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER")
 
 
@@ -32,6 +28,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     command: list[str]
     timing: str
     step: str | None
+    nsys: bool = False
     host: str
     environment: dict[str, str]
     started: str
@@ -47,30 +44,16 @@ def _as_utf8(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
-def mask_secrets(command: Sequence[str]) -> list[str]:
-    masked = []
-    hiding = False
-    for argument in command:
-        name, equals, _ = argument.partition("=")
-        is_secret = bool(_SECRET_NAME.fullmatch(name))
-        if argument.startswith("-"):
-            # Up to the next flag, since --api-key takes several values.
-            hiding = is_secret and not equals
-        elif hiding:
-            argument, equals = _MASK, ""
-        if is_secret and equals:
-            argument = f"{name}={_MASK}"
-        masked.append(_SECRET_IN_SCRIPT.sub(rf"\1{_MASK}", argument))
-    return masked
-
-
 def describe_run(command: Sequence[str], timing: str, step: str | None) -> Manifest:
+    secrets = find_secrets(command, os.environ)
+    kept = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
+    settings = mask_command([f"{name}={value}" for name, value in kept.items()], secrets)
     return Manifest(
-        command=[_as_utf8(argument) for argument in mask_secrets(command)],
+        command=[_as_utf8(argument) for argument in mask_command(command, secrets)],
         timing=timing,
         step=step,
         host=platform.node(),
-        environment={k: _as_utf8(v) for k, v in os.environ.items() if _KEPT_VARIABLES.fullmatch(k)},
+        environment=dict(_as_utf8(setting).partition("=")[::2] for setting in settings),
         started=now(),
     )
 
@@ -86,6 +69,7 @@ def create_run_folder(folder: Path, manifest: Manifest) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise FileExistsError
+        folder.chmod(0o700)  # It may have been there, and open to others.
         # Of two recorders given one empty folder, only one gets past this.
         (folder / PROCESSES).mkdir(mode=0o700)
         write_manifest(folder, manifest)
@@ -102,5 +86,6 @@ def create_run_folder(folder: Path, manifest: Manifest) -> None:
 def empty_unused_run_folder(folder: Path) -> None:
     """After a command that never started, so that the same -o works on the next try."""
     (folder / MANIFEST).unlink()
-    (folder / OUTPUT).unlink(missing_ok=True)
+    for name in (OUTPUT, GPU_SAMPLES):
+        (folder / name).unlink(missing_ok=True)
     (folder / PROCESSES).rmdir()

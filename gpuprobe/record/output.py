@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,9 @@ from pathlib import Path
 _STDOUT, _STDERR = 1, 2
 # A process that the command left behind may hold its output open for ever.
 _DRAIN_SECONDS = 2
+_START_RELAY = (
+    "import sys; sys.path += sys.argv[1:]; from gpuprobe.record import relay; relay.main()"
+)
 
 
 def _copy_window_size(source: int, destination: int) -> None:
@@ -34,7 +38,7 @@ def _open_channel(destination: int) -> tuple[int, int]:
 class OutputCopy:
     """`stdout` and `stderr` are the descriptors to give to the command."""
 
-    def __init__(self, log_path: Path) -> None:
+    def __init__(self, log_path: Path, max_bytes: int, secrets: list[str]) -> None:
         # Streams that share a destination share a channel, which keeps their order.
         shared = os.path.sameopenfile(_STDOUT, _STDERR)
         channels = {fd: _open_channel(fd) for fd in ([_STDOUT] if shared else [_STDOUT, _STDERR])}
@@ -44,14 +48,21 @@ class OutputCopy:
 
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         handed_over = [log, *(reader for reader, _ in channels.values())]
-        routes = [f"{reader}:{destination}" for destination, (reader, _) in channels.items()]
-        script = Path(__file__).with_name("relay.py")
+        plan = {
+            "log": log,
+            "max_bytes": max_bytes,
+            "routes": [(reader, destination) for destination, (reader, _) in channels.items()],
+            "secrets": secrets,
+        }
         self._relay = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(log), *routes],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-I", "-S", "-c", _START_RELAY, Path(__file__).parents[2]],
+            stdin=subprocess.PIPE,
             pass_fds=handed_over,
             start_new_session=True,
         )
+        assert self._relay.stdin
+        with self._relay.stdin as pipe:
+            pipe.write(json.dumps(plan).encode())
         for descriptor in handed_over:
             os.close(descriptor)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
 from gpuprobe.analysis.totals import Totals
@@ -43,6 +44,7 @@ def render_report(report: Report) -> str:
     if report.main_kind:
         blocks.append(_breakdown(report, report.main_kind))
         blocks.append(_allreduce(report.main_kind, report.kinds[report.main_kind]))
+        blocks[-1] += _distortion(report.distortion)
     blocks.append(finding_lines(report.findings))
     used = sum(len(block) + 1 for block in blocks if block)
     return paragraphs(*blocks, caveat_lines(report.caveats, SCREEN_LINES - used))
@@ -190,6 +192,18 @@ def _allreduce(label: str, kind: KindSummary) -> list[str]:
         inside, every = _median(kind.collectives_in_graph), _median(kind.collectives)
         facts.append(f"with {inside} of {every} collectives inside graphs")
     return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce)
+
+
+def _distortion(found: Distortion) -> list[str]:
+    if not (found.ratio and found.inside_ns and found.outside_ns):
+        return [f"Cost of timing: not known, since {found.why_unknown}."]
+    closing = found.closing_ns
+    return wrap(
+        f"Cost of timing: {found.ratio - 1:+.1%}, a period of {milliseconds(found.inside_ns)} ms "
+        f"in {counted(found.inside_steps, 'step')} inside windows against "
+        f"{milliseconds(found.outside_ns)} ms in {found.outside_steps:,} like them outside."
+        + ("" if closing is None else f" Closing a window adds {milliseconds(closing)} ms.")
+    )
 
 
 def _allreduce_split(allreduce: Allreduce) -> list[str]:

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
 #include <mutex>
 #include <random>
 #include <set>
@@ -224,7 +225,9 @@ CUptiResult cuptiGetVersion(uint32_t* result) {
 CUptiResult cuptiGetResultString(CUptiResult, const char**) { return CUPTI_ERROR_UNKNOWN; }
 
 CUptiResult cuptiGetTimestamp(uint64_t* time) {
-  *time = clock_ns;
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  *time = getenv("STANDIN_WALL_CLOCK") ? now.tv_sec * 1'000'000'000 + now.tv_nsec : clock_ns.load();
   return CUPTI_SUCCESS;
 }
 
@@ -235,6 +238,11 @@ CUptiResult cuptiGetDeviceId(CUcontext, uint32_t* device) {
 
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
                                            CUpti_BuffersCallbackCompleteFunc complete) {
+  std::lock_guard lock(state.mutex);
+  if (!state.buffers.empty() && !getenv("STANDIN_ALLOW_THEFT")) {
+    violation("the new consumer would be handed the old one's buffers");
+  }
+  state.buffers.clear();
   state.request = request;
   state.complete = complete;
   return CUPTI_SUCCESS;

@@ -149,6 +149,19 @@ bool standin_flush_is_hanging() { return flush_is_hanging; }
 int standin_disabled_by_thread() { return disabled_by_thread; }
 int standin_synchronizations() { return driver.synchronizations; }
 
+// What Kineto does as the torch profiler starts. It takes the records even if it cannot subscribe.
+int standin_start_other_profiler() {
+  CUpti_SubscriberHandle subscriber;
+  const CUptiResult result = cuptiSubscribe(
+      &subscriber, [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {}, nullptr);
+  cuptiActivityRegisterCallbacks(
+      [](uint8_t** buffer, size_t* size, size_t*) {
+        *buffer = static_cast<uint8_t*>(malloc(*size = 1 << 20));
+      },
+      [](CUcontext, uint32_t, uint8_t* buffer, size_t, size_t) { free(buffer); });
+  return result;
+}
+
 void standin_destroy_context() {
   CUpti_ResourceData data{kContext, {}, nullptr};
   fire(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING, &data);
@@ -293,10 +306,10 @@ void standin_push_range(const char* name) { nvtxRangePushA(name); }
 void standin_pop_range() { nvtxRangePop(); }
 
 // The range that ncclAllReduce makes. Before release 2.25 its payload has no communicator hash.
-void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload) {
+void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload, uint64_t communicator) {
   static const nvtxDomainHandle_t domain = nvtxDomainCreateA("NCCL");
   static const nvtxStringHandle_t name = nvtxDomainRegisterStringA(domain, "ncclAllReduce");
-  const uint64_t fields[] = {0xC0FFEE, bytes, 0};
+  const uint64_t fields[] = {communicator, bytes, 0};
   nvtxPayloadData_t payload[] = {
       {NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + 5, old_payload ? 16u : 24u, fields + old_payload}};
   nvtxEventAttributes_t attributes{};

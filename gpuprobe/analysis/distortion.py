@@ -1,0 +1,90 @@
+"""What timing cost this run: the step period inside the timing windows against that outside."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.columns import UNKNOWN, Bools, Ints, previous
+from gpuprobe.vocabulary import StepKind
+
+# Contexts grow and the load drifts, so a window is compared only with its neighbourhood.
+_NEARBY_STEPS = 200
+_FEWEST_STEPS = 3
+_SAME_WORK = ("kind", "requests", "tokens", "path", "draft_path")
+
+
+class Distortion(msgspec.Struct):
+    """On the median rank. It leaves out the cost of counting, which is the same on both sides."""
+
+    ratio: float | None = None
+    inside_ns: float | None = None
+    outside_ns: float | None = None
+    inside_steps: int = 0
+    outside_steps: int = 0
+    closing_ns: float | None = None  # added to the period of a window's last step
+    why_unknown: str | None = None
+
+
+class _Match(NamedTuple):
+    step: int
+    peers: Ints  # nearby steps outside windows that did the same work
+
+
+def measure_distortion(ranks: Sequence[Rank]) -> Distortion:
+    measured = sorted(filter(None, map(_of_rank, ranks)), key=lambda found: found.ratio or 0)
+    if measured:
+        return measured[(len(measured) - 1) // 2]
+    flags = {flag for rank in ranks for flag in np.unique(rank.steps["traced"]).tolist()}
+    if {0, 1} <= flags:
+        return Distortion(why_unknown="too few decode steps inside and outside windows are alike")
+    if 0 in flags:
+        return Distortion(why_unknown="no step fell in a timing window")
+    return Distortion(why_unknown="the input has no untraced steps to compare with")
+
+
+def _of_rank(rank: Rank) -> Distortion | None:
+    traced, period = rank.steps["traced"], rank.steps["period_ns"]
+    inside, steady = traced == 1, _steady(rank)
+    stays = traced == np.append(traced[1:], UNKNOWN)[: len(traced)]
+    outside = steady & stays & (traced == 0)
+    # A window's first step may still be catching up with the switch.
+    body = list(_matches(rank, steady & stays & inside & previous(inside, False), outside))
+    if len(body) < _FEWEST_STEPS:
+        return None
+    periods = period[[match.step for match in body]]
+    expected = np.array([np.median(period[match.peers]) for match in body])
+    ratio = float(np.median(periods / expected))
+    closings = [
+        period[match.step] - ratio * np.median(period[match.peers])
+        for match in _matches(rank, steady & inside & ~stays, outside)
+    ]
+    outside_ns = float(np.median(expected))
+    return Distortion(
+        ratio=ratio,
+        inside_ns=ratio * outside_ns,
+        outside_ns=outside_ns,
+        inside_steps=len(body),
+        outside_steps=len(np.unique(np.concatenate([match.peers for match in body]))),
+        closing_ns=max(0.0, float(np.median(closings))) if closings else None,
+    )
+
+
+def _steady(rank: Rank) -> Bools:
+    """Decode steps that another follows, so that their period holds no wait for a request."""
+    kind = rank.steps["kind"]
+    decodes = np.isin(kind, (StepKind.DECODE, StepKind.UNKNOWN)) & (rank.steps["period_ns"] > 0)
+    return decodes & (kind == np.append(kind[1:], UNKNOWN)[: len(kind)])
+
+
+def _matches(rank: Rank, chosen: Bools, outside: Bools) -> Iterator[_Match]:
+    candidates = np.flatnonzero(outside)
+    for step in np.flatnonzero(chosen).tolist() if len(candidates) else ():
+        first, stop = np.searchsorted(candidates, (step - _NEARBY_STEPS, step + _NEARBY_STEPS))
+        peers = candidates[first:stop]
+        for name in _SAME_WORK if len(peers) else ():
+            peers = peers[rank.steps[name][peers] == rank.steps[name][step]]
+        if len(peers) >= _FEWEST_STEPS:
+            yield _Match(step, peers)

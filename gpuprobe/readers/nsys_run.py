@@ -1,0 +1,67 @@
+"""The run folder of `record --nsys`: nsys saw the launches, and our hooks know the rest."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from gpuprobe.readers import nsys_sqlite
+from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
+from gpuprobe.trace import Process, Trace
+from gpuprobe.words import counted
+
+_NO_CUDA = "nsys saw no CUDA call. There may be no GPU here, or nsys is older than the driver."
+
+
+def with_nsys_capture(folder: Path, recorded: Trace, step: str | None) -> Trace:
+    if not (folder / NSYS_EXPORT).exists():
+        recorded.silence = [_why_no_export(folder, recorded)]
+        return recorded
+    trace = nsys_sqlite.read(folder / NSYS_EXPORT)
+    # The front end's facts come first, and it has no ranges.
+    recorded.engine.fill_from(trace.engine)
+    trace.engine = recorded.engine
+    trace.world_size = trace.world_size or recorded.world_size
+    trace.synthetic |= recorded.synthetic
+    trace.caveats += recorded.caveats
+    trace.silence = [_NO_CUDA]
+
+    ran = {process.pid: len(process.hook_steps) for process in recorded.processes}
+    captured = {process.pid: len(process.hook_steps) for process in trace.processes}
+    if absent := [pid for pid, steps in ran.items() if steps and not captured.get(pid)]:
+        trace.lacks_processes = True
+        trace.caveats.append(
+            f"The nsys capture has no step of {counted(len(absent), 'process')} that ran steps. "
+            "nsys can miss forked workers; for vLLM set VLLM_WORKER_MULTIPROC_METHOD=spawn."
+        )
+    most_ran, most_captured = (max(steps.values(), default=0) for steps in (ran, captured))
+    if most_captured < most_ran:
+        trace.caveats.append(
+            f"nsys captured {most_captured:,} of {counted(most_ran, 'step')}; choose others with "
+            "--nsys-skip and --nsys-steps."
+        )
+    if step:
+        for process in trace.processes:
+            _keep_ranges(process, re.compile(step))
+    return trace
+
+
+def _why_no_export(folder: Path, recorded: Trace) -> str:
+    if (folder / NSYS_REPORT).exists():
+        return (
+            f"The nsys report has not been exported. If `record` has ended, run in the run folder: "
+            f"nsys export -t sqlite -o {NSYS_EXPORT} {NSYS_REPORT}"
+        )
+    if any(len(process.hook_steps) for process in recorded.processes):
+        return f"nsys has made no report: its capture has not begun or not ended. See {NSYS_LOG}."
+    return (
+        "nsys has made no report, since no step was marked. With --nsys-steps 0 it captures the "
+        "whole run."
+    )
+
+
+def _keep_ranges(process: Process, pattern: re.Pattern[str]) -> None:
+    names = np.unique(process.ranges.name).tolist()
+    wanted = [name for name in names if pattern.match(process.names[name])]
+    process.ranges = process.ranges.take(np.isin(process.ranges.name, wanted))
+    process.ranges_are_steps = True

@@ -1,0 +1,140 @@
+"""Samples the GPUs through NVML, in a process of its own, where a hung call holds up nobody."""
+
+import contextlib
+import json
+import os
+import platform
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gpuprobe.record.side_file import SideFile
+
+# NVML's bits, whose names in pynvml have changed over time.
+_THROTTLE_REASONS = (
+    *("idle", "application_clocks", "power_cap", "hardware_slowdown", "sync_boost"),
+    *("software_thermal", "hardware_thermal", "power_brake", "display_clocks"),
+    *("board_limit", "reliability"),
+)
+_LAST_WORDS = b'{"record": "end", "reason": "the disk or --max-size leaves no room"}\n'
+_PARTING_SECONDS = 1
+
+
+@contextlib.contextmanager
+def sampling(path: Path, interval: float, max_bytes: int) -> Iterator[None]:
+    """The sampler also ends when we are killed, since its stdin then closes."""
+    sampler = None
+    if interval:
+        with contextlib.suppress(OSError):
+            sampler = subprocess.Popen(
+                [sys.executable, "-m", __name__, path.resolve(), str(interval), str(max_bytes)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=Path(__file__).parents[2],  # The user's folder may hold modules of any name.
+                start_new_session=True,
+            )
+    try:
+        yield
+    finally:
+        if sampler:
+            try:
+                sampler.communicate(timeout=_PARTING_SECONDS)
+            except subprocess.TimeoutExpired:
+                sampler.kill()
+
+
+class _Gpu:
+    """What NVML does not support, or fails to give, is null."""
+
+    def __init__(self, nvml: Any, index: int) -> None:
+        self._nvml, self._index = nvml, index
+
+    def _ask(self, name: str, *arguments: int, then: Callable[[Any], Any] | None = None) -> Any:
+        try:
+            handle = self._nvml.nvmlDeviceGetHandleByIndex(self._index)
+            answer = getattr(self._nvml, f"nvmlDeviceGet{name}")(handle, *arguments)
+        except (self._nvml.NVMLError, AttributeError):
+            return None
+        return then(answer) if then else answer
+
+    def describe(self) -> dict[str, Any]:
+        ask = self._ask
+        return {
+            "gpu": self._index,
+            "name": ask("Name", then=_text),
+            "uuid": ask("UUID", then=_text),
+            "pci_bus_id": ask("PciInfo", then=lambda pci: _text(pci.busId)),
+            "memory_total_bytes": ask("MemoryInfo", then=lambda memory: memory.total),
+            "max_sm_clock_mhz": ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM),
+            "max_pcie_generation": ask("MaxPcieLinkGeneration"),
+            "max_pcie_width": ask("MaxPcieLinkWidth"),
+        }
+
+    def sample(self) -> dict[str, Any]:
+        ask, nvml = self._ask, self._nvml
+        reasons = ask("CurrentClocksEventReasons", then=_reason_names)
+        if reasons is None:  # Its name before driver 535.
+            reasons = ask("CurrentClocksThrottleReasons", then=_reason_names)
+        return {
+            "record": "sample",
+            "time_ns": time.time_ns(),
+            "gpu": self._index,
+            "utilisation_percent": ask("UtilizationRates", then=lambda rates: rates.gpu),
+            "sm_clock_mhz": ask("ClockInfo", nvml.NVML_CLOCK_SM),
+            "memory_clock_mhz": ask("ClockInfo", nvml.NVML_CLOCK_MEM),
+            "power_mw": ask("PowerUsage"),
+            "power_limit_mw": ask("EnforcedPowerLimit"),
+            "temperature_c": ask("Temperature", nvml.NVML_TEMPERATURE_GPU),
+            "throttle_reasons": reasons,
+            "memory_used_bytes": ask("MemoryInfo", then=lambda memory: memory.used),
+            "pcie_generation": ask("CurrPcieLinkGeneration"),
+            "pcie_width": ask("CurrPcieLinkWidth"),
+            "pcie_tx_kb_per_s": ask("PcieThroughput", nvml.NVML_PCIE_UTIL_TX_BYTES),
+            "pcie_rx_kb_per_s": ask("PcieThroughput", nvml.NVML_PCIE_UTIL_RX_BYTES),
+            "pids": ask("ComputeRunningProcesses", then=lambda found: [p.pid for p in found]),
+        }
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _reason_names(bits: int) -> list[str]:
+    names = dict(enumerate(_THROTTLE_REASONS))
+    return [names.get(bit, f"bit_{bit}") for bit in range(64) if bits >> bit & 1]
+
+
+def _lines(*records: dict[str, Any]) -> bytes:
+    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
+
+
+def _main(path: str, interval: str, max_bytes: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # We stay until the server has gone.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    file = SideFile(descriptor, int(max_bytes), _LAST_WORDS)
+    head = {"record": "host", "schema": 1, "host": platform.node()}
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        driver = _text(pynvml.nvmlSystemGetDriverVersion())
+        gpus = [_Gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except Exception as error:
+        file.append(_lines(head | {"driver": None, "gpus": None, "unavailable": str(error)}))
+        return
+    described = [gpu.describe() for gpu in gpus]
+    file.append(_lines(head | {"driver": driver, "gpus": described, "unavailable": None}))
+    while gpus and not file.is_full:
+        file.append(_lines(*(gpu.sample() for gpu in gpus)))
+        if select.select([sys.stdin], [], [], float(interval))[0]:
+            return
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""Hides keys and tokens in what a run folder keeps. Standard library alone, for the relay."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+MASK = "***"
+
+_WORD = "(?:key|token|secret|password|passwd|credentials?)"
+_SECRET_NAME = re.compile(rf"(\S*[-_]|api)?{_WORD}", re.IGNORECASE)
+# Names of a model's own tokens, and figures such as "time per output token".
+_HARMLESS = "".join(
+    f"(?<!{word}[-_ ])"
+    for word in (
+        "bos",
+        "eos",
+        "pad",
+        "unk",
+        "sep",
+        "cls",
+        "mask",
+        "per",
+        "first",
+        "output",
+        "cache",
+    )
+)
+_VALUE = r"""(?:\[[^\]\n]{0,2000}\]|\\?"[^"\n]{0,2000}"|'[^'\n]{0,2000}'|[^\s,;&"')\]}]+)"""
+_AFTER_ITS_NAME = re.compile(
+    rf"""(?=[ktspc]){_HARMLESS}({_WORD}\\?["']?[ \t]?[=:][ \t]?)(?!(?:none|null|true|false)\b)"""
+    + _VALUE,
+    re.IGNORECASE,
+)
+_AFTER_ITS_FLAG = re.compile(
+    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], | +))(?!["']?-){_VALUE}""", re.IGNORECASE
+)
+_BY_ITS_LOOK = re.compile(
+    r"(Bearer |uthorization: Basic )[\w.~+/=-]{8,}|(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)"
+    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16}\b)"
+)
+# A shorter value, such as "1", would blot out ordinary text.
+_SHORTEST_RECOGNISABLE = 6
+
+
+def _secret_arguments(command: Sequence[str]) -> dict[int, str]:
+    """By position: the part of the argument that is secret, which is its end."""
+    found = {}
+    hiding = False
+    for position, argument in enumerate(command):
+        name, equals, value = argument.partition("=")
+        is_secret = bool(_SECRET_NAME.fullmatch(name))
+        if argument.startswith("-"):
+            # Up to the next flag, since --api-key takes several values.
+            hiding = is_secret and not equals
+        elif hiding:
+            found[position] = argument
+        if is_secret and equals:
+            found.setdefault(position, value)
+    return found
+
+
+def find_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """Values to hide wherever they turn up, whatever stands before them."""
+    values = [*_secret_arguments(command).values()]
+    values += (value for name, value in environment.items() if _SECRET_NAME.fullmatch(name))
+    # Inside one argument, as in: sh -c "vllm serve --api-key VALUE".
+    for pattern in (_AFTER_ITS_NAME, _AFTER_ITS_FLAG):
+        for match in (match for argument in command for match in pattern.finditer(argument)):
+            values.append(match[0][len(match[1]) :].strip("\\\"'[]"))
+    lines = {line for value in values for line in value.splitlines()}
+    return sorted((s for s in lines if len(s) >= _SHORTEST_RECOGNISABLE), key=len, reverse=True)
+
+
+def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    text = _AFTER_ITS_FLAG.sub(rf"\1{MASK}", _AFTER_ITS_NAME.sub(rf"\1{MASK}", text))
+    return _BY_ITS_LOOK.sub(rf"\1\2{MASK}", text)
+
+
+def mask_command(command: Sequence[str], secrets: Sequence[str] = ()) -> list[str]:
+    hidden = _secret_arguments(command)
+    return [
+        argument.removesuffix(hidden[position]) + MASK
+        if position in hidden
+        else mask_text(argument, secrets)
+        for position, argument in enumerate(command)
+    ]

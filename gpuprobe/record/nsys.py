@@ -1,0 +1,188 @@
+"""Runs the command under Nsight Systems, and leaves its export in the run folder."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
+from gpuprobe.record.launcher import Launch, Streams
+from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
+
+# scripts/nsys/ gives the same flags, and a test keeps the two alike.
+PROFILE_FLAGS = (
+    "--trace=cuda,nvtx",
+    "--cuda-graph-trace=node",
+    "--trace-fork-before-exec=true",
+    "--sample=none",
+    "--cpuctxsw=none",
+    "--kill=none",
+    "--wait=primary",
+)
+EXPORT_FLAGS = ("--type=sqlite", "--include-json=true")
+_STEP_BOUNDS = (
+    "--capture-range=nvtx",
+    "--nvtx-capture=capture@gpuprobe",
+    "--capture-range-end=stop",
+)
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_PATIENCE_SECONDS = 600
+
+
+class Bounds(NamedTuple):
+    skip: int
+    steps: int  # 0: the whole run
+
+
+def find_nsys() -> str:
+    if under_nsys(os.environ):
+        raise GpuprobeError("--nsys: this already runs under nsys; drop the flag or the outer nsys")
+    chosen = os.environ.get("GPUPROBE_NSYS")
+    if found := shutil.which(chosen or "nsys"):
+        return found
+    raise GpuprobeError(
+        f"--nsys: {chosen or 'nsys'} was not found; install Nsight Systems and put nsys on PATH, "
+        "or set GPUPROBE_NSYS to it"
+    )
+
+
+def _take_signal(numbers: Collection[int]) -> int | None:
+    # Python's sigtimedwait can make up a signal if Ctrl-Z outlasts its timeout, so give it none.
+    received = signal.sigtimedwait(numbers, 0)
+    if received is None:
+        time.sleep(0.05)
+    return received.si_signo if received else None
+
+
+class NsysLaunch(Launch):
+    """nsys gives the command a session of its own, so every signal reaches it through us."""
+
+    def __init__(self, nsys: str, folder: Path, bounds: Bounds, say: Callable[[str], None]) -> None:
+        self._nsys, self._folder, self._bounds, self._say = nsys, folder.resolve(), bounds, say
+        self._report = self._folder / NSYS_REPORT
+        self._draft = self._report.with_name(".export.sqlite")
+        self._session = f"gpuprobe-{os.getpid()}-{time.time_ns()}"
+        self._export: subprocess.Popen[bytes] | None = None
+        self._export_is_over = self._stopping = False
+
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], streams: Streams
+    ) -> subprocess.Popen[bytes]:
+        if not shutil.which(command[0], path=environment.get("PATH")):
+            code = (
+                errno.EACCES if os.sep in command[0] and Path(command[0]).exists() else errno.ENOENT
+            )
+            raise OSError(code, os.strerror(code))
+        self._report.parent.mkdir(mode=0o700)
+        variables = {k: v for k, v in environment.items() if k not in INJECTION_VARIABLES}
+        variables["GPUPROBE_NSYS_SKIP"], variables["GPUPROBE_NSYS_STEPS"] = map(str, self._bounds)
+        self._variables = variables
+        plan = {
+            "command": list(command),
+            "streams": [streams.stdout, streams.stderr],
+            "ignored": [n for n in _STOP_SIGNALS if signal.getsignal(n) == signal.SIG_IGN],
+        }
+        self._plan = os.memfd_create("gpuprobe-plan", 0)
+        os.write(self._plan, json.dumps(plan).encode())
+        self._streams = streams
+        for descriptor in (streams.stdout, streams.stderr):
+            os.set_inheritable(descriptor, True)
+        shim = [sys.executable, "-I", "-S", str(Path(__file__).with_name("nsys_shim.py"))]
+        self._profile = self._run(
+            *("profile", *PROFILE_FLAGS, *(_STEP_BOUNDS if self._bounds.steps else ())),
+            f"--session-new={self._session}",
+            f"--output={str(self._report).replace('%', '%%')}",
+            *(*shim, str(self._plan)),
+            is_the_command=True,
+        )
+        return self._profile
+
+    def _run(self, *arguments: str, is_the_command: bool = False) -> subprocess.Popen[bytes]:
+        with (self._folder / NSYS_LOG).open("ab") as log:
+            return subprocess.Popen(
+                [self._nsys, *arguments],
+                env=self._variables,
+                stdin=None if is_the_command else subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                close_fds=not is_the_command,
+                start_new_session=True,
+                preexec_fn=self._streams.restore_signals,
+            )
+
+    def _command_pid(self) -> int | None:
+        _, _, pid = os.pread(self._plan, os.fstat(self._plan).st_size, 0).partition(b"\n")
+        return int(pid) if pid else None
+
+    def _has_marker(self, name: str) -> bool:
+        """csrc/nsys_capture.cpp makes them."""
+        return self._report.with_name(name).exists()
+
+    def next_signal(self, awaited: Collection[int]) -> int:
+        while not (number := _take_signal(awaited)):
+            if self._has_marker(".ended"):
+                self._advance_export()
+        return number
+
+    def forward(self, child: subprocess.Popen[bytes], number: int, to_group: bool) -> None:
+        if number in _STOP_SIGNALS and not self._stopping and not self._export_is_over:
+            self._stopping = True
+            self._say("finishing the nsys capture first; signal again to stop at once")
+            if self._end_capture():
+                self._wait_for(self._advance_export)
+        pid = self._command_pid()
+        if pid is None and number in _STOP_SIGNALS:
+            child.send_signal(number)
+        elif pid and child.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(os.getpgid(pid), number) if to_group else os.kill(pid, number)
+
+    def finish(self) -> None:
+        if self._command_pid() is None:
+            self._say(f"nsys did not start the command; see {self._folder / NSYS_LOG}")
+        self._wait_for(self._advance_export)
+
+    def _end_capture(self) -> bool:
+        if self._has_marker(".ending"):
+            return self._wait_for(
+                lambda: self._has_marker(".ended") or self._profile.poll() is not None
+            )
+        stop = self._run("stop", f"--session={self._session}")
+        return self._wait_for(lambda: stop.poll() is not None)
+
+    def _advance_export(self) -> bool:
+        """Returns whether there is nothing more to wait for."""
+        if self._export is None and self._report.exists():
+            output = f"--output={self._draft}"
+            self._export = self._run("export", *EXPORT_FLAGS, output, str(self._report))
+        if self._export is None or self._export_is_over:
+            return True
+        if self._export.poll() is None:
+            return False
+        self._export_is_over = True
+        if self._export.returncode == 0 and self._draft.exists():
+            self._draft.replace(self._folder / NSYS_EXPORT)
+            self._say(
+                f"the nsys capture is in {self._folder / NSYS_EXPORT}; nsys's files hold the "
+                "command's whole environment, unmasked"
+            )
+        else:
+            self._say(f"nsys could not export its report; see {self._folder / NSYS_LOG}")
+        return True
+
+    def _wait_for(self, is_done: Callable[[], bool]) -> bool:
+        """False if a signal, or the time limit, cut the wait short."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not is_done():
+            if _take_signal(_STOP_SIGNALS) or time.monotonic() > deadline:
+                return False
+        return True

@@ -1,0 +1,232 @@
+"""What the recorder itself costs, against its targets. CUPTI's own cost is left out.
+
+Run from a checkout that is installed with its `test` extra: python scripts/bench/recorder_cost.py
+It needs no GPU. Each figure is set against a baseline that alternates with it in the same run.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+ROUNDS = 41
+MIB = 1 << 20
+
+
+class Figure(NamedTuple):
+    what: str
+    unit: str
+    value: float
+    target: float | None = None
+    baseline: float | None = None
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def added(
+    ours: Callable[[], object], plain: Callable[[], object], scale: float
+) -> dict[str, float]:
+    pairs = [(seconds(ours), seconds(plain)) for _ in range(ROUNDS)]
+    return {
+        "value": scale * statistics.median(a - b for a, b in pairs),
+        "baseline": scale * statistics.median(b for _, b in pairs),
+    }
+
+
+def launches(count: int) -> dict[str, float]:
+    from gpuprobe import step
+    from tests.standin.bare import attach
+
+    launch = partial(attach().bare_launch, count)
+    with step("decode"):
+        return added(partial(launch, False), partial(launch, True), 1e9 / count)
+
+
+def launch_outside_windows() -> list[Figure]:
+    return [Figure("Kernel launch, entry plus exit", "ns", target=40, **launches(500_000))]
+
+
+def launch_inside_windows() -> list[Figure]:
+    return [Figure("The same inside a window", "ns", **launches(50_000))]
+
+
+def kernel_records() -> list[Figure]:
+    from tests.standin.bare import attach
+
+    deliver = attach().bare_deliver_buffer
+    each = statistics.median(statistics.mean(deliver() for _ in range(10)) for _ in range(ROUNDS))
+    return [Figure("One kernel record in a window", "ns", each, 100)]
+
+
+def hooks() -> list[Figure]:
+    from tests.programs.step_loops import ENGINES
+
+    from tests.standin.bare import attach
+
+    attach()
+    steps = 1000
+
+    def repeat(one_step: Callable[[], object]) -> Callable[[], object]:
+        return lambda: [one_step() for _ in range(steps)]
+
+    figures = []
+    for engine, stepper in ENGINES.items():
+        for requests, target in ((8, 15), (256, 60)):
+            ours, plain = (repeat(stepper(requests, hooked)) for hooked in (True, False))
+            what = f"{engine} hooks, a step of {requests} requests"
+            figures.append(Figure(what, "µs", target=target, **added(ours, plain, 1e6 / steps)))
+    return figures
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def a_million_steps() -> list[Figure]:
+    from tests.standin.bare import attach
+
+    before = resident_bytes()
+    from gpuprobe import draft, step
+
+    cupti = attach()
+    sizes = []
+    for number in range(1_000_000):
+        with step("decode", requests=8):
+            cupti.bare_launch(100, False)
+            if number < 20 or number % 2000 == 1:
+                cupti.bare_deliver_buffer()
+            with draft():
+                cupti.bare_launch(10, False)
+        if number % 1000 == 999:
+            sizes.append((resident_bytes() - before) / MIB)
+    growth = max(sizes[-100:]) - max(sizes[:100])
+    return [
+        Figure("Memory added to a worker, at most", "MiB", max(sizes), 32),
+        Figure("Its growth over a million steps", "MiB", growth, 1),
+    ]
+
+
+def file_growth() -> list[Figure]:
+    from gpuprobe import draft, step
+    from tests.standin.bare import attach
+
+    launch = attach().bare_launch
+    (file,) = Path(os.environ["GPUPROBE_RUN"]).glob("processes/*.gprec")
+
+    def per_step(drafts: int, steps: int = 50_000) -> float:
+        before = file.stat().st_size
+        for _ in range(steps):
+            with step("decode"):
+                launch(500, False)
+                for _ in range(drafts):
+                    with draft():
+                        launch(50, False)
+        return (file.stat().st_size - before) / steps
+
+    return [
+        Figure("File growth, an eager step", "bytes", per_step(0), 512),
+        Figure("The same with a draft model", "bytes", per_step(2), 512),
+    ]
+
+
+def start_up() -> list[Figure]:
+    # As on a read-only install, where the hooks are compiled at every start.
+    recorded = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    plain = recorded | {"PYTHONPATH": str(ROOT)}
+    with tempfile.TemporaryDirectory() as folder:
+        stub = Path(folder, "torch/autograd/profiler.py")
+        stub.parent.mkdir(parents=True)
+        stub.write_text("def _prepare_profiler(): pass")
+        for package in stub.parents[:2]:
+            (package / "__init__.py").touch()
+
+        def start(source: str, variables: dict[str, str]) -> Callable[[], object]:
+            return partial(
+                subprocess.run,
+                [sys.executable, "-c", source],
+                env=variables,
+                cwd=folder,
+                check=True,
+            )
+
+        sources = {
+            "Start-up of a Python that is no worker": "pass",
+            "The same if it imports torch (an empty stub)": "import torch.autograd.profiler",
+        }
+        return [
+            Figure(what, "ms", target=5, **added(start(code, recorded), start(code, plain), 1e3))
+            for what, code in sources.items()
+        ]
+
+
+# Each runs in a process of its own, with this timing mode.
+MEASUREMENTS = {
+    launch_outside_windows: "off",
+    launch_inside_windows: "full",
+    hooks: "sampled",
+    kernel_records: "full",
+    file_growth: "off",
+    a_million_steps: "sampled",
+    start_up: "sampled",
+}
+
+
+def measure_all(folder: Path, chosen: list[str]) -> list[Figure]:
+    from gpuprobe.record.environment import Options, recording_environment
+    from tests.standin import bare
+
+    inherited = os.environ | bare.build(folder) | {"PYTHONPATH": str(ROOT)}
+    figures: list[Any] = []
+    for measure, timing in MEASUREMENTS.items():
+        if chosen and measure.__name__ not in chosen:
+            continue
+        run = folder / measure.__name__
+        (run / "processes").mkdir(parents=True)
+        variables = recording_environment(inherited, run, Options(timing, None, 16 << 30))
+        command = [sys.executable, __file__, "--one", measure.__name__]
+        figures += json.loads(subprocess.check_output(command, env=variables))
+        _check_nothing_was_skipped(run)
+    return [Figure(*figure) for figure in figures]
+
+
+def _check_nothing_was_skipped(run: Path) -> None:
+    """A recorder that has given up is fast."""
+    from gpuprobe.readers.recording_file import RecordingFile
+    from gpuprobe.record.format import TEXT_PROBLEM, WATCH_ATTACHED
+
+    for file in map(RecordingFile, run.glob("processes/*.gprec")):
+        header, problems = file.header(), list(file.texts()[TEXT_PROBLEM].values())
+        if problems or header["stop"] or header["watch"] != WATCH_ATTACHED:
+            raise SystemExit(f"{run.name}: the recorder did not do all its work: {problems}")
+        file.path.unlink()
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["--one"]:
+        print(json.dumps(globals()[sys.argv[2]]()))
+        return 0
+    sys.path.insert(0, str(ROOT))
+    with tempfile.TemporaryDirectory() as folder:
+        figures = measure_all(Path(folder), sys.argv[1:])
+    print(f"{'':46}{'ours':>8}{'':6}{'baseline':>9}{'target':>8}")
+    for what, unit, value, target, baseline in figures:
+        plain = "" if baseline is None else f"{baseline:.1f}"
+        verdict = "" if target is None else f"{target:>8}  {'met' if value <= target else 'MISSED'}"
+        print(f"{what:46}{value:8.1f} {unit:5}{plain:>9}{verdict}")
+    return any(f.target is not None and f.value > f.target for f in figures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

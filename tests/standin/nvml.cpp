@@ -1,0 +1,62 @@
+// A stand-in for libnvidia-ml, for the real pynvml to load. It has two GPUs; the second supports
+// little, and only the older name for throttle reasons.
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+
+namespace {
+
+constexpr int kNotSupported = 3, kDriverNotLoaded = 9;
+using Gpu = uintptr_t;
+
+template <class T>
+int give(T* place, T value, bool supported = true) {
+  if (supported) *place = value;
+  return supported ? 0 : kNotSupported;
+}
+
+int write_text(char* place, unsigned room, const char* text) {
+  snprintf(place, room, "%s", text);
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+int nvmlInitWithFlags(unsigned) { return getenv("STANDIN_NO_DRIVER") ? kDriverNotLoaded : 0; }
+int nvmlSystemGetDriverVersion(char* text, unsigned room) { return write_text(text, room, "0.0"); }
+int nvmlDeviceGetCount_v2(unsigned* count) { return give(count, 2u); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu* gpu) { return give(gpu, Gpu(index + 1)); }
+int nvmlDeviceGetName(Gpu, char* text, unsigned room) {
+  return write_text(text, room, "Synthetic");
+}
+int nvmlDeviceGetMaxPcieLinkWidth(Gpu, unsigned* width) { return give(width, 16u); }
+int nvmlDeviceGetCurrPcieLinkWidth(Gpu gpu, unsigned* width) { return give(width, 32u >> gpu); }
+int nvmlDeviceGetCurrPcieLinkGeneration(Gpu, unsigned* generation) { return give(generation, 4u); }
+int nvmlDeviceGetPowerUsage(Gpu gpu, unsigned* power) { return give(power, 250'000u, gpu == 1); }
+
+int nvmlDeviceGetClockInfo(Gpu, int clock, unsigned* mhz) {
+  while (getenv("STANDIN_NVML_HANGS")) pause();
+  return give(mhz, 1000u * clock);
+}
+
+int nvmlDeviceGetPcieThroughput(Gpu gpu, int received, unsigned* kb) {
+  return give(kb, received ? 20u : 10u, gpu == 1);
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(Gpu gpu, uint64_t* bits) {
+  return give(bits, uint64_t(0x44), gpu == 1);
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu, uint64_t* bits) {
+  return give(bits, uint64_t(0));
+}
+
+int nvmlDeviceGetMemoryInfo(Gpu, uint64_t* total_free_used) {
+  total_free_used[0] = 100, total_free_used[1] = 70, total_free_used[2] = 30;
+  return 0;
+}
+}

@@ -96,16 +96,25 @@ Handle capture_stream(const CUpti_CallbackData& data) {
   return stream && stream != CU_STREAM_PER_THREAD ? Handle(stream) : Handle(&created_node);
 }
 
+bool succeeded(const CUpti_CallbackData& data) {
+  return *static_cast<const CUresult*>(data.functionReturnValue) == CUDA_SUCCESS;
+}
+
+// What a call's entry leaves for its exit. Nearly always 0: no window, and no capture anywhere.
+constexpr uint64_t kMayBeCaptured = uint64_t(1) << 63;
+
 void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
                   const CUpti_CallbackData& data) {
   if (data.callbackSite == CUPTI_API_ENTER) {
     created_node = {};
-    *data.correlationData = recorder.timing.in_window() ? recorder.now() : 0;
+    *data.correlationData = (recorder.timing.in_window() ? recorder.now() : 0) |
+                            (recorder.timing.capture_is_open() ? kMayBeCaptured : 0);
     return;
   }
-  if (*static_cast<const CUresult*>(data.functionReturnValue) != CUDA_SUCCESS) return;
-  const Call call{int64_t(*data.correlationData), data.correlationId};
-  const CreatedNode node = created_node;
+  if (!succeeded(data)) return;
+  const Call call{int64_t(*data.correlationData & ~kMayBeCaptured), data.correlationId};
+  // With no capture open, a node that the driver makes for itself must not hide a launch.
+  const CreatedNode node = *data.correlationData & kMayBeCaptured ? created_node : CreatedNode{};
   if (call.start) tracer.context_used(data.context);
 
   if (role == Role::Memory) {
@@ -116,6 +125,17 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
     recorder.kernel_launched(call, kernel_function(role, data), data.symbolName, node.graph,
                              node.present);
   }
+}
+
+// The path of nearly every launch. It returns false if there is more to do than to count.
+bool count_plain_launch(Recorder& recorder, Role role, const CUpti_CallbackData& data) {
+  if (data.callbackSite == CUPTI_API_ENTER) {
+    *data.correlationData = 0;
+    return !recorder.timing.in_window() && !recorder.timing.capture_is_open();
+  }
+  if (*data.correlationData || !succeeded(data)) return false;
+  recorder.count_kernel(kernel_function(role, data), data.symbolName);
+  return true;
 }
 
 void on_capture_ended(Recorder& recorder, const CUpti_CallbackData& data, CUresult result) {
@@ -171,8 +191,7 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
                  const CUpti_ResourceData& data) {
   const auto* graph = static_cast<const CUpti_GraphData*>(data.resourceDescriptor);
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED && graph) {
-    // With no capture open, a node that the driver makes for itself must not hide a launch.
-    created_node = {recorder.timing.capture_is_open(), graph->graph};
+    created_node = {true, graph->graph};
     recorder.graphs.node_created(graph->graph, kind_of(graph->nodeType));
   } else if (id == CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING && graph) {
     recorder.graphs.destroyed(graph->graph);
@@ -210,15 +229,16 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
   Recorder* recorder = PerProcess<Recorder>::existing();
   CuptiTracer* tracer = PerProcess<CuptiTracer>::existing();
   if (!recorder || !tracer || !data) return;
+  const bool is_call = domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kMaxDriverId;
+  const Role role = is_call ? roles[id] : Role::Ignored;
+  const auto* call = static_cast<const CUpti_CallbackData*>(data);
+  const bool is_kernel = role == Role::Kernel || role == Role::KernelWithConfig;
+  if (is_kernel && count_plain_launch(*recorder, role, *call)) return;
   guarded([&] {
-    if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kMaxDriverId) {
-      const Role role = roles[id];
-      const auto& call = *static_cast<const CUpti_CallbackData*>(data);
-      if (role >= Role::BeginCapture) {
-        on_graph_call(*recorder, role, call);
-      } else if (role != Role::Ignored) {
-        on_work_call(*recorder, *tracer, role, call);
-      }
+    if (role >= Role::BeginCapture) {
+      on_graph_call(*recorder, role, *call);
+    } else if (role != Role::Ignored) {
+      on_work_call(*recorder, *tracer, role, *call);
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
       on_resource(*recorder, *tracer, id, *static_cast<const CUpti_ResourceData*>(data));
     } else if (domain == CUPTI_CB_DOMAIN_STATE) {

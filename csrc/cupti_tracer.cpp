@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <unordered_map>
 
 namespace gpuprobe {
 namespace {
@@ -191,8 +190,9 @@ void CUPTIAPI CuptiTracer::buffer_completed(CUcontext context, uint32_t stream, 
 void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
   Log& log = recorder().log;
   Timing& timing = recorder().timing;
-  // Records of one kernel share the pointer to its name.
-  std::unordered_map<const char*, uint32_t> name_ids{{nullptr, 0}};
+  std::lock_guard lock(storing_mutex_);
+  name_ids_.next_buffer();
+  operations_.clear();
   const bool clocks_agree = timing.clocks_agree();
   uint64_t delivered = 0;
   CUpti_Activity* record = nullptr;
@@ -203,14 +203,12 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
     if (!clocks_agree) operation.start = 0;
     if (!timing.wants(operation.start, operation.end)) continue;
     if (operation.kind == OperationKind::Kernel) {
-      const char* name = reinterpret_cast<const KernelActivity*>(record)->name;
-      const auto [entry, is_new] = name_ids.try_emplace(name);
-      if (is_new) entry->second = log.name_id(name);
-      operation.name = entry->second;
+      operation.name = name_ids_.find(log, reinterpret_cast<const KernelActivity*>(record)->name);
     }
     operation.window = timing.window();
-    log.append(operation);
+    operations_.push_back(operation);
   }
+  log.append_many(operations_.data(), operations_.size());
   timing.count_delivered(delivered);
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cupti_library.h"
+#include "kernel_name_ids.h"
 #include "recorder.h"
 
 namespace gpuprobe {
@@ -37,6 +38,9 @@ class CuptiTracer final : public Tracer {
 
   bool callbacks_registered_ = false;
   std::atomic<bool> buffer_was_requested_{false};
+  std::mutex storing_mutex_;
+  KernelNameIds name_ids_;
+  std::vector<OperationRecord> operations_;
   std::mutex buffers_mutex_;
   std::vector<uint8_t*> spare_buffers_;
   std::atomic<CUcontext> last_context_{nullptr};

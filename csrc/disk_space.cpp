@@ -17,12 +17,6 @@ constexpr size_t kBytesPerMark = kHeaderBytes;
 // Marks that other processes may add between our look at the ledger and our write.
 constexpr size_t kLedgerSlack = 4096;
 
-// Growing any file past this raises SIGXFSZ, which would kill the process.
-uint64_t file_size_limit() {
-  rlimit limit{};
-  return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;
-}
-
 bool would_fill_disk(int fd, size_t more) {
   struct statvfs disk{};
   if (fstatvfs(fd, &disk) != 0 || !disk.f_blocks) return false;
@@ -31,6 +25,11 @@ bool would_fill_disk(int fd, size_t more) {
 }
 
 }  // namespace
+
+uint64_t file_size_limit() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;
+}
 
 // The ledger's length is the run's total. Appending is atomic, so no process waits for another,
 // and none can be killed with a lock in its hands. Returns 0 if the ledger cannot be used.

@@ -7,6 +7,9 @@
 
 namespace gpuprobe {
 
+// Writing any file past this raises SIGXFSZ, which would kill the process.
+uint64_t file_size_limit();
+
 // Decides whether a recording may grow: within the cap that all processes of a run share, and
 // without taking the last of a disk that the server needs too.
 class DiskSpace {

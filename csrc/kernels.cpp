@@ -32,13 +32,17 @@ KernelClass KernelClassifier::classify(const void* function, const char* name) {
   const auto handle = reinterpret_cast<uint64_t>(function);
   if (!handle || handle >> 48) return match(name);
 
-  std::atomic<uint64_t>& entry = cache_[handle * 0x9E3779B97F4A7C15 >> (64 - kCacheBits)];
-  const uint64_t cached = entry.load(std::memory_order_relaxed);
-  if (cached >> 16 == handle) return {Collective(cached & 0xFF), (cached & 0x100) != 0};
+  // Two kernels that evicted each other would pay for matching their names at every launch.
+  std::atomic<uint64_t>* entry = &cache_[handle * 0x9E3779B97F4A7C15 >> (64 - kCacheBits)];
+  for (unsigned probe = 1;; ++probe, ++entry) {
+    const uint64_t cached = entry->load(std::memory_order_relaxed);
+    if (cached >> 16 == handle) return {Collective(cached & 0xFF), (cached & 0x100) != 0};
+    if (!cached || probe == kProbes) break;
+  }
 
   const KernelClass found = match(name);
-  entry.store(handle << 16 | uint64_t(found.nccl) << 8 | uint64_t(found.collective),
-              std::memory_order_relaxed);
+  entry->store(handle << 16 | uint64_t(found.nccl) << 8 | uint64_t(found.collective),
+               std::memory_order_relaxed);
   cache_used_ = true;
   return found;
 }
@@ -49,17 +53,14 @@ void KernelClassifier::forget() {
 }
 
 void add_kernel(Contents& contents, const Kernel& kernel) {
-  add_to(contents.kernels, 1);
-  if (kernel.collective == Collective::Unnamed) return;
-  add_to(contents.named_kernels, 1);
-  if (kernel.collective == Collective::None) return;
-  add_to(contents.collectives, 1);
-  add_to(contents.ambiguous_collectives, kernel.collective == Collective::Ambiguous);
+  static_assert(offsetof(Contents, named_kernels) == 4 && offsetof(Contents, collectives) == 8 &&
+                offsetof(Contents, allreduces) == 16 && alignof(Contents) == 8);
+  add_to_pair(contents.kernels, kernel.collective != Collective::Unnamed);
+  if (kernel.collective == Collective::Unnamed || kernel.collective == Collective::None) return;
+  add_to_pair(contents.collectives, kernel.collective == Collective::Ambiguous);
   if (kernel.collective != Collective::AllReduce) return;
-  add_to(contents.allreduces, 1);
-  if (kernel.allreduce_bytes < 0) return;
-  add_to(contents.sized_allreduces, 1);
-  add_to(contents.allreduce_bytes, kernel.allreduce_bytes);
+  add_to_pair(contents.allreduces, kernel.allreduce_bytes >= 0);
+  if (kernel.allreduce_bytes > 0) add_to(contents.allreduce_bytes, kernel.allreduce_bytes);
 }
 
 void add_contents(Contents& total, const Contents& more) {

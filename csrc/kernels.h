@@ -27,8 +27,9 @@ class KernelClassifier {
 
  private:
   static constexpr unsigned kCacheBits = 14;
+  static constexpr unsigned kProbes = 8;
   // Each entry is handle << 16 | nccl << 8 | collective.
-  std::atomic<uint64_t> cache_[1 << kCacheBits] = {};
+  std::atomic<uint64_t> cache_[(1 << kCacheBits) + kProbes] = {};
   std::atomic<bool> cache_used_{false};
 };
 

@@ -100,17 +100,42 @@ int Log::extend_file(size_t offset, size_t bytes) {
   return refuse(error == ENOSPC || error == EDQUOT ? Stop::DiskFull : Stop::WriteFailed, error);
 }
 
-void* Log::reserve(RecordType type, uint32_t record_bytes) {
+std::pair<char*, size_t> Log::reserve(RecordType type, uint32_t record_bytes, size_t wanted) {
   const uint32_t slots = (kBlockBytes - sizeof(BlockHeader)) / record_bytes;
   while (!full()) {
-    const uint64_t cursor = cursors_[size_t(type)].fetch_add(1, std::memory_order_acq_rel);
+    const uint64_t cursor = cursors_[size_t(type)].fetch_add(wanted, std::memory_order_acq_rel);
     const uint64_t block = cursor >> 32;
     const uint32_t slot = uint32_t(cursor);
-    if (block && slot < slots) return block_at(block) + sizeof(BlockHeader) + slot * record_bytes;
+    if (block && slot < slots) {
+      return {block_at(block) + sizeof(BlockHeader) + slot * record_bytes,
+              std::min<size_t>(wanted, slots - slot)};
+    }
     start_block(type, record_bytes, block);
   }
-  lose(Loss::LogFull);
-  return nullptr;
+  lose(Loss::LogFull, wanted);
+  return {nullptr, 0};
+}
+
+void Log::append_many(OperationRecord* records, size_t count) {
+  while (count) {
+    const auto [place, taken] = reserve(OperationRecord::kType, sizeof(*records), count);
+    if (!place) return;
+    // Twice, so that no record is marked as committed before it is whole.
+    write_at(place, records, taken * sizeof(*records));
+    for (size_t i = 0; i < taken; ++i) records[i].committed = 1;
+    write_at(place, records, taken * sizeof(*records));
+    records += taken;
+    count -= taken;
+  }
+}
+
+// Through the descriptor where that is safe, since the mapping takes a fault for every page.
+void Log::write_at(char* place, const void* data, size_t bytes) {
+  std::lock_guard lock(growth_mutex_);
+  const size_t offset = place - base_;
+  const bool written = offset + bytes <= file_size_limit() && is_our_file(fd_) &&
+                       pwrite(fd_, data, bytes, offset) == ssize_t(bytes);
+  if (!written) memcpy(place, data, bytes);
 }
 
 void Log::start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted) {

@@ -23,13 +23,16 @@ class Log {
   // Returns the stored record, whose address never changes, or null if there is no room.
   template <class Record>
   Record* append(const Record& record) {
-    void* slot = reserve(Record::kType, sizeof(Record));
+    void* slot = reserve(Record::kType, sizeof(Record), 1).first;
     if (!slot) return nullptr;
     Record* stored = static_cast<Record*>(slot);
     *stored = record;
     publish(stored->committed, 1u);
     return stored;
   }
+
+  // A third of the cost of `append` for each. One thread at a time.
+  void append_many(OperationRecord* records, size_t count);
 
   uint32_t append_text(TextKind kind, std::string_view text);
   uint32_t name_id(std::string_view name) { return append_once(TextKind::Name, name); }
@@ -44,7 +47,9 @@ class Log {
   bool open_file(const std::string& path);
   bool is_our_file(int fd) const;
   int extend_file(size_t offset, size_t bytes);
-  void* reserve(RecordType type, uint32_t record_bytes);
+  // The first slot and how many follow it, which may be fewer than wanted. Null if there is none.
+  std::pair<char*, size_t> reserve(RecordType type, uint32_t record_bytes, size_t wanted);
+  void write_at(char* place, const void* data, size_t bytes);
   void start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted);
   char* block_at(uint64_t number) const {
     return base_ + kHeaderBytes + (number - 1) * kBlockBytes;

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <thread>
+#include <utility>
 
 #include "settings.h"
 
@@ -21,9 +22,8 @@ NsysCapture::NsysCapture()
 bool NsysCapture::advance(StepKind kind, const Action& open_range, const Action& close_range) {
   if (!step_count_) return true;
   const uint64_t stop = first_step_ + step_count_;
-  if (kind == StepKind::Empty) return steps_begun_ > first_step_ && steps_begun_ <= stop;
-  const uint64_t number = steps_begun_++;
-  if (number == first_step_) {
+  const uint64_t number = steps_begun_;
+  if (number == first_step_ && !std::exchange(joined_, true)) {
     leads_ = create(".claimed");
     if (leads_) {
       open_range();
@@ -31,6 +31,8 @@ bool NsysCapture::advance(StepKind kind, const Action& open_range, const Action&
     }
     await(".started");
   }
+  if (kind == StepKind::Empty) return joined_ && number <= stop;
+  steps_begun_ += 1;
   // A step late, so that the GPU and the other ranks have finished the last one.
   if (number == stop + 1 && leads_) {
     create(".ending");

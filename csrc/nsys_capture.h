@@ -25,6 +25,7 @@ class NsysCapture {
   uint64_t first_step_ = 0;
   uint64_t step_count_ = 0;  // 0: all, as under someone else's nsys
   uint64_t steps_begun_ = 0;
+  bool joined_ = false;
   bool leads_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "recorder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "nvtx_emitter.h"
 
@@ -158,17 +159,24 @@ void Recorder::count_captured(const Call& call) {
   if (!store_call(call, CallKind::Captured)) add_to(counts().captured_launches, 1);
 }
 
-void Recorder::kernel_launched(const Call& call, Handle function, const char* name,
-                               Handle capturing_graph, bool captured) {
+Kernel Recorder::identify(Handle function, const char* name) {
   const KernelClass found = classifier.classify(function, name);
   Kernel kernel{found.collective, -1};
   if (found.nccl) {
-    if (pending_allreduce.present && !pending_allreduce.size_missing) {
-      kernel.allreduce_bytes = pending_allreduce.bytes;
-    }
-    kernel.communicator = pending_allreduce.communicator;
-    pending_allreduce = {};
+    const PendingAllreduce pending = std::exchange(pending_allreduce, {});
+    if (pending.present && !pending.size_missing) kernel.allreduce_bytes = pending.bytes;
+    kernel.communicator = pending.communicator;
   }
+  return kernel;
+}
+
+void Recorder::count_kernel(Handle function, const char* name) noexcept {
+  add_kernel(counts().loose, identify(function, name));
+}
+
+void Recorder::kernel_launched(const Call& call, Handle function, const char* name,
+                               Handle capturing_graph, bool captured) {
+  const Kernel kernel = identify(function, name);
   if (captured) {
     graphs.kernel_captured(capturing_graph, kernel);
     count_captured(call);

@@ -41,6 +41,8 @@ class Recorder {
   // Between steps, and in a program that has none, counts are kept for each second.
   void tick();
 
+  // For a launch outside windows and captures. It takes no lock and makes no system call.
+  void count_kernel(Handle function, const char* name) noexcept;
   void kernel_launched(const Call& call, Handle function, const char* name, Handle capturing_graph,
                        bool captured);
   void graph_launched(const Call& call, Handle executable, bool captured);
@@ -60,6 +62,7 @@ class Recorder {
   CountsRecord* new_counts(int64_t time);
   void start_counts(int64_t time);
   CountsRecord& counts() { return *counts_.load(std::memory_order_acquire); }
+  Kernel identify(Handle function, const char* name);
   bool store_call(const Call& call, CallKind kind, const Kernel& kernel = {}, uint32_t graph = 0);
   void count_captured(const Call& call);
 

@@ -20,7 +20,7 @@ class Call:
         self, positions: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._positions, self._args, self._kwargs = positions, args, kwargs
-        self.owner = args[0]
+        self.owner: Any = args[0] if args else None
         self.result: Any = None
 
     def argument(self, name: str) -> Any:
@@ -45,8 +45,11 @@ class Patcher:
         try:
             return action(*arguments)
         except Exception as error:
-            self.missing(what, f"{type(error).__name__}: {error}"[:200])
+            self._failed(what, error)
             return None
+
+    def _failed(self, what: str, error: Exception) -> None:
+        self.missing(what, f"{type(error).__name__}: {error}"[:200])
 
     def missing(self, what: str, why: str) -> None:
         if what not in self._reported:
@@ -70,10 +73,16 @@ class Patcher:
         def observed(*args: Any, **kwargs: Any) -> Any:
             call = Call(positions, args, kwargs)
             if before:
-                self.attempt(what, before, call)
+                try:  # Not through `attempt`, which would cost every step another call.
+                    before(call)
+                except Exception as error:
+                    self._failed(what, error)
             call.result = original(*args, **kwargs)
             if after:
-                self.attempt(what, after, call)
+                try:
+                    after(call)
+                except Exception as error:
+                    self._failed(what, error)
             return call.result
 
         # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.

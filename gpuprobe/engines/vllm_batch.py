@@ -32,7 +32,7 @@ def read_batch(output: Any) -> Batch:
     cached, drafts = output.scheduled_cached_reqs, output.scheduled_spec_decode_tokens
     requests = len(scheduled)
     prefilling = len(output.scheduled_new_reqs)
-    if tokens > requests or 0 in cached.num_output_tokens:
+    if tokens != requests + sum(map(len, drafts.values())) or 0 in cached.num_output_tokens:
         # A preempted request has output already, and gives itself away by its many tokens.
         prefilling += sum(
             outputs == 0 or scheduled[request] - len(drafts.get(request, ())) > 1

@@ -72,7 +72,6 @@ def kernel_records() -> list[Figure]:
 
 def hooks() -> list[Figure]:
     from tests.programs.step_loops import ENGINES
-
     from tests.standin.bare import attach
 
     attach()

@@ -1,0 +1,32 @@
+"""For the benchmark: one decode step of each engine's imitation, with the hooks and without."""
+
+import importlib.util
+from functools import cache, partial
+from pathlib import Path
+
+
+def _fresh_copy(name):
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).with_name(f"{name}.py"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def _vllm_worker(hooked):
+    from gpuprobe.engines.vllm_worker import hook_worker
+
+    fake = _fresh_copy("fake_vllm")
+    if hooked:
+        hook_worker(fake)
+    return fake, fake.Worker(draft=lambda: None).start()
+
+
+def vllm_step(requests, hooked):
+    """A speculative step, which is the dearest: the hooks must look at every request."""
+    fake, worker = _vllm_worker(hooked)
+    batch = fake.scheduled(cached=[(4, 9)] * requests, drafts=3)
+    return partial(worker.serve, batch, "FULL", 4 * requests)
+
+
+ENGINES = {"vLLM": vllm_step}

@@ -25,6 +25,14 @@ def need(path, remedy):
     return path
 
 
+def in_own_namespaces(*kinds):
+    """The start of a command that runs the rest as root of new namespaces."""
+    command = ["unshare", "--map-root-user", *kinds]
+    if subprocess.run(["env", *command, "true"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs user namespaces")
+    return command
+
+
 def real_part(relative):
     return need(REAL_PARTS / relative, "run .ci/install-real-parts")
 

@@ -77,6 +77,41 @@ def test_time_with_no_request_waiting_belongs_to_no_step(serve):
     assert [row["between_steps_ns"] > 4_000_000 for row in rows] == [False, False, True]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "",
+        # As the V1 runner has it.
+        "Runner.propose_draft_token_ids = lambda self, draft: draft()\n"
+        "Worker.sample_tokens = lambda self, _: "
+        "[self.model_runner.propose_draft_token_ids(self.draft)] and 'an output'",
+    ],
+)
+def test_a_drafters_launches_are_its_own(serve, change):
+    program = """
+        graph = gpu.graph_of(3)
+        worker = Worker(lambda: gpu.replay(graph), draft=lambda: [gpu.kernel() for _ in range(9)])
+        worker.start().serve(scheduled(cached=[(4, 2)] * 2, drafts=3), "FULL", 8)
+        """
+    folder = serve(program, change)
+    names = ["kind", "tokens", "path", "draft_path", "draft_kernel_launches"]
+    assert [list(pick(row, names).values()) for row in steps_of(folder)] == [
+        ["decode", 8, "full", "eager", 9]
+    ]
+    assert as_json("report", folder)["engine"]["speculative_method"] == "eagle"
+
+
+def test_a_hook_that_raises_in_every_step_is_reported_once(serve):
+    broken = """
+    import sys
+    native = sys.modules["_gpuprobe_engines.native"].Recorder
+    native.decide_step = lambda *_: 1 / 0
+    """
+    folder = serve(broken + SESSION)
+    assert column(steps_of(folder), "path") == ["eager", "full", "full", "full", "empty"]
+    assert " ".join(as_json("report", folder)["caveats"]).count("ZeroDivisionError") == 1
+
+
 def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
     folder = serve("Worker(gpu.kernel, replica=1, sizes=(1, 1, 2)).start().execute_dummy_batch()")
     assert [(row["rank"], row["kind"]) for row in steps_of(folder)] == [(1, "dummy")]

@@ -13,7 +13,7 @@ from gpuprobe.record import format as layout
 Records = NDArray[np.void]
 
 # Each thread that is killed while it writes leaves one slot empty. A lost page leaves more.
-_MOST_SLOTS_BEING_WRITTEN = 32
+_LONGEST_HARMLESS_HOLE_BYTES = 3072
 _BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
 
 
@@ -59,7 +59,10 @@ class RecordingFile:
         if ended is not None:
             records["end"] *= ended
 
-        intact = _intact_slots(marks, records["committed"] == 0)
+        longest_hole = _LONGEST_HARMLESS_HOLE_BYTES // dtype.itemsize
+        intact = _intact_slots(marks, records["committed"] == 0, longest_hole)
+        if intact < len(marks):
+            intact = max(intact - 1, 0)  # The damage may begin inside the record before.
         self.damaged |= lost_blocks or intact < len(marks)
         if intact < len(marks) or (lost_blocks and marks[-1:].all()):
             self.cut_short.add(name)
@@ -93,12 +96,12 @@ def _first(flags: Bools) -> int:
     return int(np.append(flags, True).argmax())
 
 
-def _intact_slots(marks: NDArray[np.uint32], still_empty: Bools) -> int:
+def _intact_slots(marks: NDArray[np.uint32], still_empty: Bools, longest_hole: int) -> int:
     """Up to a mark that no writer makes, or a hole too long for writers to have left."""
     intact = _first(marks > 1)
     written = np.flatnonzero(marks[:intact])
     empty_so_far = np.cumsum(still_empty[:intact])[written]
-    after_hole = _first(np.diff(empty_so_far, prepend=0) > _MOST_SLOTS_BEING_WRITTEN)
+    after_hole = _first(np.diff(empty_so_far, prepend=0) > longest_hole)
     if after_hole == len(written):
         return intact
     return int(written[after_hole - 1]) + 1 if after_hole else 0

@@ -59,7 +59,7 @@ class _Gpu:
         try:
             handle = self._nvml.nvmlDeviceGetHandleByIndex(self._index)
             answer = getattr(self._nvml, f"nvmlDeviceGet{name}")(handle, *arguments)
-        except (self._nvml.NVMLError, AttributeError):
+        except Exception:  # Not only NVMLError: a driver older than pynvml raises others.
             return None
         return then(answer) if then else answer
 

@@ -24,6 +24,8 @@ _HARMLESS = "".join(
         "cache",
     )
 )
+# SGLang counts tokens in every line of its log: "#token: 44, #new-token: 7".
+_HARMLESS += r"(?!token: \d{1,9}\b[,\s])(?!token: \d{1,9}$)"
 _VALUE = r"""(?:\[[^\]\n]{0,2000}\]|\\?"[^"\n]{0,2000}"|'[^'\n]{0,2000}'|[^\s,;&"')\]}]+)"""
 _AFTER_ITS_NAME = re.compile(
     rf"""(?=[ktspc]){_HARMLESS}({_WORD}\\?["']?[ \t]?[=:][ \t]?)(?!(?:none|null|true|false)\b)"""

@@ -148,7 +148,7 @@ class NsysLaunch(Launch):
 
     def finish(self) -> None:
         if self._command_pid() is None:
-            self._say(f"nsys did not start the command; see {self._folder / NSYS_LOG}")
+            raise GpuprobeError(f"nsys did not start the command; see {self._folder / NSYS_LOG}")
         self._wait_for(self._advance_export)
 
     def _end_capture(self) -> bool:

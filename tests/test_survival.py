@@ -1,0 +1,265 @@
+"""Kills, forks, threads and clocks: the program is unharmed, and every finished step is there."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gpuprobe.readers import read_inputs
+from tests.recordings import caveats, decode_loop, timed_indexes
+from tests.standin import bare
+from tests.standin.build import compile_library
+from tests.support import (
+    GPUPROBE,
+    ROOT,
+    analysed,
+    as_json,
+    column,
+    in_own_namespaces,
+    python,
+    run,
+    steps_of,
+)
+
+
+def assert_whole_steps(rank):
+    steps = rank.steps
+    assert steps["requests"].tolist() == list(range(1, len(steps["index"]) + 1))
+    for name, count in (
+        ("graph_launches", 1),
+        ("kernel_launches", 3),
+        ("draft_kernel_launches", 2),
+    ):
+        assert (steps[name] == count).all()
+
+
+def test_sigkill_at_200_random_points_loses_no_completed_step(record):
+    folder = record([sys.executable, "-m", "tests.programs.killed_workers", 200])
+    completed = {int(pid): steps for pid, steps in json.loads(record.result.stdout).items()}
+    analysis = analysed(folder)
+    found = {rank.process.pid: len(rank.steps["index"]) for rank in analysis.ranks}
+    assert len(completed) == 200 and max(completed.values()) > 300
+    # The kill may fall between the end of a step and the worker's note of it.
+    assert {found.get(pid, 0) - steps for pid, steps in completed.items()} <= {0, 1}
+    for rank in analysis.ranks:
+        assert_whole_steps(rank)
+    assert "damaged" not in " ".join(analysis.trace.caveats)
+
+
+@pytest.mark.parametrize("timing", ["sampled", "full"])
+def test_a_run_can_be_read_while_it_is_written(standin, tmp_path, timing):
+    program = python("""
+        import itertools, select, sys
+        from gpuprobe import draft, step
+        from tests.standin.gpu import Gpu
+        gpu = Gpu()
+        graph = gpu.graph_of(5)
+        for done in itertools.count(1):
+            with step("decode", requests=done):
+                gpu.replay(graph), gpu.kernel()
+                with draft():
+                    gpu.kernel(), gpu.kernel()
+            if done == 1:
+                print("serving", flush=True)
+            if select.select([sys.stdin], [], [], 0.0001)[0]:
+                break
+        """)
+    command = [*GPUPROBE, "record", "-o", tmp_path, "--timing", timing, "--", *program]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    env = os.environ | {"STANDIN": str(standin)}
+    with subprocess.Popen(command, env=env, cwd=ROOT, **pipes) as server:
+        assert server.stdout.readline() == b"serving\n"
+        seen = [0]
+        while len(seen) < 30 or seen[-1] < 2500:
+            analysis = analysed(tmp_path)
+            assert_whole_steps(analysis.ranks[0])
+            assert analysis.trace.caveats == [
+                "The run is still being recorded, or `record` was killed."
+            ]
+            seen.append(len(analysis.ranks[0].steps["index"]))
+        assert run("verify", tmp_path).returncode == 0
+    assert seen == sorted(seen)
+    assert server.returncode == 0
+
+
+def test_steps_are_still_recorded_after_record_is_killed(standin, tmp_path):
+    source = (
+        "import os\nfrom gpuprobe import step\nfrom tests.standin.gpu import Gpu\ngpu = Gpu()\n"
+    )
+    source += f"if True:{decode_loop(2)}os.kill(os.getppid(), 9){decode_loop(30)}print('finished')"
+    result = run("record", "-o", tmp_path, *python(source), env={"STANDIN": str(standin)})
+    assert (result.returncode, result.stdout) == (-9, "finished\n")
+    assert column(steps_of(tmp_path), "path") == ["full"] * 32
+    assert (tmp_path / "output.log").read_text() == "finished\n"
+
+
+def test_a_child_that_execs_inherits_no_descriptor_and_records_for_itself(record):
+    folder = record("""
+        import subprocess, sys
+        child = '''
+        import os
+        assert not [fd for fd in os.scandir("/proc/self/fd") if "gprec" in os.path.realpath(fd)]
+        from gpuprobe import step
+        from tests.standin.gpu import Gpu
+        gpu = Gpu()
+        with step("prefill"):
+            gpu.kernel(), gpu.kernel(), gpu.kernel()
+        '''
+        with step("decode"):
+            gpu.kernel()
+            subprocess.run([sys.executable, "-c", child], check=True, close_fds=False)
+            gpu.kernel()
+        """)
+    rows = {row["kind"]: row["kernel_launches"] for row in steps_of(folder)}
+    assert rows == {"decode": 2, "prefill": 3}
+
+
+def test_a_reused_pid_gets_a_file_of_its_own(record):
+    # By exec, the one way to be given a chosen pid without privilege.
+    second = "import gpuprobe\nwith gpuprobe.step('prefill'): pass"
+    folder = record(
+        decode_loop(3)
+        + f"import os, sys; os.execl(sys.executable, sys.executable, '-c', {second!r})"
+    )
+    first, then = read_inputs([folder]).processes
+    assert first.pid == then.pid
+    assert column(steps_of(folder), "kind") == ["decode"] * 3 + ["prefill"]
+
+
+@pytest.mark.parametrize("timing", ["off", "full"])
+def test_16_threads_launching_at_once_lose_no_count(record, tmp_path, timing):
+    # The loops are native and run without the GIL.
+    program = python("""
+        from concurrent.futures import ThreadPoolExecutor
+        from gpuprobe import step
+        from tests.standin.bare import attach
+        launch = attach().bare_launch
+        with ThreadPoolExecutor(16) as threads:
+            for _ in range(3):
+                with step("decode"):
+                    list(threads.map(launch, [9000] * 16, [False] * 16))
+        """)
+    folder = record(program, "--timing", timing, env=bare.build(tmp_path))
+    rows = [(row["kernel_launches"], row["allreduces"]) for row in steps_of(folder)]
+    assert rows == [(16 * 9000, 16 * 30 * 43)] * 3
+
+
+def test_a_launch_outside_windows_takes_no_lock_allocation_or_system_call(record, tmp_path):
+    audit = compile_library("audit.cpp", tmp_path / "audit.so")
+    program = python("""
+        import ctypes
+        from gpuprobe import step
+        from tests.standin.bare import attach
+        cupti, found = attach(), (ctypes.c_int64 * 3)()
+        def audit():
+            ctypes.CDLL(None).audit_launches(cupti.bare_launch, ctypes.c_int64(5000), found)
+            print([count > 0 for count in found] if min(found) >= 0 else "no seccomp")
+        for index in range(22):
+            with step("decode"):
+                if index == 21:
+                    audit()
+        """)
+    env = bare.build(tmp_path)
+    folder = record(["env", f"LD_PRELOAD={audit}", *program], env=env)
+    assert record.result.stdout == "[False, False, False]\n"
+    assert steps_of(folder)[21]["kernel_launches"] == 5001
+
+    # The audit can fail: inside a window the file has to grow.
+    shutil.rmtree(folder)
+    record(["env", f"LD_PRELOAD={audit}", *program], "--timing", "full", env=env)
+    assert record.result.stdout.endswith("True, True]\n")
+
+
+@pytest.mark.parametrize("seconds", [-3600, 3600])
+def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, tmp_path, seconds):
+    clock = compile_library("wall_clock.cpp", tmp_path / "clock.so")
+    program = f"""
+        import ctypes, time
+        for index in range(30):
+            with step("decode"):
+                for launch in range(index + 1):
+                    if (index, launch) == (10, 5):
+                        ctypes.CDLL(None).step_wall_clock(ctypes.c_long({seconds}))
+                    gpu.kernel(ran=(time.time_ns(), time.time_ns()))
+                gpu.driver.standin_wait_for_gpu()
+            time.sleep(0.4 * (index == 5))
+        """
+    folder = record(program, env={"LD_PRELOAD": str(clock), "STANDIN_WALL_CLOCK": "1"})
+    rows = steps_of(folder)
+    assert column(rows, "kernel_launches") == list(range(1, 31))
+    assert all(0 < period < 100e9 for period in column(rows, "period_ns")[:-1])
+    assert max(timed_indexes(folder), default=0) < 10
+    assert "the wall clock was stepped" in caveats(folder)
+
+
+def test_the_size_cap_holds_for_the_whole_folder_and_stops_only_the_recording(record):
+    worker = "from gpuprobe import step\nfrom tests.standin.gpu import Gpu\ngpu = Gpu()\n"
+    worker += f"if True:{decode_loop(6000)}print(('x' * 99 + chr(10)) * 2000, end='')"
+    program = ["sh", "-c", '"$@" & "$@" && wait $!', "sh", *python(worker)]
+    folder = record(program, "--max-size", "2M")
+    assert len(record.result.stdout) == 400_000
+    assert 1_700_000 < sum(f.stat().st_size for f in folder.rglob("*") if f.is_file()) <= 2 << 20
+    assert (folder / "output.log").read_text().endswith("--max-size leaves no room\n")
+    assert "the run reached --max-size" in caveats(folder)
+    assert run("verify", folder).returncode == 3
+
+
+@pytest.mark.parametrize("size", ["0", "999K", "big", "-5G", "1e9", "9" * 18 + "T"])
+def test_a_bad_size_is_refused_before_the_command_starts(tmp_path, size):
+    result = run("record", "-o", tmp_path / "run", "--max-size", size, "echo", "started")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "such as 500M" in result.stderr
+
+
+def on_a_small_disk(standin, tmp_path, source, before=":"):
+    """Records onto a file system of 2 MB, and returns the result and a copy of the run."""
+    (tmp_path / "disk").mkdir()
+    source = "from gpuprobe import step\nfrom tests.standin.gpu import Gpu\n" + source
+    script = f"""
+        mount -t tmpfs -o size=2m none "$DISK" && {before}
+        "$@"; code=$?; cp -r "$DISK/run" "$DISK/../copy"; exit $code"""
+    record = [*GPUPROBE, "record", "-o", tmp_path / "disk/run", "--", *python(source)]
+    result = subprocess.run(
+        [*in_own_namespaces("--mount"), "sh", "-c", script, "sh", *record],
+        env=os.environ | {"STANDIN": str(standin), "DISK": str(tmp_path / "disk")},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    return result, tmp_path / "copy"
+
+
+def test_the_recording_leaves_the_last_of_a_disk_to_the_program(standin, tmp_path):
+    mine = "import os; print(open(os.environ['DISK'] + '/mine', 'wb', 0).write(bytes(80_000)))"
+    source = f"gpu = Gpu()\nif True:{decode_loop(10_000)}{mine}"
+    result, folder = on_a_small_disk(standin, tmp_path, source)
+    assert (result.returncode, result.stdout) == (0, "80000\n")
+    assert len(steps_of(folder)) > 4000
+    assert "the disk was nearly full" in caveats(folder)
+
+
+def test_a_disk_that_something_else_fills_harms_nothing(standin, tmp_path):
+    fill = "import os; os.system('cat /dev/zero 2>/dev/null >$DISK/filler')"
+    source = f"gpu = Gpu()\nif True:{decode_loop(30)}{fill}{decode_loop(3000)}print('finished')"
+    result, folder = on_a_small_disk(standin, tmp_path, source + "; exit(7)")
+    assert (result.returncode, result.stdout) == (7, "finished\n")
+    assert column(steps_of(folder)[:300], "path") == ["full"] * 300
+    assert run("verify", folder).returncode == 3
+
+
+def test_a_folder_that_a_worker_cannot_write_harms_nothing(standin, tmp_path):
+    lock = "import os; assert not os.system('mount -o bind,ro $GPUPROBE_RUN $GPUPROBE_RUN')\n"
+    source = f"{lock}gpu = Gpu()\nif True:{decode_loop(30)}print('finished')"
+    result, folder = on_a_small_disk(standin, tmp_path, source)
+    assert (result.returncode, result.stdout) == (0, "finished\n")
+    assert "is not recorded: cannot write" in result.stderr
+    assert as_json("verify", folder)["verdict"] == "unknown"
+
+
+def test_a_folder_that_record_cannot_write_is_refused_before_the_command_starts(standin, tmp_path):
+    result, _ = on_a_small_disk(standin, tmp_path, "print(1)", 'mount -o remount,ro "$DISK"')
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "choose another folder with -o" in result.stderr

@@ -19,6 +19,9 @@ _HOOKS = {
     "torch.autograd.profiler": ("torch_profiler", "hook_profiler"),
     "vllm.config.vllm": ("vllm_config", "hook_config"),
     "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
+    "sglang.srt.server_args": ("sglang_config", "hook_server_args"),
+    "sglang.srt.managers.scheduler": ("sglang_scheduler", "hook_scheduler"),
+    "sglang.srt.model_executor.model_runner": ("sglang_scheduler", "hook_runner"),
 }
 
 

@@ -1,0 +1,162 @@
+"""SGLang's schedulers, one to a GPU: identity, start-up phases and what was captured."""
+
+from __future__ import annotations
+
+import time
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from .native import Recorder, recorder
+from .patching import DRAFT, Call, Patcher
+from .sglang_config import (
+    DISABLED,
+    Backends,
+    engine_version,
+    read_place,
+    requested_backends,
+    resolved_graphs,
+)
+from .sglang_draft import speculative_method
+from .sglang_graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
+from .sglang_steps import DECISION, StepHooks
+
+
+@cache
+def _hooks() -> SchedulerHooks | None:
+    native = recorder()
+    return None if native is None else SchedulerHooks(native)
+
+
+def hook_scheduler(module: ModuleType) -> None:
+    if hooks := _hooks():
+        hooks.patcher.attempt("steps", hooks.observe_scheduler, module)
+
+
+def hook_runner(module: ModuleType) -> None:
+    if hooks := _hooks():
+        hooks.patcher.attempt("start-up phases", hooks.observe_runner, module)
+
+
+class SchedulerHooks:
+    """A process has one scheduler. No reference to it is kept."""
+
+    def __init__(self, native: Recorder) -> None:
+        self.native = native
+        self.patcher = Patcher(native, "SGLang")
+        self.steps = StepHooks(native, self.patcher)
+        self.runner_observed = False
+        self.ready = False
+        self.device_phase: tuple[int, int] | None = None  # its start, on both clocks
+
+    def observe_scheduler(self, module: ModuleType) -> None:
+        self.patcher.observe(module.Scheduler, "__init__", "steps", self.starts, self.started)
+
+    def observe_runner(self, module: ModuleType) -> None:
+        cls, phase = module.ModelRunner, self.patcher.observe_phase
+        self.runner_observed = phase(cls, "load_model", "load_model", first=self.device_ready)
+        phase(cls, name_in(cls, "alloc_memory_pool", "init_memory_pool"), "kv_cache")
+        if hasattr(cls, "init_device_graphs"):
+            phase(cls, "init_device_graphs", "capture")
+            phase(cls, "init_piecewise_cuda_graphs", "capture")
+        else:
+            self.patcher.observe(
+                cls, "init_decode_cuda_graph", "later captures", after=self.captured_again
+            )
+
+    def starts(self, call: Call) -> None:
+        cls, attempt = type(call.owner), self.patcher.attempt
+        self.native.expect_steps()
+        self.native.facts(engine={"name": "sglang", "version": engine_version()})
+        attempt("the scheduler's rank", self.record_place, call)
+        attempt("the requested graph mode", self.record_request, call.argument("server_args"))
+        # Setting up the device is no one method, so the phase lasts until the weights load.
+        self.device_phase = time.time_ns(), time.monotonic_ns()
+        self.native.facts(phase={"name": "init_device", "start_ns": self.device_phase[0]})
+        if call.argument("tp_rank") is None:
+            # Unlike the runner's own method, this one holds the draft's captures too.
+            self.patcher.observe_phase(cls, "init_all_cuda_graphs", "capture")
+        if self.patcher.observe(cls, "init_model_worker", "the capture", after=self.captured):
+            self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
+
+    def record_place(self, call: Call) -> None:
+        place = read_place(call)
+        self.native.facts(**place.facts())
+        if 1 < place.attention_groups < place.tp_size:
+            self.native.problem(
+                "SGLang's data-parallel attention may run some allreduces within an attention "
+                "group. They are matched across the whole TP group, which can overstate waiting."
+            )
+
+    def record_request(self, server_args: Any) -> None:
+        self.steps.requested = requested = requested_backends(server_args)
+        self.native.facts(
+            engine={"requested_mode": str(requested), "enforce_eager": requested.decode == DISABLED}
+        )
+
+    def device_ready(self, call: Call) -> None:
+        if self.device_phase:
+            (start, steady_start), self.device_phase = self.device_phase, None
+            duration = time.monotonic_ns() - steady_start
+            phase = {"name": "init_device", "start_ns": start, "duration_ns": duration}
+            self.native.facts(phase=phase)
+
+    def captured(self, call: Call) -> None:
+        # Whatever fails below, start-up is past the capture.
+        self.native.facts(engine={"capture_finished": None, "captured_sizes": None})
+        self.record_graphs(call.owner.tp_worker.model_runner)
+
+    def captured_again(self, call: Call) -> None:
+        # A prefill server that becomes a decode server captures only then.
+        if self.ready and not call.owner.is_draft_worker:
+            self.record_graphs(call.owner)
+            self.steps.observe_runner(call.owner)
+
+    def record_graphs(self, runner: Any) -> None:
+        for_decode, for_prefill = decode_graphs(runner), prefill_graphs(runner)
+        finished = for_decode is not None or for_prefill is not None
+        self.native.facts(engine={"capture_finished": finished})
+        self.patcher.attempt("the effective graph mode", self.record_mode, runner)
+        self.patcher.attempt("the captured sizes", self.record_sizes, runner)
+
+    def record_mode(self, runner: Any) -> None:
+        resolved, _ = resolved_graphs(runner.server_args)
+        self.steps.effective = effective = Backends(
+            DISABLED if decode_graphs(runner) is None else resolved.decode,
+            DISABLED if prefill_graphs(runner) is None else resolved.prefill,
+        )
+        self.native.facts(engine={"effective_mode": str(effective)})
+
+    def record_sizes(self, runner: Any) -> None:
+        graphs = decode_graphs(runner)
+        if graphs is None:
+            self.native.facts(engine={"capture_sizes": [], "captured_sizes": []})
+            return
+        width = tokens_per_request(graphs)
+        self.native.facts(engine={"captured_sizes": sorted(n * width for n in graphs.capture_bs)})
+        _, planned = resolved_graphs(runner.server_args)
+        self.native.facts(engine={"capture_sizes": sorted(n * width for n in planned)})
+
+    def started(self, call: Call) -> None:
+        scheduler, attempt = call.owner, self.patcher.attempt
+        self.ready = True
+        self.steps.observe_scheduler(type(scheduler))
+        attempt(DECISION, lambda: self.steps.observe_runner(scheduler.tp_worker.model_runner))
+        attempt(DRAFT, self.record_speculation, scheduler)
+        attempt("the attention backend", self.record_backend, scheduler)
+        if not self.runner_observed:
+            self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")
+            self.device_ready(call)
+
+    def record_speculation(self, scheduler: Any) -> None:
+        method = speculative_method(scheduler)
+        self.native.facts(engine={"speculative_method": method})
+        self.steps.speculative = method is not None
+        # N-grams need no model, and only a pipeline's last stage drafts.
+        if method not in (None, "ngram") and scheduler.draft_worker is not None:
+            self.steps.observe_draft(scheduler.draft_worker)
+
+    def record_backend(self, scheduler: Any) -> None:
+        runner = scheduler.tp_worker.model_runner
+        names = {runner.prefill_attention_backend_str, runner.decode_attention_backend_str}
+        self.native.facts(engine={"attention_backend": ", ".join(sorted(names))})

@@ -1,0 +1,166 @@
+"""The hooks that run in each of SGLang's steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .native import Recorder
+from .patching import DRAFT, Call, Patcher
+from .sglang_batch import UNKNOWN_BATCH, Waiting, read_batch
+from .sglang_config import DISABLED, Backends
+from .sglang_draft import draft_methods
+from .sglang_graphs import (
+    DECODE_MODES,
+    PATH_OF_BACKEND,
+    Shape,
+    decode_graphs,
+    name_in,
+    padded_decode_tokens,
+    padded_prefill_tokens,
+    prefill_graphs,
+    tokens_in,
+    why_no_decode_graph,
+    why_no_prefill_graph,
+)
+
+DECISION = "the graph decision"
+_PADDING = "padded tokens"
+_REASON = "the reason for the graph decision"
+_LATE_SAMPLER = "launch_batch_sample_if_needed"
+
+
+class StepHooks:
+    """Holds numbers and names, and never an object of the engine's."""
+
+    def __init__(self, native: Recorder, patcher: Patcher) -> None:
+        self.native, self.patcher = native, patcher
+        self.speculative = True  # Until known, a decode step's tokens are not assumed.
+        self.requested: Backends | None = None
+        self.effective: Backends | None = None
+        self.waiting = Waiting()
+        self.sampler_pending = False
+        self.kind: str | None = None  # of the open step
+        self.draft_depth = 0
+        self.shape: Shape | None = None  # of the target's forward, while it runs
+        self.replayed: tuple[str, int | None] | None = None  # its phase and padded tokens
+
+    def observe_scheduler(self, cls: type) -> None:
+        self.patcher.observe(cls, "run_batch", "steps", self.step_begins, self.batch_launched)
+
+    def observe_runner(self, runner: Any) -> None:
+        observe = self.patcher.observe
+        observe(type(runner), "forward", DECISION, self.forward_begins, self.forward_ends)
+        for graphs, replayed in (
+            (decode_graphs(runner), self.decode_replayed),
+            (prefill_graphs(runner), self.prefill_replayed),
+        ):
+            if graphs is not None:
+                method = name_in(graphs, "execute", "replay")
+                observe(type(graphs), method, DECISION, after=replayed)
+
+    def observe_draft(self, worker: Any) -> None:
+        methods, complete = draft_methods(worker)
+        for cls, name in methods:
+            self.patcher.observe(cls, name, DRAFT, self.draft_begins, self.draft_ends)
+        if not complete:
+            self.patcher.missing(
+                f"all of {DRAFT}",
+                f"{type(worker).__name__} may launch some outside the draft's forward passes, "
+                "and those count as the target's",
+            )
+
+    def step_begins(self, call: Call) -> None:
+        attempt = self.patcher.attempt
+        self.shape, self.draft_depth, self.sampler_pending = None, 0, False
+        batch = call.argument("batch")
+        found = attempt("the kind of steps", read_batch, batch, self.speculative) or UNKNOWN_BATCH
+        kind, requests, tokens = found
+        if kind is None:
+            return
+        waiting = attempt("whether a request was waiting", self.waiting.before, kind, call.owner)
+        self.native.begin_step(kind, requests, tokens, waiting)
+        self.kind = kind
+
+    def batch_launched(self, call: Call) -> None:
+        # With a grammar the sampler runs later, and its launches belong to this step.
+        # It is observed only once that happens, because every turn of the event loop calls it.
+        if getattr(call.result, "delay_sample_func", None) is not None and self.patcher.observe(
+            type(call.owner), _LATE_SAMPLER, "the end of steps", after=self.sampled
+        ):
+            self.sampler_pending = True
+        else:
+            self.step_ends()
+
+    def sampled(self, call: Call) -> None:
+        if self.sampler_pending:
+            self.step_ends()
+
+    def step_ends(self) -> None:
+        self.kind, self.sampler_pending = None, False
+        self.native.end_step()
+
+    def draft_begins(self, call: Call) -> None:
+        self.draft_depth += 1
+        if self.draft_depth == 1:
+            self.native.begin_draft()
+
+    def draft_ends(self, call: Call) -> None:
+        self.draft_depth -= 1
+        if self.draft_depth == 0:
+            self.native.end_draft()
+
+    def forward_begins(self, call: Call) -> None:
+        self.shape = self.replayed = None
+        if call.owner.is_draft_worker:
+            self.draft_begins(call)
+        elif self.kind and not self.draft_depth:
+            batch = call.argument("forward_batch")
+            self.shape = batch.forward_mode.name, batch.batch_size, tokens_in(batch)
+
+    def decode_replayed(self, call: Call) -> None:
+        if self.shape:
+            padded = self.patcher.attempt(_PADDING, padded_decode_tokens, call.owner)
+            self.replayed = "decode", padded
+
+    def prefill_replayed(self, call: Call) -> None:
+        if self.shape:
+            padded = self.patcher.attempt(_PADDING, padded_prefill_tokens, call.owner)
+            self.replayed = "prefill", padded
+
+    def forward_ends(self, call: Call) -> None:
+        shape, self.shape = self.shape, None
+        if shape:
+            self.decide(call, shape)
+        elif call.owner.is_draft_worker:
+            self.draft_ends(call)
+
+    def decide(self, forward: Call, shape: Shape) -> None:
+        path = padded = reason = None
+        if self.replayed:
+            phase, padded = self.replayed
+            path = PATH_OF_BACKEND[getattr(self.effective, phase)] if self.effective else None
+            if phase == "prefill" and shape[0] in DECODE_MODES:
+                reason = self.patcher.attempt(_REASON, self.why_no_graph, forward, shape)
+            elif path:
+                reason = "graph-matches" if path == "full" else "piecewise-mode"
+        elif forward.result.can_run_graph:
+            self.patcher.missing(DECISION, "a graph was replayed by a runner that is not known")
+        else:
+            path, padded = "eager", tokens_in(forward.argument("forward_batch"))
+            reason = self.patcher.attempt(_REASON, self.why_no_graph, forward, shape)
+        self.native.decide_step(path, padded, reason, 0 if self.kind == "dummy" else shape[2])
+
+    def why_no_graph(self, forward: Call, shape: Shape) -> str | None:
+        runner, batch = forward.owner, forward.argument("forward_batch")
+        for_decode = decode_graphs(runner)
+        if shape[0] in DECODE_MODES:
+            if for_decode is not None:
+                return why_no_decode_graph(for_decode, batch, shape)
+        elif (for_prefill := prefill_graphs(runner)) is not None:
+            return why_no_prefill_graph(for_prefill, batch, shape)
+        elif for_decode is not None:
+            return "not-uniform-decode"
+        elif self.requested and self.requested.prefill != DISABLED:
+            return "graphs-off"
+        by_flag = self.requested is not None and self.requested.decode == DISABLED
+        return "enforce-eager" if by_flag else "graphs-off"

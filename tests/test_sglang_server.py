@@ -1,0 +1,122 @@
+"""`gpuprobe record` around real SGLang, on the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.servers import MODEL, own_network
+from tests.sglang_cpu.serve import environment
+from tests.support import ROOT, as_json, column, pick, real_part, run, steps_of
+
+# Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
+REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
+
+
+@pytest.fixture
+def sglang():
+    return real_part("sglang")
+
+
+def isolated(*command, env):
+    result = subprocess.run(
+        [*own_network(), *command], env=env, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def serve(venv, folder, requests, *flags, env=None):
+    script = [sys.executable, "-m", "tests.sglang_cpu.serve", venv, folder, json.dumps(requests)]
+    isolated(*script, *flags, env=os.environ | (env or {}))
+    report = as_json("report", folder)
+    assert "could not record" not in " ".join(report["caveats"])
+    return report
+
+
+def table(rows, names):
+    return [tuple(pick(row, names).values()) for row in rows]
+
+
+def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp_path):
+    folder = tmp_path / "run"
+    report = serve(sglang, folder, REQUESTS)
+    rows = steps_of(folder)
+    assert table(rows, ["kind", "requests", "tokens"]) == [
+        *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
+        *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],
+        *[("prefill", 3, 18), *[("decode", 3, 3)] * 5],
+    ]
+    assert column(rows, "padded_tokens") == column(rows, "tokens")
+    names = ["rank", "declared_path", "reason", "evidence", "path", "kernel_launches", "wall_ns"]
+    assert set(table(rows, names)) == {
+        (0, "eager", "graphs-off", "declared", "unknown", None, None)
+    }
+    assert run("verify", folder).returncode == 3
+    facts = {
+        "name": "sglang",
+        "version": "0.5.23",
+        "tensor_parallel": 1,
+        "pipeline_parallel": 1,
+        "data_parallel": 1,
+        "enforce_eager": False,
+        "requested_mode": "decode=full,prefill=disabled",
+        "effective_mode": "decode=disabled,prefill=disabled",
+        "attention_backend": "torch_native",
+        "captured_sizes": [],
+        "capture_finished": False,
+        "speculative_method": None,
+    }
+    assert pick(report["engine"], facts) == facts
+    phases = report["ranks"][0]["phases"]
+    assert column(phases, "name") == ["init_device", "load_model", "kv_cache", "capture"]
+    assert all(phase["duration_ns"] > 0 for phase in phases)
+
+
+@pytest.fixture
+def standin_beside_torch(standin, tmp_path):
+    """torch loads the real libcupti, so the stand-in's needs a name of its own."""
+    real, own = "libcupti.so.13", "libcupti.so.99"
+    for name in real, "libcuda.so.1":
+        renamed = (standin / name).read_bytes().replace(real.encode(), own.encode())
+        (tmp_path / name.replace(real, own)).write_bytes(renamed)
+    return {"STANDIN": str(tmp_path), "GPUPROBE_CUPTI_LIBRARY": str(tmp_path / own)}
+
+
+def test_the_real_speculative_workers_draft_is_counted_apart(
+    sglang, standin_beside_torch, tmp_path
+):
+    folder = tmp_path / "run"
+    flags = [
+        *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", MODEL),
+        *("--speculative-num-steps", "1", "--speculative-eagle-topk", "1"),
+        *("--speculative-num-draft-tokens", "2", "--disable-overlap-schedule"),
+        "--disable-cuda-graph",
+    ]
+    report = serve(sglang, folder, [([5, 6, 7], 4)], *flags, env=standin_beside_torch)
+    names = ["kind", "requests", "tokens", "reason", "path", "draft_path"]
+    rows = steps_of(folder)
+    assert table(rows, names) == [
+        ("prefill", 3, 18, "enforce-eager", "eager", "eager"),
+        *[("decode", 3, 6, "enforce-eager", "eager", "eager")] * 3,
+    ]
+    # One forward of each model in a step, and one launch for each of its two layers.
+    assert set(table(rows, ["target_kernel_launches", "draft_kernel_launches"])) == {(2, 2)}
+    facts = {"speculative_method": "standalone", "enforce_eager": True}
+    assert pick(report["engine"], facts) == facts
+
+
+def test_there_is_a_reason_exactly_when_the_real_graph_runners_refuse(sglang):
+    script = ROOT / "tests/sglang_cpu/admission.py"
+    output = isolated(sglang / "bin/python", script, env=environment())
+    answers = json.loads(output.splitlines()[-1])
+    assert [answer for answer in answers if answer[1] != (answer[2] is None)] == []
+    reasons = {(phase, reason) for phase, _, reason in answers}
+    both = {None, "above-capture-size", "data-parallel", "input-embeddings"}
+    decode = {"not-uniform-decode", "no-encoder-input", "no-graph-for-batch", "two-batch-overlap"}
+    assert reasons == {
+        *(("decode", reason) for reason in both | decode),
+        *(("prefill", reason) for reason in both | {"hidden-states", "too-much-padding"}),
+    }

@@ -1,0 +1,1 @@
+"""Code that puts work of its own on a GPU."""

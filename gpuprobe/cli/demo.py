@@ -1,15 +1,19 @@
 import shlex
+import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit, load
-from gpuprobe.errors import InputError
-from gpuprobe.render.terminal import plain
+from gpuprobe.cli.selftest import PythonOption, find_python, start_runner
+from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.render.terminal import plain, wrap
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
+_RECORDING_SECONDS = 180
 
 
 def demo(
@@ -19,34 +23,67 @@ def demo(
             "-o", "--output", metavar="DIR", help="Where to write the traces.  [default: temporary]"
         ),
     ] = None,
+    synthetic: Annotated[
+        bool, typer.Option("--synthetic", help="Use synthetic traces even if there is a GPU.")
+    ] = False,
+    python: PythonOption = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Write and report on two synthetic TP=8 traces. Needs no GPU."""
+    """Report on a small workload recorded on this GPU, or else on synthetic TP=8 traces."""
     from gpuprobe.analysis.report import SCHEMA, build_report
+    from gpuprobe.hardware.machine import has_gpu_device
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.report_text import render_report
-    from gpuprobe.synthetic.nsys_writer import write_nsys
-    from gpuprobe.synthetic.schedule import Scenario, build_schedule
 
+    if synthetic and python is not None:
+        raise GpuprobeError("--synthetic runs no interpreter; leave out --python")
+    tries_gpu = not synthetic and (python is not None or has_gpu_device())
+    interpreter = find_python(python)
     folder = output or Path(tempfile.mkdtemp(prefix="gpuprobe-demo-"))
-    paths = {name: folder / f"synthetic-tp8-{name}.sqlite" for name in _TITLES}
-    for path in filter(Path.exists, paths.values()):
-        raise InputError(path, "it exists already", "choose another folder with -o")
-    reports = {}
-    for name, path in paths.items():
-        write_nsys(build_schedule(Scenario(path="full" if name == "graph" else "eager")), path)
-        reports[name] = build_report(load([path]))
+    recorded, not_recorded = _record(interpreter, folder) if tries_gpu else (None, None)
+    paths = recorded or _write_synthetic(folder)
+    reports = {name: build_report(load([path])) for name, path in paths.items()}
 
     if output_format == TextOrJson.JSON:
-        files = {name: str(path) for name, path in paths.items()}
-        document = {"schema": SCHEMA, "synthetic": True, "files": files, "reports": reports}
+        document = {
+            "schema": SCHEMA,
+            "synthetic": any(report.synthetic for report in reports.values()),
+            "files": {name: str(path) for name, path in paths.items()},
+            "reports": reports,
+            **({"not_recorded": not_recorded} if not_recorded else {}),
+        }
         emit([render_document(document)])
         return
     sections = [f"=== {_TITLES[name]} ===\n{render_report(reports[name])}\n" for name in _TITLES]
+    where = "On a server" if recorded else "On a GPU"
     emit(
         [
             *sections,
             f"Next: gpuprobe steps {plain(shlex.quote(str(paths['graph'])))} --rank 0\n",
-            "On a GPU: gpuprobe record -o run -- vllm serve MODEL -tp 8\n",
+            f"{where}: gpuprobe record -o run -- vllm serve MODEL -tp 8\n",
         ]
     )
+
+
+def _record(python: str, folder: Path) -> tuple[Mapping[str, Path] | None, str | None]:
+    """The run folders, or the reason why there are none."""
+    from gpuprobe.hardware.demo import NotRecordedError, record_demo
+
+    try:
+        return record_demo(start_runner(python, folder / "gpu", _RECORDING_SECONDS)), None
+    except NotRecordedError as error:
+        notice = f"gpuprobe: showing synthetic data, as the GPU was not recorded. {error}"
+        print(*wrap(notice), sep="\n", file=sys.stderr)
+        return None, str(error)
+
+
+def _write_synthetic(folder: Path) -> Mapping[str, Path]:
+    from gpuprobe.synthetic.nsys_writer import write_nsys
+    from gpuprobe.synthetic.schedule import Scenario, build_schedule
+
+    paths = {name: folder / f"synthetic-tp8-{name}.sqlite" for name in _TITLES}
+    for path in filter(Path.exists, paths.values()):
+        raise InputError(path, "it exists already", "choose another folder with -o")
+    for name, path in paths.items():
+        write_nsys(build_schedule(Scenario(path="full" if name == "graph" else "eager")), path)
+    return paths

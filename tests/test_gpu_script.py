@@ -1,0 +1,70 @@
+"""scripts/gpu-checks, on an imitation of a GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.imitation import build_interpreter
+from tests.support import ROOT
+
+SCRIPT = ROOT / "scripts/gpu-checks"
+INSTALLED = str(Path(sys.executable).with_name("gpuprobe"))
+
+
+def gpu_checks(*arguments, script=SCRIPT, **variables):
+    # With no nsys on it: the real one would see nothing of the imitation.
+    folders = [f for f in os.get_exec_path() if not Path(f, "nsys").exists()]
+    environment = os.environ | {"PATH": os.pathsep.join(folders)} | variables
+    return subprocess.run(
+        [script, *arguments], env=environment, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_it_runs_the_checks_and_keeps_the_recordings_in_three_files(standin, nvidia, tmp_path):
+    python = str(build_interpreter(standin, nvidia))
+    result = gpu_checks(
+        tmp_path, "--rounds", "0", GPUPROBE=INSTALLED, PYTHON=python, IMITATION_HAS="cupy"
+    )
+    assert result.returncode == 0, result.stdout
+    assert sorted(os.listdir(tmp_path)) == ["log.txt", "recordings.tar.gz", "result.json"]
+    assert (tmp_path / "log.txt").read_text() == result.stdout
+    checks = json.loads((tmp_path / "result.json").read_text())["checks"]
+    assert [c["id"] for c in checks if c["framework"] == "cupy" and c["status"] != "passed"] == [
+        "nsys"
+    ]
+    with tarfile.open(tmp_path / "recordings.tar.gz") as archive:
+        kept = {name.split("/recording/")[0] for name in archive.getnames() if ".gprec" in name}
+    assert kept == {
+        *(f"recordings/selftest/cupy/{mode}" for mode in ("off", "full", "sampled")),
+        *(f"recordings/demo/gpu/{name}" for name in ("graph", "eager")),
+    }
+
+
+@pytest.mark.parametrize(
+    ("selftest", "verify", "expected"), [(0, 0, 0), (1, 0, 1), (0, 2, 1), (3, 2, 3), (124, 0, 1)]
+)
+def test_its_exit_code(tmp_path, selftest, verify, expected):
+    program = tmp_path / "gpuprobe"
+    program.write_text(
+        f"#!/bin/sh\ncase $1 in selftest) exit {selftest};; verify) exit {verify};; esac"
+    )
+    program.chmod(0o755)
+    assert gpu_checks(tmp_path / "out", GPUPROBE=str(program)).returncode == expected
+
+
+def test_it_never_overwrites(tmp_path):
+    (tmp_path / "log.txt").write_text("earlier")
+    assert gpu_checks(tmp_path, GPUPROBE=INSTALLED).returncode == 2
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_with_no_wheels_it_says_how_to_get_them(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    result = gpu_checks(tmp_path / "out", script=shutil.copy(SCRIPT, tmp_path / "scripts"))
+    assert result.returncode == 2 and "--prepare" in result.stderr

@@ -92,7 +92,8 @@ class Runner:
         folder = self.folder / name
         folder.mkdir(parents=True)
         job, answer = folder / "job.json", folder / _ANSWER
-        job.write_text(json.dumps({"task": task, "arguments": arguments, "answer": str(answer)}))
+        orders = {"task": task, "arguments": arguments, "seconds": self.run_seconds}
+        job.write_text(json.dumps(orders | {"answer": str(answer)}))
         inherited = {k: v for k, v in os.environ.items() if k not in _RECORDER_VARIABLES}
         command = [*prefix, self.python, entry.__file__, str(job)]
         self._execute(command, {**inherited, **(variables or {})}, folder / _LOG)
@@ -109,6 +110,8 @@ class Runner:
                 process = subprocess.Popen(
                     command,
                     env=environment,
+                    # From a checkout, `-m gpuprobe` would import that and not what is installed.
+                    cwd=log.parent,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

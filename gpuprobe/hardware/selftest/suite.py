@@ -54,7 +54,7 @@ def run_selftest(runner: Runner, rounds: int) -> Result:
         for name, reason in machine.unusable.items():
             checks += skip_all(name, f"{name} cannot be used: {reason}")
     checks_were_cut_short = runner.ran_out_of_time
-    overhead, harm = _measure_overhead(runner, machine, checks, rounds)
+    overhead, harm = measure_overhead(runner, machine, checks, rounds)
     checks += harm
     verdict, message = conclude(checks, checks_were_cut_short)
     return Result(
@@ -106,7 +106,7 @@ def read_run(folder: Path) -> Run:
     return run
 
 
-def _measure_overhead(
+def measure_overhead(
     runner: Runner, machine: Machine, checks: list[Check], wanted: int
 ) -> tuple[Overhead, list[Check]]:
     """Also a failed check, if the recorder broke one of these longer runs."""

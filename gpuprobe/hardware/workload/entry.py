@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -17,11 +18,13 @@ def _import_this_gpuprobe() -> None:
 
 
 def main(job_file: str) -> None:
+    job = json.loads(Path(job_file).read_text())
+    # Under nsys this has a session of its own, where the runner's kill does not reach it.
+    signal.alarm(int(job["seconds"]) + 1)
     _import_this_gpuprobe()
     from gpuprobe.hardware.workload import probe, program
 
     tasks = {"gpu": probe.describe_gpu, "framework": probe.try_framework, "run": program.run}
-    job = json.loads(Path(job_file).read_text())
     answer = tasks[job["task"]](**job["arguments"])  # type: ignore[operator]
     Path(job["answer"]).write_text(json.dumps(answer))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,23 +18,34 @@ SCRIPT = ROOT / "scripts/gpu-checks"
 INSTALLED = str(Path(sys.executable).with_name("gpuprobe"))
 
 
-def gpu_checks(*arguments, script=SCRIPT, **variables):
+def gpu_checks(*arguments, script=SCRIPT, cwd=None, **variables):
     # With no nsys on it: the real one would see nothing of the imitation.
     folders = [f for f in os.get_exec_path() if not Path(f, "nsys").exists()]
     environment = os.environ | {"PATH": os.pathsep.join(folders)} | variables
     return subprocess.run(
-        [script, *arguments], env=environment, capture_output=True, text=True, timeout=120
+        [script, *arguments], env=environment, cwd=cwd, capture_output=True, text=True, timeout=120
     )
 
 
-def test_it_runs_the_checks_and_keeps_the_recordings_in_three_files(standin, nvidia, tmp_path):
+def test_it_runs_the_checks_and_keeps_the_recordings(standin, nvidia, tmp_path, tmp_path_factory):
+    unbuilt_checkout = tmp_path_factory.mktemp("checkout")
+    (unbuilt_checkout / "gpuprobe.py").write_text("raise SystemExit('not the installed gpuprobe')")
     python = str(build_interpreter(standin, nvidia))
     result = gpu_checks(
-        tmp_path, "--rounds", "0", GPUPROBE=INSTALLED, PYTHON=python, IMITATION_HAS="cupy"
+        tmp_path,
+        "--rounds",
+        "0",
+        cwd=unbuilt_checkout,
+        GPUPROBE=INSTALLED,
+        PYTHON=python,
+        IMITATION_HAS="cupy",
     )
     assert result.returncode == 0, result.stdout
     assert sorted(os.listdir(tmp_path)) == ["log.txt", "recordings.tar.gz", "result.json"]
     assert (tmp_path / "log.txt").read_text() == result.stdout
+    _, graph, eager = re.split(r"=== .* ===\n", result.stdout)
+    assert "PROVEN: 200 of 200" in graph and "FAILED: 0 of 200" in eager
+    assert "median of 20 timed steps" in graph and "Allreduce: none" in graph
     checks = json.loads((tmp_path / "result.json").read_text())["checks"]
     assert [c["id"] for c in checks if c["framework"] == "cupy" and c["status"] != "passed"] == [
         "nsys"

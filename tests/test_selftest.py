@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuprobe.hardware.machine import has_gpu_device
 from gpuprobe.hardware.runner import Framework, OutOfTimeError, RunError, Runner
+from gpuprobe.hardware.selftest import suite
 from gpuprobe.hardware.selftest.checks import RULES, judge
 from gpuprobe.hardware.selftest.evidence import (
     NSYS_SKIPPED,
@@ -21,7 +21,7 @@ from gpuprobe.hardware.selftest.evidence import (
     Run,
     WrongError,
 )
-from gpuprobe.hardware.selftest.overhead import check_recorder_worked
+from gpuprobe.hardware.selftest.overhead import check_recorder_worked, measure_round
 from gpuprobe.hardware.selftest.result import Result
 from gpuprobe.hardware.selftest.suite import make_run, read_run
 from gpuprobe.render.selftest_text import render_selftest
@@ -40,7 +40,7 @@ def imitation(standin, nvidia):
 def right(imitation, tmp_path_factory):
     """A whole self-test with torch alone, on a GPU that does as gpuprobe believes."""
     folder = tmp_path_factory.mktemp("selftest")
-    options = ("--python", imitation, "--rounds", 2, "-o", folder, "--format", "json")
+    options = ("--python", imitation, "--rounds", 0, "-o", folder, "--format", "json")
     result = run("selftest", *options, env={"IMITATION_HAS": "torch", "PATH": "/nowhere"})
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout == (folder / "result.json").read_text()
@@ -80,11 +80,28 @@ def test_a_right_gpu_passes_all_that_can_run_and_the_rest_is_skipped(right):
     assert f"{len(cupy)} checks skipped, as cupy cannot be used" in text
 
 
-def test_overhead_is_what_the_imitation_charges_for_a_launch(right):
-    eager = {cost.timing: cost for cost in right.overhead.costs if cost.path == "eager"}
+def test_overhead_is_what_the_imitation_charges_for_a_launch(
+    right, imitation, tmp_path, monkeypatch
+):
+    runner = runner_for(imitation, tmp_path)
+    # The imitation's clock is exact, so one round may stand for both.
+    times = measure_round(runner, TORCH, 0)
+    monkeypatch.setattr(suite, "measure_round", lambda *_: times)
+    overhead, failures = suite.measure_overhead(runner, right.machine, right.checks, 2)
+    assert (overhead.framework, overhead.rounds, failures) == ("torch", 2, [])
+    eager = {cost.timing: cost for cost in overhead.costs if cost.path == "eager"}
     for mode, each_launch in {"off": 100, "sampled": 100, "full": 1000}.items():
         assert eager[mode].added_ns == pytest.approx(31 * each_launch, abs=1)
-    assert re.search(r"--timing full +\+31\.0 \+/- 0\.0", render_selftest(right))
+    text = render_selftest(msgspec.structs.replace(right, overhead=overhead))
+    assert re.search(r"--timing full +\+31\.0 \+/- 0\.0", text)
+
+
+def test_overhead_runs_that_break_fail_and_those_never_begun_do_not(right, tmp_path):
+    for seconds, failed in ((60, ["overhead-runs"]), (0, [])):
+        runner = runner_for("/bin/false", tmp_path, seconds)
+        overhead, failures = suite.measure_overhead(runner, right.machine, right.checks, 2)
+        assert overhead.skipped and not overhead.costs
+        assert list(with_status("failed", failures)) == failed
 
 
 def test_the_manual_lists_every_check():
@@ -248,28 +265,3 @@ def test_a_hung_run_is_killed_with_what_it_started(tmp_path):
         with pytest.raises(OutOfTimeError):
             runner.ask(name, "gpu", {}, dict)
     assert runner.ran_out_of_time and not (tmp_path / "never-begun").exists()
-
-
-def test_demo_records_a_gpu_and_shows_no_allreduce(imitation, tmp_path):
-    result = run("demo", "--python", imitation, "-o", tmp_path, "--format", "json")
-    document = json.loads(result.stdout)
-    assert document["files"]["graph"] == str(tmp_path / "gpu/graph/recording")
-    assert document["synthetic"] is True  # as the imitation labels its recordings
-    for name, verdict in (("graph", "proven"), ("eager", "failed")):
-        report = document["reports"][name]
-        assert report["verdict"]["verdict"] == verdict
-        assert report["kinds"]["decode"]["timed_steps"] > 0
-        assert not report["totals"]["collectives"]
-
-
-def test_demo_says_why_it_falls_back_to_synthetic_traces(imitation, tmp_path):
-    result = run("demo", "--python", imitation, "-o", tmp_path, env={"STANDIN_TAKEN": "1"})
-    assert result.returncode == 0
-    assert "showing synthetic data" in result.stderr and "holds CUPTI" in unwrapped(result.stderr)
-    assert "synthetic-tp8-graph.sqlite" in result.stdout
-
-
-def test_demo_looks_no_further_with_no_gpu_or_with_synthetic(tmp_path):
-    result = run("demo", "-o", tmp_path, *(["--synthetic"] if has_gpu_device() else []))
-    assert (result.returncode, result.stderr) == (0, "")
-    assert {path.suffix for path in tmp_path.iterdir()} == {".sqlite"}

@@ -124,10 +124,9 @@ def profile(activities):
         with open(path, "w") as file:
             json.dump({"schemaVersion": 1, "traceEvents": ranges + events}, file)
 
-    # As the recorder must when it steps aside: it says why, and watches no more.
+    # What the hook on the real torch's profiler does.
     if RECORDED and FAULT != "keeps-cupti":
-        recorder().problem("The torch profiler was started.")
-        gpu.standin_fatal_error()
+        recorder().step_aside("the torch profiler")
     with tempfile.NamedTemporaryFile("r") as log:
         gpu.imitation_profile(log.name.encode())
         yield Namespace(export_chrome_trace=export_chrome_trace)

@@ -1,5 +1,6 @@
 """Makes the runs, and has them judged."""
 
+import os
 import shutil
 import time
 from datetime import datetime, timezone
@@ -77,7 +78,7 @@ def gather(runner: Runner, framework: Framework) -> Evidence:
     for name, plan in PLANS.items():
         if plan.profile_from is not None and framework.name != "torch":
             continue
-        if name == "nsys" and not shutil.which("nsys"):
+        if name == "nsys" and not shutil.which(os.environ.get("GPUPROBE_NSYS") or "nsys"):
             evidence.not_run[name] = "nsys is not on PATH"
             continue
         try:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gpuprobe.errors import ForeignFileError, InputError
 from gpuprobe.readers import nsys_sqlite, recording, run_folder, torch_json
-from gpuprobe.trace import Process, Trace
+from gpuprobe.readers.merging import merge
+from gpuprobe.trace import Trace
 from gpuprobe.words import some_of
 
 # Each format: whether a file's first bytes are its own, and its reader.
@@ -19,7 +20,6 @@ FORMATS: tuple[tuple[Callable[[bytes], bool], Callable[[Path], Trace]], ...] = (
 
 
 def read_inputs(paths: Sequence[Path]) -> Trace:
-    merged = Trace()
     sources: dict[Path, Trace] = {}
     skipped: list[str] = []
     for path in paths:
@@ -33,9 +33,8 @@ def read_inputs(paths: Sequence[Path]) -> Trace:
             raise ForeignFileError(path, f"the folder holds no trace, {held}")
         for source, trace in found:
             if not any(source.samefile(earlier) for earlier in sources):
-                _refuse_other_run(source, trace, sources)
                 sources[source] = trace
-                merged.absorb(trace)
+    merged = merge(sources)
     if skipped:
         merged.caveats.append(f"Passed over, as not traces: {some_of(skipped)}.")
     return merged
@@ -88,31 +87,3 @@ def _read_file(path: Path) -> Trace:
             path, "an nsys report, not its export", "run `nsys export -t sqlite` on it first"
         )
     raise ForeignFileError(path, "not a trace that gpuprobe reads")
-
-
-def _span(process: Process) -> tuple[int, int]:
-    tables = [t for t in (process.calls, process.operations, process.hook_steps) if len(t)]
-    return min(int(t.start.min()) for t in tables), max(int(t.start.max()) for t in tables)
-
-
-def _refuse_other_run(path: Path, trace: Trace, earlier: dict[Path, Trace]) -> None:
-    """Two runs side by side would pass for the ranks of one."""
-
-    def workers(source: Trace) -> list[Process]:
-        return [p for p in source.processes if p.used_gpu or len(p.hook_steps)]
-
-    def conflict(one: Process, other: Process) -> bool:
-        if (one.host, one.pid, one.device) == (other.host, other.pid, other.device):
-            return one.rank == other.rank
-        if one.rank != other.rank:
-            return False
-        (start, end), (other_start, other_end) = _span(one), _span(other)
-        return end < other_start or other_end < start
-
-    for other_path, other in earlier.items():
-        if any(conflict(a, b) for a in workers(trace) for b in workers(other)):
-            raise InputError(
-                path,
-                f"not another rank of {other_path}, but a second run or capture",
-                "give the files of one capture at a time",
-            )

@@ -1,0 +1,102 @@
+"""A service that restarts writes into the same run folder. Only one start may be reported."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+
+from gpuprobe.errors import InputError
+from gpuprobe.readers.merging import FolderTrace, absorb_all, differing_batch
+from gpuprobe.readers.workers import (
+    Worker,
+    by_host,
+    creation_time,
+    forget_step_numbers,
+    spells,
+    workers_of,
+)
+from gpuprobe.trace import Trace
+from gpuprobe.words import some_of
+
+
+def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> FolderTrace:
+    """`is_open`: `env` made the folder, so that anything at all may have written into it."""
+    kept: list[Worker] = []
+    left_out: set[Path] = set()
+    trace = FolderTrace()
+    for host, workers in by_host(workers_of(files.items())).items():
+        *earlier, latest = spells(workers)
+        if earlier and is_open and any(worker.process.rank is None for worker in workers):
+            raise InputError(
+                folder,
+                f"processes on {host} ran one after another and have no rank numbers, so they "
+                "may be several starts",
+                f"give the files of one start; the latest has {_paths(latest)}",
+            )
+        replaced = [w for w in workers if any(_replaces(other, w) for other in workers)]
+        trace.starts[host] = 1 + max(Counter(w.process.rank for w in replaced).values(), default=0)
+        if not replaced:
+            kept += workers
+            continue
+        current = [worker for worker in latest if worker not in replaced]
+        old = [worker for worker in workers if worker not in current]
+        kept += current
+        left_out |= {worker.source for worker in old}
+        left_out |= _front_ends([worker for spell in earlier for worker in spell], files)
+        trace.caveats.append(
+            f"The workers on {host} were started more than once. Only the latest start is "
+            f"reported and judged. For an earlier one, give its files: {_names(old)}."
+        )
+        if any(worker in replaced for worker in latest):
+            forget_step_numbers(current)
+            trace.caveats.append(f"Some ranks on {host} were restarted while others went on.")
+
+    left_out -= {worker.source for worker in kept}
+    absorb_all(trace, [file for path, file in files.items() if path not in left_out])
+    for one, other in combinations(kept, 2):
+        if sign := _sign_of_two_runs(one, other, trace, is_open):
+            raise InputError(
+                folder,
+                f"it holds a second run ({sign})",
+                f"give the files of one run from {one.source.parent}, and next time use a new "
+                "folder for each job",
+            )
+    return trace
+
+
+def _same_rank(one: Worker, other: Worker) -> bool:
+    return one.process.rank is not None and one.process.rank == other.process.rank
+
+
+def _replaces(new: Worker, old: Worker) -> bool:
+    return _same_rank(new, old) and old.last < new.first
+
+
+def _front_ends(workers: Sequence[Worker], files: Mapping[Path, Trace]) -> set[Path]:
+    """What was created on the host of these workers before the last of them."""
+    if not workers:
+        return set()
+    host, newest = workers[0].process.host, max(creation_time(w.source) or 0 for w in workers)
+    return {
+        path
+        for path, trace in files.items()
+        if any(p.host == host for p in trace.processes) and (creation_time(path) or 0) < newest
+    }
+
+
+def _sign_of_two_runs(one: Worker, other: Worker, trace: Trace, is_open: bool) -> str | None:
+    on_two_hosts = one.process.host != other.process.host
+    if _same_rank(one, other) and (is_open or on_two_hosts):
+        # They ran at once, or on hosts whose clocks cannot say which came later.
+        places = (f"{w.source.name} on {w.process.host}" for w in (one, other))
+        return f"rank {one.process.rank} is both {' and '.join(places)}"
+    return differing_batch(one.process, other.process, trace) if on_two_hosts else None
+
+
+def _paths(workers: Iterable[Worker]) -> str:
+    return " ".join(sorted({str(worker.source) for worker in workers}))
+
+
+def _names(workers: Sequence[Worker]) -> str:
+    newest_first = sorted(workers, key=lambda worker: -worker.first)
+    return some_of([f"{w.source.parent.name}/{w.source.name}" for w in newest_first], 8)

@@ -7,6 +7,7 @@ import msgspec
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import recording
 from gpuprobe.readers.nsys_run import with_nsys_capture
+from gpuprobe.readers.starts import latest_start
 from gpuprobe.record import format as layout
 from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, PROCESSES, Manifest
 from gpuprobe.trace import Trace
@@ -36,14 +37,20 @@ def _is_begun(path: Path) -> bool:
         return any(file.read(len(layout.MAGIC))) or path.stat().st_size > layout.HEADER_BYTES
 
 
-def _note_missing(trace: Trace, cause: str) -> None:
-    trace.lacks_processes = True
-    trace.caveats.append(f"{cause}, so a process is missing.")
-    trace.silence.append(trace.caveats[-1])
+def _missing(cause: str) -> Trace:
+    note = f"{cause}, so a process is missing."
+    return Trace(lacks_processes=True, caveats=[note], silence=[note])
+
+
+def _read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def read(folder: Path) -> Trace:
-    trace = Trace()
+    files: dict[Path, Trace] = {}
     unreadable = None
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
     for path in sorted((folder / PROCESSES).iterdir(), key=_creation_time):
@@ -51,25 +58,33 @@ def read(folder: Path) -> Trace:
             continue
         try:
             if _is_begun(path):
-                trace.absorb(recording.read(path))
+                files[path] = recording.read(path)
             else:
-                _note_missing(trace, f"The recording {path.name} is empty")
+                files[path] = _missing(f"The recording {path.name} is empty")
         except DamagedFileError as error:
             unreadable = error
-            _note_missing(trace, f"The recording {path.name} is damaged beyond reading")
+            files[path] = _missing(f"The recording {path.name} is damaged beyond reading")
+    manifest = _read_manifest(folder)
+    made_by_env = manifest is not None and not manifest.command
+    trace = latest_start(folder, files, made_by_env)
     if unreadable and not trace.processes:
         raise unreadable
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
-    try:
-        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
+    trace.period = None if made_by_env else (manifest.started, manifest.ended)
+    return _with_manifest(folder, trace, manifest)
+
+
+def _with_manifest(folder: Path, trace: Trace, manifest: Manifest) -> Trace:
     if manifest.nsys:
         trace = with_nsys_capture(folder, trace, manifest.step)
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")
-    if manifest.ended is None:
+    if not manifest.command:
+        trace.caveats.append("With `gpuprobe env`, nothing records whether the service has ended.")
+    elif manifest.ended is None:
         trace.caveats.append("The run is still being recorded, or `record` was killed.")
     return trace

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def choose_markers(
                 f"--step {pattern.pattern} matches the start of no range's name; "
                 + (f"try one of {names}" if (names := range_names(processes)) else _NO_RANGES)
             )
-        return "step_option", chosen
+        return "step_option", _numbered_across_hosts(processes, chosen)
     for source, markers in _sources(processes):
         if any(map(len, markers)):
             return source, markers
@@ -41,7 +42,7 @@ _NO_RANGES = "the input has none (a recording keeps only those that `record --st
 def _sources(processes: Sequence[Process]) -> Iterator[tuple[str, list[Markers]]]:
     none = Markers.of()
     chosen = [_from_ranges(p, any_label) if p.ranges_are_steps else none for p in processes]
-    yield "step_option", chosen
+    yield "step_option", _numbered_across_hosts(processes, chosen)
     yield "hooks", [_in_order(p.hook_steps) for p in processes]
     any_used_gpu = any(p.used_gpu for p in processes)
     for source, read in LABEL_READERS.items():
@@ -51,6 +52,20 @@ def _sources(processes: Sequence[Process]) -> Iterator[tuple[str, list[Markers]]
             source,
             [none if needs_gpu and not p.used_gpu else _from_ranges(p, read) for p in processes],
         )
+
+
+def _numbered_across_hosts(processes: Sequence[Process], chosen: list[Markers]) -> list[Markers]:
+    """Time cannot pair steps on several hosts. The recorder sees a process's ranges from its
+    first, so their order can, provided that every rank marked the very same sequence."""
+    marking = [(p, markers) for p, markers in zip(processes, chosen, strict=True) if len(markers)]
+    if len({p.host for p, _ in marking}) < 2 or not all(p.ranges_are_steps for p, _ in marking):
+        return chosen
+    sequences = {
+        tuple(p.names[i] if i >= 0 else None for i in p.ranges.name.tolist()) for p, _ in marking
+    }
+    if len(sequences) > 1:
+        return chosen
+    return [replace(markers, number=np.arange(len(markers))) for markers in chosen]
 
 
 def range_names(processes: Sequence[Process]) -> str:

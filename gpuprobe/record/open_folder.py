@@ -1,0 +1,62 @@
+"""The run folder of `gpuprobe env`. No launcher owns it, so it has no command and no end."""
+
+import errno
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpuprobe.errors import InputError
+from gpuprobe.record.environment import Options
+from gpuprobe.record.manifest import MANIFEST, PROCESSES, Manifest, describe_run
+
+_NEW_NAME = "choose a new name with -o"
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+def create_or_join(folder: Path, options: Options) -> None:
+    """Any number of callers may do this at once, from several hosts."""
+    wanted = describe_run([], options.timing, options.step)
+    wanted.environment = {}  # Ours says nothing about the service's.
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        occupied = any(not name.startswith(f".{MANIFEST}-") for name in os.listdir(folder))
+        if not occupied:
+            _publish_unless_there(folder, wanted)
+        _check_joinable(folder, wanted)
+        (folder / PROCESSES).mkdir(mode=0o700, exist_ok=True)
+    except FileExistsError:
+        raise InputError(folder, "a file is in the way", _NEW_NAME) from None
+    except OSError as error:
+        raise InputError(
+            folder, f"cannot write there ({error.strerror})", "choose another folder with -o"
+        ) from error
+
+
+def _publish_unless_there(folder: Path, manifest: Manifest) -> None:
+    draft = folder / f".{MANIFEST}-{uuid.uuid4().hex}"
+    try:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        # A link appears whole and never replaces a file, on NFS too.
+        with suppress(FileExistsError):
+            os.link(draft, folder / MANIFEST)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        draft.replace(folder / MANIFEST)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_joinable(folder: Path, wanted: Manifest) -> None:
+    try:
+        found = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        found = None
+    if found is None or found.command:
+        raise InputError(folder, "it exists, and `gpuprobe env` did not make it", _NEW_NAME)
+    if (found.timing, found.step) != (wanted.timing, wanted.step):
+        given = f"--timing {found.timing}" + (f" --step {found.step}" if found.step else "")
+        raise InputError(folder, f"it was made with {given}", f"give the same, or {_NEW_NAME}")

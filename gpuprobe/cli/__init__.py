@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gpuprobe import __version__
-from gpuprobe.cli import demo, record, report, selftest, steps, verify
+from gpuprobe.cli import demo, env, record, report, selftest, steps, verify
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
 
@@ -25,7 +25,7 @@ app = typer.Typer(
 app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
     record.record
 )
-for command in (verify.verify, report.report, steps.steps, selftest.selftest, demo.demo):
+for command in (env.env, verify.verify, report.report, steps.steps, selftest.selftest, demo.demo):
     app.command()(command)
 
 

@@ -10,6 +10,7 @@ from tests.support import python, run  # noqa: E402
 def pytest_addoption(parser):
     parser.addoption("--old-vllm", action="store_true", help="also serve with vLLM 0.16 and 0.33")
     parser.addoption("--sanitizers", action="store_true", help="also build with sanitizers")
+    parser.addoption("--packaging", action="store_true", help="also build, install and run it")
 
 
 @pytest.fixture(scope="session")

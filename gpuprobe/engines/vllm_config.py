@@ -9,6 +9,13 @@ from typing import Any
 from .native import recorder
 from .patching import Call, Patcher
 
+# vLLM passes our variables on only after an actor has imported it, too late for the hooks.
+_UNDER_RAY = (
+    "vLLM's workers are Ray actors. On a cluster that was already running, they are recorded only "
+    "where `ray start` ran under `gpuprobe record` or with the variables of `gpuprobe env`, and "
+    "into that node's run folder."
+)
+
 
 def engine_version() -> str | None:
     version = getattr(sys.modules.get("vllm"), "__version__", None)
@@ -42,7 +49,7 @@ def hook_config(module: ModuleType) -> None:
         native.facts(engine={"requested_mode": mode.name})
         native.facts(world_size=ranks_in_all(config.parallel_config))
         if config.parallel_config.distributed_executor_backend == "ray":
-            native.problem("vLLM's Ray workers start from Ray's environment, and may be missing.")
+            native.problem(_UNDER_RAY)
 
     Patcher(native, "vLLM").observe(
         module.VllmConfig, "__post_init__", "the requested graph mode", before_first_resolution

@@ -18,6 +18,8 @@ FLAGS = [
     *("-fvisibility=hidden", "-Wl,--version-script=csrc/exports.map", "-Wl,-z,defs"),
     # CUPTI keeps calling a library that has been unloaded.
     "-Wl,-z,nodelete",
+    # Unused parts of libstdc++ would ask for a newer glibc than a container may have.
+    "-Wl,--gc-sections",
 ]
 
 

@@ -41,10 +41,10 @@ def node(standin, tmp_path):
             facts = {"engine": engine_facts(rank, of), "own": {"rank": rank, "world_size": of}}
             clock = int(hour * HOUR) + rank
             play = {"rank": rank, "ranks": of, "clock": clock, "facts": facts.get(numbers)} | how
-            before = set(folder.glob("processes/*"))
+            before = set(folder.glob("processes/*.gprec"))
             command = [sys.executable, "-m", "tests.programs.play_rank", json.dumps(play)]
             subprocess.run(command, env=variables, cwd=ROOT, check=True)
-            (file,) = set(folder.glob("processes/*")) - before
+            (file,) = set(folder.glob("processes/*.gprec")) - before
             header = np.memmap(file, layout.HEADER, "r+", shape=1)
             header["host"], header["pid"] = host, pid or header["pid"]
             header.flush()
@@ -122,7 +122,8 @@ def test_one_pid_in_two_places_is_no_clash(node, host, numbers):
 @pytest.mark.parametrize("numbers", ["engine", None])
 def test_a_copy_is_not_another_node(node, tmp_path, numbers):
     folder = node("a", "alpha", [0], numbers=numbers, pid=7)
-    assert "both have process 7" in refusal(folder, shutil.copytree(folder, tmp_path / "copy"))
+    message = refusal(folder, shutil.copytree(folder, tmp_path / "copy"))
+    assert ("both have rank 0" if numbers else "both have process 7") in message
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,7 @@ def test_a_copy_is_not_another_node(node, tmp_path, numbers):
         ("beta", 0, {}, "both have rank 0"),
         ("beta", 1, {"requests": 2}, "ranks 0 and 1 ran different batches in step 0"),
         ("beta", 1, {"of": 4}, "world size is 2 in one and 4 in the other"),
-        ("alpha", 0, {"hour": 2}, "one ended before the other began"),
+        ("alpha", 0, {}, "both have rank 0"),
         ("alpha", 1, {"hour": 2}, "one ended before the other began"),
     ],
 )
@@ -165,7 +166,7 @@ def test_profiler_traces_of_two_hosts_are_not_judged_by_their_times(tmp_path):
 @pytest.mark.parametrize("by", ["env", "record"])
 def test_only_the_latest_start_is_reported(node, by):
     folder = node("run", "alpha", [0, 1, 2, 3], of=4, by=by, steps=3)
-    earlier = sorted(folder.glob("processes/*"))
+    earlier = sorted(folder.glob("processes/*.gprec"))
     node("run", "alpha", [0, 1], hour=2, by=by)
     assert_known_split(steps_of(folder), 2)
     result = run("verify", folder, "--format", "json")

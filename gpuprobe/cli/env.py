@@ -92,6 +92,7 @@ def _conditions(
     if consumer == Consumer.DOCKER:
         mounts = docker_mount(str(package), True), docker_mount(str(folder), False)
         yield f"mount both: docker run --env-file FILE {' '.join(mounts)} ..."
+        yield "the image's glibc must be no older than the one that gpuprobe was built with"
     if consumer == Consumer.SYSTEMD:
         yield "ProtectHome=, ProtectSystem=, PrivateTmp= and DynamicUser= may hide those paths"
     if consumer == Consumer.RAY:

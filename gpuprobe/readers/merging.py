@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, product
 from pathlib import Path
 
-from gpuprobe.columns import UNKNOWN, find
+from gpuprobe.columns import UNKNOWN, at, find
 from gpuprobe.errors import InputError
 from gpuprobe.readers.workers import (
     Worker,
@@ -20,6 +20,7 @@ from gpuprobe.words import some_of
 
 # All the nodes of one run agree on these.
 _SHARED_FACTS = ("name", "tensor_parallel", "pipeline_parallel", "data_parallel")
+_APART = "on one host, one ended before the other began"
 
 
 @dataclass
@@ -63,7 +64,7 @@ def merge(sources: Mapping[Path, Trace]) -> Trace:
     elif len(hosts) > 1:
         merged.caveats.append(
             f"The ranks are on {len(hosts)} hosts ({some_of(hosts)}), whose clocks are not "
-            "compared. They are taken to be of one run, and steps are paired by their numbers."
+            "compared. They are taken to be of one run, and only step numbers pair them."
         )
     return merged
 
@@ -87,9 +88,12 @@ def differing_batch(one: Process, other: Process, merged: Trace) -> str | None:
     # Under data-parallel attention, the ranks of one group each have a batch of their own.
     if one.group is None or one.group != other.group or (merged.engine.data_parallel or 1) > 1:
         return None
-    rows = find(other.hook_steps.number, one.hook_steps.number)
-    mine, theirs = one.hook_steps.take(rows != UNKNOWN), other.hook_steps.take(rows[rows >= 0])
-    for a, b in ((mine.requests, theirs.requests), (mine.tokens, theirs.tokens)):
+    mine, theirs = one.hook_steps, other.hook_steps
+    rows = find(theirs.number, mine.number)
+    for a, b in (
+        (mine.requests, at(theirs.requests, rows)),
+        (mine.tokens, at(theirs.tokens, rows)),
+    ):
         if len(steps := mine.number[(a != b) & (a != UNKNOWN) & (b != UNKNOWN)]):
             return f"ranks {one.rank} and {other.rank} ran different batches in step {steps[0]}"
     return None
@@ -111,24 +115,21 @@ def _differences(
     neighbours = [(one, other) for one, other in pairs if one.process.host == other.process.host]
     apart = neighbours and all(one.is_apart_from(other) for one, other in neighbours)
     if apart and not _recorded_at_once(a, b):
-        yield "on one host, one ended before the other began"
+        yield _APART
 
 
 def _clash(one: Worker, other: Worker) -> str | None:
     a, b = one.process, other.process
     if a.rank != b.rank:
         return None
-    if a.host != b.host:
-        return None if a.rank is None else f"both have rank {a.rank}"
     recorded = a.recording and b.recording
-    if (a.pid, a.device) == (b.pid, b.device):
-        # Containers may share a host name, and each counts its pids from 1.
-        is_copy = _first_event(a) == _first_event(b)
-        if not recorded or a.rank is not None or is_copy:
-            return f"both have process {a.pid}"
-    if one.is_apart_from(other) and not (recorded and a.rank is None):
-        return "on one host, one ended before the other began"
-    return None
+    if a.rank is not None and (recorded or a.host != b.host):
+        return f"both have rank {a.rank}"
+    # Containers may share a host name, and each counts its pids from 1.
+    same_place = (a.host, a.pid, a.device) == (b.host, b.pid, b.device)
+    if same_place and (not recorded or _first_event(a) == _first_event(b)):
+        return f"both have process {a.pid}"
+    return _APART if not recorded and one.is_apart_from(other) else None
 
 
 def _first_event(process: Process) -> int | None:

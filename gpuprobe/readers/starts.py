@@ -1,5 +1,6 @@
 """A service that restarts writes into the same run folder. Only one start may be reported."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
@@ -33,7 +34,7 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
                 "may be several starts",
                 f"give the files of one start; the latest has {_paths(latest)}",
             )
-        replaced = [w for w in workers if any(_replaces(other, w) for other in workers)]
+        replaced = _replaced(workers)
         trace.starts[host] = 1 + max(Counter(w.process.rank for w in replaced).values(), default=0)
         if not replaced:
             kept += workers
@@ -68,8 +69,12 @@ def _same_rank(one: Worker, other: Worker) -> bool:
     return one.process.rank is not None and one.process.rank == other.process.rank
 
 
-def _replaces(new: Worker, old: Worker) -> bool:
-    return _same_rank(new, old) and old.last < new.first
+def _replaced(workers: Sequence[Worker]) -> set[Worker]:
+    """Those whose rank number another process took after they had gone quiet."""
+    last_taken = {w.process.rank: w.first for w in sorted(workers, key=lambda w: w.first)}
+    return {
+        w for w in workers if w.process.rank is not None and w.last < last_taken[w.process.rank]
+    }
 
 
 def _front_ends(workers: Sequence[Worker], files: Mapping[Path, Trace]) -> set[Path]:
@@ -94,7 +99,7 @@ def _sign_of_two_runs(one: Worker, other: Worker, trace: Trace, is_open: bool) -
 
 
 def _paths(workers: Iterable[Worker]) -> str:
-    return " ".join(sorted({str(worker.source) for worker in workers}))
+    return shlex.join(sorted({str(worker.source) for worker in workers}))
 
 
 def _names(workers: Sequence[Worker]) -> str:

@@ -45,8 +45,9 @@ def installed(program):
 
 
 def test_a_service_is_recorded_and_is_not_said_to_be_killed(tmp_path):
-    result = printed("run", cwd=tmp_path)
     folder = tmp_path / "run"
+    folder.mkdir(mode=0o755)
+    result = printed("run", cwd=tmp_path)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert f"read {LIBRARY.parent} and to write in {folder}" in result.stderr
     assert "the service's user must own it" in result.stderr

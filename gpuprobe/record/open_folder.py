@@ -24,6 +24,7 @@ def create_or_join(folder: Path, options: Options) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         occupied = any(not name.startswith(f".{MANIFEST}-") for name in os.listdir(folder))
         if not occupied:
+            folder.chmod(0o700)  # It may have been there, and open to others.
             _publish_unless_there(folder, wanted)
         _check_joinable(folder, wanted)
         (folder / PROCESSES).mkdir(mode=0o700, exist_ok=True)

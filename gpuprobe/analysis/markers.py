@@ -58,7 +58,7 @@ def _numbered_across_hosts(processes: Sequence[Process], chosen: list[Markers]) 
     """Time cannot pair steps on several hosts. The recorder sees a process's ranges from its
     first, so their order can, provided that every rank marked the very same sequence."""
     marking = [(p, markers) for p, markers in zip(processes, chosen, strict=True) if len(markers)]
-    if len({p.host for p, _ in marking}) < 2 or not all(p.ranges_are_steps for p, _ in marking):
+    if len({p.host for p, _ in marking}) < 2 or not all(p.recording for p, _ in marking):
         return chosen
     sequences = {
         tuple(p.names[i] if i >= 0 else None for i in p.ranges.name.tolist()) for p, _ in marking

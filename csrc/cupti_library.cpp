@@ -11,23 +11,39 @@
 namespace gpuprobe {
 namespace {
 
+std::vector<std::string> loaded_libraries() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* found) {
+        // An exception would leave the loader's lock held.
+        try {
+          static_cast<std::vector<std::string>*>(found)->emplace_back(info->dlpi_name);
+        } catch (...) {
+          return 1;
+        }
+        return 0;
+      },
+      &paths);
+  return paths;
+}
+
 // The path of a loaded library whose file name begins with `prefix`, or an empty string.
 std::string loaded_library(const char* prefix) {
-  struct Search {
-    const char* prefix;
-    const char* found;
-  } search{prefix, ""};
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* data) {
-        auto& wanted = *static_cast<Search*>(data);
-        const char* slash = strrchr(info->dlpi_name, '/');
-        const char* name = slash ? slash + 1 : info->dlpi_name;
-        if (strncmp(name, wanted.prefix, strlen(wanted.prefix)) != 0) return 0;
-        wanted.found = info->dlpi_name;
-        return 1;
-      },
-      &search);
-  return search.found;
+  for (const std::string& path : loaded_libraries()) {
+    if (path.compare(path.rfind('/') + 1, strlen(prefix), prefix) == 0) return path;
+  }
+  return "";
+}
+
+// CuPy loads neither libcudart nor libcupti. A torch beside it would load this same wheel.
+void add_wheels_beside_cupy(std::vector<std::string>& folders) {
+  for (const std::string& path : loaded_libraries()) {
+    if (const size_t package = path.rfind("/cupy_backends/"); package != std::string::npos) {
+      const std::string wheels = path.substr(0, package) + "/nvidia";
+      folders.insert(folders.end(), {wheels + "/cu13/lib", wheels + "/cuda_cupti/lib"});
+      return;
+    }
+  }
 }
 
 std::vector<std::string> folders_that_may_hold_cupti() {
@@ -37,6 +53,7 @@ std::vector<std::string> folders_that_may_hold_cupti() {
     const std::string folder = runtime.substr(0, runtime.rfind('/'));
     folders = {folder, folder + "/../../cuda_cupti/lib"};
   }
+  add_wheels_beside_cupy(folders);
   // A Python process may import torch later, which would bind to a foreign copy by its soname.
   if (dlsym(RTLD_DEFAULT, "Py_IsInitialized")) return folders;
   const char* home = getenv("CUDA_HOME");
@@ -69,6 +86,8 @@ const char* advice_for(CUptiResult result) {
       return " There may be no usable GPU, or the driver is older than this CUPTI.";
     case CUPTI_ERROR_INVALID_DEVICE:
       return " This CUPTI may be older than the GPU; set GPUPROBE_CUPTI_LIBRARY to a newer one.";
+    case CUPTI_ERROR_INVALID_PARAMETER:
+      return " This CUPTI may be too old; use the one of CUDA 12 or 13.";
     default:
       return "";
   }

@@ -11,6 +11,7 @@ constexpr size_t kBufferBytes = 1 << 20;
 constexpr size_t kMaxSpareBuffers = 4;
 // This release can deadlock in cuptiActivityDisable and crash in a flush.
 constexpr uint32_t kVersionUnsafeForWindows = 130000;
+constexpr uint32_t kVersionOfCuda12 = 18;
 
 // Never KERNEL, which serialises, nor GRAPH_TRACE, which hides a graph's kernels for good.
 constexpr CUpti_ActivityKind kKinds[] = {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
@@ -89,6 +90,12 @@ bool CuptiTracer::enable() {
     recorder().log.problem(
         "No kernels were timed, because CUPTI 13.0.0 can deadlock when tracing stops; launches "
         "were still counted. Use CUPTI 13.0 Update 1 or later.");
+    return false;
+  }
+  if (version < kVersionOfCuda12) {
+    recorder().log.problem(
+        "No kernels were timed, because this CUPTI is too old; launches were still counted. Use "
+        "the CUPTI of CUDA 12 or 13.");
     return false;
   }
   if (!callbacks_registered_) {

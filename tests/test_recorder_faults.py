@@ -3,6 +3,7 @@
 import pytest
 
 from tests.recordings import caveats, decode_loop, timed_indexes
+from tests.standin.build import compile_library
 from tests.support import as_json, column, python, run, steps_of, unwrapped
 
 
@@ -22,7 +23,11 @@ def test_lost_records_leave_their_step_untimed_and_are_counted(record):
 
 @pytest.mark.parametrize(
     ("env", "reason"),
-    [({"STANDIN_VERSION": "130000"}, "13.0.0"), ({"STANDIN_NO_ACTIVITY": "1"}, "ActivityEnable")],
+    [
+        ({"STANDIN_VERSION": "130000"}, "13.0.0"),
+        ({"STANDIN_VERSION": "17"}, "too old"),
+        ({"STANDIN_NO_ACTIVITY": "1"}, "ActivityEnable"),
+    ],
 )
 def test_without_timing_replay_is_still_proven(record, env, reason):
     folder = record(decode_loop(25), env=env)
@@ -44,6 +49,7 @@ def test_timing_stops_at_its_budget_of_records(record):
     ("env", "reason"),
     [
         ({"STANDIN_TAKEN": "1"}, "Another profiler"),
+        ({"STANDIN_VERSION": "14"}, "This CUPTI may be too old"),
         ({"GPUPROBE_CUPTI_LIBRARY": "/nowhere/libcupti.so"}, "libcupti did not load"),
         ({"GPUPROBE_CUPTI_LIBRARY": "libm.so.6"}, "lacks cuptiSubscribe"),
     ],
@@ -53,6 +59,23 @@ def test_when_cupti_refuses_record_says_why(record, env, reason):
     assert reason in unwrapped(record.result.stderr)
     assert column(steps_of(folder), "path") == ["unknown"] * 3
     assert run("verify", folder).returncode == 3
+
+
+def test_a_cupy_program_gets_the_cupti_wheel_beside_it(record, tmp_path):
+    wheel, extension = tmp_path / "nvidia/cu13/lib", tmp_path / "cupy_backends/runtime.so"
+    wheel.mkdir(parents=True), extension.parent.mkdir()
+    compile_library("bare_cupti.cpp", wheel / "libcupti.so.13")
+    compile_library("nvml.cpp", extension)  # Any library will do.
+    folder = record(
+        python(f"""
+        import ctypes, gpuprobe, os
+        ctypes.CDLL({str(extension)!r})
+        ctypes.CDLL(os.environ["CUDA_INJECTION64_PATH"]).InitializeInjection()
+        with gpuprobe.step("decode"):
+            pass
+        """)
+    )
+    assert column(steps_of(folder), "path") == ["empty"]
 
 
 def test_steps_after_a_fatal_cupti_error_are_unknown_and_not_empty(record):

@@ -201,7 +201,9 @@ CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
   if (static_cast<void*>(handle) != &state) violation("an invalid subscriber");
   if (domain == CUPTI_CB_DOMAIN_RUNTIME_API) violation("runtime launches would count twice");
   // A release refuses the ids that came after it.
-  const CUpti_CallbackId ids = version() < 130300 ? 800 : CUPTI_DRIVER_TRACE_CBID_SIZE;
+  const CUpti_CallbackId ids = version() < 17       ? 650
+                               : version() < 130300 ? 800
+                                                    : CUPTI_DRIVER_TRACE_CBID_SIZE;
   if (id >= ids) return CUPTI_ERROR_INVALID_PARAMETER;
   state.enabled_ids[domain][id] = enable;
   return CUPTI_SUCCESS;

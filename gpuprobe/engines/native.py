@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 
 # These numbers are part of the recording format.
@@ -24,7 +25,12 @@ class Recorder:
         # Only the calls that may wait for the GPU give up the GIL.
         waiting = ctypes.CDLL(path)
         self._begin, self._step_aside = waiting.gpuprobe_step_begin, waiting.gpuprobe_step_aside
-        self._library = ctypes.PyDLL(path)
+        self._library = library = ctypes.PyDLL(path)
+        # These need no wrapper, and every step would pay for one.
+        self.end_step: Callable[[], object] = library.gpuprobe_step_end
+        # Between them the step's launches are a draft model's. They may nest and repeat.
+        self.begin_draft: Callable[[], object] = library.gpuprobe_draft_begin
+        self.end_draft: Callable[[], object] = library.gpuprobe_draft_end
 
     def begin_step(
         self,
@@ -53,16 +59,6 @@ class Recorder:
             reason.encode() if reason else None,
             _count(tokens),
         )
-
-    def begin_draft(self) -> None:
-        """Until `end_draft`, the step's launches are a draft model's. They may nest and repeat."""
-        self._library.gpuprobe_draft_begin()
-
-    def end_draft(self) -> None:
-        self._library.gpuprobe_draft_end()
-
-    def end_step(self) -> None:
-        self._library.gpuprobe_step_end()
 
     def step_aside(self, profiler: str) -> None:
         self._step_aside(profiler.encode())

@@ -14,22 +14,23 @@ from .native import Recorder
 class Call:
     """One call of an observed method."""
 
-    __slots__ = ("_args", "_kwargs", "_positions", "owner", "result")
-
-    def __init__(
-        self, positions: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self._positions, self._args, self._kwargs = positions, args, kwargs
-        self.owner: Any = args[0] if args else None
-        self.result: Any = None
+    # Filled in by the wrapper: an __init__ would cost every hook another call.
+    __slots__ = ("args", "kwargs", "owner", "positions", "result")
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    positions: dict[str, int]
+    owner: Any
+    result: Any  # only in an `after` hook
 
     def argument(self, name: str) -> Any:
         """By name, since positions drift between releases. None if it was not passed."""
-        position = self._positions.get(name, len(self._args))
-        return self._args[position] if position < len(self._args) else self._kwargs.get(name)
+        position = self.positions.get(name)
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name)
 
 
-Hook = Callable[[Call], None]
+Hook = Callable[[Call], object]
 DRAFT = "the draft model's launches"
 
 
@@ -71,7 +72,9 @@ class Patcher:
 
         @functools.wraps(original)
         def observed(*args: Any, **kwargs: Any) -> Any:
-            call = Call(positions, args, kwargs)
+            call = Call()
+            call.args, call.kwargs, call.positions = args, kwargs, positions
+            call.owner = args[0] if args else None
             if before:
                 try:  # Not through `attempt`, which would cost every step another call.
                     before(call)

@@ -29,4 +29,18 @@ def vllm_step(requests, hooked):
     return partial(worker.serve, batch, "FULL", 4 * requests)
 
 
-ENGINES = {"vLLM": vllm_step}
+@cache
+def _sglang_scheduler(hooked):
+    fake = _fresh_copy("fake_sglang")
+    if not hooked:
+        fake.MODULES.clear()  # The hooks wait for these imports.
+    return fake, fake.start(algorithm="EAGLE")
+
+
+def sglang_step(requests, hooked):
+    """With EAGLE, whose two drafts in each step make it the dearest."""
+    fake, scheduler = _sglang_scheduler(hooked)
+    return partial(scheduler.serve, fake.decode(requests))
+
+
+ENGINES = {"vLLM": vllm_step, "SGLang": sglang_step}

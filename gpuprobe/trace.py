@@ -158,7 +158,6 @@ class Process:
     device: int | None = None
     rank: int | None = None
     group: int | None = None  # ranks that share collectives
-    group_size: int | None = None  # where it is not the tensor-parallel size
     watched: bool = True  # whether launches were being watched
     watched_until: int | None = None
     ends_early: bool = False  # the process went on, and its later steps were lost

@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_standin, nvidia_folder  # noqa: E402
-from tests.support import python, run  # noqa: E402
+from tests.support import PRELUDE, python, run  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -26,11 +26,10 @@ def standin(tmp_path_factory):
 @pytest.fixture
 def record(standin, tmp_path):
     """Records a command, or a snippet that has `gpu` and `step`, and returns the run folder."""
-    prelude = "from gpuprobe import step\nfrom tests.standin.gpu import *\ngpu = Gpu()\n"
 
     def record(program, *options, env=None, exit_code=0):
         command = (
-            python(prelude + textwrap.dedent(program)) if isinstance(program, str) else program
+            python(PRELUDE + textwrap.dedent(program)) if isinstance(program, str) else program
         )
         folder = tmp_path / "run"
         variables = {"STANDIN": str(standin)} | (env or {})

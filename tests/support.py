@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 GPUPROBE = [sys.executable, "-m", "gpuprobe"]
 # Where .ci/install-real-parts puts vLLM, NCCL and the driver library.
 REAL_PARTS = Path(os.environ.get("GPUPROBE_REAL_PARTS", Path.home() / ".cache/gpuprobe-tests"))
+PRELUDE = "from gpuprobe import step\nfrom tests.standin.gpu import *\ngpu = Gpu()\n"
 
 
 def need(path, remedy):

@@ -72,7 +72,7 @@ def test_rows_in_another_order_and_failed_launches_change_nothing(tmp_path):
 
 
 def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
-    result = run("demo", "-o", tmp_path)
+    result = run("demo", "--synthetic", "-o", tmp_path)
     assert result.returncode == 0
     _, graph, eager = re.split(r"=== .* ===\n", result.stdout)
     assert "PROVEN" in graph and "FAILED" in eager
@@ -89,4 +89,4 @@ def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
         assert json.loads(run(command, trace, "--format", "json").stdout)["synthetic"] is True
     header, first = run("steps", trace, "--format", "csv").stdout.splitlines()[:2]
     assert dict(zip(header.split(","), first.split(","), strict=True))["synthetic"] == "true"
-    assert run("demo", "-o", tmp_path).returncode == 2
+    assert run("demo", "--synthetic", "-o", tmp_path).returncode == 2

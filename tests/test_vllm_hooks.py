@@ -6,21 +6,29 @@ import pytest
 
 from gpuprobe.engines.vllm_batch import Batch, GraphLimits, read_batch, reason_for
 from tests.programs.fake_vllm import scheduled
-from tests.support import ROOT, as_json, column, pick, run, steps_of, unwrapped
+from tests.support import PRELUDE, ROOT, as_json, column, pick, python, run, steps_of, unwrapped
+
+WORKER = "from vllm.v1.worker.gpu_worker import *\n"
 
 
 @pytest.fixture
-def serve(record, tmp_path):
-    def serve(program, change=""):
+def site(tmp_path):
+    """Installs the imitation, and returns the variables that lead to it."""
+
+    def site(change=""):
         folder = tmp_path / "site/vllm/v1/worker"
         folder.mkdir(parents=True)
         (tmp_path / "site/vllm/__init__.py").write_text("__version__ = '9.9'")
         source = (ROOT / "tests/programs/fake_vllm.py").read_text()
         (folder / "gpu_worker.py").write_text(source + change)
-        program = "from vllm.v1.worker.gpu_worker import *\n" + textwrap.dedent(program)
-        return record(program, env={"PYTHONPATH": str(tmp_path / "site")})
+        return {"PYTHONPATH": str(tmp_path / "site")}
 
-    return serve
+    return site
+
+
+@pytest.fixture
+def serve(record, site):
+    return lambda program, change="": record(WORKER + textwrap.dedent(program), env=site(change))
 
 
 SESSION = """
@@ -116,6 +124,47 @@ def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
     folder = serve("Worker(gpu.kernel, replica=1, sizes=(1, 1, 2)).start().execute_dummy_batch()")
     assert [(row["rank"], row["kind"]) for row in steps_of(folder)] == [(1, "dummy")]
     assert as_json("verify", folder)["missing_ranks"] == [0]
+
+
+TWO_GROUPS = """
+    import os
+    def timed(microseconds):
+        start = gpu.time + 4_000
+        return {"ran": (start, start + 1_000 * microseconds)}
+    def forward():
+        gpu.allreduce(64, communicator=100 + number // 2, **timed(10 + 10 * number))
+        gpu.advance(100_000)
+        gpu.kernel("ncclDevKernel_AllGather_RING_LL", **timed(1 + number))
+        gpu.advance(100_000)
+        # With the like rank of the other group, as replicas agree on their batch size.
+        gpu.allreduce(8, communicator=200 + number % 2, **timed(50 + number))
+        gpu.advance(100_000)
+    number = int(os.environ["NUMBER"])
+    sizes = eval(os.environ["SIZES"])
+    replica, rank = divmod(number, sizes[0] * sizes[1])
+    worker = Worker(forward, rank=rank, replica=replica, sizes=sizes).start()
+    for _ in range(3):
+        worker.serve(scheduled(cached=[(1, 2)]), "NONE", 1)
+    """
+
+
+@pytest.mark.parametrize(
+    ("sizes", "transfer", "unsplit"),
+    [
+        ((2, 2, 1), [10 + 1, 10 + 1, 30 + 3, 30 + 3], [50, 51, 52, 53]),
+        ((2, 1, 2), [10, 10, 30, 30], [1 + 50, 2 + 51, 3 + 52, 4 + 53]),
+    ],
+    ids=["pipeline", "data"],
+)
+def test_collectives_are_matched_within_their_tp_group(record, site, sizes, transfer, unsplit):
+    program = PRELUDE + WORKER + textwrap.dedent(TWO_GROUPS)
+    command = ["sh", "-c", 'for n in 0 1 2 3; do NUMBER=$n "$@" & done; wait', "sh"]
+    folder = record([*command, *python(program)], env=site() | {"SIZES": str(sizes)})
+    rows = [row for row in steps_of(folder) if row["index"] == 1]
+    assert column(rows, "rank") == [0, 1, 2, 3]
+    assert [row["comm_transfer_ns"] / 1_000 for row in rows] == transfer
+    assert [row["comm_unsplit_ns"] / 1_000 for row in rows] == unsplit
+    assert [row["comm_wait_ns"] >= 10_000 for row in rows] == [False, True, False, True]
 
 
 @pytest.mark.parametrize(

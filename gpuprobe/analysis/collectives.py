@@ -82,15 +82,11 @@ def split_collectives(
     else:
         ids = {rank.process.group for rank in ranks}
         groups = [[rank for rank in ranks if rank.process.group == group] for group in ids]
-        groups = [group for group in groups if _is_whole(group, engine)]
+        groups = [group for group in groups if engine.tensor_parallel in (None, len(group))]
     for group in groups:
         if len(group) > 1:
             _split_group(group, _kinds_within_group(engine))
     return guessed and any((rank.transfer != UNKNOWN).any() for rank in ranks)
-
-
-def _is_whole(group: Sequence[RankCollectives], engine: Engine) -> bool:
-    return len(group) == (group[0].process.group_size or engine.tensor_parallel or len(group))
 
 
 def _kinds_within_group(engine: Engine) -> list[Collective]:

@@ -14,7 +14,6 @@ class Facts(msgspec.Struct):
     rank: _Rank | None = None
     world_size: _Rank | None = None
     group: _Rank | None = None
-    group_size: _Rank | None = None
     cupti_version: int | None = None
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)

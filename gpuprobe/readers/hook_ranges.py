@@ -41,7 +41,7 @@ def adopt_hook_ranges(process: Process) -> Facts:
     process.calls = replace(process.calls, draft=in_draft.astype(np.int64))
 
     known = _facts(process.names[facts.name[-1]]) if len(facts) else Facts()
-    process.rank, process.group, process.group_size = known.rank, known.group, known.group_size
+    process.rank, process.group = known.rank, known.group
     process.phases = known.phases
     return known
 

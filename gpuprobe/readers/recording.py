@@ -69,7 +69,6 @@ def read(path: Path) -> Trace:
         device=int(header["device"]) if header["device"] >= 0 else None,
         rank=facts.rank,
         group=facts.group,
-        group_size=facts.group_size,
         watched=watched,
         watched_until=watched_until,
         ends_early=damaged or discarded["file_full"] > 0,

@@ -120,7 +120,10 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
   if (role == Role::Memory) {
     if (!node.present) recorder.memory_call_made(call);
   } else if (role == Role::GraphLaunch) {
-    recorder.graph_launched(call, arguments<cuGraphLaunch_params>(data).hGraph, node.present);
+    // A replay may make such a node too, while another thread happens to be capturing.
+    const auto& launch = arguments<cuGraphLaunch_params>(data);
+    const bool captured = node.present && recorder.graphs.captures_here(launch.hStream);
+    recorder.graph_launched(call, launch.hGraph, captured);
   } else {
     recorder.kernel_launched(call, kernel_function(role, data), data.symbolName, node.graph,
                              node.present);

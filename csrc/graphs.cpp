@@ -7,21 +7,28 @@ namespace gpuprobe {
 
 void Graphs::capture_began(Handle stream, int64_t time) {
   std::lock_guard lock(mutex_);
-  capture_starts_[stream] = time;
+  open_captures_[stream] = {time, std::this_thread::get_id()};
 }
 
 bool Graphs::capture_ended(Handle stream, Handle graph, int64_t time) {
   std::lock_guard lock(mutex_);
-  const auto open = capture_starts_.find(stream);
-  if (open == capture_starts_.end()) return false;
-  const int64_t start = open->second;
-  capture_starts_.erase(open);
+  const auto open = open_captures_.find(stream);
+  if (open == open_captures_.end()) return false;
+  const int64_t start = open->second.start;
+  open_captures_.erase(open);
   log_.append(CaptureRecord{0, graph != nullptr, start, time});
   if (graph) {
     definitions_[graph].capture_start = start;
     definitions_[graph].capture_end = time;
   }
   return true;
+}
+
+bool Graphs::captures_here(Handle stream) {
+  std::lock_guard lock(mutex_);
+  return std::any_of(open_captures_.begin(), open_captures_.end(), [&](const auto& open) {
+    return open.first == stream || open.second.thread == std::this_thread::get_id();
+  });
 }
 
 void Graphs::node_created(Handle graph, NodeKind kind) {

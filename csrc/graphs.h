@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 
 #include "kernels.h"
@@ -20,6 +21,8 @@ class Graphs {
   void capture_began(Handle stream, int64_t time);
   // `graph` is null if the capture failed. Returns whether the stream was known to be capturing.
   bool capture_ended(Handle stream, Handle graph, int64_t time);
+  // Whether a capture is open that began on this stream, or on the calling thread.
+  bool captures_here(Handle stream);
   void node_created(Handle graph, NodeKind kind);
   void kernel_captured(Handle graph, const Kernel& kernel);
   void cloned(Handle clone, Handle original);
@@ -41,13 +44,18 @@ class Graphs {
     int64_t capture_end = 0;
   };
 
+  struct OpenCapture {
+    int64_t start;
+    std::thread::id thread;
+  };
+
   GraphRecord describe(Handle graph, int64_t time) const;
   void store(Handle executable, GraphRecord record);
   void retire(Handle executable, int64_t time);
 
   Log& log_;
   std::mutex mutex_;
-  std::unordered_map<Handle, int64_t> capture_starts_;
+  std::unordered_map<Handle, OpenCapture> open_captures_;
   std::unordered_map<Handle, Definition> definitions_;
   std::unordered_map<Handle, GraphRecord*> executables_;
   uint32_t last_id_ = 0;

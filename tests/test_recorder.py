@@ -93,6 +93,19 @@ def test_what_counts_as_a_launch_and_as_an_allreduce(record, timing):
     ]
 
 
+def test_a_replay_counts_while_another_thread_captures(record):
+    folder = record("""
+        from threading import Thread
+        graph = gpu.graph_of(3)
+        with step("decode"):
+            gpu.begin_capture()
+            (other := Thread(target=gpu.replay, args=[graph])).start(), other.join()
+            gpu.kernel(), gpu.end_capture()
+        """)
+    names = ["path", "graph_launches", "captured_launches"]
+    assert [list(pick(row, names).values()) for row in steps_of(folder)] == [["full", 1, 1]]
+
+
 def test_graphs_are_followed_from_capture_to_replay_though_handles_are_reused(record):
     folder = record("""
         gpu.begin_capture(), gpu.kernel(), gpu.end_capture(fails=True)

@@ -96,6 +96,9 @@ int main(int, char** arguments) {
   gpuprobe_facts("{\"synthetic\":true,\"group\":0}");
   if (!forked_child_marks_a_step()) return 1;
   cuInit(0);
+  // NVTX's own header reads its table with no lock, so it must be filled before the threads start.
+  standin_push_range("start-up");
+  standin_pop_range();
   standin_set_correlation(-1000);
   const uintptr_t graph = capture();
   for (int step = 0; step < kSteps; ++step) {

@@ -4,23 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
 
 import pytest
 
+from tests.servers import own_network
 from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
 from tests.vllm_cpu.serve import environment
 
 FIXTURE = ROOT / "tests/vllm_cpu"
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
-
-
-@cache
-def own_network():
-    command = ["unshare", "--map-root-user", "--net"]
-    works = subprocess.run(["env", *command, "true"], capture_output=True).returncode == 0
-    return [*command, "env", "OWN_NETWORK=1"] if works else []
 
 
 @pytest.fixture
@@ -33,9 +26,9 @@ def vllm(request):
     return environment_of
 
 
-def serve(venv, folder, *flags, compilation=None, env=None):
+def serve(venv, folder, *flags, compilation=None, env=None, requests=REQUESTS):
     config = json.dumps({"custom_ops": ["none"]} | (compilation or {}))
-    script = [sys.executable, FIXTURE / "serve.py", venv, folder, json.dumps(REQUESTS)]
+    script = [sys.executable, FIXTURE / "serve.py", venv, folder, json.dumps(requests)]
     result = subprocess.run(
         [*own_network(), *script, *flags, "-cc", config],
         env=os.environ | (env or {}),
@@ -95,6 +88,26 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
         phases = ["init_device", "load_model", "profile_and_compile", "kv_cache", "warm_up"]
         assert column(rank["phases"], "name") == phases
         assert all(phase["duration_ns"] > 0 for phase in rank["phases"])
+
+
+@pytest.mark.parametrize(("version", "runner"), [("0.35", "V2"), ("0.33", "V1")])
+def test_ngram_steps_of_several_tokens_a_request_are_decode(vllm, tmp_path, version, runner):
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+    speculation["prompt_lookup_min"] = 1
+    flags = ["--enforce-eager", "--speculative-config", json.dumps(speculation)]
+    env = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if runner == "V1" else {}
+    report = serve(
+        vllm(version), tmp_path / "run", *flags, env=env, requests=[([3], 30), ([5, 6], 30)]
+    )
+    assert report["engine"]["speculative_method"].startswith("ngram")
+
+    rows = [row for row in steps_of(tmp_path / "run") if row["kind"] != "empty"]
+    shapes = [(row["kind"], row["requests"], row["tokens"]) for row in rows]
+    assert {("decode", 1, 1 + 3), ("decode", 2, 2 * (1 + 3))} <= set(shapes)
+    # The three prompts come in two or three steps, and every other step is a decode.
+    assert shapes[0] == ("prefill", 1, 3)
+    assert sum(kind != "decode" for kind, _, _ in shapes) in (2, 3)
+    assert set(column(rows, "draft_path")) == {"unknown"}, "the drafter ran, unwatched"
 
 
 def test_the_v1_dispatchers_downgrade_padding_and_reasons(vllm, tmp_path):

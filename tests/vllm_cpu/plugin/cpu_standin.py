@@ -49,6 +49,7 @@ def register():
     ops.cpu_attn_reshape_and_cache = _store
     ops.cpu_attention_with_kv_cache = _attend
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+    _let_masks_be_integers()
     if os.environ.get("STANDIN_GRAPHS"):
         _let_dispatcher_run()
 
@@ -58,6 +59,18 @@ def platform():
     if not hasattr(torch._C._cpu, "_is_amx_tile_supported"):
         torch._C._cpu._is_amx_tile_supported = lambda: False
     return "vllm.platforms.cpu.CpuPlatform"
+
+
+def _let_masks_be_integers():
+    """Triton's interpreter makes such a mask in the ngram kernel, and then refuses it."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+
+    def masked_load(self, pointers, mask, *rest):
+        return load(self, pointers, type(mask)(mask.data.astype(bool), mask.dtype), *rest)
+
+    InterpreterBuilder.create_masked_load = masked_load
 
 
 def _let_dispatcher_run():

@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from gpuprobe.record.format import VERSION
 from tests.recordings import decode_loop, timed_indexes
 from tests.support import ROOT, as_json, column, pick, run, steps_of, unwrapped
 
@@ -247,8 +248,9 @@ def test_a_smoke_test_in_the_first_window_does_not_pass_for_the_load(record, ste
     assert decode["timed_steps_are_atypical"] == warned == (timed_requests == 1)
 
 
-def test_format_1_still_opens(tmp_path):
-    with tarfile.open(ROOT / "tests/data/synthetic-format-1.tar.gz") as archive:
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_format_still_opens(tmp_path, version):
+    with tarfile.open(ROOT / f"tests/data/synthetic-format-{version}.tar.gz") as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):
             (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / member.name).write_bytes(archive.extractfile(member).read())

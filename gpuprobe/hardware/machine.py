@@ -9,7 +9,7 @@ from gpuprobe.hardware.workload.frameworks import FRAMEWORKS
 
 _GET_A_FRAMEWORK = (
     "Give an interpreter that has torch or CuPy, such as vLLM's, with --python, or run "
-    "`pip install 'gpuprobe[gpu]'`."
+    "`pip install '.[gpu]'` in gpuprobe's clone."
 )
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from .native import STEP_KINDS, recorder
 
+_MAX_COUNT = 2**31 - 1
 _in_step = threading.Lock()
 
 
@@ -24,10 +25,11 @@ os.register_at_fork(after_in_child=_forget_parents_step)
 
 def _whole_number(name: str, value: int | None) -> int | None:
     try:
-        return None if value is None else operator.index(value)
+        number = -1 if value is None else operator.index(value)
     except TypeError:
         warnings.warn(f"gpuprobe.step: {name} must be an integer, and is ignored", stacklevel=4)
         return None
+    return number if 0 <= number <= _MAX_COUNT else None
 
 
 @contextmanager

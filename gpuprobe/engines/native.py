@@ -11,12 +11,6 @@ from functools import cache
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
 
-_MAX_COUNT = 2**31 - 1
-
-
-def _count(value: int | None) -> int:
-    return int(value) if value is not None and 0 <= value <= _MAX_COUNT else -1
-
 
 class Recorder:
     def __init__(self, path: str) -> None:
@@ -26,6 +20,7 @@ class Recorder:
         waiting = ctypes.CDLL(path)
         self._begin, self._step_aside = waiting.gpuprobe_step_begin, waiting.gpuprobe_step_aside
         self._library = library = ctypes.PyDLL(path)
+        self._decide = library.gpuprobe_step_decide
         # These need no wrapper, and every step would pay for one.
         self.end_step: Callable[[], object] = library.gpuprobe_step_end
         # Between them the step's launches are a draft model's. They may nest and repeat.
@@ -40,7 +35,12 @@ class Recorder:
         request_waiting: bool | None = None,
     ) -> None:
         """Ends the open step, if there is one."""
-        self._begin(STEP_KINDS[kind], _count(requests), _count(tokens), _count(request_waiting))
+        self._begin(
+            STEP_KINDS[kind],
+            -1 if requests is None else int(requests),
+            -1 if tokens is None else int(tokens),
+            -1 if request_waiting is None else request_waiting,
+        )
 
     def expect_steps(self) -> None:
         self._library.gpuprobe_expect_steps()
@@ -53,11 +53,11 @@ class Recorder:
         tokens: int | None = None,
     ) -> None:
         """`tokens` corrects a count that was not known when the step began."""
-        self._library.gpuprobe_step_decide(
+        self._decide(
             DECLARED_PATHS[path],
-            _count(padded_tokens),
+            -1 if padded_tokens is None else int(padded_tokens),
             reason.encode() if reason else None,
-            _count(tokens),
+            -1 if tokens is None else int(tokens),
         )
 
     def step_aside(self, profiler: str) -> None:

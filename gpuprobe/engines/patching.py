@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,42 +15,46 @@ from .native import Recorder
 class Call:
     """One call of an observed method."""
 
-    # Filled in by the wrapper: an __init__ would cost every hook another call.
-    __slots__ = ("args", "kwargs", "owner", "positions", "result")
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    positions: dict[str, int]
-    owner: Any
-    result: Any  # only in an `after` hook
+    def __init__(
+        self, positions: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._positions, self._args, self._kwargs = positions, args, kwargs
+        self.owner: Any = args[0] if args else None
 
     def argument(self, name: str) -> Any:
         """By name, since positions drift between releases. None if it was not passed."""
-        position = self.positions.get(name)
-        if position is not None and position < len(self.args):
-            return self.args[position]
-        return self.kwargs.get(name)
+        position = self._positions.get(name, len(self._args))
+        return self._args[position] if position < len(self._args) else self._kwargs.get(name)
 
 
+Method = Callable[..., Any]
 Hook = Callable[[Call], object]
 DRAFT = "the draft model's launches"
 
 
+def positions_of(method: Method) -> dict[str, int]:
+    return {name: i for i, name in enumerate(inspect.signature(method).parameters)}
+
+
 class Patcher:
+    """Each `observe` method returns whether the engine has the method that it is given."""
+
     def __init__(self, recorder: Recorder, engine: str) -> None:
         self._recorder = recorder
         self._engine = engine
         self._reported: set[str] = set()
         self._observed: set[tuple[type, str]] = set()
+        self.open_drafts = 0
 
-    def attempt(self, what: str, action: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(self, what: str, action: Method, *arguments: Any) -> Any:
         """Returns None if the action fails. `what` is then reported as missing, once."""
         try:
             return action(*arguments)
         except Exception as error:
-            self._failed(what, error)
+            self.failed(what, error)
             return None
 
-    def _failed(self, what: str, error: Exception) -> None:
+    def failed(self, what: str, error: Exception) -> None:
         self.missing(what, f"{type(error).__name__}: {error}"[:200])
 
     def missing(self, what: str, why: str) -> None:
@@ -57,45 +62,88 @@ class Patcher:
             self._reported.add(what)
             self._recorder.problem(f"{self._engine}'s hooks could not record {what} ({why}).")
 
-    def observe(
-        self, cls: type, name: str, what: str, before: Hook | None = None, after: Hook | None = None
-    ) -> bool:
-        """Returns whether the method exists. `after` does not run if the method raises."""
+    def _replace(self, cls: type, name: str, what: str, wrap: Callable[[Method], Method]) -> bool:
         original = getattr(cls, name, None)
         if original is None:
             self.missing(what, f"this version has no {cls.__name__}.{name}")
             return False
-        if (cls, name) in self._observed:
-            return True
-        self._observed.add((cls, name))
-        positions = {key: i for i, key in enumerate(inspect.signature(original).parameters)}
-
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            call = Call()
-            call.args, call.kwargs, call.positions = args, kwargs, positions
-            call.owner = args[0] if args else None
-            if before:
-                try:  # Not through `attempt`, which would cost every step another call.
-                    before(call)
-                except Exception as error:
-                    self._failed(what, error)
-            call.result = original(*args, **kwargs)
-            if after:
-                try:
-                    after(call)
-                except Exception as error:
-                    self._failed(what, error)
-            return call.result
-
-        # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
-        setattr(cls, name, observed)
+        if (cls, name) not in self._observed:
+            self._observed.add((cls, name))
+            # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
+            setattr(cls, name, functools.wraps(original)(wrap(original)))
         return True
 
-    def observe_draft(self, cls: type, method: str) -> bool:
+    def observe(
+        self, cls: type, name: str, what: str, before: Hook | None = None, after: Hook | None = None
+    ) -> bool:
+        """For start-up. `after` does not run if the method raises."""
+
+        def wrap(original: Method) -> Method:
+            positions = positions_of(original)
+
+            def observed(*args: Any, **kwargs: Any) -> Any:
+                call = Call(positions, args, kwargs)
+                if before:
+                    self.attempt(what, before, call)
+                result = original(*args, **kwargs)
+                if after:
+                    self.attempt(what, after, call)
+                return result
+
+            return observed
+
+        return self._replace(cls, name, what, wrap)
+
+    def observe_in_step(
+        self,
+        cls: type,
+        name: str,
+        what: str,
+        before: Callable[[Any, Any], object] | None = None,
+        after: Callable[[Any, Any, Any], object] | None = None,
+        argument: str = "",
+    ) -> bool:
+        """At half the cost: hooks get the owner, the one named argument, and `after` the result."""
+
+        def wrap(original: Method) -> Method:
+            position = positions_of(original).get(argument, sys.maxsize)
+
+            def observed(*args: Any, **kwargs: Any) -> Any:
+                value = args[position] if position < len(args) else kwargs.get(argument)
+                if before:
+                    try:
+                        before(args[0], value)
+                    except Exception as error:
+                        self.failed(what, error)
+                result = original(*args, **kwargs)
+                if after:
+                    try:
+                        after(args[0], value, result)
+                    except Exception as error:
+                        self.failed(what, error)
+                return result
+
+            return observed
+
+        return self._replace(cls, name, what, wrap)
+
+    def observe_draft(self, cls: type, name: str) -> bool:
         """Whatever the method launches is a draft model's."""
         begin, end = self._recorder.begin_draft, self._recorder.end_draft
-        return self.observe(cls, method, DRAFT, lambda _: begin(), lambda _: end())
+
+        def wrap(original: Method) -> Method:
+            def observed(*args: Any, **kwargs: Any) -> Any:
+                begin()
+                self.open_drafts += 1
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    self.open_drafts -= 1
+                    end()
+
+            return observed
+
+        return self._replace(cls, name, DRAFT, wrap)
 
     def observe_phase(
         self, cls: type, method: str, name: str, first: Hook | None = None, then: Hook | None = None

@@ -22,7 +22,7 @@ UNKNOWN_BATCH: Batch = ("unknown", None, None)
 
 def read_batch(batch: Any, speculative: bool) -> Batch:
     """From a ScheduleBatch."""
-    mode = batch.forward_mode.name
+    mode = batch.forward_mode._name_  # `name` is a slow property.
     if mode == PREBUILT:
         # It may wrap an idle batch, and two steps here would shift this rank's step numbers.
         return NO_STEP
@@ -48,7 +48,7 @@ class Waiting:
             return None
         # After a pause, or on a decode server, even a decode step may follow idle time.
         previous = scheduler.last_batch
-        if kind == "dummy" or previous is None or previous.forward_mode.name == PREBUILT:
+        if kind == "dummy" or previous is None or previous.forward_mode._name_ == PREBUILT:
             return False
         if kind != "prefill" or continues_prompt:
             return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .native import Recorder
-from .patching import DRAFT, Call, Patcher
+from .patching import DRAFT, Patcher
 from .sglang_batch import UNKNOWN_BATCH, Waiting, read_batch
 from .sglang_config import DISABLED, Backends
 from .sglang_draft import draft_methods
@@ -40,16 +40,24 @@ class StepHooks:
         self.waiting = Waiting()
         self.sampler_pending = False
         self.kind: str | None = None  # of the open step
-        self.draft_depth = 0
         self.shape: Shape | None = None  # of the target's forward, while it runs
         self.replayed: tuple[str, int | None] | None = None  # its phase and padded tokens
 
     def observe_scheduler(self, cls: type) -> None:
-        self.patcher.observe(cls, "run_batch", "steps", self.step_begins, self.batch_launched)
+        self.patcher.observe_in_step(
+            cls, "run_batch", "steps", self.step_begins, self.batch_launched, "batch"
+        )
 
     def observe_runner(self, runner: Any) -> None:
-        observe = self.patcher.observe
-        observe(type(runner), "forward", DECISION, self.forward_begins, self.forward_ends)
+        observe = self.patcher.observe_in_step
+        observe(
+            type(runner),
+            "forward",
+            DECISION,
+            self.forward_begins,
+            self.forward_ends,
+            "forward_batch",
+        )
         for graphs, replayed in (
             (decode_graphs(runner), self.decode_replayed),
             (prefill_graphs(runner), self.prefill_replayed),
@@ -61,7 +69,7 @@ class StepHooks:
     def observe_draft(self, worker: Any) -> None:
         methods, complete = draft_methods(worker)
         for cls, name in methods:
-            self.patcher.observe(cls, name, DRAFT, self.draft_begins, self.draft_ends)
+            self.patcher.observe_draft(cls, name)
         if not complete:
             self.patcher.missing(
                 f"all of {DRAFT}",
@@ -69,29 +77,35 @@ class StepHooks:
                 "and those count as the target's",
             )
 
-    def step_begins(self, call: Call) -> None:
-        attempt = self.patcher.attempt
-        self.shape, self.draft_depth, self.sampler_pending = None, 0, False
-        batch = call.argument("batch")
-        found = attempt("the kind of steps", read_batch, batch, self.speculative) or UNKNOWN_BATCH
-        kind, requests, tokens = found
+    def step_begins(self, scheduler: Any, batch: Any) -> None:
+        self.shape, self.sampler_pending = None, False
+        # Not through `attempt`, which costs as much as the reading does.
+        try:
+            kind, requests, tokens = read_batch(batch, self.speculative)
+        except Exception as error:
+            self.patcher.failed("the kind of steps", error)
+            kind, requests, tokens = UNKNOWN_BATCH
         if kind is None:
             return
-        waiting = attempt("whether a request was waiting", self.waiting.before, kind, call.owner)
+        try:
+            waiting = self.waiting.before(kind, scheduler)
+        except Exception as error:
+            self.patcher.failed("whether a request was waiting", error)
+            waiting = None
         self.native.begin_step(kind, requests, tokens, waiting)
         self.kind = kind
 
-    def batch_launched(self, call: Call) -> None:
+    def batch_launched(self, scheduler: Any, batch: Any, result: Any) -> None:
         # With a grammar the sampler runs later, and its launches belong to this step.
         # It is observed only once that happens, because every turn of the event loop calls it.
-        if getattr(call.result, "delay_sample_func", None) is not None and self.patcher.observe(
-            type(call.owner), _LATE_SAMPLER, "the end of steps", after=self.sampled
+        if getattr(result, "delay_sample_func", None) is not None and self.patcher.observe_in_step(
+            type(scheduler), _LATE_SAMPLER, "the end of steps", after=self.sampled
         ):
             self.sampler_pending = True
         else:
             self.step_ends()
 
-    def sampled(self, call: Call) -> None:
+    def sampled(self, *_: Any) -> None:
         if self.sampler_pending:
             self.step_ends()
 
@@ -99,59 +113,45 @@ class StepHooks:
         self.kind, self.sampler_pending = None, False
         self.native.end_step()
 
-    def draft_begins(self, call: Call) -> None:
-        self.draft_depth += 1
-        if self.draft_depth == 1:
-            self.native.begin_draft()
-
-    def draft_ends(self, call: Call) -> None:
-        self.draft_depth -= 1
-        if self.draft_depth == 0:
-            self.native.end_draft()
-
-    def forward_begins(self, call: Call) -> None:
+    def forward_begins(self, runner: Any, batch: Any) -> None:
         self.shape = self.replayed = None
-        if call.owner.is_draft_worker:
-            self.draft_begins(call)
-        elif self.kind and not self.draft_depth:
-            batch = call.argument("forward_batch")
-            self.shape = batch.forward_mode.name, batch.batch_size, tokens_in(batch)
+        if self.patcher.open_drafts:
+            return
+        if runner.is_draft_worker:
+            self.native.begin_draft()
+        elif self.kind:
+            self.shape = batch.forward_mode._name_, batch.batch_size, tokens_in(batch)
 
-    def decode_replayed(self, call: Call) -> None:
+    def decode_replayed(self, graphs: Any, _: None, result: Any) -> None:
         if self.shape:
-            padded = self.patcher.attempt(_PADDING, padded_decode_tokens, call.owner)
-            self.replayed = "decode", padded
+            self.replayed = "decode", self.patcher.attempt(_PADDING, padded_decode_tokens, graphs)
 
-    def prefill_replayed(self, call: Call) -> None:
+    def prefill_replayed(self, graphs: Any, _: None, result: Any) -> None:
         if self.shape:
-            padded = self.patcher.attempt(_PADDING, padded_prefill_tokens, call.owner)
-            self.replayed = "prefill", padded
+            self.replayed = "prefill", self.patcher.attempt(_PADDING, padded_prefill_tokens, graphs)
 
-    def forward_ends(self, call: Call) -> None:
+    def forward_ends(self, runner: Any, batch: Any, result: Any) -> None:
         shape, self.shape = self.shape, None
-        if shape:
-            self.decide(call, shape)
-        elif call.owner.is_draft_worker:
-            self.draft_ends(call)
-
-    def decide(self, forward: Call, shape: Shape) -> None:
+        if not shape:
+            if not self.patcher.open_drafts and runner.is_draft_worker:
+                self.native.end_draft()
+            return
         path = padded = reason = None
         if self.replayed:
             phase, padded = self.replayed
             path = PATH_OF_BACKEND[getattr(self.effective, phase)] if self.effective else None
             if phase == "prefill" and shape[0] in DECODE_MODES:
-                reason = self.patcher.attempt(_REASON, self.why_no_graph, forward, shape)
+                reason = self.patcher.attempt(_REASON, self.why_no_graph, runner, batch, shape)
             elif path:
                 reason = "graph-matches" if path == "full" else "piecewise-mode"
-        elif forward.result.can_run_graph:
+        elif result.can_run_graph:
             self.patcher.missing(DECISION, "a graph was replayed by a runner that is not known")
         else:
-            path, padded = "eager", tokens_in(forward.argument("forward_batch"))
-            reason = self.patcher.attempt(_REASON, self.why_no_graph, forward, shape)
+            path, padded = "eager", tokens_in(batch)
+            reason = self.patcher.attempt(_REASON, self.why_no_graph, runner, batch, shape)
         self.native.decide_step(path, padded, reason, 0 if self.kind == "dummy" else shape[2])
 
-    def why_no_graph(self, forward: Call, shape: Shape) -> str | None:
-        runner, batch = forward.owner, forward.argument("forward_batch")
+    def why_no_graph(self, runner: Any, batch: Any, shape: Shape) -> str | None:
         for_decode = decode_graphs(runner)
         if shape[0] in DECODE_MODES:
             if for_decode is not None:

@@ -39,14 +39,9 @@ def read_batch(output: Any) -> Batch:
             for request, outputs in zip(cached.req_ids, cached.num_output_tokens, strict=True)
         )
     kind = "decode" if not prefilling else "prefill" if prefilling == requests else "mixed"
-    return Batch(
-        kind,
-        requests,
-        tokens,
-        request_waiting=bool(cached.req_ids),
-        uniform_decode=kind == "decode" and (not drafts or len(set(scheduled.values())) == 1),
-        encoder_input=bool(output.scheduled_encoder_inputs),
-    )
+    uniform = not prefilling and (not drafts or len(set(scheduled.values())) == 1)
+    waiting, encoder_input = bool(cached.req_ids), bool(output.scheduled_encoder_inputs)
+    return Batch(kind, requests, tokens, waiting, uniform, encoder_input)
 
 
 def is_warm_up(output: Any) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from .native import Recorder, recorder
-from .patching import DRAFT, Call, Patcher
+from .patching import DRAFT, Call, Patcher, positions_of
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -20,6 +21,7 @@ from .vllm_config import engine_version, ranks_in_all
 
 _DECISION = "the dispatcher's choice"
 _V1_DECISION_METHOD = "_determine_batch_execution_and_padding"
+_V2_INPUTS = "prepare_inputs"
 
 
 def hook_worker(module: ModuleType) -> None:
@@ -44,7 +46,7 @@ class WorkerHooks:
         # The concrete class: a subclass may override a method without calling up.
         cls = type(call.owner)
         self.native.expect_steps()
-        observe, phase = self.patcher.observe, self.patcher.observe_phase
+        observe, phase = self.patcher.observe_in_step, self.patcher.observe_phase
         phase(cls, "init_device", "init_device", then=self.device_ready)
         phase(cls, "load_model", "load_model")
         phase(cls, "determine_available_memory", "profile_and_compile")
@@ -53,7 +55,9 @@ class WorkerHooks:
             cls, "compile_or_warm_up_model", "warm_up", self.warm_up_begins, self.warm_up_ends
         )
         self.warming_up = self.warm_up_is_marked
-        observe(cls, "execute_model", "steps", self.step_begins, self.forward_ends)
+        observe(
+            cls, "execute_model", "steps", self.step_begins, self.forward_ends, "scheduler_output"
+        )
         observe(cls, "sample_tokens", "the end of steps", after=self.step_ends)
         observe(cls, "execute_dummy_batch", "idle steps", self.idle_step_begins, self.step_ends)
         self.native.facts(engine={"name": "vllm", "version": engine_version()})
@@ -79,10 +83,13 @@ class WorkerHooks:
     def device_ready(self, call: Call) -> None:
         cls = type(call.owner.model_runner)
         is_v1 = hasattr(cls, _V1_DECISION_METHOD)
+        observe = partial(self.patcher.observe_in_step, cls, what=_DECISION)
         if is_v1:
-            self.patcher.observe(cls, _V1_DECISION_METHOD, _DECISION, after=self.v1_decided)
+            observe(_V1_DECISION_METHOD, after=self.v1_decided, argument="use_cascade_attn")
+        elif hasattr(cls, _V2_INPUTS) and "batch_desc" not in positions_of(cls.prepare_inputs):
+            observe(_V2_INPUTS, after=self.v2_padded, argument="num_tokens_after_padding")
         else:
-            self.patcher.observe(cls, "prepare_inputs", _DECISION, after=self.v2_decided)
+            observe(_V2_INPUTS, after=self.v2_decided, argument="batch_desc")
         self.native.facts(engine={"model_runner": "V1" if is_v1 else "V2"})
         if self.patcher.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
@@ -135,50 +142,52 @@ class WorkerHooks:
         self.warming_up = False
         self.mode_resolved(call)
 
-    def step_begins(self, call: Call) -> None:
+    def step_begins(self, worker: Any, output: Any) -> None:
         self.undecided = None
-        output = call.argument("scheduler_output")
         if self.warming_up or (not self.warm_up_is_marked and is_warm_up(output)):
             return
-        batch = self.patcher.attempt("the kind of steps", read_batch, output) or Batch()
+        try:
+            batch = read_batch(output)
+        except Exception as error:
+            self.patcher.failed("the kind of steps", error)
+            batch = Batch()
         self.native.begin_step(batch.kind, batch.requests, batch.tokens, batch.request_waiting)
         self.undecided = batch
 
-    def idle_step_begins(self, call: Call) -> None:
+    def idle_step_begins(self, worker: Any, _: None) -> None:
         self.undecided = None
         if not self.warming_up:
             self.native.begin_step("dummy", 0, 0)
 
-    def forward_ends(self, call: Call) -> None:
+    def forward_ends(self, worker: Any, output: Any, result: Any) -> None:
         # None means that sample_tokens follows, and its launches belong to this step.
-        if call.result is not None:
-            self.step_ends(call)
+        if result is not None:
+            self.step_ends(worker, None, result)
 
-    def step_ends(self, call: Call) -> None:
+    def step_ends(self, worker: Any, _: None, result: Any) -> None:
         self.undecided = None
         self.native.end_step()
 
-    def v1_decided(self, call: Call) -> None:
+    def v1_decided(self, runner: Any, cascade: Any, result: Any) -> None:
         if self.undecided is None:
             return
-        mode, descriptor = call.result[:2]
-        if getattr(call.owner, "calculate_kv_scales", False):
+        mode, descriptor = result[:2]
+        if getattr(runner, "calculate_kv_scales", False):
             # 0.16 overrules its dispatcher for this one step.
             self.undecided = None
             self.native.decide_step("eager", descriptor.num_tokens, "kv-scales")
             return
-        cascade = bool(call.argument("use_cascade_attn"))
-        self.decide(mode.name, descriptor.num_tokens, cascade)
+        self.decide(mode._name_, descriptor.num_tokens, bool(cascade))
 
-    def v2_decided(self, call: Call) -> None:
-        if self.undecided is None:
-            return
-        descriptor = call.argument("batch_desc")
-        if descriptor is None:
+    def v2_decided(self, runner: Any, descriptor: Any, inputs: Any) -> None:
+        if self.undecided is not None:
+            # An enum's `name` is a slow property.
+            self.decide(descriptor.cg_mode._name_, inputs.num_tokens_after_padding, False)
+
+    def v2_padded(self, runner: Any, padded_tokens: Any, inputs: Any) -> None:
+        if self.undecided is not None:
             self.patcher.missing(_DECISION, "this version's V2 runner does not pass it on")
-            self.native.decide_step(None, call.argument("num_tokens_after_padding"), None)
-        else:
-            self.decide(descriptor.cg_mode.name, call.result.num_tokens_after_padding, False)
+            self.native.decide_step(None, padded_tokens, None)
 
     def decide(self, choice: str, padded_tokens: int, cascade: bool) -> None:
         # Only the first decision is the model's own; a drafter may ask again.

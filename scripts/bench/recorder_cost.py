@@ -147,7 +147,8 @@ def start_up() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "torch/autograd/profiler.py")
         stub.parent.mkdir(parents=True)
-        stub.write_text("def _prepare_profiler(): pass")
+        # The real one has loaded these two by then.
+        stub.write_text("import functools, importlib.util\ndef _prepare_profiler(): pass")
         for package in stub.parents[:2]:
             (package / "__init__.py").touch()
 
@@ -162,7 +163,7 @@ def start_up() -> list[Figure]:
 
         sources = {
             "Start-up of a Python that is no worker": "pass",
-            "The same if it imports torch (an empty stub)": "import torch.autograd.profiler",
+            "The same if it imports torch (a stub)": "import torch.autograd.profiler",
         }
         return [
             Figure(what, "ms", target=5, **added(start(code, recorded), start(code, plain), 1e3))

@@ -127,10 +127,16 @@ class Engine(msgspec.Struct):
     def has_several_groups(self) -> bool:
         return max(self.pipeline_parallel or 1, self.data_parallel or 1) > 1
 
+    @property
+    def has_draft_model(self) -> bool:
+        return not (self.speculative_method or "ngram").startswith(("ngram", "suffix"))
+
     def fill_from(self, other: "Engine") -> None:
         for name in self.__struct_fields__:
             if getattr(self, name) is None:
                 setattr(self, name, getattr(other, name))
+        # The replicas of a dense model in vLLM each take themselves for the only one.
+        self.data_parallel = max(self.data_parallel or 0, other.data_parallel or 0) or None
         # Capture has finished only when it has on every rank.
         if other.capture_finished is False:
             self.capture_finished = False
@@ -173,6 +179,11 @@ class Process:
     @property
     def used_gpu(self) -> bool:
         return bool(len(self.calls) or len(self.operations))
+
+    @property
+    def was_recorded(self) -> bool:
+        """Whether gpuprobe was inside it, even if nsys saw its launches."""
+        return self.recording is not None or len(self.hook_steps) > 0
 
 
 @dataclass

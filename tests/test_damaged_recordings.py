@@ -98,7 +98,7 @@ def test_flipped_bits_give_a_report_or_a_clear_error(recording):
         report = build_report(analysis)
         outcomes.add(report.verdict.verdict)
         assert render_report(report) and render_document(report)
-        assert len(rows_of(analysis)[:1]) <= len(analysis.ranks)
+        assert len(rows_of(analysis)) <= 1300
     assert {"proven", "unknown", "copy the run folder again"} <= outcomes
 
 

@@ -23,10 +23,16 @@ def test_only_like_steps_are_compared(record):
     found = as_json("report", folder)["distortion"]
     known = {"ratio": 1.1, "inside_ns": 2.2e6, "outside_ns": 2e6, "closing_ns": 3e6}
     assert pick(found, known) == pytest.approx(known)
-    assert (found["inside_steps"], found["why_unknown"]) == (19 + 4, None)
+    assert (found["inside_steps"], found["why_unknown"]) == (4, None)
     text = unwrapped(run("report", folder).stdout)
-    assert "Cost of timing: +10.0%, a period of 2.20 ms in 23 steps inside windows" in text
-    assert "Closing a window adds 3.00 ms" in text
+    assert "Cost of timing: +10.0%, a period of 2.20 ms in 4 steps inside windows" in text
+    assert "Closing a window adds 3.00 ms" in text and "warm-up" not in text
+
+
+def test_the_first_window_alone_may_show_warm_up(record):
+    folder = record(serve("1", steps=60))
+    assert as_json("report", folder)["distortion"]["inside_steps"] == 19
+    assert "may include warm-up" in unwrapped(run("report", folder).stdout)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 
+from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import create_run_folder, describe_run
@@ -131,7 +132,8 @@ def test_a_copy_is_not_another_node(node, tmp_path, numbers):
     [
         ("beta", 0, {}, "both have rank 0"),
         ("beta", 1, {"requests": 2}, "ranks 0 and 1 ran different batches in step 0"),
-        ("beta", 1, {"of": 4}, "world size is 2 in one and 4 in the other"),
+        ("beta", 1, {"of": 4}, "tensor_parallel is 2 in one and 4 in the other"),
+        ("beta", 1, {"of": 4, "numbers": "own"}, "world size is 2 in one and 4 in the other"),
         ("alpha", 0, {}, "both have rank 0"),
         ("alpha", 1, {"hour": 2}, "one ended before the other began"),
     ],
@@ -180,6 +182,23 @@ def test_an_earlier_start_does_not_make_up_for_a_missing_rank(node):
     node("run", "alpha", [0, 1], by="env")
     result = run("verify", node("run", "alpha", [0], hour=2, by="env"))
     assert result.returncode == 3 and "lacks rank 1" in result.stdout
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 50_000])
+@pytest.mark.parametrize("options", [[], ["--rank", 0]])
+def test_an_earlier_start_does_not_stand_in_for_one_that_was_lost(node, kept_bytes, options):
+    (earlier,) = node("run", "alpha", [0], of=1, by="env").glob("processes/*.gprec")
+    folder = node("run", "alpha", [0], of=1, by="env", hour=2)
+    (lost,) = set(folder.glob("processes/*.gprec")) - {earlier}
+    os.truncate(lost, kept_bytes)
+    assert run("verify", folder, *options).returncode == 3
+    assert "may be a later start" in caveats(folder)
+
+
+def test_a_process_that_lost_all_its_steps_withholds_the_proof(node):
+    folder = node("run", "alpha", [0, 1], numbers=None)
+    os.truncate(min(folder.glob("processes/*.gprec"), key=creation_time), 50_000)
+    assert run("verify", folder).returncode == 3
 
 
 def test_the_requested_mode_is_that_of_the_latest_front_end(node):

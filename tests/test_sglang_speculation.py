@@ -41,6 +41,30 @@ def test_a_replayed_draft_does_not_pass_for_its_eager_target(serve, old):
     assert run("verify", folder).returncode == 1
 
 
+def test_a_draft_that_is_only_partly_marked_does_not_pass_for_its_target(serve):
+    change = """
+own = EagleDraftWorker
+own.renamed = own.draft; del own.draft
+SpeculativeWorker.methods = lambda self: (
+    self.draft_worker.renamed, self.draft_worker._draft_extend_for_decode, None
+)"""
+    folder = serve("scheduler.serve(decode(257))", change, algorithm="EAGLE")
+    assert table(folder, ["declared_path", "path", "draft_path"]) == [("eager", "full", "full")]
+    assert run("verify", folder).returncode == 3
+
+
+@pytest.mark.parametrize(("algorithm", "code"), [("EAGLE", 3), ("NGRAM", 0)])
+def test_steps_marked_by_ranges_cannot_tell_a_draft_from_its_target(record, algorithm, code):
+    program = f"""
+        from tests.programs.fake_sglang import *
+        scheduler = start(gpu=gpu, algorithm={algorithm!r})
+        with gpu.range("turn"):
+            scheduler.serve(decode(2))
+        """
+    result = run("verify", record(program, "--step", "turn"))
+    assert (result.returncode, "--step" in result.stdout) == (code, code == 3)
+
+
 def test_ngrams_have_no_draft_model(serve):
     folder = serve("scheduler.serve(decode(2))", algorithm="NGRAM")
     names = ["kind", "tokens", "padded_tokens", "path", "draft_path"]

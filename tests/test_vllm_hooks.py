@@ -2,9 +2,11 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 
 from gpuprobe.engines.vllm_batch import Batch, GraphLimits, read_batch, reason_for
+from gpuprobe.record.format import HEADER
 from tests.programs.fake_vllm import scheduled
 from tests.support import PRELUDE, ROOT, as_json, column, pick, python, run, steps_of, unwrapped
 
@@ -123,7 +125,22 @@ def test_a_hook_that_raises_in_every_step_is_reported_once(serve):
 def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
     folder = serve("Worker(gpu.kernel, replica=1, sizes=(1, 1, 2)).start().execute_dummy_batch()")
     assert [(row["rank"], row["kind"]) for row in steps_of(folder)] == [(1, "dummy")]
-    assert as_json("verify", folder)["missing_ranks"] == [0]
+    verdict = as_json("verify", folder)
+    assert verdict["missing_ranks"] == [0] and "the replica was idle" in verdict["message"]
+    assert as_json("report", folder)["dispatch_includes_waits"] is True
+
+
+def test_replicas_of_a_dense_model_are_told_that_they_are_alone(record, site, tmp_path):
+    program = "Worker(gpu.kernel, replica={}).start().serve(scheduled(new=[2]), 'NONE', 2)"
+    variables = site()
+    first = record(WORKER + program.format(0), env=variables).rename(tmp_path / "first")
+    second = record(WORKER + program.format(1), env=variables)
+    assert "lacks rank 0 of 2" in " ".join(as_json("report", second)["caveats"])
+    # As on another node, whose clock says nothing.
+    header = np.memmap(next(first.glob("processes/*.gprec")), HEADER, "r+", shape=1)
+    header["host"] = "another"
+    header.flush()
+    assert column(steps_of(first, second), "rank") == [0, 1]
 
 
 TWO_GROUPS = """

@@ -25,6 +25,7 @@ class Distortion(msgspec.Struct):
     inside_steps: int = 0
     outside_steps: int = 0
     closing_ns: float | None = None  # added to the period of a window's last step
+    includes_first_window: bool | None = None
     why_unknown: str | None = None
 
 
@@ -52,6 +53,12 @@ def _of_rank(rank: Rank) -> Distortion | None:
     outside = steady & stays & (traced == 0)
     # A window's first step may still be catching up with the switch.
     body = list(_matches(rank, steady & stays & inside & previous(inside, False), outside))
+    # The first window holds the server's first requests, which may be slow for other reasons.
+    later = np.logical_or.accumulate(traced == 0)
+    from_later = [match for match in body if later[match.step]]
+    includes_first_window = len(from_later) < _FEWEST_STEPS
+    if not includes_first_window:
+        body, inside = from_later, inside & later
     if len(body) < _FEWEST_STEPS:
         return None
     periods = period[[match.step for match in body]]
@@ -61,6 +68,7 @@ def _of_rank(rank: Rank) -> Distortion | None:
         period[match.step] - ratio * np.median(period[match.peers])
         for match in _matches(rank, steady & inside & ~stays, outside)
     ]
+    closing = float(np.median(closings)) if closings else 0
     outside_ns = float(np.median(expected))
     return Distortion(
         ratio=ratio,
@@ -68,7 +76,8 @@ def _of_rank(rank: Rank) -> Distortion | None:
         outside_ns=outside_ns,
         inside_steps=len(body),
         outside_steps=len(np.unique(np.concatenate([match.peers for match in body]))),
-        closing_ns=max(0.0, float(np.median(closings))) if closings else None,
+        closing_ns=closing if closing > 0 else None,
+        includes_first_window=includes_first_window,
     )
 
 

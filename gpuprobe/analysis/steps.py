@@ -39,6 +39,7 @@ class Rank:
     work: Work
     steps: dict[str, Ints]  # a column for each of ROW_FIELDS
     finished: Bools  # for each step as `work` numbers them: whether it is in `steps`
+    has_draft_model: bool  # by the engine's word
 
     @property
     def not_empty(self) -> Bools:
@@ -89,6 +90,13 @@ class Analysis:
     groups_were_guessed: bool
     bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
 
+    @property
+    def lacks_processes(self) -> bool:
+        """A recording that ends early may have lost all that would have made it a rank."""
+        ranks = {id(rank.process) for rank in self.all_ranks}
+        cut_short = (p for p in self.trace.processes if p.ends_early and id(p) not in ranks)
+        return self.trace.lacks_processes or any(cut_short)
+
     def only(self, numbers: Collection[int]) -> "Analysis":
         present = [rank.number for rank in self.all_ranks]
         if absent := set(numbers) - set(present):
@@ -114,7 +122,7 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     ]
     guessed = split_collectives(collectives, bool(missing), trace.engine)
     ranks = [
-        _finish_rank(numbers[i], trace.synthetic, *member, works[i], replays[i], collectives[i])
+        _finish_rank(numbers[i], trace, *member, works[i], replays[i], collectives[i])
         for i, member in enumerate(members)
     ]
     return Analysis(
@@ -166,7 +174,7 @@ def _not_empty(kind: Ints, path: Ints) -> Bools:
 
 def _finish_rank(
     number: int,
-    synthetic: bool,
+    trace: Trace,
     process: Process,
     markers: Markers,
     work: Work,
@@ -189,6 +197,6 @@ def _finish_rank(
     steps = {name: values[closed] for name, values in columns.items()} | {
         "rank": constant(number, count),
         "index": np.arange(count),
-        "synthetic": constant(synthetic, count),
+        "synthetic": constant(trace.synthetic, count),
     }
-    return Rank(number, process, work, steps, closed)
+    return Rank(number, process, work, steps, closed, trace.engine.has_draft_model)

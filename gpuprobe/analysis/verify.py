@@ -60,8 +60,7 @@ class Requirement:
         return rank.target_launches(kind)
 
     def matching(self, rank: Rank) -> Bools:
-        # A profiler may simply have stopped. In a recording, silence means that we went blind.
-        judged = rank.not_empty | (rank.silent & (rank.process.recording is not None))
+        judged = rank.not_empty | _went_blind(rank)
         if self.kind == "any":
             return judged
         if self.kind == "draft":
@@ -78,11 +77,12 @@ class Requirement:
         return dominant | np.isin(path, (StepPath.FULL, StepPath.PIECEWISE))
 
     def disowned(self, rank: Rank) -> Bools:
-        """Graphs ran while the engine ran its model eager, so they may be an unmarked draft's."""
-        declared_eager = rank.steps["declared_path"] == StepPath.EAGER
-        declared_eager &= rank.steps["draft_path"] == UNKNOWN
-        wants_replay = self.path in ("graph", "full", "piecewise")
-        return self.matching(rank) & self._has_path(rank) & declared_eager & wants_replay
+        """Graphs ran, and may be a draft model's that were not marked as such."""
+        declared = rank.steps["declared_path"]
+        unmarked = (rank.steps["draft_path"] == UNKNOWN) & rank.has_draft_model
+        doubted = (declared == StepPath.EAGER) | ((declared == StepPath.UNKNOWN) & unmarked)
+        wants_replay = self.kind != "draft" and self.path in ("graph", "full", "piecewise")
+        return self.matching(rank) & self._has_path(rank) & doubted & wants_replay
 
     def met(self, rank: Rank) -> Bools:
         return self.matching(rank) & self._has_path(rank) & ~self.disowned(rank)
@@ -95,6 +95,14 @@ class Requirement:
 
     def failed(self, rank: Rank) -> Bools:
         return self.matching(rank) & ~self.met(rank) & ~self.undecided(rank)
+
+
+def _went_blind(rank: Rank) -> Bools:
+    """Silent steps, except where another profiler may simply have not yet begun, or stopped."""
+    blind = rank.silent & rank.process.was_recorded
+    if rank.process.recording is None:
+        blind[:1] = blind[-1:] = False
+    return blind
 
 
 class RankResult(msgspec.Struct):
@@ -179,7 +187,7 @@ def _check(
             f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
             f"--rank. Of what is here, {message}"
         )
-    if outcome == "proven" and analysis.trace.lacks_processes and not analysis.ranks_were_chosen:
+    if outcome == "proven" and analysis.lacks_processes and not analysis.ranks_were_chosen:
         outcome = "unknown"
         message = f"a process's recording is missing. Of what is here, {message}"
     cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
@@ -263,10 +271,13 @@ def _why_unknown(
             f"no launch was seen in {counted(undecided.size, wanted.noun)}{where}. The work may "
             "have run elsewhere, or another tool may have taken CUPTI."
         )
-    if disowned := Selection(ranks, wanted.disowned).size:
+    if (disowned := Selection(ranks, wanted.disowned)).size:
+        ran = f"graphs ran in {counted(disowned.size, wanted.noun)}{where}"
+        if "eager" in disowned.shares("declared_path", StepPath):
+            return f"{ran} that the engine says it ran eager. They may be a draft model's."
         return (
-            f"graphs ran in {counted(disowned, wanted.noun)}{where} that the engine says it ran "
-            "eager. They may be a draft model's."
+            f"{ran}, and may be the draft model's. Only the hooks' own steps tell it from the "
+            "target, so leave out --step."
         )
     if paths:
         return (
@@ -288,5 +299,10 @@ def _why_unknown(
     if wanted.kind == "draft":
         return f"no decode step has a draft model's launches marked{where}."
     others = Selection(ranks, lambda rank: rank.not_empty).shares("kind", StepKind)
+    if list(others) == ["dummy"]:
+        return (
+            f"there were only dummy steps{where}: the replica was idle. Send more load, or judge "
+            "its steps too with --require any=graph."
+        )
     advice = f" Choose another kind, as in --require {next(iter(others), '')}={wanted.path}."
     return f"no {wanted.noun} launched anything{where}." + (advice if others else "")

@@ -48,6 +48,7 @@ def hook_config(module: ModuleType) -> None:
             mode = defaults["compilation_config"]["cudagraph_mode"]
         native.facts(engine={"requested_mode": mode.name})
         native.facts(world_size=ranks_in_all(config.parallel_config))
+        native.facts(engine={"data_parallel": config.parallel_config.data_parallel_size})
         if config.parallel_config.distributed_executor_backend == "ray":
             native.problem(_UNDER_RAY)
 

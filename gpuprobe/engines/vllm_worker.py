@@ -65,17 +65,20 @@ class WorkerHooks:
 
     def record_identity(self, worker: Any) -> None:
         parallel = worker.vllm_config.parallel_config
-        rank = worker.rank
+        replica = 0
         if parallel.distributed_executor_backend != "external_launcher":
-            rank += getattr(parallel, "data_parallel_index", 0) * parallel.world_size
+            replica = getattr(parallel, "data_parallel_index", 0)
+        rank = worker.rank + replica * parallel.world_size
+        # A replica of a dense model keeps its number, and is told that it is the only one.
+        replicas = parallel.data_parallel_size if replica < parallel.data_parallel_size else None
         self.native.facts(
             rank=rank,
-            world_size=ranks_in_all(parallel),
+            world_size=max(ranks_in_all(parallel), (replica + 1) * parallel.world_size),
             group=rank // parallel.tensor_parallel_size,
             engine={
                 "tensor_parallel": parallel.tensor_parallel_size,
                 "pipeline_parallel": parallel.pipeline_parallel_size,
-                "data_parallel": parallel.data_parallel_size,
+                "data_parallel": replicas,
                 "enforce_eager": bool(worker.vllm_config.model_config.enforce_eager),
             },
         )

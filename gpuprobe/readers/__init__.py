@@ -46,7 +46,7 @@ def is_input(file: Path, paths: Sequence[Path]) -> bool:
         if file.samefile(path):
             return True
         if path.resolve() in file.resolve().parents:
-            if run_folder.owns(file):
+            if run_folder.owns(file.resolve()):
                 return True
             # An earlier report in the same folder may be replaced.
             with suppress(ForeignFileError):

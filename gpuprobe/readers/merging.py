@@ -46,11 +46,11 @@ def merge(sources: Mapping[Path, Trace]) -> Trace:
             )
     merged = Trace()
     absorb_all(merged, list(sources.values()))
-    recorded = [worker for worker in workers_of([(Path(), merged)]) if worker.process.recording]
+    recorded = [worker for worker in workers_of([(Path(), merged)]) if worker.process.was_recorded]
     hosts = sorted(filter(None, by_host(recorded)))
     if doubts := list(_doubts(recorded, list(sources.values()))):
         # Between hosts, ranges are paired by their order, which cannot be taken from them.
-        if len(hosts) > 1 and any(len(worker.process.ranges) for worker in recorded):
+        if len(hosts) > 1 and any(_has_chosen_ranges(worker.process) for worker in recorded):
             raise InputError(
                 list(sources)[-1],
                 f"it may be a second run ({doubts[0]})",
@@ -67,6 +67,10 @@ def merge(sources: Mapping[Path, Trace]) -> Trace:
             "compared. They are taken to be of one run, and only step numbers pair them."
         )
     return merged
+
+
+def _has_chosen_ranges(process: Process) -> bool:
+    return process.ranges_are_steps and len(process.ranges) > 0
 
 
 def absorb_all(merged: Trace, traces: Sequence[Trace]) -> None:
@@ -106,10 +110,14 @@ def _differences(
     for one, other in pairs:
         if clash := _clash(one, other) or differing_batch(one.process, other.process, a):
             yield clash
-    if not any(one.process.recording and other.process.recording for one, other in pairs):
+    if not any(one.process.was_recorded and other.process.was_recorded for one, other in pairs):
         return
     facts = {name: (getattr(a.engine, name), getattr(b.engine, name)) for name in _SHARED_FACTS}
-    for name, values in {"world size": (a.world_size, b.world_size), **facts}.items():
+    facts["world size"] = a.world_size, b.world_size
+    if facts["name"] == ("vllm", "vllm") and {None, 1} & set(facts["data_parallel"]):
+        # A replica of a dense model does not know of the others.
+        del facts["data_parallel"], facts["world size"]
+    for name, values in facts.items():
         if None not in values and values[0] != values[1]:
             yield f"{name} is {values[0]} in one and {values[1]} in the other"
     neighbours = [(one, other) for one, other in pairs if one.process.host == other.process.host]
@@ -122,7 +130,7 @@ def _clash(one: Worker, other: Worker) -> str | None:
     a, b = one.process, other.process
     if a.rank != b.rank:
         return None
-    recorded = a.recording and b.recording
+    recorded = a.was_recorded and b.was_recorded
     if a.rank is not None and (recorded or a.host != b.host):
         return f"both have rank {a.rank}"
     # Containers may share a host name, and each counts its pids from 1.

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuprobe.readers import nsys_sqlite
+from gpuprobe.readers.merging import FolderTrace
 from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
 from gpuprobe.trace import Process, Trace
 from gpuprobe.words import counted
@@ -13,20 +14,18 @@ from gpuprobe.words import counted
 _NO_CUDA = "nsys saw no CUDA call. There may be no GPU here, or nsys is older than the driver."
 
 
-def with_nsys_capture(folder: Path, recorded: Trace, step: str | None) -> Trace:
+def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] | None) -> None:
+    """Puts the processes that nsys saw in place of the recorded ones."""
     if not (folder / NSYS_EXPORT).exists():
-        recorded.silence = [_why_no_export(folder, recorded)]
-        return recorded
-    trace = nsys_sqlite.read(folder / NSYS_EXPORT)
-    # The front end's facts come first, and it has no ranges.
-    recorded.engine.fill_from(trace.engine)
-    trace.engine = recorded.engine
-    trace.world_size = trace.world_size or recorded.world_size
-    trace.synthetic |= recorded.synthetic
-    trace.caveats += recorded.caveats
-    trace.silence = [_NO_CUDA]
+        trace.silence = [_why_no_export(folder, trace)]
+        return
+    capture = nsys_sqlite.read(folder / NSYS_EXPORT)
+    ran = {process.pid: len(process.hook_steps) for process in trace.processes}
+    if max(trace.starts.values(), default=1) > 1:
+        capture.processes = [process for process in capture.processes if process.pid in ran]
+    trace.processes, trace.silence = [], [_NO_CUDA]
+    trace.absorb(capture)
 
-    ran = {process.pid: len(process.hook_steps) for process in recorded.processes}
     captured = {process.pid: len(process.hook_steps) for process in trace.processes}
     if absent := [pid for pid, steps in ran.items() if steps and not captured.get(pid)]:
         trace.lacks_processes = True
@@ -42,8 +41,7 @@ def with_nsys_capture(folder: Path, recorded: Trace, step: str | None) -> Trace:
         )
     if step:
         for process in trace.processes:
-            _keep_ranges(process, re.compile(step))
-    return trace
+            _keep_ranges(process, step)
 
 
 def _why_no_export(folder: Path, recorded: Trace) -> str:
@@ -52,8 +50,11 @@ def _why_no_export(folder: Path, recorded: Trace) -> str:
             f"The nsys report has not been exported. If `record` has ended, run in the run folder: "
             f"nsys export -t sqlite -o {NSYS_EXPORT} {NSYS_REPORT}"
         )
-    if any(len(process.hook_steps) for process in recorded.processes):
-        return f"nsys has made no report: its capture has not begun or not ended. See {NSYS_LOG}."
+    if steps := max((len(process.hook_steps) for process in recorded.processes), default=0):
+        return (
+            f"nsys has made no report after {counted(steps, 'step')}: its capture has not begun "
+            f"or not ended. Check --nsys-skip, and see {NSYS_LOG}."
+        )
     return (
         "nsys has made no report, since no step was marked. With --nsys-steps 0 it captures the "
         "whole run."

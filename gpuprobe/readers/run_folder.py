@@ -1,15 +1,25 @@
 """The folder that `gpuprobe record` leaves: a manifest, and a file for each process."""
 
+import re
 from pathlib import Path
 
 import msgspec
 
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import recording
-from gpuprobe.readers.nsys_run import with_nsys_capture
+from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.record import format as layout
-from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, PROCESSES, Manifest
+from gpuprobe.record.manifest import (
+    GPU_SAMPLES,
+    MANIFEST,
+    NSYS_EXPORT,
+    NSYS_LOG,
+    NSYS_REPORT,
+    OUTPUT,
+    PROCESSES,
+    Manifest,
+)
 from gpuprobe.trace import Trace
 
 _NOT_ATTACHED = (
@@ -24,6 +34,10 @@ def recognises(folder: Path) -> bool:
 
 
 def owns(file: Path) -> bool:
+    if f"{file.parent.name}/{file.name}" in (NSYS_REPORT, NSYS_EXPORT, NSYS_LOG):
+        return recognises(file.parent.parent)
+    if file.parent.name == PROCESSES:
+        return recognises(file.parent.parent)
     return file.name in (MANIFEST, OUTPUT, GPU_SAMPLES) and recognises(file.parent)
 
 
@@ -44,9 +58,11 @@ def _missing(cause: str) -> Trace:
 
 def _read_manifest(folder: Path) -> Manifest | None:
     try:
-        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+        re.compile(manifest.step or "")
+    except (msgspec.DecodeError, UnicodeDecodeError, re.error):
         return None
+    return manifest
 
 
 def read(folder: Path) -> Trace:
@@ -71,6 +87,9 @@ def read(folder: Path) -> Trace:
         raise unreadable
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
+    if manifest.nsys if manifest else (folder / NSYS_LOG).exists():
+        step = manifest and manifest.step
+        adopt_nsys_capture(folder, trace, re.compile(step) if step else None)
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
@@ -79,8 +98,6 @@ def read(folder: Path) -> Trace:
 
 
 def _with_manifest(folder: Path, trace: Trace, manifest: Manifest) -> Trace:
-    if manifest.nsys:
-        trace = with_nsys_capture(folder, trace, manifest.step)
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")
     if not manifest.command:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 
@@ -52,6 +52,7 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
             forget_step_numbers(current)
             trace.caveats.append(f"Some ranks on {host} were restarted while others went on.")
 
+    trace.caveats += _lost_successors(kept, files)
     left_out -= {worker.source for worker in kept}
     absorb_all(trace, [file for path, file in files.items() if path not in left_out])
     for one, other in combinations(kept, 2):
@@ -63,6 +64,19 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
                 "folder for each job",
             )
     return trace
+
+
+def _lost_successors(workers: Sequence[Worker], files: Mapping[Path, Trace]) -> Iterator[str]:
+    """A file that lost its contents, made after a worker went quiet, may be its next start."""
+    known = {worker.source for worker in workers}
+    for path, file in files.items():
+        if path not in known and (
+            file.lacks_processes or any(process.ends_early for process in file.processes)
+        ):
+            for worker in workers:
+                if worker.last < (creation_time(path) or 0):
+                    worker.process.ends_early = True
+                    yield f"The recording {path.name} may be a later start, whose steps were lost."
 
 
 def _same_rank(one: Worker, other: Worker) -> bool:

@@ -197,12 +197,13 @@ def _allreduce(label: str, kind: KindSummary) -> list[str]:
 def _distortion(found: Distortion) -> list[str]:
     if not (found.ratio and found.inside_ns and found.outside_ns):
         return [f"Cost of timing: not known, since {found.why_unknown}."]
-    closing = found.closing_ns
+    closing, first_steps = found.closing_ns, bool(found.includes_first_window)
     return wrap(
         f"Cost of timing: {found.ratio - 1:+.1%}, a period of {milliseconds(found.inside_ns)} ms "
         f"in {counted(found.inside_steps, 'step')} inside windows against "
         f"{milliseconds(found.outside_ns)} ms in {found.outside_steps:,} like them outside."
         + ("" if closing is None else f" Closing a window adds {milliseconds(closing)} ms.")
+        + (" That rests on the first steps, so it may include warm-up." * first_steps)
     )
 
 

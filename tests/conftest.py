@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_standin, nvidia_folder  # noqa: E402
-from tests.support import PRELUDE, python, run  # noqa: E402
+from tests.support import PRELUDE, python, real_part, run  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -16,6 +16,13 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def nvidia():
     return nvidia_folder()
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return {
+        "GPUPROBE_NSYS": str(real_part("nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys"))
+    }
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,10 @@ def run(*arguments, env=None, **options):
     )
 
 
+def children_of(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def python(source):
     return [sys.executable, "-c", textwrap.dedent(source)]
 

@@ -13,17 +13,10 @@ import pytest
 
 from gpuprobe.record.nsys import EXPORT_FLAGS, PROFILE_FLAGS
 from tests.recordings import caveats
-from tests.support import GPUPROBE, ROOT, as_json, column, python, real_part, run, steps_of
+from tests.support import GPUPROBE, ROOT, as_json, column, python, run, steps_of
 
 RANKS = [sys.executable, ROOT / "tests/programs/marked_ranks.py"]
 SCRIPTS = ROOT / "scripts/nsys"
-
-
-@pytest.fixture(scope="module")
-def nsys():
-    return {
-        "GPUPROBE_NSYS": str(real_part("nsys/nsight-compute-2026.1.0/host/target-linux-x64/nsys"))
-    }
 
 
 def without_times(rows):
@@ -114,6 +107,12 @@ def test_under_the_users_own_nsys_the_steps_are_in_its_trace(nsys, tmp_path):
             (tmp_path / "enough").touch()
     assert set(column(steps_of(tmp_path / "my %p trace.sqlite"), "requests")) == {7}
     assert "stepped aside for Nsight Systems" in caveats(tmp_path / "run")
+
+
+def test_nsys_is_asked_for_graph_nodes_children_and_a_bounded_capture(tmp_path):
+    run("record", "-o", tmp_path, "--nsys", "true", env={"GPUPROBE_NSYS": "echo"})
+    wanted = {"--cuda-graph-trace=node", "--trace-fork-before-exec=true", "--capture-range=nvtx"}
+    assert wanted <= set((tmp_path / "nsys/nsys.log").read_text().split())
 
 
 def test_the_scripts_give_the_flags_that_record_gives():

@@ -38,6 +38,23 @@ def test_the_real_torch_profiler_is_noticed_and_still_works(record):
     assert "stepped aside for the torch profiler" in caveats(folder)
 
 
+def test_the_real_proton_gets_cupti(record, standin):
+    program = """if True:
+        import os
+        from tests.standin.gpu import Gpu
+        Gpu().kernel()
+        from triton.profiler.profile import libproton
+        try:  # What triton.profiler.start comes to, where there is a GPU.
+            libproton.start(os.environ["GPUPROBE_RUN"] + "/proton", "shadow", "tree", "cupti", "")
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)"""
+    variables = {"TRITON_CUPTI_LIB_PATH": str(standin)}
+    folder = record([real_part("vllm-0.35/bin/python"), "-c", program], env=variables)
+    assert "cuptiSubscribe" not in record.result.stdout
+    assert "Triton's Proton" in caveats(folder)
+
+
 def test_a_window_whose_records_went_elsewhere_is_reported_and_not_idle(record):
     theft = "assert gpu.driver.standin_start_other_profiler() == 39"
     folder = record(theft.join(["\n        ", decode_loop(2100)]), env={"STANDIN_ALLOW_THEFT": "1"})

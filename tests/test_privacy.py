@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from gpuprobe.record.masking import mask_command, mask_text
+from gpuprobe.record.masking import find_secrets, mask_command, mask_text
 from tests.support import python, run
 
 
@@ -19,12 +19,20 @@ def test_secrets_in_a_command_are_masked_and_settings_are_not():
     assert mask_command(script)[2] == "X=1 HF_TOKEN=*** vllm --api-key *** --tokenizer t"
 
 
+@pytest.mark.parametrize("keys", ["S3CR3T1 S3CR3T2", "\\\n  S3CR3T1 \\\n  'S3CR3T2'", "\tS3CR3T1"])
+def test_every_key_in_a_script_is_masked(keys):
+    command = ["sh", "-c", f"vllm --api-key {keys} && echo finished"]
+    masked = mask_command(command, find_secrets(command, {}))[2]
+    assert "S3CR3T" not in masked and masked.endswith("&& echo finished")
+
+
 @pytest.mark.parametrize(
     "line",
     [
         "non-default args: {'api_key': ['S3CR3T', 'S3CR3T'], 'port': 8000}",
         "ServerArgs(api_key='S3CR3T', admin_api_key=\"S3CR3T\", port=8000)",
         '{"hf_token": "S3CR3T", "port": 8000}',
+        '{"s3_secret_access_key":  "S3CR3T", "port": 8000}',
         '"{\\"password\\": \\"S3CR3T\\"}" 8000',
         "Authorization: Bearer S3CR3T.S3CR3T port 8000",
         "GET /v1/models?apikey=S3CR3T&port=8000",

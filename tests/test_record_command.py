@@ -15,7 +15,7 @@ from contextlib import suppress
 import pytest
 
 import gpuprobe
-from tests.support import GPUPROBE, python, run, steps_of, unwrapped
+from tests.support import GPUPROBE, children_of, python, run, steps_of, unwrapped
 
 COUNT_SIGNALS = python("""
     import os, signal, time
@@ -121,6 +121,36 @@ def test_the_server_and_its_output_outlive_a_killed_recorder(start):
     assert process.stdout.readline() == "ready\n"
     process.kill()
     assert process.stdout.read() == "still here\n"
+
+
+def test_signals_to_every_process_of_a_service_leave_the_output_flowing(start):
+    recorder = start(["sh", "-c", "trap '' USR1 QUIT; echo ready; sleep 2; echo still here"])
+    assert recorder.stdout.readline() == "ready\n"
+    time.sleep(1)  # For the helpers to start.
+    for pid in children_of(recorder.pid):
+        for number in (signal.SIGUSR1, signal.SIGQUIT):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+    assert (recorder.stdout.read(), recorder.wait()) == ("still here\n", 0)
+
+
+def test_a_signal_during_the_verdict_does_not_replace_the_exit_code(start, tmp_path):
+    # Reading a named pipe blocks, which holds the verdict up.
+    script = 'mkfifo "$GPUPROBE_RUN/processes/1-1.gprec"; exit 7'
+    recorder = start(["sh", "-c", script], stderr=subprocess.PIPE)
+    while not (tmp_path / "run/processes/1-1.gprec").exists():
+        time.sleep(0.01)
+    with (tmp_path / "run/processes/1-1.gprec").open("w"):
+        recorder.terminate()
+        assert recorder.wait(60) == 7
+    assert "no verdict yet: interrupted" in recorder.stderr.read()
+
+
+def test_a_large_run_is_not_read_before_record_exits(tmp_path):
+    script = 'truncate -s 200M "$GPUPROBE_RUN/processes/1-1.gprec"; exit 7'
+    result = run("record", "-o", tmp_path, "--", "sh", "-c", script)
+    assert result.returncode == 7
+    assert "too large" in result.stderr and "Next: gpuprobe report" in result.stderr
 
 
 def test_a_closed_pipe_reaches_the_command(start):

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from gpuprobe.record.launcher import Launch
 
 _NSYS_STEPS = 100
+# A few seconds of reading. A supervisor cannot restart the server until we have exited.
+_MOST_BYTES_FOR_A_VERDICT = 100 << 20
 
 
 def record(
@@ -95,7 +97,8 @@ def record(
     except OSError as error:
         _tell(f"the manifest was not updated: {error.strerror}")
     try:
-        _say("\n" + _closing_words(folder))
+        with launcher.interruptible():
+            _say("\n" + _closing_words(folder))
     except (Exception, KeyboardInterrupt) as error:
         _say(f"gpuprobe: no verdict yet: {plain(str(error)) or 'interrupted'}\n{_next(folder)}\n")
     raise typer.Exit(run.exit_code)
@@ -139,7 +142,11 @@ def _next(folder: Path) -> str:
 
 def _closing_words(folder: Path) -> str:
     from gpuprobe.analysis.report import build_verification
+    from gpuprobe.record.manifest import NSYS_EXPORT, PROCESSES
     from gpuprobe.render.verdict_text import render_verification
 
+    files = [*folder.glob(f"{PROCESSES}/*"), *folder.glob(NSYS_EXPORT)]
+    if sum(file.stat().st_size for file in files) > _MOST_BYTES_FOR_A_VERDICT:
+        raise GpuprobeError("the run is too large to read while a restart may be waiting")
     verdict = render_verification(build_verification(load([folder])))
     return paragraphs(verdict.splitlines(), [_next(folder)])

@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuprobe.record.side_file import SideFile
+from gpuprobe.record.signals import ignore_the_commands_signals
 
 # NVML's bits, whose names in pynvml have changed over time.
 _THROTTLE_REASONS = (
@@ -115,7 +115,7 @@ def _lines(*records: dict[str, Any]) -> bytes:
 
 
 def _main(path: str, interval: str, max_bytes: str) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # We stay until the server has gone.
+    ignore_the_commands_signals()
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     file = SideFile(descriptor, int(max_bytes), _LAST_WORDS)
     head = {"record": "host", "schema": 1, "host": platform.node()}

@@ -5,22 +5,14 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.output import OutputCopy
+from gpuprobe.record.signals import FORWARDED, STOPPING, ignore_the_commands_signals
 
-_FORWARDED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-}
 _WITNESS_SECONDS = 0.1
 
 
@@ -44,6 +36,9 @@ class Launch:
             close_fds=False,
             preexec_fn=streams.restore_signals,
         )
+
+    def is_running(self, child: subprocess.Popen[bytes]) -> bool:
+        return child.poll() is None
 
     def forward(self, child: subprocess.Popen[bytes], number: int, to_group: bool) -> None:
         if not to_group or os.getpgid(child.pid) != os.getpgrp():
@@ -92,9 +87,10 @@ def run(
     """Returns the command's exit code, or 128+N if signal N ended it.
 
     Signals are blocked and waited for, so the process must have one thread: import numpy later.
+    They stay blocked, so that none replaces the exit code, except within `interruptible`.
     """
     # A signal that we were told to ignore, as by nohup, stays ignored for the command too.
-    forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
+    forwarded = {number for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
     awaited = forwarded | {signal.SIGCHLD, signal.SIGWINCH}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, the exit code would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -107,7 +103,7 @@ def run(
         except OSError as error:
             raise CommandNotRunError(command[0], error) from error
         witness = _Witness(mask)
-        while child.poll() is None:
+        while launch.is_running(child):
             number = launch.next_signal(awaited)
             if number == signal.SIGWINCH:
                 output.resize()
@@ -123,10 +119,26 @@ def run(
         launch.finish()
     finally:
         output.close()
-        # These were meant for the command, and must not replace its exit code.
-        _discard_pending(awaited)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _discard_pending(awaited)  # These were meant for the command.
     return 128 - child.returncode if child.returncode < 0 else child.returncode
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """After `run`: any signal to stop raises KeyboardInterrupt, once."""
+
+    def interrupt(*_: object) -> None:
+        ignore_the_commands_signals()
+        raise KeyboardInterrupt
+
+    for number in FORWARDED:
+        heeded = number in STOPPING and signal.getsignal(number) != signal.SIG_IGN
+        signal.signal(number, interrupt if heeded else signal.SIG_IGN)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED)
+        yield
+    finally:
+        ignore_the_commands_signals()
 
 
 def _discard_pending(numbers: Collection[int]) -> None:

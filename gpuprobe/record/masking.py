@@ -1,7 +1,8 @@
 """Hides keys and tokens in what a run folder keeps. Standard library alone, for the relay."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 MASK = "***"
 
@@ -28,12 +29,14 @@ _HARMLESS = "".join(
 _HARMLESS += r"(?!token: \d{1,9}\b[,\s])(?!token: \d{1,9}$)"
 _VALUE = r"""(?:\[[^\]\n]{0,2000}\]|\\?"[^"\n]{0,2000}"|'[^'\n]{0,2000}'|[^\s,;&"')\]}]+)"""
 _AFTER_ITS_NAME = re.compile(
-    rf"""(?=[ktspc]){_HARMLESS}({_WORD}\\?["']?[ \t]?[=:][ \t]?)(?!(?:none|null|true|false)\b)"""
-    + _VALUE,
+    rf"""(?=[ktspc]){_HARMLESS}({_WORD}\\?["']?[ \t]{{0,8}}[=:][ \t]{{0,8}})"""
+    rf"(?!(?:none|null|true|false)\b){_VALUE}",
     re.IGNORECASE,
 )
 _AFTER_ITS_FLAG = re.compile(
-    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], | +))(?!["']?-){_VALUE}""", re.IGNORECASE
+    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], |(?:[ \t]|\\\n){{1,80}}))"""
+    rf"""(?!["']?-|\\\n){_VALUE}""",
+    re.IGNORECASE,
 )
 _BY_ITS_LOOK = re.compile(
     r"(Bearer |uthorization: Basic )[\w.~+/=-]{8,}|(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)"
@@ -60,11 +63,21 @@ def _secret_arguments(command: Sequence[str]) -> dict[int, str]:
     return found
 
 
+def _shell_commands(script: str) -> Iterator[list[str]]:
+    for command in re.split(r"[\n;&|<>]", script.replace("\\\n", " ")):
+        try:
+            yield shlex.split(command)
+        except ValueError:
+            yield command.split()
+
+
 def find_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
     """Values to hide wherever they turn up, whatever stands before them."""
     values = [*_secret_arguments(command).values()]
     values += (value for name, value in environment.items() if _SECRET_NAME.fullmatch(name))
     # Inside one argument, as in: sh -c "vllm serve --api-key VALUE".
+    for words in (words for argument in command for words in _shell_commands(argument)):
+        values += _secret_arguments(words).values()
     for pattern in (_AFTER_ITS_NAME, _AFTER_ITS_FLAG):
         for match in (match for argument in command for match in pattern.finditer(argument)):
             values.append(match[0][len(match[1]) :].strip("\\\"'[]"))

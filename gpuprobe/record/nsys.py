@@ -17,6 +17,7 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
 from gpuprobe.record.launcher import Launch, Streams
 from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
+from gpuprobe.record.signals import STOPPING
 
 # scripts/nsys/ gives the same flags, and a test keeps the two alike.
 PROFILE_FLAGS = (
@@ -34,8 +35,10 @@ _STEP_BOUNDS = (
     "--nvtx-capture=capture@gpuprobe",
     "--capture-range-end=stop",
 )
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PATIENCE_SECONDS = 600
+# When its temporary folder fills, nsys crashes the process that it traces.
+_FEWEST_FREE_BYTES = 512 << 20
+_SECONDS_BETWEEN_STOPS = 2
 
 
 class Bounds(NamedTuple):
@@ -55,6 +58,21 @@ def find_nsys() -> str:
     )
 
 
+def _crowded_temporary_folder(needed: int) -> str | None:
+    folder = os.environ.get("NSYS_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    try:
+        return folder if shutil.disk_usage(folder).free < needed else None
+    except OSError:
+        return None
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
+    except OSError:
+        return False
+
+
 def _take_signal(numbers: Collection[int]) -> int | None:
     # Python's sigtimedwait can make up a signal if Ctrl-Z outlasts its timeout, so give it none.
     received = signal.sigtimedwait(numbers, 0)
@@ -67,12 +85,19 @@ class NsysLaunch(Launch):
     """nsys gives the command a session of its own, so every signal reaches it through us."""
 
     def __init__(self, nsys: str, folder: Path, bounds: Bounds, say: Callable[[str], None]) -> None:
+        if crowded := _crowded_temporary_folder(2 * _FEWEST_FREE_BYTES):
+            raise GpuprobeError(
+                f"--nsys: {crowded} has under 1 GiB free, and nsys crashes the server if it "
+                "fills; set TMPDIR to a folder with more room"
+            )
         self._nsys, self._folder, self._bounds, self._say = nsys, folder.resolve(), bounds, say
         self._report = self._folder / NSYS_REPORT
         self._draft = self._report.with_name(".export.sqlite")
         self._session = f"gpuprobe-{os.getpid()}-{time.time_ns()}"
         self._export: subprocess.Popen[bytes] | None = None
-        self._export_is_over = self._stopping = False
+        self._export_is_over = self._stopping = self._orphaned = False
+        self._early_stop: subprocess.Popen[bytes] | None = None
+        self._next_early_stop = 0.0
 
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], streams: Streams
@@ -89,7 +114,7 @@ class NsysLaunch(Launch):
         plan = {
             "command": list(command),
             "streams": [streams.stdout, streams.stderr],
-            "ignored": [n for n in _STOP_SIGNALS if signal.getsignal(n) == signal.SIG_IGN],
+            "ignored": [n for n in STOPPING if signal.getsignal(n) == signal.SIG_IGN],
         }
         self._plan = os.memfd_create("gpuprobe-plan", 0)
         os.write(self._plan, json.dumps(plan).encode())
@@ -127,22 +152,48 @@ class NsysLaunch(Launch):
         """csrc/nsys_capture.cpp makes them."""
         return self._report.with_name(name).exists()
 
+    def is_running(self, child: subprocess.Popen[bytes]) -> bool:
+        if child.poll() is None:
+            return True
+        pid = self._command_pid()
+        alive = pid is not None and _is_alive(pid)
+        if alive and not self._orphaned:
+            self._orphaned = True
+            self._say("nsys has died and the command runs on; the exit code will be nsys's")
+        return alive
+
     def next_signal(self, awaited: Collection[int]) -> int:
         while not (number := _take_signal(awaited)):
-            if self._has_marker(".ended"):
+            if not self.is_running(self._profile):
+                return signal.SIGCHLD
+            stopped_early = self._early_stop is not None and self._early_stop.poll() == 0
+            if stopped_early or self._has_marker(".ended"):
                 self._advance_export()
+            elif not self._has_marker(".ending"):
+                self._stop_if_room_is_short()
         return number
 
+    def _stop_if_room_is_short(self) -> None:
+        """Again and again, since a capture that has not begun cannot be stopped."""
+        under_way = self._early_stop is not None and self._early_stop.poll() is None
+        if under_way or time.monotonic() < self._next_early_stop:
+            return
+        if crowded := _crowded_temporary_folder(_FEWEST_FREE_BYTES):
+            if self._early_stop is None:
+                self._say(f"{crowded} is nearly full, so the nsys capture is being ended early")
+            self._early_stop = self._run("stop", f"--session={self._session}")
+            self._next_early_stop = time.monotonic() + _SECONDS_BETWEEN_STOPS
+
     def forward(self, child: subprocess.Popen[bytes], number: int, to_group: bool) -> None:
-        if number in _STOP_SIGNALS and not self._stopping and not self._export_is_over:
+        if number in STOPPING and not self._stopping and not self._export_is_over:
             self._stopping = True
             self._say("finishing the nsys capture first; signal again to stop at once")
             if self._end_capture():
                 self._wait_for(self._advance_export)
         pid = self._command_pid()
-        if pid is None and number in _STOP_SIGNALS:
+        if pid is None and number in STOPPING:
             child.send_signal(number)
-        elif pid and child.poll() is None:
+        elif pid and self.is_running(child):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(os.getpgid(pid), number) if to_group else os.kill(pid, number)
 
@@ -156,7 +207,9 @@ class NsysLaunch(Launch):
             return self._wait_for(
                 lambda: self._has_marker(".ended") or self._profile.poll() is not None
             )
-        stop = self._run("stop", f"--session={self._session}")
+        stop = self._early_stop
+        if stop is None or stop.poll():
+            stop = self._run("stop", f"--session={self._session}")
         return self._wait_for(lambda: stop.poll() is not None)
 
     def _advance_export(self) -> bool:
@@ -183,6 +236,6 @@ class NsysLaunch(Launch):
         """False if a signal, or the time limit, cut the wait short."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not is_done():
-            if _take_signal(_STOP_SIGNALS) or time.monotonic() > deadline:
+            if _take_signal(STOPPING) or time.monotonic() > deadline:
                 return False
         return True

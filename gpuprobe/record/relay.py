@@ -8,12 +8,12 @@ import contextlib
 import json
 import os
 import select
-import signal
 import sys
 from threading import Thread
 
 from gpuprobe.record.masking import mask_text
 from gpuprobe.record.side_file import SideFile
+from gpuprobe.record.signals import ignore_the_commands_signals
 
 _LAST_WORDS = b"\ngpuprobe: later output is not saved: the disk or --max-size leaves no room\n"
 _LONGEST_LINE = 1 << 20
@@ -65,9 +65,7 @@ def copy(source: int, destination: int, log: MaskedLines) -> None:
 
 
 def main() -> None:
-    # A service manager signals every process of the unit, and the server's last words count.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_the_commands_signals()
     plan = json.load(sys.stdin)
     log = SideFile(plan["log"], plan["max_bytes"], _LAST_WORDS)
     for source, destination in plan["routes"]:

@@ -16,7 +16,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_gpuprobe_engines"
 # An engine's module: the adapter, and its function to call once that module has been imported.
 _HOOKS = {
-    "torch.autograd.profiler": ("torch_profiler", "hook_profiler"),
+    "torch.autograd.profiler": ("other_profilers", "hook_torch"),
+    "triton.profiler.profile": ("other_profilers", "hook_proton"),
     "vllm.config.vllm": ("vllm_config", "hook_config"),
     "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
     "sglang.srt.server_args": ("sglang_config", "hook_server_args"),

@@ -30,6 +30,8 @@ bool NsysCapture::advance(StepKind kind, const Action& open_range, const Action&
       create(".started");
     }
     await(".started");
+    // nsys reaches the other processes in its own time, unless they ask it themselves.
+    if (!leads_) open_range();
   }
   if (kind == StepKind::Empty) return joined_ && number <= stop;
   steps_begun_ += 1;

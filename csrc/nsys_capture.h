@@ -7,7 +7,7 @@
 
 namespace gpuprobe {
 
-// Bounds the capture of `record --nsys` by steps. nsys follows the range of one process alone, so
+// Bounds the capture of `record --nsys` by steps. nsys ends it by the range of one process alone, so
 // the first to arrive takes that part, and says how far it is by files in the run's nsys folder.
 class NsysCapture {
  public:

@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from tests.servers import free_port
+
 ISOLATED = [
     *("unshare", "--map-root-user", "--net", "--mount-proc"),
     *("--pid", "--fork", "--kill-child"),
@@ -33,8 +35,6 @@ def recorded(folder, command):
 
 class Cluster:
     def __init__(self, work, python):
-        from tests.vllm_cpu.serve import free_port
-
         assert os.getpid() == 1 and os.environ["OWN_NETWORK"], "run this under ISOLATED"
         free_port()  # brings loopback up
         self.work, self.python, self.nodes = Path(work), python, []

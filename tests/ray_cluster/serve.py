@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from tests.ray_cluster.nodes import HOSTS, Cluster, on_host, recorded
+from tests.servers import MODEL, wait_until_ready
 from tests.vllm_cpu import serve
 
 
@@ -24,7 +25,7 @@ def main(work, venv):
     for host in HOSTS[:2]:
         cluster.start(host, "--num-gpus", "1")
     command = [
-        *(f"{venv}/bin/vllm", "serve", serve.HERE / "model", "--served-model-name", "m"),
+        *(f"{venv}/bin/vllm", "serve", MODEL, "--served-model-name", "m"),
         *("--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "float32"),
         *("--host", "127.0.0.1", "--port", "8000", "--max-model-len", "256"),
         *("--max-num-batched-tokens", "64", "--max-num-seqs", "8"),
@@ -32,7 +33,7 @@ def main(work, venv):
         *("-tp", "2", "--distributed-executor-backend", "ray"),
     ]
     server = subprocess.Popen(on_host(HOSTS[0], recorded(cluster.work / "server", command)))
-    serve.wait_until_ready(server, "http://127.0.0.1:8000")
+    wait_until_ready(server, "http://127.0.0.1:8000")
     serve.complete("http://127.0.0.1:8000", 0, [3], 5)
     time.sleep(1)  # Only rank 0 answers, so the other may still be in its last step.
     server.terminate()

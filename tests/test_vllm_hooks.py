@@ -128,6 +128,7 @@ def test_an_idle_replica_has_dummy_steps_and_its_own_rank(serve):
     verdict = as_json("verify", folder)
     assert verdict["missing_ranks"] == [0] and "the replica was idle" in verdict["message"]
     assert as_json("report", folder)["dispatch_includes_waits"] is True
+    assert "TP=1, DP=2" in unwrapped(run("report", folder).stdout)
 
 
 def test_replicas_of_a_dense_model_are_told_that_they_are_alone(record, site, tmp_path):

@@ -64,6 +64,8 @@ def _engine(engine: Engine) -> list[str]:
     facts = [f"{engine.name} {engine.version or ''}".strip()]
     if engine.tensor_parallel:
         facts.append(f"TP={engine.tensor_parallel}")
+    others = {"PP": engine.pipeline_parallel, "DP": engine.data_parallel}
+    facts += (f"{name}={size}" for name, size in others.items() if size and size > 1)
     if engine.attention_backend:
         facts.append(f"attention {engine.attention_backend}")
     facts.append(f"requested {engine.requested_mode or NOT_KNOWN}")

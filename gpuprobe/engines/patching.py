@@ -115,7 +115,8 @@ class Patcher:
                         before(args[0], value)
                     except Exception as error:
                         self.failed(what, error)
-                result = original(*args, **kwargs)
+                # Passing even an empty dictionary copies it.
+                result = original(*args, **kwargs) if kwargs else original(*args)
                 if after:
                     try:
                         after(args[0], value, result)
@@ -136,7 +137,7 @@ class Patcher:
                 begin()
                 self.open_drafts += 1
                 try:
-                    return original(*args, **kwargs)
+                    return original(*args, **kwargs) if kwargs else original(*args)
                 finally:
                     self.open_drafts -= 1
                     end()

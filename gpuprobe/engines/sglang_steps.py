@@ -103,15 +103,13 @@ class StepHooks:
         ):
             self.sampler_pending = True
         else:
-            self.step_ends()
+            self.kind = None
+            self.native.end_step()
 
     def sampled(self, *_: Any) -> None:
         if self.sampler_pending:
-            self.step_ends()
-
-    def step_ends(self) -> None:
-        self.kind, self.sampler_pending = None, False
-        self.native.end_step()
+            self.kind, self.sampler_pending = None, False
+            self.native.end_step()
 
     def forward_begins(self, runner: Any, batch: Any) -> None:
         self.shape = self.replayed = None
@@ -124,7 +122,11 @@ class StepHooks:
 
     def decode_replayed(self, graphs: Any, _: None, result: Any) -> None:
         if self.shape:
-            self.replayed = "decode", self.patcher.attempt(_PADDING, padded_decode_tokens, graphs)
+            try:
+                self.replayed = "decode", padded_decode_tokens(graphs)
+            except Exception as error:
+                self.patcher.failed(_PADDING, error)
+                self.replayed = "decode", None
 
     def prefill_replayed(self, graphs: Any, _: None, result: Any) -> None:
         if self.shape:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-ROUNDS = 41
+ROUNDS = 101
 MIB = 1 << 20
 
 
@@ -59,7 +59,7 @@ def launch_outside_windows() -> list[Figure]:
 
 
 def launch_inside_windows() -> list[Figure]:
-    return [Figure("The same inside a window", "ns", **launches(50_000))]
+    return [Figure("The same inside a window", "ns", **launches(20_000))]
 
 
 def kernel_records() -> list[Figure]:

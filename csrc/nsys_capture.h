@@ -7,8 +7,8 @@
 
 namespace gpuprobe {
 
-// Bounds the capture of `record --nsys` by steps. nsys ends it by the range of one process alone, so
-// the first to arrive takes that part, and says how far it is by files in the run's nsys folder.
+// Bounds the capture of `record --nsys` by steps. nsys ends it by the range of one process alone,
+// so the first to arrive takes that part, and says how far it is by files in the run's nsys folder.
 class NsysCapture {
  public:
   using Action = std::function<void()>;

@@ -98,7 +98,8 @@ def test_flipped_bits_give_a_report_or_a_clear_error(recording):
         report = build_report(analysis)
         outcomes.add(report.verdict.verdict)
         assert render_report(report) and render_document(report)
-        assert len(rows_of(analysis)) <= 1300
+        # A changed device number can add a rank, but nothing may add a step.
+        assert all(row["index"] < 1300 for row in rows_of(analysis))
     assert {"proven", "unknown", "copy the run folder again"} <= outcomes
 
 

@@ -36,7 +36,7 @@ def test_the_export_has_the_steps_of_a_plain_recording(nsys, tmp_path):
     assert without_times(steps_of(folder)) == expected
     report = as_json("report", export)
     assert (report["step_source"], report["engine"]["name"]) == ("hooks", "made up")
-    assert "stepped aside" not in caveats(folder)
+    assert "stepped aside" not in caveats(folder) and "--trace-fork" not in caveats(folder)
 
 
 def test_launches_in_an_export_go_to_their_step_and_to_its_draft(nsys, tmp_path):

@@ -23,8 +23,9 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
     ran = {process.pid: len(process.hook_steps) for process in trace.processes}
     if max(trace.starts.values(), default=1) > 1:
         capture.processes = [process for process in capture.processes if process.pid in ran]
-    trace.processes, trace.silence = [], [_NO_CUDA]
+    trace.processes = []
     trace.absorb(capture)
+    trace.silence = [_NO_CUDA]
 
     captured = {process.pid: len(process.hook_steps) for process in trace.processes}
     if absent := [pid for pid, steps in ran.items() if steps and not captured.get(pid)]:

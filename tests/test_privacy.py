@@ -38,6 +38,7 @@ def test_every_key_in_a_script_is_masked(keys):
         "GET /v1/models?apikey=S3CR3T&port=8000",
         "redis://user:S3CR3T@cache:8000",
         "['vllm', '--api-key', 'S3CR3T', '--port', '8000']",
+        f"--api-key{' ' * 100}S3CR3T --port 8000",
         "+ exec vllm serve --api-key S3CR3T --port 8000",
         f"using hf_{'S3CR3T' * 6} and sk-{'S3CR3T' * 4} on 8000",
     ],

@@ -34,7 +34,7 @@ _AFTER_ITS_NAME = re.compile(
     re.IGNORECASE,
 )
 _AFTER_ITS_FLAG = re.compile(
-    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], |(?:[ \t]|\\\n){{1,80}}))"""
+    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], |(?:[ \t]|\\\n)+))"""
     rf"""(?!["']?-|\\\n){_VALUE}""",
     re.IGNORECASE,
 )

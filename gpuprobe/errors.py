@@ -32,3 +32,10 @@ class CommandNotRunError(GpuprobeError):
         super().__init__(f"cannot run {program}: {error.strerror}; check the command after --")
         # The codes that a shell gives.
         self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+class UnwritableFolderError(InputError):
+    def __init__(self, folder: Path, error: OSError) -> None:
+        super().__init__(
+            folder, f"cannot write there ({error.strerror})", "choose another folder with -o"
+        )

@@ -7,17 +7,21 @@ import sys
 import pytest
 
 from tests.ray_cluster.nodes import ISOLATED
-from tests.support import ROOT, as_json, column, pick, real_part, run, steps_of
+from tests.support import ROOT, as_json, column, in_own_namespaces, pick, real_part, run, steps_of
 from tests.test_env_command import AWKWARD, BOOTSTRAP
 from tests.test_several_nodes import assert_known_split
 
 
 def run_cluster(program, *arguments, **variables):
     ray = real_part("ray")
-    if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs user namespaces")
     result = subprocess.run(
-        [*ISOLATED, sys.executable, "-m", f"tests.ray_cluster.{program}", *arguments],
+        [
+            *in_own_namespaces(*ISOLATED),
+            sys.executable,
+            "-m",
+            f"tests.ray_cluster.{program}",
+            *arguments,
+        ],
         env=os.environ | variables | {"OWN_NETWORK": "1", "PYTHONPATH": f"{ray}:{ROOT}"},
         cwd=ROOT,
         capture_output=True,

@@ -52,16 +52,9 @@ def test_sigkill_at_200_random_points_loses_no_completed_step(record):
 @pytest.mark.parametrize("timing", ["sampled", "full"])
 def test_a_run_can_be_read_while_it_is_written(standin, tmp_path, timing):
     program = python("""
-        import itertools, select, sys
-        from gpuprobe import draft, step
-        from tests.standin.gpu import Gpu
-        gpu = Gpu()
-        graph = gpu.graph_of(5)
-        for done in itertools.count(1):
-            with step("decode", requests=done):
-                gpu.replay(graph), gpu.kernel()
-                with draft():
-                    gpu.kernel(), gpu.kernel()
+        import select, sys
+        from tests.programs.killed_workers import endless_steps
+        for done in endless_steps():
             if done == 1:
                 print("serving", flush=True)
             if select.select([sys.stdin], [], [], 0.0001)[0]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
-from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.errors import GpuprobeError, InputError, UnwritableFolderError
 
 if TYPE_CHECKING:
     from gpuprobe.hardware.runner import Runner
@@ -62,7 +62,7 @@ def selftest(
         document = render_document(result)
         (folder / RESULT_FILE).write_text(document)
     except OSError as error:
-        raise _cannot_write(folder, error) from error
+        raise UnwritableFolderError(folder, error) from error
     emit([document if output_format == TextOrJson.JSON else render_selftest(result)])
     raise typer.Exit(EXIT_CODES[result.verdict])
 
@@ -87,7 +87,7 @@ def start_runner(python: str, folder: Path, seconds: float) -> "Runner":
             folder, "it exists, and is never overwritten", "choose a new name with -o"
         ) from None
     except OSError as error:
-        raise _cannot_write(folder, error) from error
+        raise UnwritableFolderError(folder, error) from error
     # Each run has a session of its own. Leaving by an exception lets the runner end it.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -97,9 +97,3 @@ def start_runner(python: str, folder: Path, seconds: float) -> "Runner":
 
 def _show_progress(run: str) -> None:
     print(f"gpuprobe: running {run}", file=sys.stderr, flush=True)
-
-
-def _cannot_write(folder: Path, error: OSError) -> InputError:
-    return InputError(
-        folder, f"cannot write there ({error.strerror})", "choose another folder with -o"
-    )

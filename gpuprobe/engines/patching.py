@@ -32,6 +32,11 @@ Hook = Callable[[Call], object]
 DRAFT = "the draft model's launches"
 
 
+def name_and_version(engine: str) -> dict[str, str | None]:
+    version = getattr(sys.modules.get(engine), "__version__", None)
+    return {"name": engine, "version": None if version is None else str(version)}
+
+
 def positions_of(method: Method) -> dict[str, int]:
     return {name: i for i, name in enumerate(inspect.signature(method).parameters)}
 

@@ -55,11 +55,6 @@ class Place(NamedTuple):
         }
 
 
-def engine_version() -> str | None:
-    version = getattr(sys.modules.get("sglang"), "__version__", None)
-    return None if version is None else str(version)
-
-
 def _context() -> Any:
     return sys.modules["sglang.srt.runtime_context"]
 

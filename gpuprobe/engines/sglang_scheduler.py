@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from .native import Recorder, recorder
-from .patching import DRAFT, Call, Patcher
+from .patching import DRAFT, Call, Patcher, name_and_version
 from .sglang_config import (
     DISABLED,
     Backends,
-    engine_version,
     read_place,
     requested_backends,
     resolved_graphs,
@@ -67,7 +66,7 @@ class SchedulerHooks:
     def starts(self, call: Call) -> None:
         cls, attempt = type(call.owner), self.patcher.attempt
         self.native.expect_steps()
-        self.native.facts(engine={"name": "sglang", "version": engine_version()})
+        self.native.facts(engine=name_and_version("sglang"))
         attempt("the scheduler's rank", self.record_place, call)
         attempt("the requested graph mode", self.record_request, call.argument("server_args"))
         # Setting up the device is no one method, so the phase lasts until the weights load.

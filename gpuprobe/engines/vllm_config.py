@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from types import ModuleType
 from typing import Any
 
 from .native import recorder
-from .patching import Call, Patcher
+from .patching import Call, Patcher, name_and_version
 
 # vLLM passes our variables on only after an actor has imported it, too late for the hooks.
 _UNDER_RAY = (
@@ -15,11 +14,6 @@ _UNDER_RAY = (
     "where `ray start` ran under `gpuprobe record` or with the variables of `gpuprobe env`, and "
     "into that node's run folder."
 )
-
-
-def engine_version() -> str | None:
-    version = getattr(sys.modules.get("vllm"), "__version__", None)
-    return None if version is None else str(version)
 
 
 def ranks_in_all(parallel_config: Any) -> int:
@@ -41,7 +35,7 @@ def hook_config(module: ModuleType) -> None:
         if seen or config.model_config is None:
             return
         seen = True
-        native.facts(engine={"name": "vllm", "version": engine_version()})
+        native.facts(engine=name_and_version("vllm"))
         mode = config.compilation_config.cudagraph_mode
         if mode is None:
             defaults = module.OPTIMIZATION_LEVEL_TO_CONFIG[config.optimization_level]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from .native import Recorder, recorder
-from .patching import DRAFT, Call, Patcher, positions_of
+from .patching import DRAFT, Call, Patcher, name_and_version, positions_of
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -17,7 +17,7 @@ from .vllm_batch import (
     read_limits,
     reason_for,
 )
-from .vllm_config import engine_version, ranks_in_all
+from .vllm_config import ranks_in_all
 
 _DECISION = "the dispatcher's choice"
 _V1_DECISION_METHOD = "_determine_batch_execution_and_padding"
@@ -60,7 +60,7 @@ class WorkerHooks:
         )
         observe(cls, "sample_tokens", "the end of steps", after=self.step_ends)
         observe(cls, "execute_dummy_batch", "idle steps", self.idle_step_begins, self.step_ends)
-        self.native.facts(engine={"name": "vllm", "version": engine_version()})
+        self.native.facts(engine=name_and_version("vllm"))
         self.patcher.attempt("the worker's rank", self.record_identity, call.owner)
 
     def record_identity(self, worker: Any) -> None:

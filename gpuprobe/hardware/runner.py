@@ -16,12 +16,13 @@ import msgspec
 
 from gpuprobe.hardware.workload import entry
 from gpuprobe.hardware.workload.plan import Plan
+from gpuprobe.record.environment import INJECTION_VARIABLES
 
 RECORDING = "recording"
 TORCH_TRACE = "torch-trace.json"
 _ANSWER, _LOG = "answer.json", "output.log"
 # Inherited from a recorded shell, they would put a recorder into the runs that must have none.
-_RECORDER_VARIABLES = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH", "GPUPROBE_RUN")
+_RECORDER_VARIABLES = (*INJECTION_VARIABLES, "GPUPROBE_RUN")
 
 T = TypeVar("T")
 

@@ -3,12 +3,11 @@
 import re
 from pathlib import Path
 
-import msgspec
-
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.starts import latest_start
+from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
 from gpuprobe.record.manifest import (
     GPU_SAMPLES,
@@ -19,6 +18,7 @@ from gpuprobe.record.manifest import (
     OUTPUT,
     PROCESSES,
     Manifest,
+    read_manifest,
 )
 from gpuprobe.trace import Trace
 
@@ -34,15 +34,10 @@ def recognises(folder: Path) -> bool:
 
 
 def owns(file: Path) -> bool:
-    if f"{file.parent.name}/{file.name}" in (NSYS_REPORT, NSYS_EXPORT, NSYS_LOG):
-        return recognises(file.parent.parent)
-    if file.parent.name == PROCESSES:
+    is_of_nsys = f"{file.parent.name}/{file.name}" in (NSYS_REPORT, NSYS_EXPORT, NSYS_LOG)
+    if is_of_nsys or file.parent.name == PROCESSES:
         return recognises(file.parent.parent)
     return file.name in (MANIFEST, OUTPUT, GPU_SAMPLES) and recognises(file.parent)
-
-
-def _creation_time(path: Path) -> str:
-    return path.stem.rpartition("-")[2]
 
 
 def _is_begun(path: Path) -> bool:
@@ -56,20 +51,19 @@ def _missing(cause: str) -> Trace:
     return Trace(lacks_processes=True, caveats=[note], silence=[note])
 
 
-def _read_manifest(folder: Path) -> Manifest | None:
+def _manifest_and_step(folder: Path) -> tuple[Manifest | None, re.Pattern[str] | None]:
+    manifest = read_manifest(folder)
     try:
-        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-        re.compile(manifest.step or "")
-    except (msgspec.DecodeError, UnicodeDecodeError, re.error):
-        return None
-    return manifest
+        return manifest, re.compile(manifest.step) if manifest and manifest.step else None
+    except re.error:
+        return None, None
 
 
 def read(folder: Path) -> Trace:
     files: dict[Path, Trace] = {}
     unreadable = None
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
-    for path in sorted((folder / PROCESSES).iterdir(), key=_creation_time):
+    for path in sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0):
         if path.suffix != layout.SUFFIX or path.name.startswith("."):
             continue
         try:
@@ -80,7 +74,7 @@ def read(folder: Path) -> Trace:
         except DamagedFileError as error:
             unreadable = error
             files[path] = _missing(f"The recording {path.name} is damaged beyond reading")
-    manifest = _read_manifest(folder)
+    manifest, step = _manifest_and_step(folder)
     made_by_env = manifest is not None and not manifest.command
     trace = latest_start(folder, files, made_by_env)
     if unreadable and not trace.processes:
@@ -88,19 +82,14 @@ def read(folder: Path) -> Trace:
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
     if manifest.nsys if manifest else (folder / NSYS_LOG).exists():
-        step = manifest and manifest.step
-        adopt_nsys_capture(folder, trace, re.compile(step) if step else None)
+        adopt_nsys_capture(folder, trace, step)
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
     trace.period = None if made_by_env else (manifest.started, manifest.ended)
-    return _with_manifest(folder, trace, manifest)
-
-
-def _with_manifest(folder: Path, trace: Trace, manifest: Manifest) -> Trace:
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")
-    if not manifest.command:
+    if made_by_env:
         trace.caveats.append("With `gpuprobe env`, nothing records whether the service has ended.")
     elif manifest.ended is None:
         trace.caveats.append("The run is still being recorded, or `record` was killed.")

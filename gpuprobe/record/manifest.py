@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe import __version__
-from gpuprobe.errors import InputError
+from gpuprobe.errors import InputError, UnwritableFolderError
 from gpuprobe.record.masking import find_secrets, mask_command
 
 MANIFEST = "manifest.json"
@@ -58,9 +58,21 @@ def describe_run(command: Sequence[str], timing: str, step: str | None) -> Manif
     )
 
 
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if it is damaged."""
+    try:
+        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     draft = folder / f".{MANIFEST}"
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    draft.write_bytes(encode_manifest(manifest))
     draft.replace(folder / MANIFEST)
 
 
@@ -78,9 +90,7 @@ def create_run_folder(folder: Path, manifest: Manifest) -> None:
             folder, "it exists, and a run is never overwritten", "choose a new name with -o"
         ) from None
     except OSError as error:
-        raise InputError(
-            folder, f"cannot write there ({error.strerror})", "choose another folder with -o"
-        ) from error
+        raise UnwritableFolderError(folder, error) from error
 
 
 def empty_unused_run_folder(folder: Path) -> None:

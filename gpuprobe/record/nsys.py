@@ -46,14 +46,17 @@ class Bounds(NamedTuple):
     steps: int  # 0: the whole run
 
 
+def nsys_command() -> str:
+    return os.environ.get("GPUPROBE_NSYS") or "nsys"
+
+
 def find_nsys() -> str:
     if under_nsys(os.environ):
         raise GpuprobeError("--nsys: this already runs under nsys; drop the flag or the outer nsys")
-    chosen = os.environ.get("GPUPROBE_NSYS")
-    if found := shutil.which(chosen or "nsys"):
+    if found := shutil.which(nsys_command()):
         return found
     raise GpuprobeError(
-        f"--nsys: {chosen or 'nsys'} was not found; install Nsight Systems and put nsys on PATH, "
+        f"--nsys: {nsys_command()} was not found; install Nsight Systems and put nsys on PATH, "
         "or set GPUPROBE_NSYS to it"
     )
 

@@ -6,11 +6,16 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from gpuprobe.errors import InputError
+from gpuprobe.errors import InputError, UnwritableFolderError
 from gpuprobe.record.environment import Options
-from gpuprobe.record.manifest import MANIFEST, PROCESSES, Manifest, describe_run
+from gpuprobe.record.manifest import (
+    MANIFEST,
+    PROCESSES,
+    Manifest,
+    describe_run,
+    encode_manifest,
+    read_manifest,
+)
 
 _NEW_NAME = "choose a new name with -o"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -31,15 +36,13 @@ def create_or_join(folder: Path, options: Options) -> None:
     except FileExistsError:
         raise InputError(folder, "a file is in the way", _NEW_NAME) from None
     except OSError as error:
-        raise InputError(
-            folder, f"cannot write there ({error.strerror})", "choose another folder with -o"
-        ) from error
+        raise UnwritableFolderError(folder, error) from error
 
 
 def _publish_unless_there(folder: Path, manifest: Manifest) -> None:
     draft = folder / f".{MANIFEST}-{uuid.uuid4().hex}"
     try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        draft.write_bytes(encode_manifest(manifest))
         # A link appears whole and never replaces a file, on NFS too.
         with suppress(FileExistsError):
             os.link(draft, folder / MANIFEST)
@@ -52,10 +55,7 @@ def _publish_unless_there(folder: Path, manifest: Manifest) -> None:
 
 
 def _check_joinable(folder: Path, wanted: Manifest) -> None:
-    try:
-        found = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        found = None
+    found = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if found is None or found.command:
         raise InputError(folder, "it exists, and `gpuprobe env` did not make it", _NEW_NAME)
     if (found.timing, found.step) != (wanted.timing, wanted.step):

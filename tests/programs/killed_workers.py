@@ -16,7 +16,8 @@ from gpuprobe import draft, step
 from tests.standin.gpu import Gpu
 
 
-def work(progress):
+def endless_steps():
+    """Gives the number of each step once it is complete."""
     gpu = Gpu()
     graph = gpu.graph_of(5)
     for done in itertools.count(1):
@@ -24,7 +25,7 @@ def work(progress):
             gpu.replay(graph), gpu.kernel()
             with draft():
                 gpu.kernel(), gpu.kernel()
-        progress[0] = done
+        yield done
 
 
 def main(kills):
@@ -35,7 +36,8 @@ def main(kills):
         # By progress and then by time, so that a slow machine still reaches the later steps.
         wanted = choose.choice([0, 1, 18, 300])
         if (pid := os.fork()) == 0:
-            work(progress)
+            for done in endless_steps():
+                progress[0] = done
         while progress[0] < wanted:
             time.sleep(0.0005)
         time.sleep(choose.uniform(0, 0.005))
@@ -45,4 +47,5 @@ def main(kills):
     print(json.dumps(completed))
 
 
-main(int(sys.argv[1]))
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

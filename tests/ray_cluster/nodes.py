@@ -1,7 +1,7 @@
 """Real Ray nodes, each with a host name of its own.
 
-This must run under ISOLATED: it then has loopback and nothing else, and all that it started ends
-with it.
+This must run in the ISOLATED namespaces: it then has loopback and nothing else, and all that it
+started ends with it.
 """
 
 import os
@@ -13,10 +13,7 @@ from pathlib import Path
 
 from tests.servers import free_port
 
-ISOLATED = [
-    *("unshare", "--map-root-user", "--net", "--mount-proc"),
-    *("--pid", "--fork", "--kill-child"),
-]
+ISOLATED = ["--net", "--mount-proc", "--pid", "--fork", "--kill-child"]
 # Loopback too. Ray would replace 127.0.0.1 by the address that leads to a public server.
 NODE_ADDRESS = "127.0.0.2"
 ADDRESS = f"{NODE_ADDRESS}:6379"

@@ -1,9 +1,7 @@
 """Makes the runs, and has them judged."""
 
-import os
 import shutil
 import time
-from datetime import datetime, timezone
 from pathlib import Path
 
 from gpuprobe import __version__
@@ -33,6 +31,8 @@ from gpuprobe.hardware.selftest.evidence import (
 )
 from gpuprobe.hardware.selftest.overhead import Overhead, Round, measure_round, summarise
 from gpuprobe.hardware.selftest.result import Result, conclude
+from gpuprobe.record.manifest import now
+from gpuprobe.record.nsys import nsys_command
 
 _RECORD_OPTIONS: dict[str, list[str] | None] = {
     **{mode: ["--timing", mode] for mode in MODES},
@@ -43,7 +43,7 @@ _RECORD_OPTIONS: dict[str, list[str] | None] = {
 
 
 def run_selftest(runner: Runner, rounds: int) -> Result:
-    started, start = datetime.now(timezone.utc), time.monotonic_ns()
+    started, start = now(), time.monotonic_ns()
     machine = examine(runner)
     checks: list[Check] = []
     synthetic = False
@@ -64,7 +64,7 @@ def run_selftest(runner: Runner, rounds: int) -> Result:
         synthetic=synthetic,
         verdict=verdict,
         message=message,
-        started=started.isoformat(timespec="seconds"),
+        started=started,
         duration_ns=time.monotonic_ns() - start,
         folder=str(runner.folder),
         machine=machine,
@@ -78,7 +78,7 @@ def gather(runner: Runner, framework: Framework) -> Evidence:
     for name, plan in PLANS.items():
         if plan.profile_from is not None and framework.name != "torch":
             continue
-        if name == "nsys" and not shutil.which(os.environ.get("GPUPROBE_NSYS") or "nsys"):
+        if name == "nsys" and not shutil.which(nsys_command()):
             evidence.not_run[name] = "nsys is not on PATH"
             continue
         try:

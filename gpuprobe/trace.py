@@ -56,6 +56,7 @@ class Operations(Columns):
     stream: Ints
     correlation: Ints
     name: Ints  # index into Process.names
+    message_bytes: Ints  # of a collective
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,8 @@ class Process:
     group: int | None = None  # ranks that share collectives
     watched: bool = True  # whether launches were being watched
     watched_until: int | None = None
+    # When a later capture of the same process began. Nothing was watched just before then.
+    resumed_at: list[int] = field(default_factory=list)
     ends_early: bool = False  # the process went on, and its later steps were lost
     names: list[str] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)

@@ -36,12 +36,16 @@ _PAUSE_IN_PERIODS = 10
 
 
 def analyse_budget(
-    markers: Markers, work: Work, timed: Bools, empty: Bools, transfer: Ints
+    markers: Markers, work: Work, timed: Bools, empty: Bools, resumes: Bools, transfer: Ints
 ) -> dict[str, Ints]:
-    """`transfer` is each operation's share of transfer, or UNKNOWN if it was not split."""
-    begin, end = _bounds(markers, work, timed)
+    """`transfer` is each operation's share of transfer, or UNKNOWN if it was not split.
+
+    A step `resumes` if it is the first of a later capture.
+    """
+    begin, end = _bounds(markers, work, timed, resumes)
     last_not_empty = np.maximum.accumulate(np.where(empty, UNKNOWN, np.arange(len(timed))))
-    edge = timed & ~at(timed, previous(last_not_empty, UNKNOWN), False)
+    before, capture = previous(last_not_empty, UNKNOWN), np.cumsum(resumes)
+    edge = timed & ~(at(timed, before, False) & (at(capture, before) == capture))
     times = {
         "wall_ns": end - begin,
         **_busy(work, transfer, begin, end),
@@ -51,7 +55,7 @@ def analyse_budget(
     return {"edge": edge.astype(np.int64), **known}
 
 
-def _bounds(markers: Markers, work: Work, timed: Bools) -> tuple[Ints, Ints]:
+def _bounds(markers: Markers, work: Work, timed: Bools, resumes: Bools) -> tuple[Ints, Ints]:
     """The intervals never overlap and their ends ascend. An untimed step's is empty."""
     last_operation = max_by(work.step_of_operation, len(markers), work.operations.end, EARLIEST)
     earlier_work = previous(np.maximum.accumulate(last_operation), EARLIEST)
@@ -61,7 +65,7 @@ def _bounds(markers: Markers, work: Work, timed: Bools) -> tuple[Ints, Ints]:
     after_pause = (markers.kind == StepKind.UNKNOWN) & (markers.start - earlier_work > pause)
     assumed = (markers.kind != StepKind.PREFILL) & ~after_pause
     waiting = np.where(markers.request_waiting == UNKNOWN, assumed, markers.request_waiting == 1)
-    follows_on = waiting & previous(timed, False)
+    follows_on = waiting & previous(timed, False) & ~resumes
 
     not_before = np.where(timed & ~follows_on, markers.start, EARLIEST)
     end = np.maximum.accumulate(np.maximum(last_operation, not_before))
@@ -99,7 +103,7 @@ def _busy(work: Work, transfer: Ints, begin: Ints, end: Ints) -> dict[str, Ints]
 def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> dict[str, Ints]:
     """Each gap is explained by the operation that ends it."""
     steps = len(markers)
-    busy = Union(work.operations.start, work.operations.end)
+    busy = work.busy
     # A step ends with an operation, so a gap lies in one step at most.
     step = np.searchsorted(end, busy.start)
     inside = step < steps
@@ -109,8 +113,10 @@ def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> 
 
     call = work.call_of_operation[next_operation]
     behind_unseen_work = _first_on_a_stream_of_edge_step(work, edge)[next_operation]
-    unknown = (call == UNKNOWN) | (
-        behind_unseen_work & (work.step_of_operation[next_operation] == step)
+    unknown = (
+        (call == UNKNOWN)
+        | work.calls_are_implied
+        | (behind_unseen_work & (work.step_of_operation[next_operation] == step))
     )
     queued = ~unknown & (at(work.calls.end, call) <= gap_start)
     on_host = ~unknown & ~queued

@@ -1,15 +1,18 @@
 """Joins GPU operations to the calls that launched them, and calls to their steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from gpuprobe.analysis.intervals import Union
 from gpuprobe.columns import (
     EARLIEST,
     UNKNOWN,
     Bools,
     Ints,
     at,
+    constant,
     find,
     starts_of_runs,
     sum_by,
@@ -35,16 +38,26 @@ class Work:
     collectives: Ints
     allreduces: Ints
     opaque: Bools
+    calls_are_implied: bool  # by GPU records: their times and kinds say nothing of the host
+
+    @cached_property
+    def busy(self) -> Union:
+        return Union(self.operations.start, self.operations.end)
+
+    def in_steps(self, markers: Markers) -> "Work":
+        last_begun = np.searchsorted(markers.start, self.calls.start, side="right") - 1
+        inside = self.calls.start < at(markers.end, last_begun, EARLIEST)
+        step = np.where(inside, last_begun, UNKNOWN)
+        return replace(self, step_of_call=step, step_of_operation=at(step, self.call_of_operation))
 
 
-def join(process: Process, markers: Markers) -> Work:
-    calls, operations = process.calls, _in_running_order(process.operations)
+def join(process: Process, imply_calls: bool = False) -> Work:
+    """With `imply_calls`, a source that has only GPU records gets a call for each launch."""
+    operations = _in_running_order(process.operations)
+    implied = imply_calls and not process.watched and len(operations) > 0
+    calls = _implied_calls(operations) if implied else process.calls
     call_of = find(calls.correlation, operations.correlation)
     collective = _collective_kinds(operations, process.names)
-    last_begun = np.searchsorted(markers.start, calls.start, side="right") - 1
-    step_of_call = np.where(
-        calls.start < at(markers.end, last_begun, EARLIEST), last_begun, UNKNOWN
-    )
 
     def per_call(selected: Bools) -> Ints:
         return sum_by(call_of[selected], len(calls))
@@ -61,9 +74,9 @@ def join(process: Process, markers: Markers) -> Work:
         operations=operations,
         collective=collective,
         call_of_operation=call_of,
-        step_of_operation=at(step_of_call, call_of),
+        step_of_operation=constant(UNKNOWN, len(operations)),
         calls=calls,
-        step_of_call=step_of_call,
+        step_of_call=constant(UNKNOWN, len(calls)),
         recorded=recorded,
         kernels=np.where(seen, kernel_rows, calls.kernels),
         largest_launch=np.where(seen, kernel_rows, calls.largest_launch),
@@ -72,7 +85,21 @@ def join(process: Process, markers: Markers) -> Work:
             told_apart, per_call(collective == Collective.ALLREDUCE), calls.allreduces
         ),
         opaque=opaque,
+        calls_are_implied=implied,
     )
+
+
+def _implied_calls(operations: Operations) -> Calls:
+    """Correlation ids rise in the order of the calls, and a replay's operations share one."""
+    ids, first, rows = np.unique(operations.correlation, return_index=True, return_counts=True)
+    kind = operations.kind[first]
+    is_replay = (rows > 1) | (kind == OperationKind.OPAQUE_GRAPH)
+    single = np.where(kind == OperationKind.MEMORY, CallKind.MEMORY, CallKind.KERNEL)
+    # No call came later than its own operations, or than those of a later call.
+    latest = np.minimum.accumulate(operations.start[first][::-1])[::-1]
+    kinds = np.where(is_replay, CallKind.GRAPH, single)
+    calls = Calls.of(len(ids), start=latest, end=latest, kind=kinds, correlation=ids, count=1)
+    return calls.take(ids != UNKNOWN)
 
 
 def _is_replay_where_records_stop(calls: Calls, recorded: Bools) -> Bools:

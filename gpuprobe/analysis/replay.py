@@ -29,7 +29,8 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
     launch_step, graph_step = steps_of(calls.is_launch), steps_of(calls.kind == CallKind.GRAPH)
     graph_launches, kernel_launches = count(CallKind.GRAPH), count(CallKind.KERNEL)
     launched = graph_launches + kernel_launches > 0
-    timed = watched & launched & (sum_by(launch_step, steps, ~work.recorded) == 0)
+    seen = watched | work.calls_are_implied
+    timed = seen & launched & (sum_by(launch_step, steps, ~work.recorded) == 0)
 
     drafted, for_draft = markers.drafted == 1, calls.draft == 1
     target = _Part(work, steps_of(~for_draft), timed)
@@ -47,8 +48,10 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
         "graph_launches": graph_launches,
         "kernel_launches": kernel_launches,
         "captured_launches": count(CallKind.CAPTURED),
+    }
+    contents = {
         "collectives": collectives,
-        "collectives_in_graph": np.where(collectives == UNKNOWN, UNKNOWN, in_graph),
+        "collectives_in_graph": np.where(watched & (collectives != UNKNOWN), in_graph, UNKNOWN),
         "allreduces": sum_known_by(launch_step, steps, work.allreduces),
         "allreduce_bytes": sum_known_by(launch_step, steps, call_bytes),
     }
@@ -56,6 +59,7 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
         counts[f"{name}_graph_launches"] = np.where(drafted, part.graph_launches, UNKNOWN)
         counts[f"{name}_kernel_launches"] = np.where(drafted, part.kernel_launches, UNKNOWN)
     known = {name: np.where(watched, values, UNKNOWN) for name, values in counts.items()}
+    known |= {name: np.where(seen, values, UNKNOWN) for name, values in contents.items()}
     paths = {
         "path": target.path(watched),
         "draft_path": np.where(drafted, draft.path(watched), UNKNOWN),

@@ -9,10 +9,11 @@ import numpy as np
 
 from gpuprobe.analysis.budget import BUDGET_COLUMNS, analyse_budget
 from gpuprobe.analysis.collectives import RankCollectives, split_collectives
+from gpuprobe.analysis.inference import infer_markers
 from gpuprobe.analysis.launches import Work, join
 from gpuprobe.analysis.markers import choose_markers
 from gpuprobe.analysis.replay import Replay, analyse_replay
-from gpuprobe.columns import UNKNOWN, Bools, Ints, constant
+from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, constant
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.trace import Markers, Process, Trace
 from gpuprobe.vocabulary import Evidence, StepKind, StepPath
@@ -114,7 +115,12 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     numbers.sort()
     missing = sorted(set(range(trace.world_size or 0)) - set(numbers))
 
-    works = [join(process, markers) for process, markers in members]
+    processes = [process for process, _ in members]
+    works = [join(process, imply_calls=source is None) for process in processes]
+    if source is None and any(map(len, inferred := infer_markers(processes, works))):
+        source, members = "inferred", list(zip(processes, inferred, strict=True))
+    members = [(process, _within_captures(process, markers)) for process, markers in members]
+    works = [work.in_steps(markers) for work, (_, markers) in zip(works, members, strict=True)]
     replays = [analyse_replay(*member, work) for member, work in zip(members, works, strict=True)]
     collectives = [
         RankCollectives(*member, work, replay.timed & (replay.columns["collectives"] != UNKNOWN))
@@ -136,6 +142,16 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         groups_were_guessed=guessed,
         bystanders=bystanders,
     )
+
+
+def _capture_of(process: Process, markers: Markers) -> Ints:
+    return np.searchsorted(process.resumed_at, markers.start, side="right")
+
+
+def _within_captures(process: Process, markers: Markers) -> Markers:
+    """A capture's last label must not own the first calls of the next."""
+    next_capture = np.array([*process.resumed_at, LATEST])[_capture_of(process, markers)]
+    return replace(markers, end=np.minimum(markers.end, next_capture))
 
 
 def _workers(
@@ -185,13 +201,15 @@ def _finish_rank(
     closed = markers.closed == 1
     empty = ~_not_empty(markers.kind, replay.columns["path"])
     transfer = collectives.transfer_of_operations()
+    resumes = np.diff(_capture_of(process, markers), prepend=0) > 0
+    periods = np.where(resumes[1:], UNKNOWN, np.diff(markers.start))
     copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "traced")
     columns = {
         **{name: getattr(markers, name) for name in copied},
         **replay.columns,
         **collectives.allreduce_columns(replay.columns["allreduces"]),
-        **analyse_budget(markers, work, replay.timed & closed, empty, transfer),
-        "period_ns": np.append(np.diff(markers.start), UNKNOWN)[: len(markers)],
+        **analyse_budget(markers, work, replay.timed & closed, empty, resumes, transfer),
+        "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
     }
     count = int(closed.sum())
     steps = {name: values[closed] for name, values in columns.items()} | {

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 import msgspec
 
-from gpuprobe.analysis.intervals import Union
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.trace import CallKind, OperationKind
 
@@ -34,7 +33,7 @@ def rank_totals(rank: Rank) -> Totals:
         captured_launches=launches(CallKind.CAPTURED),
         kernels=_lower_bound(int((operations.kind == OperationKind.KERNEL).sum()), complete),
         collectives=_lower_bound(int((work.collective > 0).sum()), complete),
-        gpu_busy_ns=_lower_bound(Union(operations.start, operations.end).total, complete),
+        gpu_busy_ns=_lower_bound(work.busy.total, complete),
         complete=complete,
     )
 

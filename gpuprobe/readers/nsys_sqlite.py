@@ -143,7 +143,13 @@ class _Export:
             parts.append(self.integers(table, [_owner("globalPid"), *columns], "end >= start"))
         owner, device, start, end, kinds, stream, correlation, name_id = np.hstack(parts)
         operations = Operations(
-            start + epoch, end + epoch, kinds, stream, correlation, find(string_ids, name_id)
+            start + epoch,
+            end + epoch,
+            kinds,
+            stream,
+            correlation,
+            find(string_ids, name_id),
+            np.full(len(start), UNKNOWN),
         )
         return owner, device, operations
 

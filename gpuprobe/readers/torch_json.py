@@ -173,7 +173,7 @@ def _convert(path: Path, document: _Document, events: list[_Event]) -> Trace:
             "give the per-rank files instead",
         )
     *operation_columns, devices = _columns(operations, 7)
-    ran = Operations(*operation_columns)
+    ran = Operations(*[*operation_columns, np.full(len(devices), UNKNOWN)])
     finished = (ran.end >= ran.start) & (ran.start != base)
     ran = ran.take(finished)
     start, end, role, ids = _columns(calls, 4)

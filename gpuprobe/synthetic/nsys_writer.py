@@ -15,12 +15,16 @@ _FIRST_PID = 1000
 _PUSH_POP_RANGE = 59
 
 
-def write_nsys(schedule: Schedule, path: Path, graph_level: bool = False) -> None:
+def write_nsys(
+    schedule: Schedule, path: Path, graph_level: bool = False, markers: bool = True
+) -> None:
     """With `graph_level`, a replay is one row, as in nsys's default mode."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path)) as db, db:
             _write_tables(db, schedule, graph_level)
+            if not markers:
+                db.execute("DROP TABLE NVTX_EVENTS")
     except (OSError, sqlite3.OperationalError) as error:
         raise InputError(path, f"cannot write ({error})", "choose another folder") from error
 

@@ -1,4 +1,4 @@
-"""Builds the recorder: a plain shared library that links to neither Python nor CUDA."""
+"""Builds the recorder and the SQLite decoder: plain libraries that link to no Python or CUDA."""
 
 import os
 import runpy
@@ -51,7 +51,7 @@ def write_collective_patterns(folder: Path) -> None:
     (folder / "collective_patterns.inc").write_text("".join(rows))
 
 
-class BuildRecorder(build_ext):
+class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 
@@ -72,7 +72,7 @@ class BuildRecorder(build_ext):
             *("-o", str(output), "-ldl"),
         ]
         if subprocess.call(command):
-            raise CompileError("The recorder did not compile. It needs a C++17 compiler on Linux.")
+            raise CompileError(f"{ext.name} did not compile. It needs a C++17 compiler on Linux.")
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -81,6 +81,9 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("gpuprobe.libgpuprobe", sorted(map(str, Path("csrc").glob("*.cpp"))))],
-    cmdclass={"build_ext": BuildRecorder, "bdist_wheel": WheelForAnyPython},
+    ext_modules=[
+        Extension("gpuprobe.libgpuprobe", sorted(map(str, Path("csrc").glob("*.cpp")))),
+        Extension("gpuprobe.readers.libsqlite_pages", ["csrc/reader/sqlite_pages.cpp"]),
+    ],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
 )

@@ -11,13 +11,19 @@ from gpuprobe.columns import (
     UNKNOWN,
     Bools,
     Ints,
+    any_by,
     at,
     constant,
     find,
-    starts_of_runs,
+    group_rows,
+    is_constant,
+    previous,
+    row_type,
     sum_by,
+    sum_known_by,
 )
-from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.kernel_kinds import collective_kinds
+from gpuprobe.kernel_names import Collective
 from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
 
 
@@ -44,10 +50,18 @@ class Work:
     def busy(self) -> Union:
         return Union(self.operations.start, self.operations.end)
 
+    def allreduce_bytes(self) -> Ints:
+        """Of each call: from its GPU records, or else from what was seen at launch."""
+        calls, rows = self.calls, np.flatnonzero(self.collective == Collective.ALLREDUCE)
+        sizes = self.operations.message_bytes[rows]
+        in_records = sum_known_by(self.call_of_operation[rows], len(calls), sizes)
+        known = self.recorded & ~self.opaque & (self.allreduces > 0) & (in_records > 0)
+        return np.where(known | (self.allreduces == 0), in_records, calls.allreduce_bytes)
+
     def in_steps(self, markers: Markers) -> "Work":
         last_begun = np.searchsorted(markers.start, self.calls.start, side="right") - 1
         inside = self.calls.start < at(markers.end, last_begun, EARLIEST)
-        step = np.where(inside, last_begun, UNKNOWN)
+        step = np.where(inside, last_begun, UNKNOWN).astype(row_type(len(markers)))
         return replace(self, step_of_call=step, step_of_operation=at(step, self.call_of_operation))
 
 
@@ -57,19 +71,22 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     implied = imply_calls and not process.watched and len(operations) > 0
     calls = _implied_calls(operations) if implied else process.calls
     call_of = find(calls.correlation, operations.correlation)
-    collective = _collective_kinds(operations, process.names)
+    collective = collective_kinds(operations, process.names)
 
-    def per_call(selected: Bools) -> Ints:
-        return sum_by(call_of[selected], len(calls))
+    def count(selected: Bools) -> Ints:
+        return sum_by(call_of[selected], len(calls)).astype(row_type(len(operations)))
 
-    kernel_rows = per_call(operations.kind == OperationKind.KERNEL)
-    opaque = per_call(operations.kind == OperationKind.OPAQUE_GRAPH) > 0
+    def has(selected: Bools) -> Bools:
+        return any_by(call_of, len(calls), selected)
+
+    kernel_rows = count(operations.kind == OperationKind.KERNEL)
+    opaque = has(operations.kind == OperationKind.OPAQUE_GRAPH)
     # A replay with fewer rows than its graph has kernels lost some of them.
-    recorded = (sum_by(call_of, len(calls)) > 0) & (opaque | (kernel_rows >= calls.kernels))
+    recorded = has(call_of != UNKNOWN) & (opaque | (kernel_rows >= calls.kernels))
     recorded &= opaque | ~_is_replay_where_records_stop(calls, recorded)
     seen = recorded & ~opaque
-    named = seen & (per_call(collective == UNKNOWN) == 0)
-    told_apart = named & (per_call(collective == Collective.AMBIGUOUS) == 0)
+    named = seen & ~has(collective == UNKNOWN)
+    told_apart = named & ~has(collective == Collective.AMBIGUOUS)
     return Work(
         operations=operations,
         collective=collective,
@@ -78,14 +95,21 @@ def join(process: Process, imply_calls: bool = False) -> Work:
         calls=calls,
         step_of_call=constant(UNKNOWN, len(calls)),
         recorded=recorded,
-        kernels=np.where(seen, kernel_rows, calls.kernels),
-        largest_launch=np.where(seen, kernel_rows, calls.largest_launch),
-        collectives=np.where(named, per_call(collective > 0), calls.collectives),
-        allreduces=np.where(
-            told_apart, per_call(collective == Collective.ALLREDUCE), calls.allreduces
-        ),
+        kernels=_where(seen, kernel_rows, calls.kernels),
+        largest_launch=_where(seen, kernel_rows, calls.largest_launch),
+        collectives=_where(named, count(collective > 0), calls.collectives),
+        allreduces=_where(told_apart, count(collective == Collective.ALLREDUCE), calls.allreduces),
         opaque=opaque,
         calls_are_implied=implied,
+    )
+
+
+def _where(recorded: Bools, from_records: Ints, at_launch: Ints) -> Ints:
+    """np.where, but no wider or larger than it has to be."""
+    if recorded.all():
+        return from_records
+    return np.where(
+        recorded, from_records, int(at_launch[0]) if is_constant(at_launch) else at_launch
     )
 
 
@@ -104,30 +128,26 @@ def _implied_calls(operations: Operations) -> Calls:
 
 def _is_replay_where_records_stop(calls: Calls, recorded: Bools) -> Bools:
     """A profiler may stop in the middle of a replay, whose rows then understate its size."""
-    last_recorded = calls.start[recorded].max(initial=EARLIEST)
-    launches_follow = (calls.start[calls.is_launch] > last_recorded).any()
+    last_recorded = calls.start.max(initial=EARLIEST, where=recorded)
+    launches_follow = (calls.is_launch & (calls.start > last_recorded)).any()
     unsized_replay = (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
     return unsized_replay & (calls.start == last_recorded) & launches_follow
-
-
-def _collective_kinds(operations: Operations, names: list[str]) -> Ints:
-    is_kernel = operations.kind == OperationKind.KERNEL
-    kind_of_name = np.full(len(names), UNKNOWN)
-    for name in np.flatnonzero(sum_by(operations.name[is_kernel], len(names))):
-        if names[name]:
-            kind_of_name[name] = classify(names[name])[0]
-    return np.where(is_kernel, at(kind_of_name, operations.name), Collective.NONE)
 
 
 def _in_running_order(operations: Operations) -> Operations:
     """With dependent launch a kernel starts early, and waits for its predecessor on the stream."""
     # Every column breaks ties, so that the order of the source's rows never matters.
-    keys = ("name", "kind", "correlation", "end", "start", "stream")
-    ordered = operations.take(np.lexsort([getattr(operations, key) for key in keys]))
-    start = ordered.start.copy()
-    firsts = np.flatnonzero(starts_of_runs(ordered.stream))
-    for first, stop in zip(firsts, [*firsts[1:], len(start)], strict=False):
-        free_at = np.maximum.accumulate(ordered.end[first : stop - 1])
-        start[first + 1 : stop] = np.maximum(start[first + 1 : stop], free_at)
-    adjusted = Operations(**vars(ordered) | {"start": np.minimum(start, ordered.end)})
-    return adjusted.take(np.argsort(adjusted.start, kind="stable"))
+    keys = ("start", "stream", "end", "correlation", "kind", "name")
+    ordered = operations.sorted_by(*(getattr(operations, key) for key in keys))
+    start = ordered.start
+    order, streams = group_rows(ordered.stream)
+    for part in streams.values():
+        rows = part if order is None else order[part]
+        began, end = ordered.start[rows], ordered.end[rows]
+        free_at = previous(np.maximum.accumulate(end), EARLIEST)
+        if (began < free_at).any():
+            start = start.copy() if start is ordered.start else start
+            start[rows] = free_at.clip(began, end)
+    if start is ordered.start:
+        return ordered
+    return replace(ordered, start=start).sorted_by(start, ordered.stream)

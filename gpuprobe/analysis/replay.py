@@ -43,7 +43,6 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
 
     collectives = sum_known_by(launch_step, steps, work.collectives)
     in_graph = sum_by(graph_step, steps, work.collectives)
-    call_bytes = np.where(work.allreduces == 0, 0, calls.allreduce_bytes)
     counts = {
         "graph_launches": graph_launches,
         "kernel_launches": kernel_launches,
@@ -53,7 +52,7 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
         "collectives": collectives,
         "collectives_in_graph": np.where(watched & (collectives != UNKNOWN), in_graph, UNKNOWN),
         "allreduces": sum_known_by(launch_step, steps, work.allreduces),
-        "allreduce_bytes": sum_known_by(launch_step, steps, call_bytes),
+        "allreduce_bytes": sum_known_by(launch_step, steps, work.allreduce_bytes()),
     }
     for name, part in (("target", target), ("draft", draft)):
         counts[f"{name}_graph_launches"] = np.where(drafted, part.graph_launches, UNKNOWN)

@@ -35,22 +35,23 @@ def role_of(api_name: str) -> int:
 
 
 def roles_of(api_names: Sequence[str]) -> Ints:
-    return np.array([role_of(name) for name in api_names], np.int64)
+    return np.array([role_of(name) for name in api_names], np.int8)
 
 
 def build_calls(start: Ints, end: Ints, role: Ints, correlation: Ints, executed: Ints) -> Calls:
     """The rows are one process's. `executed` holds the correlation ids of its GPU records."""
     rows = Calls.of(len(start), start=start, end=end, kind=role, correlation=correlation, count=1)
     # A call may appear again nested in itself, under the same id. Keep the outer row.
-    order = np.lexsort((-end, start, correlation))
-    ids = correlation[order]
-    rows = rows.take(order[starts_of_runs(ids) | (ids == UNKNOWN)])
+    rows = rows.sorted_by(correlation, start, -end)
+    rows = rows.take(starts_of_runs(rows.correlation) | (rows.correlation == UNKNOWN))
+    if not (rows.kind >= BEGIN_CAPTURE).any():
+        return rows
 
     captured = _during_capture(rows)
     # Another thread's launches run as usual during a capture.
     captured[captured] = ~np.isin(rows.correlation[captured], executed)
     keep = rows.is_launch | ((rows.kind == CallKind.MEMORY) & ~captured)
-    kind = np.where(captured, CallKind.CAPTURED, rows.kind)
+    kind = np.where(captured, np.int8(CallKind.CAPTURED), rows.kind)
     return Calls(**vars(rows) | {"kind": kind}).take(keep)
 
 

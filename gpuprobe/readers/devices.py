@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from gpuprobe.columns import UNKNOWN, Ints, at, find
+from gpuprobe.columns import UNKNOWN, Ints, at, distinct, find
 from gpuprobe.trace import OperationKind, Process, Trace
 
 
 def add_process(trace: Trace, process: Process, operation_devices: Ints) -> None:
     operations = process.operations
     computing = operation_devices[operations.kind != OperationKind.MEMORY]
-    devices = np.unique(computing if len(computing) else operation_devices).tolist()
+    devices = distinct(computing if len(computing) else operation_devices).tolist()
     if not devices:
         trace.processes.append(process)
         return
-    if not np.isin(operation_devices, devices).all():
+    if len(distinct(operation_devices)) > len(devices):
         trace.caveats.append("Copies on a GPU where their process ran no kernel are left out.")
     if len(devices) == 1:
         operations = operations.take(operation_devices == devices[0])

@@ -1,0 +1,146 @@
+"""Streams the events of a Chrome trace through msgspec, a block at a time.
+
+A block is cut where one event seems to end and the next to begin. If that place is really inside
+an event or a string, the block is not valid JSON, so a wrong cut is never accepted.
+"""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+#: For what comes before the events, for any one event, and for what comes after them.
+MOST_PART_BYTES = 64 << 20
+# Windows PowerShell's `>` writes UTF-16.
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
+_REOPENED = b'{"traceEvents":['
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_NOT_FINITE = re.compile(rb'": *-?(?:inf|nan|Infinity|NaN)(?= *[,}])')
+_CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
+_MOST_TRIES = 64
+
+Event = TypeVar("Event")
+
+
+class NoEventsError(Exception):
+    def __init__(self, start: bytes) -> None:
+        self.start = start
+
+
+class DamagedError(Exception):
+    pass
+
+
+class _InvalidError(DamagedError):
+    """Not JSON, which may only mean that it was cut in the wrong place."""
+
+
+class EventStream(Generic[Event]):
+    """Iterating gives lists of events. Then `fields` has the document's others, undecoded."""
+
+    def __init__(self, blocks: Iterable[bytes], event_type: type[Event]) -> None:
+        self._blocks = _as_utf8(iter(blocks))
+        self._events = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
+        self._fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
+        self.fields: dict[str, msgspec.Raw] = {}
+        self.is_cut_off = False
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        pending, enough = self._past_the_opening(), 0
+        for block in chain([b""], self._blocks):
+            pending += block
+            if len(pending) < enough:
+                continue
+            events, pending = self._whole_events(pending)
+            yield events
+            # Doubling keeps the tries at a long event, or at damage, from taking quadratic time.
+            enough = 0 if events else min(2 * len(pending), MOST_PART_BYTES)
+            if len(pending) >= MOST_PART_BYTES:
+                self._last_events(pending)
+                raise DamagedError(f"one part of it is over {MOST_PART_BYTES >> 20} MiB")
+        yield self._last_events(pending)
+
+    def _past_the_opening(self) -> bytes:
+        start, searched = bytearray(), 0
+        for block in self._blocks:
+            start += block
+            for match in islice(_OPENING.finditer(start, searched), _MOST_TRIES):
+                searched = match.end()
+                try:
+                    self.fields = _decode(self._fields, bytes(start[:searched]) + b"]}")
+                except _InvalidError:
+                    continue  # The key of an inner object.
+                return bytes(start[searched:])
+            searched = max(searched, len(start) - 4096)
+            if len(start) > MOST_PART_BYTES:
+                break
+        raise NoEventsError(bytes(start))
+
+    def _whole_events(self, data: bytes) -> tuple[list[Event], bytes]:
+        for end in islice(_closing_braces(data), 4096):
+            if between := _BETWEEN_EVENTS.match(data, end):
+                try:
+                    text = b"".join((b"[", memoryview(data)[: end + 1], b"]"))
+                    return _decode(self._events, text), data[between.end() :]
+                except _InvalidError:
+                    break
+        return [], data
+
+    def _last_events(self, data: bytes) -> list[Event]:
+        try:
+            rest = _decode(self._fields, _REOPENED + data)
+        except _InvalidError as error:
+            if "truncated" not in str(error):
+                raise
+            self.is_cut_off = True
+            return self._events_before_the_cut(data)
+        self.fields |= rest
+        return _decode(self._events, bytes(rest["traceEvents"]))
+
+    def _events_before_the_cut(self, data: bytes) -> list[Event]:
+        for end in islice(_closing_braces(data), _MOST_TRIES):
+            try:
+                return _decode(self._events, b"[" + data[: end + 1] + b"]")
+            except _InvalidError:
+                continue
+        return []
+
+
+def _closing_braces(data: bytes) -> Iterator[int]:
+    """From the last."""
+    position = len(data)
+    while (position := data.rfind(b"}", 0, position)) >= 0:
+        yield position
+
+
+def _decode(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
+    try:
+        try:
+            return decoder.decode(data)
+        except (UnicodeDecodeError, msgspec.DecodeError):
+            return decoder.decode(_repaired(data))
+    except RecursionError as error:
+        raise DamagedError("it is nested too deeply") from error
+    except msgspec.ValidationError as error:
+        raise DamagedError(re.sub(r"\$\[\d+\]\.?", "", str(error))) from error
+    except msgspec.DecodeError as error:
+        # The position is within a block, and would mislead.
+        raise _InvalidError(re.sub(r" \(byte \d+\)", "", str(error))) from error
+
+
+def _repaired(data: bytes) -> str:
+    """The profiler copies names byte for byte, and prints a rate over no time as inf or nan."""
+    return _NOT_FINITE.sub(b'": null', data.translate(_CONTROLS_TO_SPACES)).decode(errors="replace")
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(blocks, b"")
+    if first.startswith(UTF16_MARKS):
+        texts = codecs.iterdecode(chain([first], blocks), "utf-16", errors="replace")
+        return (text.encode() for text in texts)
+    return chain([first.removeprefix(codecs.BOM_UTF8)], blocks)

@@ -1,5 +1,7 @@
 """When each step begins and ends, and the one column that each of its nanoseconds goes to."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from gpuprobe.analysis.intervals import Union
@@ -35,27 +37,49 @@ BUDGET_COLUMNS = (
 _PAUSE_IN_PERIODS = 10
 
 
-def analyse_budget(
-    markers: Markers, work: Work, timed: Bools, empty: Bools, resumes: Bools, transfer: Ints
-) -> dict[str, Ints]:
-    """`transfer` is each operation's share of transfer, or UNKNOWN if it was not split.
+@dataclass(frozen=True)
+class Bounds:
+    """Of each step on the GPU."""
 
-    A step `resumes` if it is the first of a later capture.
-    """
-    begin, end = _bounds(markers, work, timed, resumes)
+    begin: Ints
+    end: Ints
+    timed: Bools
+    edge: Bools
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The idle time before each stretch of work. Outside timed steps it has no length."""
+
+    step: Ints
+    start: Ints
+    end: Ints
+    next_operation: Ints
+    parts: dict[str, Ints]  # by budget column
+
+
+def step_bounds(markers: Markers, work: Work, timed: Bools, empty: Bools, resumes: Bools) -> Bounds:
+    """A step `resumes` if it is the first of a later capture."""
+    begin, end = _intervals(markers, work, timed, resumes)
     last_not_empty = np.maximum.accumulate(np.where(empty, UNKNOWN, np.arange(len(timed))))
     before, capture = previous(last_not_empty, UNKNOWN), np.cumsum(resumes)
     edge = timed & ~(at(timed, before, False) & (at(capture, before) == capture))
+    return Bounds(begin, end, timed, edge)
+
+
+def analyse_budget(markers: Markers, work: Work, bounds: Bounds, transfer: Ints) -> dict[str, Ints]:
+    """`transfer` is each operation's share of transfer, or UNKNOWN if it was not split."""
     times = {
-        "wall_ns": end - begin,
-        **_busy(work, transfer, begin, end),
-        **_idle(markers, work, edge | _follows_lost_launch(markers, work), begin, end),
+        "wall_ns": bounds.end - bounds.begin,
+        **_busy(work, transfer, bounds.begin, bounds.end),
     }
-    known = {name: np.where(timed, values, UNKNOWN) for name, values in times.items()}
-    return {"edge": edge.astype(np.int64), **known}
+    gaps = idle_gaps(markers, work, bounds)
+    times |= {name: sum_by(gaps.step, len(markers), part) for name, part in gaps.parts.items()}
+    known = {name: np.where(bounds.timed, values, UNKNOWN) for name, values in times.items()}
+    return {"edge": bounds.edge.astype(np.int64), **known}
 
 
-def _bounds(markers: Markers, work: Work, timed: Bools, resumes: Bools) -> tuple[Ints, Ints]:
+def _intervals(markers: Markers, work: Work, timed: Bools, resumes: Bools) -> tuple[Ints, Ints]:
     """The intervals never overlap and their ends ascend. An untimed step's is empty."""
     last_operation = max_by(work.step_of_operation, len(markers), work.operations.end, EARLIEST)
     earlier_work = previous(np.maximum.accumulate(last_operation), EARLIEST)
@@ -100,9 +124,10 @@ def _busy(work: Work, transfer: Ints, begin: Ints, end: Ints) -> dict[str, Ints]
     return columns
 
 
-def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> dict[str, Ints]:
+def idle_gaps(markers: Markers, work: Work, bounds: Bounds) -> Gaps:
     """Each gap is explained by the operation that ends it."""
-    steps = len(markers)
+    steps, begin, end = len(markers), bounds.begin, bounds.end
+    edge = bounds.edge | _follows_lost_launch(markers, work)
     busy = work.busy
     # A step ends with an operation, so a gap lies in one step at most.
     step = np.searchsorted(end, busy.start)
@@ -129,7 +154,7 @@ def _idle(markers: Markers, work: Work, edge: Bools, begin: Ints, end: Ints) -> 
         "dispatch_ns": (call_began - step_began) * on_host,
         "between_steps_ns": (step_began - gap_start) * on_host,
     }
-    return {name: sum_by(step, steps, values) for name, values in parts.items()}
+    return Gaps(step, gap_start, gap_end, next_operation, parts)
 
 
 def _follows_lost_launch(markers: Markers, work: Work) -> Bools:

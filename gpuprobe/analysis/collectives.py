@@ -37,6 +37,9 @@ class RankCollectives:
 
         self.transfer = np.full(len(rows), UNKNOWN)
         self.came_last = np.zeros(len(rows), bool)
+        #: Steps were matched with each other if their ranks' `leader` and their `meeting` agree.
+        self.leader: Process | None = None
+        self.meeting = np.full(steps, UNKNOWN)
 
     def _sequence_hashes(self, steps: int) -> Ints:
         position = np.arange(len(self.rows)) - self.first[self.step]
@@ -121,6 +124,9 @@ def _split_group(group: Sequence[RankCollectives], kinds: list[Collective]) -> N
         for rank, partner in zip(group, partners, strict=True)
     )
     matched = reduce(np.logical_and, agree)
+    for rank, partner in zip(group, partners, strict=True):
+        rank.leader = leader.process
+        rank.meeting[partner[matched]] = leader.active[matched]
     rows = [rank.rows_of(partner[matched]) for rank, partner in zip(group, partners, strict=True)]
     meets = np.isin(leader.kind[rows[0]], kinds)
     # Replicas also agree on their batch size by an allreduce, each rank with its like elsewhere.

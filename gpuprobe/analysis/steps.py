@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuprobe.analysis.budget import BUDGET_COLUMNS, analyse_budget
+from gpuprobe.analysis.budget import BUDGET_COLUMNS, Bounds, analyse_budget, step_bounds
 from gpuprobe.analysis.collectives import RankCollectives, split_collectives
 from gpuprobe.analysis.inference import infer_markers
 from gpuprobe.analysis.launches import Work, join
@@ -39,8 +39,17 @@ class Rank:
     process: Process
     work: Work
     steps: dict[str, Ints]  # a column for each of ROW_FIELDS
-    finished: Bools  # for each step as `work` numbers them: whether it is in `steps`
+    places: Ints  # for each row of `steps`, its step as `work` numbers them
     has_draft_model: bool  # by the engine's word
+    # These have an entry for each step as `work` numbers them, whether or not it has a row.
+    markers: Markers
+    bounds: Bounds
+    identified: Bools  # all its kernels were
+
+    @property
+    def finished(self) -> Bools:
+        """For each step as `work` numbers them: whether it closed before the input ended."""
+        return self.markers.closed == 1
 
     @property
     def not_empty(self) -> Bools:
@@ -105,6 +114,15 @@ class Analysis:
             raise GpuprobeError(f"--rank: the input has no {ranks_text(absent)}; it has {held}")
         chosen = [rank for rank in self.all_ranks if rank.number in numbers]
         return replace(self, ranks=chosen, ranks_were_chosen=True)
+
+    def match_collectives(self) -> dict[int, RankCollectives]:
+        """By rank. It is worked out again, since few uses need it and it is large to keep."""
+        found = {
+            rank.number: RankCollectives(rank.process, rank.markers, rank.work, rank.identified)
+            for rank in self.all_ranks
+        }
+        split_collectives(list(found.values()), bool(self.missing_ranks), self.trace.engine)
+        return found
 
 
 def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analysis:
@@ -203,12 +221,13 @@ def _finish_rank(
     transfer = collectives.transfer_of_operations()
     resumes = np.diff(_capture_of(process, markers), prepend=0) > 0
     periods = np.where(resumes[1:], UNKNOWN, np.diff(markers.start))
+    bounds = step_bounds(markers, work, replay.timed & closed, empty, resumes)
     copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "traced")
     columns = {
         **{name: getattr(markers, name) for name in copied},
         **replay.columns,
         **collectives.allreduce_columns(replay.columns["allreduces"]),
-        **analyse_budget(markers, work, replay.timed & closed, empty, resumes, transfer),
+        **analyse_budget(markers, work, bounds, transfer),
         "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
     }
     count = int(closed.sum())
@@ -217,4 +236,14 @@ def _finish_rank(
         "index": np.arange(count),
         "synthetic": constant(trace.synthetic, count),
     }
-    return Rank(number, process, work, steps, closed, trace.engine.has_draft_model)
+    return Rank(
+        number=number,
+        process=process,
+        work=work,
+        steps=steps,
+        places=np.flatnonzero(closed),
+        has_draft_model=trace.engine.has_draft_model,
+        markers=markers,
+        bounds=bounds,
+        identified=collectives.identified,
+    )

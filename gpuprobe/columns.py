@@ -1,6 +1,6 @@
 """Tables held as one numpy array for each column, and the array operations they share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
 
@@ -17,6 +17,7 @@ UNKNOWN = -1
 LATEST = 2**62
 EARLIEST = -(2**61)
 _SLOTS_PER_ROW = 4
+_BLOCK_ROWS = 1 << 15
 
 T = TypeVar("T", bound="Columns")
 
@@ -32,7 +33,7 @@ def is_constant(column: NDArray[Any]) -> bool:
 
 def pick(column: NDArray[Any], rows: Ints) -> NDArray[Any]:
     """column[rows], which for a constant still takes no memory."""
-    return np.broadcast_to(column[0], len(rows)) if is_constant(column) else column[rows]
+    return np.broadcast_to(column[0], len(rows)) if is_constant(column) else column.take(rows)
 
 
 def joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
@@ -141,13 +142,22 @@ def at(column: NDArray[Any], rows: Ints, default: int = UNKNOWN) -> NDArray[Any]
     """column[rows], with `default` where the row is UNKNOWN."""
     if not len(column):
         return np.full(np.shape(rows), default, column.dtype)
-    values = column[rows]
+    values = np.full(np.shape(rows), column[0]) if is_constant(column) else column.take(rows)
     values[rows == UNKNOWN] = default
     return values
 
 
 def sum_by(group: Ints, groups: int, values: NDArray[Any] | None = None) -> Ints:
     """Sums `values`, or counts rows, for each group. Rows of group UNKNOWN are left out."""
+    begins = starts_of_runs(group)
+    if 4 * np.count_nonzero(begins) < len(group):
+        # The rows of a step lie together, and a run of them is quicker to add up.
+        firsts = np.flatnonzero(begins)
+        if values is None:
+            values = np.diff(firsts, append=len(group))
+        else:
+            values = np.add.reduceat(values, firsts, dtype=np.result_type(values, np.int64))
+        group = group[firsts]
     slots = np.add(group, 1, dtype=np.intp)
     return np.bincount(slots, values, groups + 1)[1:].astype(np.int64, copy=False)
 
@@ -171,6 +181,11 @@ def max_by(group: Ints, groups: int, values: Ints, default: int) -> Ints:
     firsts = np.flatnonzero(starts_of_runs(group))
     np.maximum.at(result, group[firsts], np.maximum.reduceat(values, firsts))
     return result[:-1]
+
+
+def blocks(rows: int) -> Iterator[slice]:
+    """Work on a block at a time stays in the processor's cache, and needs little memory."""
+    return (slice(first, first + _BLOCK_ROWS) for first in range(0, rows, _BLOCK_ROWS))
 
 
 def previous(column: NDArray[Any], first: int) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 // libsqlite3 is several times slower at this, and a user may have neither it nor its header.
 // The file is not trusted: every offset is checked before it is used.
 
+#include <endian.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -54,13 +55,18 @@ class Bytes {
   }
 
   uint64_t big_endian(uint64_t size) {
-    const uint8_t* bytes = take(size);
     uint64_t value = 0;
+    if (left() >= sizeof(value)) {
+      memcpy(&value, take(size), sizeof(value));
+      return be64toh(value) >> (64 - 8 * size);
+    }
+    const uint8_t* bytes = take(size);
     for (uint64_t i = 0; i < size; ++i) value = value << 8 | bytes[i];
     return value;
   }
 
   uint64_t varint() {
+    if (__builtin_expect(at_ < end_ && *at_ < 0x80, 1)) return *at_++;
     uint64_t value = 0;
     for (int i = 0; i < 8; ++i) {
       const uint8_t byte = *take(1);

@@ -1,10 +1,11 @@
 """When each step begins and ends, and the one column that each of its nanoseconds goes to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.analysis.intervals import Union
+from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.launches import Work
 from gpuprobe.columns import (
     EARLIEST,
@@ -12,7 +13,9 @@ from gpuprobe.columns import (
     Bools,
     Ints,
     at,
+    blocks,
     max_by,
+    order_by,
     previous,
     starts_of_runs,
     sum_by,
@@ -73,8 +76,13 @@ def analyse_budget(markers: Markers, work: Work, bounds: Bounds, transfer: Ints)
         "wall_ns": bounds.end - bounds.begin,
         **_busy(work, transfer, bounds.begin, bounds.end),
     }
-    gaps = idle_gaps(markers, work, bounds)
-    times |= {name: sum_by(gaps.step, len(markers), part) for name, part in gaps.parts.items()}
+    times |= {
+        name: np.zeros(len(markers), np.int64) for name in BUDGET_COLUMNS if name not in times
+    }
+    for gaps in idle_gaps(markers, work, bounds):
+        firsts = np.flatnonzero(starts_of_runs(gaps.step))
+        for name, part in gaps.parts.items():
+            times[name][gaps.step[firsts]] += np.add.reduceat(part, firsts)
     known = {name: np.where(bounds.timed, values, UNKNOWN) for name, values in times.items()}
     return {"edge": bounds.edge.astype(np.int64), **known}
 
@@ -108,53 +116,62 @@ def _busy(work: Work, transfer: Ints, begin: Ints, end: Ints) -> dict[str, Ints]
         "memory_ns": operations.kind == OperationKind.MEMORY,
         "graph_opaque_ns": operations.kind == OperationKind.OPAQUE_GRAPH,
     }
+    times = np.stack((begin, end), axis=1).ravel()
     columns = {}
-    so_far = Union(operations.start[:0], operations.end[:0])
-    covered = np.zeros(len(begin), np.int64)
+    so_far, covered = np.zeros(len(operations), bool), np.zeros(len(begin), np.int64)
     for name, selected in layers.items():
+        before = covered
         if selected.any():
-            start, stop = operations.start[selected], operations.end[selected]
+            so_far |= selected
+            intervals = operations.start, operations.end, so_far
             if name == "comm_transfer_ns":
-                start = stop - transfer[selected]
-            start, stop = np.append(so_far.start, start), np.append(so_far.end, stop)
-            order = np.argsort(start, kind="stable")
-            so_far = Union(start[order], stop[order])
-        before, covered = covered, so_far.within(begin, end)
+                start = np.where(is_split, operations.end - transfer, operations.start)
+                order = order_by(start)
+                rows = slice(None) if order is None else order
+                intervals = start[rows], operations.end[rows], so_far[rows]
+            covered = np.diff(covered_before(times, *intervals))[::2]
         columns[name] = covered - before
     return columns
 
 
-def idle_gaps(markers: Markers, work: Work, bounds: Bounds) -> Gaps:
-    """Each gap is explained by the operation that ends it."""
-    steps, begin, end = len(markers), bounds.begin, bounds.end
+def idle_gaps(markers: Markers, work: Work, bounds: Bounds) -> Iterator[Gaps]:
+    """In order of time, a block at a time. Each gap is explained by the operation that ends it."""
+    operations, reach = work.operations, EARLIEST
     edge = bounds.edge | _follows_lost_launch(markers, work)
-    busy = work.busy
+    behind_unseen_work = _first_on_a_stream_of_edge_step(work, edge)
     # A step ends with an operation, so a gap lies in one step at most.
-    step = np.searchsorted(end, busy.start)
-    inside = step < steps
-    step, next_operation = step[inside], busy.opener[inside]
-    gap_end = busy.start[inside]
-    gap_start = np.maximum(previous(busy.end, EARLIEST)[inside], begin[step]).clip(max=gap_end)
+    within_steps = np.searchsorted(operations.start, bounds.end.max(initial=EARLIEST), "right")
+    for block in blocks(int(within_steps)):
+        busy_until = np.maximum.accumulate(operations.end[:within_steps][block].clip(min=reach))
+        idle_from, reach = previous(busy_until, reach), int(busy_until[-1])
+        opens = np.flatnonzero(operations.start[:within_steps][block] > idle_from)
+        if not len(opens):
+            continue
+        next_operation = opens + block.start
+        gap_end = operations.start.take(next_operation)
+        step = np.searchsorted(bounds.end, gap_end)
+        gap_start = _within(idle_from.take(opens), bounds.begin.take(step), gap_end)
 
-    call = work.call_of_operation[next_operation]
-    behind_unseen_work = _first_on_a_stream_of_edge_step(work, edge)[next_operation]
-    unknown = (
-        (call == UNKNOWN)
-        | work.calls_are_implied
-        | (behind_unseen_work & (work.step_of_operation[next_operation] == step))
-    )
-    queued = ~unknown & (at(work.calls.end, call) <= gap_start)
-    on_host = ~unknown & ~queued
-    call_began = at(work.calls.start, call).clip(gap_start, gap_end)
-    step_began = markers.start[step].clip(gap_start, call_began)
-    parts = {
-        "unknown_ns": (gap_end - gap_start) * unknown,
-        "queued_gap_ns": (gap_end - gap_start) * queued,
-        "launch_ns": (gap_end - call_began) * on_host,
-        "dispatch_ns": (call_began - step_began) * on_host,
-        "between_steps_ns": (step_began - gap_start) * on_host,
-    }
-    return Gaps(step, gap_start, gap_end, next_operation, parts)
+        call = work.call_of_operation.take(next_operation)
+        is_own = work.step_of_operation.take(next_operation) == step
+        unknown = (call == UNKNOWN) | (behind_unseen_work.take(next_operation) & is_own)
+        unknown |= work.calls_are_implied
+        queued = ~unknown & (at(work.calls.end, call) <= gap_start)
+        on_host = ~unknown & ~queued
+        call_began = _within(at(work.calls.start, call), gap_start, gap_end)
+        step_began = _within(markers.start.take(step), gap_start, call_began)
+        parts = {
+            "unknown_ns": (gap_end - gap_start) * unknown,
+            "queued_gap_ns": (gap_end - gap_start) * queued,
+            "launch_ns": (gap_end - call_began) * on_host,
+            "dispatch_ns": (call_began - step_began) * on_host,
+            "between_steps_ns": (step_began - gap_start) * on_host,
+        }
+        yield Gaps(step, gap_start, gap_end, next_operation, parts)
+
+
+def _within(time: Ints, earliest: Ints, latest: Ints) -> Ints:
+    return np.minimum(np.maximum(time, earliest), latest)
 
 
 def _follows_lost_launch(markers: Markers, work: Work) -> Bools:

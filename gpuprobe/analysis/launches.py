@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuprobe.analysis.intervals import Union
+from gpuprobe.analysis.intervals import Union, covered_before
 from gpuprobe.columns import (
     EARLIEST,
+    LATEST,
     UNKNOWN,
     Bools,
     Ints,
@@ -50,10 +51,19 @@ class Work:
     def busy(self) -> Union:
         return Union(self.operations.start, self.operations.end)
 
+    @cached_property
+    def busy_ns(self) -> int:
+        start, end = self.operations.start, self.operations.end
+        return int(covered_before(np.array([LATEST]), start, end, np.ones(len(start), bool))[0])
+
     def allreduce_bytes(self) -> Ints:
         """Of each call: from its GPU records, or else from what was seen at launch."""
         calls, rows = self.calls, np.flatnonzero(self.collective == Collective.ALLREDUCE)
         sizes = self.operations.message_bytes[rows]
+        if not (sizes > 0).any():
+            return _where(
+                self.allreduces == 0, np.zeros(len(calls), np.int8), calls.allreduce_bytes
+            )
         in_records = sum_known_by(self.call_of_operation[rows], len(calls), sizes)
         known = self.recorded & ~self.opaque & (self.allreduces > 0) & (in_records > 0)
         return np.where(known | (self.allreduces == 0), in_records, calls.allreduce_bytes)
@@ -108,9 +118,8 @@ def _where(recorded: Bools, from_records: Ints, at_launch: Ints) -> Ints:
     """np.where, but no wider or larger than it has to be."""
     if recorded.all():
         return from_records
-    return np.where(
-        recorded, from_records, int(at_launch[0]) if is_constant(at_launch) else at_launch
-    )
+    never_known = is_constant(at_launch) and at_launch[0] == UNKNOWN
+    return np.where(recorded, from_records, np.int8(UNKNOWN) if never_known else at_launch)
 
 
 def _implied_calls(operations: Operations) -> Calls:

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, max_by, sum_by, sum_known_by
+from gpuprobe.columns import (
+    LATEST,
+    UNKNOWN,
+    Bools,
+    Ints,
+    any_by,
+    is_constant,
+    max_by,
+    sum_by,
+    sum_known_by,
+)
 from gpuprobe.trace import CallKind, Markers, OperationKind, Process
 from gpuprobe.vocabulary import Evidence, StepPath
 
@@ -20,39 +30,37 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
     steps, calls = len(markers), work.calls
     watched = process.watched & (markers.end <= (process.watched_until or LATEST))
 
-    def steps_of(selected: Bools) -> Ints:
-        return np.where(selected, work.step_of_call, UNKNOWN)
+    def total(values: Ints, selected: Bools) -> Ints:
+        return sum_known_by(work.step_of_call, steps, _only(selected, values))
 
-    def count(kind: CallKind) -> Ints:
-        return sum_by(steps_of(calls.kind == kind), steps, calls.count)
-
-    launch_step, graph_step = steps_of(calls.is_launch), steps_of(calls.kind == CallKind.GRAPH)
-    graph_launches, kernel_launches = count(CallKind.GRAPH), count(CallKind.KERNEL)
+    is_launch, is_graph = calls.is_launch, calls.kind == CallKind.GRAPH
+    graph_launches = total(calls.count, is_graph)
+    kernel_launches = total(calls.count, calls.kind == CallKind.KERNEL)
     launched = graph_launches + kernel_launches > 0
     seen = watched | work.calls_are_implied
-    timed = seen & launched & (sum_by(launch_step, steps, ~work.recorded) == 0)
+    timed = seen & launched & ~any_by(work.step_of_call, steps, is_launch & ~work.recorded)
 
     drafted, for_draft = markers.drafted == 1, calls.draft == 1
-    target = _Part(work, steps_of(~for_draft), timed)
-    draft = _Part(work, steps_of(for_draft), timed)
+    target = _Part(work, ~for_draft, timed)
+    draft = _Part(work, for_draft, timed)
     evidence = np.select(
         [timed, watched & launched, ~watched & (markers.declared_path != StepPath.UNKNOWN)],
         [Evidence.EXECUTED, Evidence.LAUNCHED, Evidence.DECLARED],
         Evidence.NONE,
     )
 
-    collectives = sum_known_by(launch_step, steps, work.collectives)
-    in_graph = sum_by(graph_step, steps, work.collectives)
+    collectives = total(work.collectives, is_launch)
+    in_graph = total(work.collectives, is_graph)
     counts = {
         "graph_launches": graph_launches,
         "kernel_launches": kernel_launches,
-        "captured_launches": count(CallKind.CAPTURED),
+        "captured_launches": total(calls.count, calls.kind == CallKind.CAPTURED),
     }
     contents = {
         "collectives": collectives,
         "collectives_in_graph": np.where(watched & (collectives != UNKNOWN), in_graph, UNKNOWN),
-        "allreduces": sum_known_by(launch_step, steps, work.allreduces),
-        "allreduce_bytes": sum_known_by(launch_step, steps, work.allreduce_bytes()),
+        "allreduces": total(work.allreduces, is_launch),
+        "allreduce_bytes": total(work.allreduce_bytes(), is_launch),
     }
     for name, part in (("target", target), ("draft", draft)):
         counts[f"{name}_graph_launches"] = np.where(drafted, part.graph_launches, UNKNOWN)
@@ -66,15 +74,22 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
     return Replay(timed, {**paths, "evidence": evidence, **known})
 
 
+def _only(selected: Bools, values: Ints) -> Ints:
+    """Zero in the other rows. Leaving those out would break up the runs of each step's calls."""
+    return selected.view(np.int8) if is_constant(values) and values[0] == 1 else values * selected
+
+
 class _Part:
     """The target's or the draft's calls in each step. With no draft, all are the target's."""
 
-    def __init__(self, work: Work, step_of_call: Ints, timed: Bools) -> None:
-        self.work, self.step_of_call, self.timed = work, step_of_call, timed
-        kind, count = work.calls.kind, work.calls.count
-        self.graph_step = np.where(kind == CallKind.GRAPH, step_of_call, UNKNOWN)
-        self.graph_launches = sum_by(self.graph_step, len(timed), count)
-        self.kernel_launches = sum_by(step_of_call, len(timed), count * (kind == CallKind.KERNEL))
+    def __init__(self, work: Work, own: Bools, timed: Bools) -> None:
+        self.work, self.own, self.timed = work, own, timed
+        kind, count, steps = work.calls.kind, work.calls.count, len(timed)
+        self.graphs = np.flatnonzero(own & (kind == CallKind.GRAPH))
+        self.graph_step = work.step_of_call[self.graphs]
+        self.graph_launches = sum_by(self.graph_step, steps, count[self.graphs])
+        loose = _only(own & (kind == CallKind.KERNEL), count)
+        self.kernel_launches = sum_by(work.step_of_call, steps, loose)
 
     def path(self, watched: Bools) -> Ints:
         largest, in_graphs, whole = self._sizes()
@@ -91,18 +106,18 @@ class _Part:
 
     def _sizes(self) -> tuple[Ints, Ints, Ints]:
         """Of the largest graph launch, all graph launches, and the whole part."""
-        work, graph_step, steps = self.work, self.graph_step, len(self.timed)
-        largest = max_by(graph_step, steps, work.largest_launch, 0)
-        in_graphs = sum_known_by(graph_step, steps, work.kernels)
+        work, graphs, graph_step, steps = self.work, self.graphs, self.graph_step, len(self.timed)
+        largest = max_by(graph_step, steps, work.largest_launch[graphs], 0)
+        in_graphs = sum_known_by(graph_step, steps, work.kernels[graphs])
         whole = in_graphs + self.kernel_launches
 
         # Where the trace hides a graph's kernels, GPU time stands in for their number.
-        by_time = self.timed & (sum_by(graph_step, steps, work.opaque) > 0)
+        by_time = self.timed & any_by(graph_step, steps, work.opaque[graphs])
         if by_time.any():
             ran = work.operations
             running = (ran.end - ran.start) * (ran.kind != OperationKind.MEMORY)
             time = sum_by(work.call_of_operation, len(work.calls), running)
-            largest = np.where(by_time, max_by(graph_step, steps, time, 0), largest)
-            in_graphs = np.where(by_time, sum_by(graph_step, steps, time), in_graphs)
-            whole = np.where(by_time, sum_by(self.step_of_call, steps, time), whole)
+            largest = np.where(by_time, max_by(graph_step, steps, time[graphs], 0), largest)
+            in_graphs = np.where(by_time, sum_by(graph_step, steps, time[graphs]), in_graphs)
+            whole = np.where(by_time, sum_by(work.step_of_call, steps, time * self.own), whole)
         return largest, in_graphs, whole

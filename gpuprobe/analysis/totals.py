@@ -33,7 +33,7 @@ def rank_totals(rank: Rank) -> Totals:
         captured_launches=launches(CallKind.CAPTURED),
         kernels=_lower_bound(int((operations.kind == OperationKind.KERNEL).sum()), complete),
         collectives=_lower_bound(int((work.collective > 0).sum()), complete),
-        gpu_busy_ns=_lower_bound(work.busy.total, complete),
+        gpu_busy_ns=_lower_bound(work.busy_ns, complete),
         complete=complete,
     )
 

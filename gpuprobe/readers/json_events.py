@@ -18,8 +18,8 @@ MOST_PART_BYTES = 64 << 20
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
-_REOPENED = b'{"traceEvents":['
-_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*")')
+_REOPENED = b'{"traceEvents":'
+_BETWEEN_EVENTS = re.compile(rb'\}\s*(?=,\s*\{\s*")')
 _NOT_FINITE = re.compile(rb'": *-?(?:inf|nan|Infinity|NaN)(?= *[,}])')
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _MOST_TRIES = 64
@@ -51,7 +51,8 @@ class EventStream(Generic[Event]):
         self.is_cut_off = False
 
     def __iter__(self) -> Iterator[list[Event]]:
-        pending, enough = self._past_the_opening(), 0
+        # The events that are still to be decoded, after a bracket.
+        pending, enough = bytearray(b"[" + self._past_the_opening()), 0
         for block in chain([b""], self._blocks):
             pending += block
             if len(pending) < enough:
@@ -61,9 +62,9 @@ class EventStream(Generic[Event]):
             # Doubling keeps the tries at a long event, or at damage, from taking quadratic time.
             enough = 0 if events else min(2 * len(pending), MOST_PART_BYTES)
             if len(pending) >= MOST_PART_BYTES:
-                self._last_events(pending)
+                self._last_events(bytes(pending))
                 raise DamagedError(f"one part of it is over {MOST_PART_BYTES >> 20} MiB")
-        yield self._last_events(pending)
+        yield self._last_events(bytes(pending))
 
     def _past_the_opening(self) -> bytes:
         start, searched = bytearray(), 0
@@ -81,15 +82,17 @@ class EventStream(Generic[Event]):
                 break
         raise NoEventsError(bytes(start))
 
-    def _whole_events(self, data: bytes) -> tuple[list[Event], bytes]:
-        for end in islice(_closing_braces(data), 4096):
-            if between := _BETWEEN_EVENTS.match(data, end):
-                try:
-                    text = b"".join((b"[", memoryview(data)[: end + 1], b"]"))
-                    return _decode(self._events, text), data[between.end() :]
-                except _InvalidError:
-                    break
-        return [], data
+    def _whole_events(self, pending: bytearray) -> tuple[list[Event], bytearray]:
+        """And the rest. In place, as copying the blocks costs a third as much as decoding them."""
+        cuts = (_BETWEEN_EVENTS.match(pending, end) for end in _closing_braces(pending))
+        if not (cut := next(filter(None, cuts), None)):
+            return [], pending
+        rest = pending[cut.end() + 1 :]
+        pending[cut.end() :] = b"]"
+        try:
+            return _decode(self._events, pending), bytearray(b"[") + rest
+        except _InvalidError:
+            return [], pending[:-1] + b"," + rest
 
     def _last_events(self, data: bytes) -> list[Event]:
         try:
@@ -105,25 +108,25 @@ class EventStream(Generic[Event]):
     def _events_before_the_cut(self, data: bytes) -> list[Event]:
         for end in islice(_closing_braces(data), _MOST_TRIES):
             try:
-                return _decode(self._events, b"[" + data[: end + 1] + b"]")
+                return _decode(self._events, data[: end + 1] + b"]")
             except _InvalidError:
                 continue
         return []
 
 
-def _closing_braces(data: bytes) -> Iterator[int]:
+def _closing_braces(data: bytes | bytearray) -> Iterator[int]:
     """From the last."""
     position = len(data)
     while (position := data.rfind(b"}", 0, position)) >= 0:
         yield position
 
 
-def _decode(decoder: msgspec.json.Decoder[Any], data: bytes) -> Any:
+def _decode(decoder: msgspec.json.Decoder[Any], data: bytes | bytearray) -> Any:
     try:
         try:
             return decoder.decode(data)
         except (UnicodeDecodeError, msgspec.DecodeError):
-            return decoder.decode(_repaired(data))
+            return decoder.decode(_repaired(bytes(data)))
     except RecursionError as error:
         raise DamagedError("it is nested too deeply") from error
     except msgspec.ValidationError as error:

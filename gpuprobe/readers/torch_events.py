@@ -94,8 +94,9 @@ class EventTables:
             (_OPERATORS, operators),
         ):
             lists |= dict.fromkeys(categories, chosen)
-        for event in [e for e in events if e.cat in lists and e.ph == "X"]:
-            lists[event.cat].append(event)
+        for event in events:
+            if event.ph == "X" and (own := lists.get(event.cat)) is not None:
+                own.append(event)
 
         self._add_operations(ran)
         self._add_calls(_named(called, lambda name: self._role_of(name) != UNKNOWN))
@@ -173,7 +174,7 @@ def _spans(events: list[Event]) -> Table:
 
 def _nanoseconds(values: list[float | None]) -> Ints:
     """In two parts: multiplying the whole timestamp as a float would lose its last digits."""
-    microseconds = np.array(values, np.float64)
+    microseconds = np.fromiter(values, np.float64, len(values))
     if not (abs(microseconds) < _MOST_MICROSECONDS).all():
         raise ValueError("its ts or dur is missing or out of range")
     fraction, whole = np.modf(microseconds)

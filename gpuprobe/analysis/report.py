@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings import Finding, list_findings
 from gpuprobe.analysis.steps import Analysis, Rank
@@ -42,6 +43,7 @@ class Report(msgspec.Struct):
     findings: list[Finding]
     caveats: list[str]
     engine: Engine
+    chosen: Chosen | None
 
 
 class Verification(Verdict):
@@ -49,6 +51,7 @@ class Verification(Verdict):
     synthetic: bool
     findings: list[Finding]
     caveats: list[str]
+    chosen: Chosen | None
 
 
 def build_report(analysis: Analysis) -> Report:
@@ -63,16 +66,17 @@ def build_report(analysis: Analysis) -> Report:
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
         step_source=analysis.step_source,
-        verdict=verify(analysis),
+        verdict=_verdict(analysis),
         totals=add_up(totals.values()),
         ranks=[_summarise_rank(rank, totals[rank.number]) for rank in analysis.ranks],
         kinds=kinds,
         main_kind=max(busy, key=importance, default=None),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
-        distortion=measure_distortion(analysis.ranks),
+        distortion=measure_distortion(_with_all_steps(analysis)),
         findings=list_findings(analysis),
         caveats=list_caveats(analysis),
         engine=_engine(analysis),
+        chosen=describe_choice(analysis),
     )
 
 
@@ -82,12 +86,36 @@ def build_verification(
     min_share: float = DEFAULT_MIN_SHARE,
 ) -> Verification:
     return Verification(
-        **msgspec.structs.asdict(verify(analysis, requirements, min_share)),
+        **msgspec.structs.asdict(_verdict(analysis, requirements, min_share)),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
         findings=list_findings(analysis),
         caveats=list_caveats(analysis, on_times_too=False),
+        chosen=describe_choice(analysis),
     )
+
+
+def _verdict(
+    analysis: Analysis,
+    requirements: Sequence[Requirement] = (),
+    min_share: float = DEFAULT_MIN_SHARE,
+) -> Verdict:
+    """Of a chosen part, every message says so: a script may read nothing else."""
+    choice = analysis.choice
+    of_kinds = [Requirement(kind, "graph") for kind in choice.kinds if kind != "empty"]
+    verdict = verify(analysis, requirements or of_kinds, min_share)
+    if any(choice):
+        note = f" Only {choice} were chosen."
+        verdict.message += note
+        for check in verdict.checks:
+            check.message += note
+    return verdict
+
+
+def _with_all_steps(analysis: Analysis) -> list[Rank]:
+    """A step's cost is measured against its neighbours, chosen or not."""
+    numbers = {rank.number for rank in analysis.ranks}
+    return [rank for rank in analysis.all_ranks if rank.number in numbers]
 
 
 def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:

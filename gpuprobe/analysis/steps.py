@@ -15,6 +15,7 @@ from gpuprobe.analysis.markers import choose_markers
 from gpuprobe.analysis.replay import Replay, analyse_replay
 from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, constant
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.options import Choice
 from gpuprobe.trace import Markers, Process, Trace
 from gpuprobe.vocabulary import Evidence, StepKind, StepPath
 from gpuprobe.words import ranks_text
@@ -66,17 +67,26 @@ class Rank:
         own = self.steps[f"target_{kind}_launches"]
         return np.where(own == UNKNOWN, self.steps[f"{kind}_launches"], own)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def take(self, rows: Bools) -> "Rank":
+        steps = {name: column[rows] for name, column in self.steps.items()}
+        return replace(self, steps=steps, places=self.places[rows])
+
+    def words(self) -> dict[str, dict[Any, Any]]:
+        """What the numbers mean, in the fields that are not counts. Any other is not known."""
         paths = {path: path.label for path in StepPath}
-        words: dict[str, dict[Any, Any]] = {
+        reasons = np.unique(self.steps["reason"]).tolist()
+        return {
             "kind": {kind: kind.label for kind in StepKind},
             "path": paths,
             "draft_path": paths,
             "declared_path": paths | {StepPath.UNKNOWN: None},
-            "reason": dict(enumerate(self.process.names)),
+            "reason": {i: self.process.names[i] for i in reasons if i != UNKNOWN},
             "evidence": {evidence: evidence.label for evidence in Evidence if evidence},
             **{name: {0: False, 1: True} for name in ("edge", "synthetic", "traced")},
         }
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        words = self.words()
 
         def values(name: str) -> Iterator[Any]:
             numbers = self.steps[name].tolist()
@@ -92,13 +102,17 @@ class Rank:
 class Analysis:
     trace: Trace
     step_source: str | None
-    ranks: list[Rank]  # those that were asked for
-    all_ranks: list[Rank]
+    ranks: list[Rank]  # those that were asked for, with the steps that were
+    all_ranks: list[Rank]  # with all their steps
     missing_ranks: list[int]
-    ranks_were_chosen: bool
+    choice: Choice
     ranks_were_renumbered: bool
     groups_were_guessed: bool
     bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
+
+    @property
+    def ranks_were_chosen(self) -> bool:
+        return bool(self.choice.ranks)
 
     @property
     def lacks_processes(self) -> bool:
@@ -113,7 +127,7 @@ class Analysis:
             held = ranks_text(present) if present else "no rank"
             raise GpuprobeError(f"--rank: the input has no {ranks_text(absent)}; it has {held}")
         chosen = [rank for rank in self.all_ranks if rank.number in numbers]
-        return replace(self, ranks=chosen, ranks_were_chosen=True)
+        return replace(self, ranks=chosen, choice=Choice(ranks=tuple(numbers)))
 
     def match_collectives(self) -> dict[int, RankCollectives]:
         """By rank. It is worked out again, since few uses need it and it is large to keep."""
@@ -155,7 +169,7 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         ranks=ranks,
         all_ranks=ranks,
         missing_ranks=missing,
-        ranks_were_chosen=False,
+        choice=Choice(),
         ranks_were_renumbered=renumbered,
         groups_were_guessed=guessed,
         bystanders=bystanders,

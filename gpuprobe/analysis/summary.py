@@ -2,25 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.budget import BUDGET_COLUMNS
+from gpuprobe.analysis.compute import Compute, summarise_compute
+from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.columns import UNKNOWN, Bools, Ints, at
 from gpuprobe.kernel_names import Collective, classify
 from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
 
-HEADLINES = {
-    "compute": ("compute_ns", "memory_ns"),
-    "communication": ("comm_transfer_ns", "comm_wait_ns", "comm_unsplit_ns"),
-    "launches": ("launch_ns", "dispatch_ns"),
-    "gpu_gaps": ("queued_gap_ns",),
-    "host": ("between_steps_ns",),
-    "not_visible": ("graph_opaque_ns", "unknown_ns"),
-}
 _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
 _KNOWN_WITHOUT_TIMING = (
     *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
@@ -47,6 +42,7 @@ class Headline(msgspec.Struct):
     ns: Spread | None
     share: float | None  # of the sum of the headlines' medians
     lower_bound: bool
+    why_unknown: str | None = None
 
 
 class Allreduce(msgspec.Struct):
@@ -89,6 +85,7 @@ class KindSummary(msgspec.Struct):
     budget: dict[str, Spread] | None
     headlines: dict[str, Headline] | None
     allreduce: Allreduce | None
+    compute: Compute | None
 
 
 def spread(per_rank: Sequence[NDArray[np.int64] | NDArray[np.float64]]) -> Spread | None:
@@ -157,21 +154,40 @@ class Selection:
 
 
 def summarise_kinds(ranks: Sequence[Rank]) -> dict[str, KindSummary]:
-    summaries = {label: _summarise(ranks, StepKind[label.upper()]) for label in _KIND_ORDER}
-    return {label: summary for label, summary in summaries.items() if summary.steps}
+    kinds = {label: _Kind.of(ranks, StepKind[label.upper()]) for label in _KIND_ORDER}
+    compute = summarise_compute({label: kind.basis.parts for label, kind in kinds.items()})
+    return {
+        label: _summarise(kind, compute.get(label))
+        for label, kind in kinds.items()
+        if kind.every.size
+    }
 
 
-def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
-    every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
-    timed = every.where(lambda rank: rank.steps["wall_ns"] != UNKNOWN)
-    inner = timed.where(lambda rank: rank.steps["edge"] == 0)
-    edges = timed.where(lambda rank: rank.steps["edge"] == 1)
-    basis = inner if inner.size else edges
-    # Timing windows are a sample, and the first may hold a smoke test and not the real load.
-    is_typical = _typical_of(every)
-    is_sample = inner.size + edges.size < every.size
-    if is_sample and (typical := inner.where(is_typical)).size and not inner.mostly(is_typical):
-        basis = typical
+class _Kind(NamedTuple):
+    every: Selection
+    inner: Selection  # the timed steps that are not at an edge
+    edges: Selection
+    basis: Selection  # those that times rest on
+    atypical: bool
+
+    @classmethod
+    def of(cls, ranks: Sequence[Rank], kind: StepKind) -> "_Kind":
+        every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
+        timed = every.where(lambda rank: rank.steps["wall_ns"] != UNKNOWN)
+        inner = timed.where(lambda rank: rank.steps["edge"] == 0)
+        edges = timed.where(lambda rank: rank.steps["edge"] == 1)
+        basis = inner if inner.size else edges
+        # Timing windows are a sample, and the first may hold a smoke test and not the real load.
+        is_typical = _typical_of(every)
+        is_sample = inner.size + edges.size < every.size
+        if is_sample and (typical := inner.where(is_typical)).size and not inner.mostly(is_typical):
+            basis = typical
+        atypical = bool(is_sample and basis.size and not basis.mostly(is_typical))
+        return cls(every, inner, edges, basis, atypical)
+
+
+def _summarise(kind: _Kind, compute: Compute | None) -> KindSummary:
+    every, inner, edges, basis, atypical = kind
     return KindSummary(
         steps=every.size,
         paths=every.shares("path", StepPath),
@@ -182,13 +198,14 @@ def _summarise(ranks: Sequence[Rank], kind: StepKind) -> KindSummary:
         **{name: every.spread(name) for name in _KNOWN_WITHOUT_TIMING},
         timed_steps=basis.size,
         timed_requests=basis.spread("requests"),
-        timed_steps_are_atypical=bool(is_sample and basis.size and not basis.mostly(is_typical)),
+        timed_steps_are_atypical=atypical,
         edge_steps_left_out=edges.size if inner.size else 0,
         rests_on_edge_steps=bool(edges.size and not inner.size),
         wall_ns=basis.spread("wall_ns"),
         budget={name: s for name in BUDGET_COLUMNS if (s := basis.spread(name))} or None,
         headlines=_headlines(basis) if basis.size else None,
         allreduce=_allreduce(every, basis),
+        compute=compute,
     )
 
 
@@ -215,13 +232,17 @@ def _headlines(basis: Selection) -> dict[str, Headline]:
         for name, columns in HEADLINES.items()
     }
     whole = sum(part.median for part in spreads.values() if part)
-    # Hidden kernels may be compute or communication, so a zero there is not a finding.
-    hidden = any((values == UNKNOWN).any() for values in basis.column("collectives"))
+    hidden, lacks_calls = (
+        any((values == UNKNOWN).any() for values in basis.column(name))
+        for name in ("collectives", "kernel_launches")
+    )
     headlines = {}
     for name, part in spreads.items():
-        lower_bound = hidden and name in ("compute", "communication", "gpu_gaps")
-        if part is None or (lower_bound and not part.median):
-            headlines[name] = Headline(None, None, lower_bound)
+        lower_bound = hidden and name in NEED_KERNELS
+        if lacks_calls and name in NEED_CALLS:
+            headlines[name] = Headline(None, None, False, "the input has no calls")
+        elif part is None or (lower_bound and not part.median):
+            headlines[name] = Headline(None, None, lower_bound, "hidden inside graphs")
         else:
             headlines[name] = Headline(part, part.median / whole if whole else None, lower_bound)
     return headlines
@@ -257,9 +278,10 @@ def _backends(basis: Selection) -> list[str]:
     backends = set()
     for rank, mask in basis.parts:
         chosen = np.zeros(len(rank.finished), bool)
-        chosen[rank.finished] = mask
+        chosen[rank.places] = mask
         work = rank.work
-        rows = (work.collective == Collective.ALLREDUCE) & at(chosen, work.step_of_operation, False)
-        for name in np.unique(work.operations.name[rows]):
+        rows = np.flatnonzero(work.collective == int(Collective.ALLREDUCE))
+        rows = rows[at(chosen, work.step_of_operation[rows], False)]
+        for name in np.flatnonzero(np.bincount(work.operations.name[rows])):
             backends.add(classify(rank.process.names[name])[1] or "")
     return sorted(backends)

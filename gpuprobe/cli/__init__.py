@@ -4,7 +4,6 @@ import codecs
 import io
 import os
 import sys
-import traceback
 from typing import Annotated
 
 import typer
@@ -81,6 +80,8 @@ def main() -> None:
     except MemoryError:
         _fail("out of memory; give fewer or shorter traces", 2)
     except Exception:
+        import traceback
+
         # Python's own exit code, 1, would read as "the check failed".
         traceback.print_exc()
         _fail("this is a bug in gpuprobe; please report it with the lines above", 2)

@@ -1,17 +1,19 @@
 """What the commands that read inputs share."""
 
 import os
-import re
 import signal
+import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.errors import InputError
+from gpuprobe.options import KINDS, Choice, Indexes, checked_kinds
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.steps import Analysis
@@ -26,7 +28,8 @@ Inputs = Annotated[
     list[Path],
     typer.Argument(
         metavar="INPUT",
-        help="Run folders, nsys SQLite exports, torch profiler traces, or folders of these.",
+        help="Run folders, .nsys-rep files, nsys SQLite exports, nsys stats CSVs, torch profiler "
+        "traces, or folders of these.",
         readable=False,  # The reader's own error names the remedy.
     ),
 ]
@@ -40,32 +43,63 @@ RankOption = Annotated[
     list[int] | None,
     typer.Option("--rank", metavar="N", help="Only this rank. May be repeated."),
 ]
+KindOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--kind",
+        metavar="KIND",
+        help=f"Only steps of this kind: {', '.join(KINDS)}. May be repeated.",
+    ),
+]
+IndexOption = Annotated[
+    str | None,
+    typer.Option(
+        "--index", metavar="A-B", help="Only the steps with these indexes: 100-199, 100- or 100."
+    ),
+]
 FormatOption = Annotated[TextOrJson, typer.Option("--format", help="Output format.")]
 OutputOption = Annotated[
     Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")
 ]
 
 
-def compile_step(step: str | None) -> re.Pattern[str] | None:
-    if step == "":
-        raise GpuprobeError("--step is empty; give the start of a range's name")
-    try:
-        return None if step is None else re.compile(step)
-    except re.error as error:
-        raise GpuprobeError(
-            f"--step {step}: not a regular expression ({error}); put \\ before [, ( and the like"
-        ) from error
+def choice_of(ranks: list[int] | None, kinds: list[str] | None, index: str | None) -> Choice:
+    indexes = None if index is None else Indexes.parse(index)
+    return Choice(tuple(ranks or ()), checked_kinds(kinds or []), indexes)
 
 
 def load(
-    inputs: Sequence[Path], step: str | None = None, ranks: list[int] | None = None
+    inputs: Sequence[Path], step: str | None = None, choice: Choice | None = None
 ) -> "Analysis":
-    from gpuprobe.analysis.steps import analyse
-    from gpuprobe.readers import read_inputs
+    from gpuprobe.loading import load_analysis
 
-    pattern = compile_step(step)
-    analysis = analyse(read_inputs(inputs), pattern)
-    return analysis.only(ranks) if ranks else analysis
+    return load_analysis(inputs, step, choice or Choice())
+
+
+@contextmanager
+def showing_progress(output: Path | None = None) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Gives the function that writes the result."""
+    from gpuprobe.progress import stage
+    from gpuprobe.render.progress_bar import ProgressBar
+
+    def clear_of_the_bar(pieces: Iterable[str]) -> Iterator[str]:
+        remaining = iter(pieces)
+        first = next(remaining, "")
+        # A pipe may well end on the same terminal.
+        if not _is_file(output):
+            bar.close()
+        yield first
+        yield from remaining
+
+    with ProgressBar() as bar, stage("Summarising"):
+        yield lambda pieces: emit(clear_of_the_bar(pieces), output)
+
+
+def _is_file(output: Path | None) -> bool:
+    try:
+        return stat.S_ISREG(os.stat(output or sys.stdout.fileno()).st_mode)
+    except OSError:
+        return False
 
 
 def protect_inputs(output: Path | None, inputs: Sequence[Path]) -> None:

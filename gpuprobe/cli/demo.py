@@ -1,6 +1,5 @@
 import shlex
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -30,6 +29,8 @@ def demo(
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
     """Report on a small workload recorded on this GPU, or else on synthetic TP=8 traces."""
+    import tempfile
+
     from gpuprobe.analysis.report import SCHEMA, build_report
     from gpuprobe.hardware.machine import has_gpu_device
     from gpuprobe.render.json_text import render_document

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe.cli.common import compile_step
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.options import compile_step
 from gpuprobe.record.environment import Options, check_recorder
 
 DEFAULT_MAX_SIZE = "16G"

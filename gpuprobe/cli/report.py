@@ -1,13 +1,16 @@
 from gpuprobe.cli.common import (
     FormatOption,
+    IndexOption,
     Inputs,
+    KindOption,
     OutputOption,
     RankOption,
     StepOption,
     TextOrJson,
-    emit,
+    choice_of,
     load,
     protect_inputs,
+    showing_progress,
 )
 
 
@@ -17,6 +20,8 @@ def report(
     output: OutputOption = None,
     step: StepOption = None,
     rank: RankOption = None,
+    kind: KindOption = None,
+    index: IndexOption = None,
 ) -> None:
     """The verdict, and where a step's time goes."""
     from gpuprobe.analysis.report import build_report
@@ -25,4 +30,5 @@ def report(
 
     protect_inputs(output, inputs)
     render = render_document if output_format == TextOrJson.JSON else render_report
-    emit([render(build_report(load(inputs, step, rank)))], output)
+    with showing_progress(output) as write:
+        write([render(build_report(load(inputs, step, choice_of(rank, kind, index))))])

@@ -2,7 +2,6 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,6 +44,8 @@ def selftest(
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
     """Check the recorder on this GPU. Exits 0 passed, 1 failed, 3 cannot tell."""
+    import tempfile
+
     from gpuprobe.hardware.selftest.result import EXIT_CODES, RESULT_FILE
     from gpuprobe.hardware.selftest.suite import run_selftest
     from gpuprobe.render.json_text import render_document

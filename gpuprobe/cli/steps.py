@@ -6,12 +6,14 @@ import typer
 
 from gpuprobe.cli.common import (
     Inputs,
+    KindOption,
     OutputOption,
     RankOption,
     StepOption,
-    emit,
+    choice_of,
     load,
     protect_inputs,
+    showing_progress,
 )
 
 
@@ -29,29 +31,41 @@ def steps(
     output: OutputOption = None,
     step: StepOption = None,
     rank: RankOption = None,
+    kind: KindOption = None,
+    index: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|A-B",
+            help="One step in depth, as 100, or the rows of a range, as 100-199 or 100-.",
+        ),
+    ] = None,
 ) -> None:
-    """One row for each step and rank."""
-    from gpuprobe.analysis.caveats import list_caveats
-    from gpuprobe.analysis.report import SCHEMA
+    """One row for each step and rank, or one step in depth."""
+    from gpuprobe.analysis.listing import build_listing, rows_of
+    from gpuprobe.analysis.same_step import same_step_on_each_rank
+    from gpuprobe.analysis.step_detail import describe_step
     from gpuprobe.render.json_text import render_with_steps
+    from gpuprobe.render.step_detail_text import render_step_detail
     from gpuprobe.render.steps_csv import render_csv
     from gpuprobe.render.steps_text import render_steps
     from gpuprobe.render.terminal import wrap
 
     protect_inputs(output, inputs)
-    analysis = load(inputs, step, rank)
-    caveats, synthetic = list_caveats(analysis), analysis.trace.synthetic
-    rows = (row for chosen in analysis.ranks for row in chosen.rows())
-    if output_format == StepsFormat.JSON:
-        head = {
-            "schema": SCHEMA,
-            "synthetic": synthetic,
-            "step_source": analysis.step_source,
-            "caveats": caveats,
-        }
-        emit(render_with_steps(head, rows), output)
-    else:
-        as_csv = output_format == StepsFormat.CSV
-        emit(render_csv(rows) if as_csv else render_steps(rows, synthetic), output)
-    if not any(len(chosen.steps["index"]) for chosen in analysis.ranks):
-        print(*wrap(" ".join(["No steps were found.", *caveats])), sep="\n", file=sys.stderr)
+    with showing_progress(output) as write:
+        analysis = load(inputs, step, choice_of(rank, kind, index))
+        detail = None
+        if index is not None and index.isdigit():
+            same = same_step_on_each_rank(analysis)
+            analysis, detail = same.analysis, describe_step(same)
+        listing, rows = build_listing(analysis, detail), rows_of(analysis)
+        if output_format == StepsFormat.JSON:
+            write(render_with_steps(listing, rows))
+        elif output_format == StepsFormat.CSV:
+            write(render_csv(rows))
+        else:
+            write(
+                render_step_detail(listing, detail, rows) if detail else render_steps(listing, rows)
+            )
+    if not any(len(chosen.places) for chosen in analysis.ranks):
+        notice = " ".join(["No steps were found.", *listing.caveats])
+        print(*wrap(notice), sep="\n", file=sys.stderr)

@@ -2,7 +2,18 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe.cli.common import FormatOption, Inputs, RankOption, StepOption, TextOrJson, emit, load
+from gpuprobe.cli.common import (
+    FormatOption,
+    IndexOption,
+    Inputs,
+    KindOption,
+    RankOption,
+    StepOption,
+    TextOrJson,
+    choice_of,
+    load,
+    showing_progress,
+)
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
@@ -15,7 +26,7 @@ def verify(
             metavar="KIND=PATH",
             help="What must hold; may be repeated. KIND: decode, prefill, mixed, dummy, unknown, "
             "draft or any. PATH: graph, full, piecewise, partial or eager.  "
-            "[default: decode=graph]",
+            "[default: decode=graph, or graph for each --kind]",
         ),
     ] = None,
     min_share: Annotated[
@@ -23,6 +34,8 @@ def verify(
     ] = DEFAULT_MIN_SHARE,
     step: StepOption = None,
     rank: RankOption = None,
+    kind: KindOption = None,
+    index: IndexOption = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
     """Were graphs replayed? Exits 0 proven, 1 failed, 3 cannot tell."""
@@ -34,7 +47,9 @@ def verify(
     if not 0 < min_share <= 1:
         raise GpuprobeError(f"--min-share {min_share:g}: give a share above 0 and up to 1, as 0.95")
     requirements = [Requirement.parse(text) for text in require or ()]
-    result = build_verification(load(inputs, step, rank), requirements, min_share)
     render = render_document if output_format == TextOrJson.JSON else render_verification
-    emit([render(result)])
+    with showing_progress() as write:
+        analysis = load(inputs, step, choice_of(rank, kind, index))
+        result = build_verification(analysis, requirements, min_share)
+        write([render(result)])
     raise typer.Exit(EXIT_CODES[result.verdict])

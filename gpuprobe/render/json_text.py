@@ -12,9 +12,9 @@ def render_document(document: object) -> str:
     return json.dumps({"schema": fields.pop("schema"), **fields}, indent=2) + "\n"
 
 
-def render_with_steps(head: dict[str, Any], rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+def render_with_steps(head: object, rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     """A row to a line, streamed: a long run has millions."""
-    yield json.dumps(head)[:-1] + ', "steps": ['
+    yield json.dumps(msgspec.to_builtins(head))[:-1] + ', "steps": ['
     for index, row in enumerate(rows):
         yield (",\n" if index else "\n") + json.dumps(row)
     yield "\n]}\n"

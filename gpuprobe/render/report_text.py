@@ -6,9 +6,11 @@ from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
 from gpuprobe.analysis.totals import Totals
+from gpuprobe.render.compute_text import category_lines, top_kernel_lines
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
+    microseconds,
     milliseconds,
     paragraphs,
     table,
@@ -19,6 +21,8 @@ from gpuprobe.trace import Engine
 from gpuprobe.words import counted, number, percent, shares_text
 
 SCREEN_LINES = 40
+# Caveats come in order of weight. Only those after these give way to the categories of compute.
+_IMPORTANT_CAVEATS = 3
 _BAR_CELLS = 28
 _HEADLINE_NAMES = {
     "compute": "Compute",
@@ -36,26 +40,40 @@ _COMMUNICATION_PARTS = {
 
 
 def render_report(report: Report) -> str:
-    blocks = [verdict_lines(report.verdict, report.synthetic) + _engine(report.engine)]
-    if report.kinds:
-        blocks.append(_kinds(report.kinds))
-    elif report.ranks:
-        blocks.append(_totals(report.totals, len(report.ranks)))
-    if report.main_kind:
-        blocks.append(_breakdown(report, report.main_kind))
-        blocks.append(_allreduce(report.main_kind, report.kinds[report.main_kind]))
-        blocks[-1] += _distortion(report.distortion)
-    blocks.append(finding_lines(report.findings))
-    used = sum(len(block) + 1 for block in blocks if block)
-    return paragraphs(*blocks, caveat_lines(report.caveats, SCREEN_LINES - used))
+    verdict = verdict_lines(report.verdict, report.synthetic) + _engine(report.engine)
+    overview = _kinds(report.kinds) if report.kinds else []
+    if report.ranks and not report.kinds:
+        overview = _totals(report)
+    breakdown: list[str] = []
+    kernels: list[str] = []
+    allreduce: list[str] = []
+    compute = None
+    if label := report.main_kind:
+        breakdown = _breakdown(report, label)
+        allreduce = _allreduce(report, label) + _distortion(report.distortion)
+        compute = report.kinds[label].compute
+    blocks = [verdict, overview, breakdown, kernels, allreduce, finding_lines(report.findings)]
+
+    def room() -> int:
+        return SCREEN_LINES - sum(len(block) + 1 for block in blocks if block)
+
+    def add_if_room(block: list[str], lines: list[str], caveats: list[str]) -> None:
+        if len(lines) + (not block) + len(caveats) <= room():
+            block += lines
+
+    every_caveat = caveat_lines(report.caveats)
+    important = caveat_lines(report.caveats, most=_IMPORTANT_CAVEATS)
+    if compute:
+        add_if_room(kernels, category_lines(compute, len(report.ranks) > 1), important)
+    if report.step_source == "inferred" and report.kinds:
+        add_if_room(overview, _totals_in_brief(report.totals), every_caveat)
+    for line in top_kernel_lines(compute) if compute and kernels else ():
+        add_if_room(kernels, [line], every_caveat)
+    return paragraphs(*blocks, caveat_lines(report.caveats, room()))
 
 
 def _median(spread: Spread | None, show: Callable[[float], str] = number) -> str:
     return show(spread.median) if spread else NOT_KNOWN
-
-
-def _microseconds(ns: float) -> str:
-    return f"{ns / 1e3:,.1f}"
 
 
 def _engine(engine: Engine) -> list[str]:
@@ -108,10 +126,30 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
     return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
 
 
-def _totals(totals: Totals, ranks: int) -> list[str]:
+def _totals_in_brief(totals: Totals) -> list[str]:
+    bound = "" if totals.complete else "at least "
+    parts = [
+        f"{prefix}{counted(count, noun)}"
+        for prefix, count, noun in (
+            ("", totals.graph_launches, "graph launch"),
+            ("", totals.kernel_launches, "kernel launch"),
+            (bound, totals.kernels, "kernel"),
+            (bound, totals.collectives, "collective"),
+        )
+        if count is not None
+    ]
+    if totals.captured_launches:
+        parts.append(f"{counted(totals.captured_launches, 'launch')} captured into graphs")
+    if totals.gpu_busy_ns:
+        parts.append(f"GPU busy for {bound}{milliseconds(totals.gpu_busy_ns)} ms")
+    return wrap(f"In the whole input, all ranks together: {', '.join(parts)}.") if parts else []
+
+
+def _totals(report: Report) -> list[str]:
     def shown(count: int | None, exact: bool = True) -> str:
         return "not known" if count is None else f"{'' if exact else 'at least '}{count:,}"
 
+    totals = report.totals
     busy = totals.gpu_busy_ns
     rows = [
         ("  Graph launches", shown(totals.graph_launches)),
@@ -121,7 +159,8 @@ def _totals(totals: Totals, ranks: int) -> list[str]:
         ("  Collectives", shown(totals.collectives, totals.complete)),
         ("  GPU busy in recorded work, ms", milliseconds(busy) if busy else "not known"),
     ]
-    return [f"Totals over {counted(ranks, 'rank')}", *table(rows)]
+    over = "all ranks, chosen or not" if report.chosen else counted(len(report.ranks), "rank")
+    return [f"Totals over {over}", *table(rows)]
 
 
 def _breakdown(report: Report, label: str) -> list[str]:
@@ -167,7 +206,7 @@ def _ranges(spread: Spread) -> list[str]:
 
 def _bar_row(name: str, headline: Headline) -> list[str]:
     if headline.ns is None:
-        return [f"  {name}", NOT_KNOWN, "", "hidden inside graphs", "", ""]
+        return [f"  {name}", NOT_KNOWN, "", headline.why_unknown or "", "", ""]
     share = headline.share or 0
     time = milliseconds(headline.ns.median)
     if headline.lower_bound:
@@ -176,7 +215,8 @@ def _bar_row(name: str, headline: Headline) -> list[str]:
     return [f"  {name}", time, percent(share), bar, *_ranges(headline.ns)]
 
 
-def _allreduce(label: str, kind: KindSummary) -> list[str]:
+def _allreduce(report: Report, label: str) -> list[str]:
+    kind = report.kinds[label]
     allreduce = kind.allreduce
     if allreduce is None:
         return ["Allreduce: not known."]
@@ -193,7 +233,8 @@ def _allreduce(label: str, kind: KindSummary) -> list[str]:
     if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
         inside, every = _median(kind.collectives_in_graph), _median(kind.collectives)
         facts.append(f"with {inside} of {every} collectives inside graphs")
-    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce)
+    of_some_ranks = bool(report.chosen and report.chosen.ranks)
+    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce, of_some_ranks)
 
 
 def _distortion(found: Distortion) -> list[str]:
@@ -209,20 +250,21 @@ def _distortion(found: Distortion) -> list[str]:
     )
 
 
-def _allreduce_split(allreduce: Allreduce) -> list[str]:
+def _allreduce_split(allreduce: Allreduce, of_some_ranks: bool) -> list[str]:
     if not allreduce.ns_each:
         return []
-    each = f"{_median(allreduce.ns_each, _microseconds)} µs each"
+    each = f"{_median(allreduce.ns_each, microseconds)} µs each"
     transfer, wait = allreduce.transfer_ns_each, allreduce.wait_ns_each
     if not (transfer and wait):
         return [f"  {each}, not split into transfer and waiting."]
     lines = wrap(
-        f"{each}: {_microseconds(transfer.median)} µs of transfer and "
-        f"{_microseconds(wait.median)} µs of waiting ({_microseconds(wait.lowest_rank)}-"
-        f"{_microseconds(wait.highest_rank)} µs across ranks).",
+        f"{each}: {microseconds(transfer.median)} µs of transfer and "
+        f"{microseconds(wait.median)} µs of waiting ({microseconds(wait.lowest_rank)}-"
+        f"{microseconds(wait.highest_rank)} µs across ranks).",
         "  ",
     )
     if allreduce.last_rank_share is not None:
         share = percent(allreduce.last_rank_share)
-        lines.append(f"  Rank {allreduce.last_rank} comes last most often: to {share} of them.")
+        rank = "Of those chosen, rank" if of_some_ranks else "Rank"
+        lines.append(f"  {rank} {allreduce.last_rank} comes last most often: to {share} of them.")
     return lines

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.summary import HEADLINES
-from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table
+from gpuprobe.analysis.headlines import headlines_of_row
+from gpuprobe.analysis.listing import Listing
+from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table, wrap
 
 _COUNTS = {
     "rank": "rank",
@@ -20,14 +21,18 @@ _COUNTS = {
 }
 _TIMES = ("ms", "compute", "comm", "launch", "gaps", "host", "hidden")
 _LEGEND = "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known."
+_INFERRED = "Nothing marks these steps: they are inferred from the repeating launch pattern."
 
 
-def render_steps(rows: Iterable[dict[str, Any]], synthetic: bool) -> Iterator[str]:
+def render_steps(listing: Listing, rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     cells = [[*_COUNTS.values(), *_TIMES], *map(_cells, rows)]
-    if synthetic:
-        yield SYNTHETIC + "\n"
+    lines = [SYNTHETIC] if listing.synthetic else []
     if len(cells) > 1:
-        yield from (line + "\n" for line in (*table(cells, left=(2, 5), gap=" "), _LEGEND))
+        lines += [*table(cells, left=(2, 5), gap=" "), _LEGEND]
+        lines += [_INFERRED] if listing.step_source == "inferred" else []
+        if listing.chosen and not listing.detail:
+            lines += wrap(f"Only {listing.chosen.description} were chosen.")
+    yield from (line + "\n" for line in lines)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -36,8 +41,6 @@ def _cells(row: dict[str, Any]) -> list[str]:
         cells[list(_COUNTS).index("path")] += f"+{row['draft_path']}"
     if row["wall_ns"] is None:
         return cells + ["" if row["path"] == "empty" else NOT_KNOWN] * len(_TIMES)
-    times = {name: sum(row[column] for column in columns) for name, columns in HEADLINES.items()}
-    if row["collectives"] is None and not times["communication"]:
-        times["communication"] = None
+    times = headlines_of_row(row)
     wall = ("*" if row["edge"] else "") + milliseconds(row["wall_ns"])
     return [*cells, wall, *map(milliseconds, times.values())]

@@ -30,6 +30,26 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,), gap: str = 
     return [layout.format(*row).rstrip() for row in rows]
 
 
+def shorten(text: str, width: int) -> str:
+    """Namespaces go first, and then the end."""
+    while len(text) > width and "::" in text:
+        text = text.partition("::")[2]
+    return text if len(text) <= width else text[: max(width - 3, 0)] + "..."
+
+
+def table_with_names(rows: Sequence[Sequence[str]], left: Sequence[int] = ()) -> list[str]:
+    """The last column holds names from a trace, cut to the room that the others leave."""
+    heads = table([[*row[:-1], "|"] for row in rows], left)
+    return [
+        (head[:-1] + shorten(plain(row[-1]), WIDTH + 1 - len(head))).rstrip()
+        for head, row in zip(heads, rows, strict=True)
+    ]
+
+
+def microseconds(ns: float | None) -> str:
+    return NOT_KNOWN if ns is None else f"{ns / 1e3:,.1f}"
+
+
 def milliseconds(ns: float | None) -> str:
     if ns is None:
         return NOT_KNOWN

@@ -30,10 +30,11 @@ def finding_lines(findings: list[Finding]) -> list[str]:
     return ["Findings", *lines] if lines else []
 
 
-def caveat_lines(caveats: list[str], room: int | None = None) -> list[str]:
-    """As many as fit in `room` lines, and always the first."""
-    shown = [caveat for caveat in caveats if caveat != SYNTHETIC]
-    hidden = 0
+def caveat_lines(caveats: list[str], room: int | None = None, most: int | None = None) -> list[str]:
+    """As many as fit in `room` lines, up to `most`, and always the first."""
+    every = [caveat for caveat in caveats if caveat != SYNTHETIC]
+    shown = every[:most]
+    hidden = len(every) - len(shown)
     while room is not None and len(shown) > 1 and 1 + len(bullets(shown)) + bool(hidden) > room:
         shown.pop()
         hidden += 1

@@ -3,4 +3,23 @@
 from gpuprobe.engines.manual import draft, step
 
 __version__ = "0.1.0"
-__all__ = ["draft", "step"]
+__all__ = ["GpuprobeError", "Profile", "Report", "draft", "load", "step"]
+
+# Workers import this package for `step`, so all else, even `typing`, waits until it is used.
+_HOMES = {"GpuprobeError": "errors", "Profile": "api", "Report": "analysis.report", "load": "api"}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuprobe.analysis.report import Report
+    from gpuprobe.api import Profile, load
+    from gpuprobe.errors import GpuprobeError
+else:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gpuprobe' has no attribute {name!r}")
+        return getattr(import_module(f"gpuprobe.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

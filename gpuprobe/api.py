@@ -1,0 +1,108 @@
+"""The Python API. docs/python.md describes it."""
+
+import operator
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from gpuprobe.analysis.report import Report, build_report
+from gpuprobe.analysis.steps import Analysis
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.loading import load_analysis
+from gpuprobe.options import Choice, Indexes, checked_kinds
+from gpuprobe.render.report_text import render_report
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+AnyPath = str | os.PathLike[str]
+
+
+class Profile:
+    """What `load` returns. Each part is built when it is first used."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+
+    @cached_property
+    def steps(self) -> "pd.DataFrame":
+        """A row for each step and rank, with the fields of `gpuprobe steps`."""
+        from gpuprobe.frames import steps_frame
+
+        return steps_frame(self._analysis)
+
+    @cached_property
+    def kernels(self) -> "pd.DataFrame":
+        """A row for each kernel that has a GPU record, collectives included."""
+        from gpuprobe.frames import kernels_frame
+
+        return kernels_frame(self._analysis)
+
+    @cached_property
+    def collectives(self) -> "pd.DataFrame":
+        """A row for each collective kernel on each rank, split into transfer and waiting."""
+        from gpuprobe.frames import collectives_frame
+
+        return collectives_frame(self._analysis)
+
+    @cached_property
+    def report(self) -> Report:
+        """Its attributes have the names of the JSON's fields."""
+        return build_report(self._analysis)
+
+    def report_dict(self) -> dict[str, Any]:
+        """As `gpuprobe report --format json` gives it."""
+        return msgspec.to_builtins(self.report)
+
+    def report_text(self) -> str:
+        """As `gpuprobe report` prints it."""
+        return render_report(self.report)
+
+    def __repr__(self) -> str:
+        ranks = self._analysis.ranks
+        rows = sum(len(rank.places) for rank in ranks)
+        return f"<gpuprobe.Profile ranks={len(ranks)} step_rows={rows}>"
+
+
+def load(
+    path: AnyPath | Iterable[AnyPath],
+    *,
+    step: str | None = None,
+    rank: int | Iterable[int] | None = None,
+    kind: str | Iterable[str] | None = None,
+    index: int | range | slice | None = None,
+) -> Profile:
+    """Reads and analyses one capture of one run, from any input that the commands take.
+
+    `step` is a regular expression for the ranges that mark steps. `rank`, `kind` and `index`
+    choose a part. Bad input, and a choice that matches nothing, raise GpuprobeError.
+    """
+    paths = [Path(item) for item in _listed("path", path)]
+    choice = Choice(
+        ranks=() if rank is None else tuple(map(operator.index, _listed("rank", rank))),
+        kinds=() if kind is None else checked_kinds(_listed("kind", kind)),
+        indexes=None if index is None else _indexes(index),
+    )
+    return Profile(load_analysis(paths, step, choice))
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    is_one = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
+    if not (items := [given] if is_one else list(given)):
+        raise GpuprobeError(f"`{name}` is empty; give at least one")
+    return items
+
+
+def _indexes(index: int | range | slice) -> Indexes:
+    span = index if isinstance(index, range | slice) else range(index, index + 1)
+    first, stop = span.start or 0, span.stop
+    if first < 0 or span.step not in (None, 1) or (stop is not None and stop <= first):
+        raise GpuprobeError(
+            f"index={index!r}: give a step from 0, or neighbouring steps, as range(100, 200) or "
+            "slice(100, None)"
+        )
+    return Indexes(operator.index(first), None if stop is None else operator.index(stop) - 1)

@@ -1,0 +1,152 @@
+"""An analysis as pandas frames. What is not known is missing, never zero."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpuprobe.analysis.step_collectives import message_bytes
+from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
+from gpuprobe.columns import UNKNOWN, Bools, Ints, at
+from gpuprobe.demangling import demangled, short_name
+from gpuprobe.kernel_categories import category_of
+from gpuprobe.kernel_names import classify
+from gpuprobe.trace import CallKind, OperationKind
+
+_WORD_FIELDS = ("kind", "path", "draft_path", "declared_path", "reason", "evidence")
+_FLAG_FIELDS = ("edge", "synthetic", "traced")
+
+PerRank = Sequence[NDArray[Any]]
+
+
+def steps_frame(analysis: Analysis) -> pd.DataFrame:
+    words = [rank.words() for rank in analysis.ranks]
+
+    def column(name: str) -> Any:
+        parts = [rank.steps[name] for rank in analysis.ranks]
+        if name in _WORD_FIELDS:
+            return _categorical(parts, [meanings[name] for meanings in words])
+        if name in _FLAG_FIELDS:
+            return _flags(parts)
+        return _joined(parts) if name in ("rank", "index") else _nullable(parts)
+
+    return pd.DataFrame({name: column(name) for name in ROW_FIELDS}, copy=False)
+
+
+def kernels_frame(analysis: Analysis) -> pd.DataFrame:
+    kernels = _Operations(analysis, lambda rank: rank.work.operations.kind == OperationKind.KERNEL)
+    columns = {
+        **kernels.places(),
+        "name": kernels.from_names(demangled),
+        "short_name": kernels.from_names(short_name),
+        "category": kernels.from_names(category_of),
+        **kernels.runs(),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def collectives_frame(analysis: Analysis) -> pd.DataFrame:
+    collectives = _Operations(analysis, lambda rank: rank.work.collective > 0)
+    matched = analysis.match_collectives()
+    position, transfer, wait, came_last = [], [], [], []
+    for rank, rows in collectives.parts:
+        found = matched[rank.number]
+        slot_of_operation = np.full(len(rank.work.operations), UNKNOWN)
+        slot_of_operation[found.rows] = np.arange(len(found.rows))
+        slot, split = slot_of_operation[rows], found.transfer != UNKNOWN
+        position.append(at(np.arange(len(found.rows)) - found.first[found.step], slot))
+        transfer.append(at(found.transfer, slot))
+        wait.append(at(np.where(split, found.duration - found.transfer, UNKNOWN), slot))
+        came_last.append(at(np.where(split, found.came_last, UNKNOWN), slot))
+    columns = {
+        **collectives.places(),
+        "position": _nullable(position),
+        "kind": collectives.from_names(lambda name: classify(name)[0].name.lower()),
+        "backend": collectives.from_names(lambda name: classify(name)[1]),
+        "name": collectives.from_names(demangled),
+        **collectives.runs(),
+        "transfer_ns": _nullable(transfer),
+        "wait_ns": _nullable(wait),
+        "came_last": _flags(came_last),
+        "bytes": _nullable([message_bytes(rank.work, rows) for rank, rows in collectives.parts]),
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+class _Operations:
+    """Some operations of each rank. Where steps were chosen, only those that they launched."""
+
+    def __init__(self, analysis: Analysis, select: Callable[[Rank], Bools]) -> None:
+        self.parts: list[tuple[Rank, Ints]] = []
+        self._indexes = []
+        for rank in analysis.ranks:
+            index_of_step = np.full(len(rank.markers), UNKNOWN)
+            index_of_step[rank.places] = rank.steps["index"]
+            index = at(index_of_step, rank.work.step_of_operation)
+            in_choice = (index != UNKNOWN) | (not analysis.choice.narrows_steps)
+            rows = np.flatnonzero(select(rank) & in_choice)
+            self.parts.append((rank, rows))
+            self._indexes.append(index[rows])
+        self._names = self._column("name")
+
+    def _column(self, name: str) -> PerRank:
+        return [getattr(rank.work.operations, name)[rows] for rank, rows in self.parts]
+
+    def places(self) -> dict[str, Any]:
+        ranks = [np.full(len(rows), rank.number) for rank, rows in self.parts]
+        return {"rank": _joined(ranks), "index": _nullable(self._indexes)}
+
+    def runs(self) -> dict[str, Any]:
+        start, end = _joined(self._column("start")), _joined(self._column("end"))
+        in_graph = []
+        for rank, rows in self.parts:
+            kind = at(rank.work.calls.kind, rank.work.call_of_operation[rows])
+            unknown = (kind == UNKNOWN) | rank.work.calls_are_implied
+            in_graph.append(np.where(unknown, UNKNOWN, kind == CallKind.GRAPH))
+        return {
+            "start_ns": start,
+            "end_ns": end,
+            "duration_ns": end - start,
+            "stream": _nullable(self._column("stream")),
+            "correlation": _nullable(self._column("correlation")),
+            "in_graph": _flags(in_graph),
+        }
+
+    def from_names(self, describe: Callable[[str], str | None]) -> Any:
+        """`describe` sees each distinct name once."""
+        meanings = []
+        for (rank, _), numbers in zip(self.parts, self._names, strict=True):
+            used = np.flatnonzero(np.bincount(numbers[numbers != UNKNOWN])).tolist()
+            names = rank.process.names
+            meanings.append({i: describe(names[i]) for i in used if names[i]})
+        return _categorical(self._names, meanings)
+
+
+def _joined(parts: PerRank) -> Ints:
+    return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
+
+
+def _nullable(parts: PerRank) -> Any:
+    values = _joined(parts)
+    return pd.arrays.IntegerArray(values, values == UNKNOWN)
+
+
+def _flags(parts: PerRank) -> Any:
+    values = _joined(parts)
+    return pd.arrays.BooleanArray(values == 1, values == UNKNOWN)
+
+
+def _categorical(parts: PerRank, meanings: Sequence[Mapping[int, str | None]]) -> Any:
+    """Each rank numbers its words in its own way. A number with no word is missing."""
+    categories = sorted({word for words in meanings for word in words.values() if word})
+    code_of = {word: code for code, word in enumerate(categories)}
+    codes = []
+    for numbers, words in zip(parts, meanings, strict=True):
+        table = np.full(int(numbers.max(initial=0)) + 1, UNKNOWN)
+        for number, word in words.items():
+            if word and number < len(table):
+                table[number] = code_of[word]
+        codes.append(at(table, numbers))
+    return pd.Categorical.from_codes(_joined(codes), pd.Index(categories, dtype=object))

@@ -49,7 +49,7 @@ class ProgressBar:
                     _write(describe((measured or stages)[-1], time.monotonic() - self._began))
                     drawn = True
                 self._closed.wait(_REDRAW_SECONDS)
-            if drawn:
+            if drawn and _in_foreground():
                 _write("")
 
 

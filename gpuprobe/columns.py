@@ -111,7 +111,7 @@ def group_rows(keys: Ints) -> tuple[Ints | None, dict[int, slice]]:
     order = None
     if not _ascends(keys):
         # numpy sorts the narrow types in linear time.
-        codes = find(values, keys).astype(np.min_scalar_type(len(values)))
+        codes = np.searchsorted(values, keys).astype(np.min_scalar_type(len(values)))
         order = np.argsort(codes, kind="stable")
     firsts = np.searchsorted(keys, values, sorter=order).tolist()
     return order, dict(zip(values.tolist(), map(slice, firsts, [*firsts[1:], None]), strict=False))

@@ -131,16 +131,17 @@ def test_one_wheel_serves_every_python_and_holds_the_whole_package(built, reposi
     assert built["wheel"].name == f"gpuprobe-{__version__}-py3-none-{platform}.whl"
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-        library = wheel.extract("gpuprobe/libgpuprobe.so", tmp_path)
-    assert names == package_files(repository) | {"gpuprobe/libgpuprobe.so"}
-    needed = re.findall(r"NEEDED.*\[lib(\w+)", call("readelf", "-d", library, cwd=tmp_path))
+        libraries = {"gpuprobe/libgpuprobe.so", "gpuprobe/readers/libsqlite_pages.so"}
+        wheel.extractall(tmp_path, libraries)
+    assert names == package_files(repository) | libraries
+    needed = re.findall(r"NEEDED.*\[lib(\w+)", call("readelf", "-d", *libraries, cwd=tmp_path))
     assert "c" in needed and set(needed) <= {"c", "m", "dl", "rt", "pthread", "stdc", "gcc_s"}
 
 
 def test_the_sdist_holds_the_sources_and_no_binary(built, repository):
     with tarfile.open(built["sdist"]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    native = {str(path.relative_to(repository)) for path in repository.glob("csrc/**/*")}
+    native = {str(path.relative_to(repository)) for path in repository.glob("csrc/**/*.*")}
     assert names >= package_files(repository) | native
     assert not [name for name in names if name.endswith(".so")]
 

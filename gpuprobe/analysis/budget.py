@@ -11,6 +11,7 @@ from gpuprobe.columns import (
     EARLIEST,
     UNKNOWN,
     Bools,
+    Columns,
     Ints,
     at,
     blocks,
@@ -51,14 +52,23 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Gaps(Columns):
     """The idle time before each stretch of work. Outside timed steps it has no length."""
 
     step: Ints
     start: Ints
     end: Ints
     next_operation: Ints
-    parts: dict[str, Ints]  # by budget column
+    unknown_ns: Ints
+    queued_gap_ns: Ints
+    launch_ns: Ints
+    dispatch_ns: Ints
+    between_steps_ns: Ints
+
+    @property
+    def parts(self) -> dict[str, Ints]:
+        """By budget column."""
+        return {name: part for name, part in vars(self).items() if name in BUDGET_COLUMNS}
 
 
 def step_bounds(markers: Markers, work: Work, timed: Bools, empty: Bools, resumes: Bools) -> Bounds:
@@ -167,7 +177,7 @@ def idle_gaps(markers: Markers, work: Work, bounds: Bounds) -> Iterator[Gaps]:
             "dispatch_ns": (call_began - step_began) * on_host,
             "between_steps_ns": (step_began - gap_start) * on_host,
         }
-        yield Gaps(step, gap_start, gap_end, next_operation, parts)
+        yield Gaps(step, gap_start, gap_end, next_operation, **parts)
 
 
 def _within(time: Ints, earliest: Ints, latest: Ints) -> Ints:

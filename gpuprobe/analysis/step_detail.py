@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.budget import idle_gaps
+from gpuprobe.analysis.budget import Gaps, idle_gaps
 from gpuprobe.analysis.same_step import Pairing, SameStep
 from gpuprobe.analysis.step_collectives import CollectiveGroup, describe_collectives, known
 from gpuprobe.analysis.steps import Rank
@@ -154,11 +154,12 @@ def _by_name(rank: Rank, kernels: Ints) -> list[KernelGroup]:
 
 
 def _gaps(rank: Rank, place: int, begin: int) -> tuple[int, int, list[Gap]]:
-    work, gaps = rank.work, idle_gaps(rank.markers, rank.work, rank.bounds)
-    rows = np.flatnonzero((gaps.step == place) & (gaps.end > gaps.start))
-    lengths = gaps.end[rows] - gaps.start[rows]
+    work, every = rank.work, idle_gaps(rank.markers, rank.work, rank.bounds)
+    own = (block.take((block.step == place) & (block.end > block.start)) for block in every)
+    gaps = Gaps.concatenate([Gaps.of(), *own])
+    lengths = gaps.end - gaps.start
     largest = []
-    for row in rows[np.argsort(-lengths, kind="stable")[:_LARGEST_GAPS]].tolist():
+    for row in np.argsort(-lengths, kind="stable")[:_LARGEST_GAPS].tolist():
         operation = gaps.next_operation[row]
         parts = {column: int(part[row]) for column, part in gaps.parts.items() if part[row]}
         name = _name_of(rank, work.operations.name[operation])
@@ -173,7 +174,7 @@ def _gaps(rank: Rank, place: int, begin: int) -> tuple[int, int, list[Gap]]:
                 short_name=short_name(name) or None,
             )
         )
-    return int(lengths.sum()), len(rows), largest
+    return int(lengths.sum()), len(gaps), largest
 
 
 def _call(rank: Rank, row: int, begin: int) -> Call | None:

@@ -97,13 +97,22 @@ class EventStream(Generic[Event]):
     def _last_events(self, data: bytes) -> list[Event]:
         try:
             rest = _decode(self._fields, _REOPENED + data)
-        except _InvalidError as error:
-            if "truncated" not in str(error):
+        except _InvalidError:
+            if not self._ends_early(data):
                 raise
             self.is_cut_off = True
             return self._events_before_the_cut(data)
         self.fields |= rest
         return _decode(self._events, bytes(rest["traceEvents"]))
+
+    def _ends_early(self, data: bytes) -> bool:
+        """Half a number, or the zeros that a crash leaves, would be taken for damage."""
+        last_punctuation = max(map(data.rfind, b",[]{}"))
+        try:
+            _decode(self._fields, _REOPENED + data[: last_punctuation + 1])
+        except _InvalidError as error:
+            return "truncated" in str(error)
+        return False
 
     def _events_before_the_cut(self, data: bytes) -> list[Event]:
         for end in islice(_closing_braces(data), _MOST_TRIES):

@@ -4,8 +4,10 @@ import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
+from gpuprobe.record.nsys import nsys_command
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
@@ -28,7 +30,7 @@ _OTHER_COLUMNS = {
 }
 
 
-def empty_export(nsys: str, folder: Path) -> Path:
+def _empty_export(folder: Path) -> Path:
     """With every table of the real schema, which other tools need."""
     report, export = folder / "empty.nsys-rep", folder / "empty.sqlite"
     profile = ["profile", "--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none"]
@@ -36,19 +38,23 @@ def empty_export(nsys: str, folder: Path) -> Path:
         [*profile, "--force-overwrite=true", f"--output={report}", "true"],
         ["export", "--type=sqlite", "--lazy=false", "-f", "true", f"--output={export}", report],
     ):
-        subprocess.run([nsys, *map(str, arguments)], check=True, capture_output=True)
+        subprocess.run([nsys_command(), *map(str, arguments)], check=True, capture_output=True)
     return export
 
 
-def write_export(empty: Path, file: Path, scenario: Scenario, repeats: int, markers: bool) -> int:
-    """The scenario's steps, `repeats` times over. Returns the number of kernels."""
+def write_export(
+    file: Path, kernels: int, path: Literal["full", "eager"], ranks: int, markers: bool
+) -> None:
+    """A few steps, repeated until there are about `kernels`."""
+    scenario = Scenario(path=path, ranks=ranks, steps=89 // ranks)
     schedule, block = build_schedule(scenario), file.with_suffix(".block")
     write_nsys(schedule, block, markers=markers)
     shifts = {
         **dict.fromkeys(("start", "end"), int(schedule.end.max())),
         "correlationId": int(schedule.first_of_launch.sum()) * scenario.steps,
     }
-    file.write_bytes(empty.read_bytes())
+    repeats = round(kernels / schedule.start.size)
+    _empty_export(file.parent).replace(file)
     with closing(sqlite3.connect(file)) as db, db:
         db.execute("PRAGMA journal_mode = OFF")
         db.execute("ATTACH ? AS block", (str(block),))
@@ -69,11 +75,10 @@ def write_export(empty: Path, file: Path, scenario: Scenario, repeats: int, mark
                 f"INSERT INTO main.{table} {rows}", ({"repeat": n} for n in range(repeats))
             )
     block.unlink()
-    return schedule.start.size * repeats
 
 
-def write_json(file: Path, scenario: Scenario, size: int, frames: int) -> None:
+def write_json(file: Path, size: int, path: Literal["full", "eager"], frames: int) -> None:
     """One rank's trace of about `size` bytes, with `frames` Python frames for each launch."""
-    schedule = build_schedule(scenario)
+    schedule = build_schedule(Scenario(path=path, steps=2))
     write_torch(schedule, 0, file, frames=frames)
     write_torch(schedule, 0, file, frames=frames, repeats=round(size / file.stat().st_size))

@@ -9,7 +9,11 @@ class GpuprobeError(Exception):
 
 class InputError(GpuprobeError):
     def __init__(self, path: Path, cause: str, remedy: str) -> None:
-        super().__init__(f"{path}: {cause}; {remedy}")
+        super().__init__()
+        self.path, self.cause, self.remedy = path, cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}; {self.remedy}"
 
 
 class DamagedFileError(InputError):
@@ -23,8 +27,21 @@ class ForeignFileError(InputError):
     """Not a trace at all, as opposed to a damaged one. In a folder it is passed over."""
 
     def __init__(self, path: Path, cause: str, remedy: str = "") -> None:
-        accepted = "give a run folder, an nsys SQLite export or a torch profiler JSON trace"
+        accepted = "give a run folder, a torch profiler trace, or an nsys report, export or CSV"
         super().__init__(path, cause, remedy or accepted)
+
+
+class AbsentTraceError(InputError):
+    """It stands where a trace should be. The rest of its folder is read, and proves nothing."""
+
+
+class SecondRunError(InputError):
+    def __init__(self, path: Path, earlier: Path, difference: str) -> None:
+        super().__init__(
+            path,
+            f"not another rank of {earlier}, but a second run or a copy ({difference})",
+            "give the files of one run at a time",
+        )
 
 
 class CommandNotRunError(GpuprobeError):

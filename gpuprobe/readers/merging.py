@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import combinations, product
 from pathlib import Path
 
 from gpuprobe.columns import UNKNOWN, at, find
-from gpuprobe.errors import InputError
+from gpuprobe.errors import InputError, SecondRunError
+from gpuprobe.readers.captures import join_captures
 from gpuprobe.readers.workers import (
     Worker,
     by_host,
@@ -21,6 +23,9 @@ from gpuprobe.words import some_of
 # All the nodes of one run agree on these.
 _SHARED_FACTS = ("name", "tensor_parallel", "pipeline_parallel", "data_parallel")
 _APART = "on one host, one ended before the other began"
+# Profilers stamp their files with the time of day. The ranks of one capture are never further
+# apart than this, in seconds: on one host, on hosts that may be the same, on different hosts.
+_SAME_HOST_GAP, _UNNAMED_HOST_GAP, _OTHER_HOST_GAP = 10, 600, 86_400
 
 
 @dataclass
@@ -33,17 +38,14 @@ class FolderTrace(Trace):
 
 
 def merge(sources: Mapping[Path, Trace]) -> Trace:
+    sources = join_captures(sources)
     workers = {path: workers_of([(path, trace)]) for path, trace in sources.items()}
     for earlier, later in combinations(sources, 2):
         differences = _differences(
             sources[earlier], sources[later], workers[earlier], workers[later]
         )
         if difference := next(differences, None):
-            raise InputError(
-                later,
-                f"not another rank of {earlier}, but a second run or capture ({difference})",
-                "give the files of one capture at a time",
-            )
+            raise SecondRunError(later, earlier, difference)
     merged = Trace()
     absorb_all(merged, list(sources.values()))
     recorded = [worker for worker in workers_of([(Path(), merged)]) if worker.process.was_recorded]
@@ -111,6 +113,7 @@ def _differences(
         if clash := _clash(one, other) or differing_batch(one.process, other.process, a):
             yield clash
     if not any(one.process.was_recorded and other.process.was_recorded for one, other in pairs):
+        yield from _differences_of_profiles(a, b, pairs)
         return
     facts = {name: (getattr(a.engine, name), getattr(b.engine, name)) for name in _SHARED_FACTS}
     facts["world size"] = a.world_size, b.world_size
@@ -124,6 +127,21 @@ def _differences(
     apart = neighbours and all(one.is_apart_from(other) for one, other in neighbours)
     if apart and not _recorded_at_once(a, b):
         yield _APART
+
+
+def _differences_of_profiles(
+    a: Trace, b: Trace, pairs: Sequence[tuple[Worker, Worker]]
+) -> Iterator[str]:
+    if pairs and a.world_size and b.world_size and a.world_size != b.world_size:
+        yield f"world size is {a.world_size} in one and {b.world_size} in the other"
+    for one, other in pairs:
+        if one.process.recording or other.process.recording:
+            continue
+        hosts = {one.process.host, other.process.host}
+        on_one = _UNNAMED_HOST_GAP if None in hosts else _SAME_HOST_GAP
+        seconds = one.gap_to(other) // 10**9
+        if seconds > (on_one if len(hosts) == 1 else _OTHER_HOST_GAP):
+            yield f"one ended {timedelta(seconds=seconds)} before the other began"
 
 
 def _clash(one: Worker, other: Worker) -> str | None:
@@ -153,7 +171,7 @@ def _recorded_at_once(a: Trace, b: Trace) -> bool:
 
 def _doubts(workers: Sequence[Worker], traces: Sequence[Trace]) -> Iterator[str]:
     for host, neighbours in by_host(workers).items():
-        if len(spells(neighbours)) > 1:
+        if len(neighbours) > 1 and len(spells(neighbours)) > 1:
             yield f"the ranks on {host} did not all work at the same time"
     starts = [item for t in traces if isinstance(t, FolderTrace) for item in t.starts.items()]
     if len({count for _, count in starts}) > 1:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from gpuprobe.columns import UNKNOWN, constant
@@ -16,13 +17,30 @@ _BEFORE_ALL = 1
 class Worker:
     source: Path
     process: Process
-    first: int
-    last: int
+
+    @cached_property
+    def _activity(self) -> tuple[int, int]:
+        """It scans every column, and one input alone seldom needs it."""
+        times = event_times(self.process)
+        created = (creation_time(self.source) if self.process.recording else None) or 0
+        last = max(times, default=created)
+        return min([*times, created or last]), last
+
+    @property
+    def first(self) -> int:
+        return self._activity[0]
+
+    @property
+    def last(self) -> int:
+        return self._activity[1]
+
+    def gap_to(self, other: "Worker") -> int:
+        """From the end of the earlier to the start of the later; negative if they overlap."""
+        return max(other.first - self.last, self.first - other.last)
 
     def is_apart_from(self, other: "Worker") -> bool:
         """Whether one is known to have gone quiet before the other began."""
-        same_clock = self.process.host == other.process.host
-        return same_clock and (self.last < other.first or other.last < self.first)
+        return self.process.host == other.process.host and self.gap_to(other) > 0
 
 
 def creation_time(path: Path) -> int | None:
@@ -35,7 +53,7 @@ def workers_of(traces: Iterable[tuple[Path, Trace]]) -> list[Worker]:
     found = [(source, process) for source, trace in traces for process in trace.processes]
     engine_knows = any(process.group is not None for _, process in found)
     return [
-        Worker(source, process, *_activity(source, process))
+        Worker(source, process)
         for source, process in found
         if (process.group is not None if engine_knows else _did_work(process))
     ]
@@ -51,16 +69,10 @@ def event_times(process: Process) -> list[int]:
     times = [p.start_ns + gone for p in process.phases for gone in (0, p.duration_ns or 0)]
     for table in (process.calls, process.operations, process.hook_steps, process.ranges):
         for column in (table.start, table.end):
-            if len(dated := column[column > _BEFORE_ALL]):
+            all_dated = len(column) and column.min() > _BEFORE_ALL
+            if len(dated := column if all_dated else column[column > _BEFORE_ALL]):
                 times += int(dated.min()), int(dated.max())
     return times
-
-
-def _activity(source: Path, process: Process) -> tuple[int, int]:
-    times = event_times(process)
-    created = (creation_time(source) if process.recording else None) or 0
-    last = max(times, default=created)
-    return min([*times, created or last]), last
 
 
 def by_host(workers: Iterable[Worker]) -> dict[str | None, list[Worker]]:

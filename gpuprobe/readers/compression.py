@@ -2,12 +2,33 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from io import BufferedReader
 from pathlib import Path
 
 from gpuprobe.errors import InputError
+from gpuprobe.progress import stage
 
 BLOCK_BYTES = 1 << 20
+MAX_PLAIN_BYTES = 256 << 30
+# Real traces shrink 5 to 50 times. A small file may shrink by any amount.
+MAX_EXPANSION = 500
+EXPANSION_IS_FREE_UP_TO = 256 << 20
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after one more byte; pzstd begins with one
+# The decoder returns all that its input holds, which may be 32,768 times as much.
+_ZSTD_INPUT_BYTES = 2048
+_ZSTD_LARGEST_WINDOW = 1 << 31  # zstd --long=31
+
+
+def compression_of(head: bytes) -> str | None:
+    if head.startswith(_GZIP_MAGIC):
+        return "gzip"
+    is_skippable = head[1:4] == _ZSTD_SKIPPABLE_FRAME and head[0] >> 4 == 5
+    return "zstd" if head.startswith(_ZSTD_MAGIC) or is_skippable else None
 
 
 class Content:
@@ -17,14 +38,103 @@ class Content:
         self.path = path
         #: Set once the blocks have run out: the compressed stream ended early.
         self.is_cut_off = False
+        with path.open("rb") as raw:
+            self.compression = compression_of(raw.read(4))
 
     def __iter__(self) -> Iterator[bytes]:
-        with self.path.open("rb") as raw:
-            file = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+        return self._blocks(BLOCK_BYTES)
+
+    def head(self, size: int) -> bytes:
+        """At most the first `size` plain bytes."""
+        with closing(self._blocks(size)) as blocks:
+            return next(blocks, b"")[:size]
+
+    def _blocks(self, size: int) -> Generator[bytes, None, None]:
+        description, total = f"Reading {self.path.name}", self.path.stat().st_size
+        with self.path.open("rb") as raw, stage(description, total) as advance:
+            consumed = produced = 0
+            for block in _gathered(self._pieces(raw, size), size):
+                advance(raw.tell() - consumed)
+                consumed, produced = raw.tell(), produced + len(block)
+                if self.compression:
+                    self._check_limits(consumed, produced)
+                yield block
+
+    def _pieces(self, raw: BufferedReader, size: int) -> Iterator[bytes]:
+        self.is_cut_off = False
+        try:
+            if self.compression == "zstd":
+                yield from self._zstd_pieces(raw, size)
+            elif self.compression == "gzip":
+                with gzip.open(raw) as file:
+                    yield from iter(lambda: file.read1(size), b"")
+            else:
+                yield from iter(lambda: raw.read(size), b"")
+        except EOFError:
+            self.is_cut_off = True
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise self._damaged() from error
+
+    def _zstd_pieces(self, raw: BufferedReader, size: int) -> Iterator[bytes]:
+        """Frame by frame, since the library's stream reader takes a cut for the end."""
+        import zstandard
+
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW)
+        while raw.peek(1):
+            frame = decompressor.decompressobj()
+            while not frame.eof:
+                if not (data := raw.read(_ZSTD_INPUT_BYTES)):
+                    raise EOFError
+                try:
+                    plain = frame.decompress(data)
+                except zstandard.ZstdError as error:
+                    raise self._damaged() from error
+                yield from (plain[at : at + size] for at in range(0, len(plain), size))
+            raw.seek(-len(frame.unused_data), 1)
+
+    def _damaged(self) -> InputError:
+        return InputError(self.path, f"the {self.compression} file is damaged", "copy it again")
+
+    def _check_limits(self, consumed: int, produced: int) -> None:
+        if produced > MAX_PLAIN_BYTES:
+            limit = f"{MAX_PLAIN_BYTES >> 30} GiB"
+        elif produced > max(EXPANSION_IS_FREE_UP_TO, MAX_EXPANSION * consumed):
+            limit = f"{MAX_EXPANSION} times its size"
+        else:
+            return
+        raise InputError(
+            self.path,
+            f"it expands to over {limit}, far more than a trace does",
+            "if you trust it, decompress it yourself",
+        )
+
+
+def _gathered(pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
+    held: list[bytes] = []
+    length = 0
+    for piece in pieces:
+        held.append(piece)
+        length += len(piece)
+        if length >= size:
+            yield b"".join(held)
+            held, length = [], 0
+    if length:
+        yield b"".join(held)
+
+
+def decompress(content: Content, target: Path) -> None:
+    """For the forms that are of no use when cut off."""
+    with target.open("wb") as file:
+        for block in content:
             try:
-                while block := file.read1(BLOCK_BYTES):
-                    yield block
-            except EOFError:
-                self.is_cut_off = True
-            except (zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(self.path, "the gzip file is damaged", "copy it again") from error
+                file.write(block)
+                file.flush()
+            except OSError as error:
+                raise InputError(
+                    content.path,
+                    f"cannot decompress it into {target.parent} ({error.strerror})",
+                    "set GPUPROBE_CACHE to a folder with more room",
+                ) from error
+    if content.is_cut_off:
+        cause = f"the {content.compression} file is truncated"
+        raise InputError(content.path, cause, "copy it again")

@@ -156,6 +156,16 @@ class Recording(msgspec.Struct):
     graphs: list[Graph]
 
 
+class Counts(msgspec.Struct):
+    """All that a source without usable times knows. They span its processes and GPUs."""
+
+    graph_launches: int | None = None
+    kernel_launches: int | None = None
+    captured_launches: int | None = None
+    kernels: int | None = None
+    collectives: int | None = None
+
+
 @dataclass
 class Process:
     """One process on one GPU: a rank, if it did any work."""
@@ -178,10 +188,11 @@ class Process:
     hook_steps: Markers = field(default_factory=Markers.of)
     phases: list[Phase] = field(default_factory=list)
     recording: Recording | None = None
+    counts: Counts | None = None  # in place of calls and operations
 
     @property
     def used_gpu(self) -> bool:
-        return bool(len(self.calls) or len(self.operations))
+        return bool(len(self.calls) or len(self.operations) or self.counts)
 
     @property
     def was_recorded(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.trace import CallKind, Counts, OperationKind
 
 
 class Totals(msgspec.Struct):
@@ -20,6 +20,8 @@ class Totals(msgspec.Struct):
 
 def rank_totals(rank: Rank) -> Totals:
     work, process = rank.work, rank.process
+    if process.counts:
+        return _from_counts(process.counts)
     calls, operations = work.calls, work.operations
     watched = process.watched and not process.watched_until
     complete = watched and bool((work.recorded & ~work.opaque)[calls.is_launch].all())
@@ -35,6 +37,19 @@ def rank_totals(rank: Rank) -> Totals:
         collectives=_lower_bound(int((work.collective > 0).sum()), complete),
         gpu_busy_ns=_lower_bound(work.busy.total, complete),
         complete=complete,
+    )
+
+
+def _from_counts(counts: Counts) -> Totals:
+    """Counts cannot show that every launch has its kernels, or which kernels overlapped."""
+    return Totals(
+        graph_launches=counts.graph_launches,
+        kernel_launches=counts.kernel_launches,
+        captured_launches=counts.captured_launches,
+        kernels=counts.kernels or None,
+        collectives=counts.collectives or None,
+        gpu_busy_ns=None,
+        complete=False,
     )
 
 

@@ -1,0 +1,187 @@
+"""The rows under one header. Samples show how numbers are written, and pandas reads them all."""
+
+import io
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from gpuprobe.columns import UNKNOWN, Ints, at
+from gpuprobe.errors import InputError
+from gpuprobe.readers.csv_headers import (
+    NANOSECONDS_IN,
+    TEXT_COLUMNS,
+    TIME_COLUMNS,
+    Header,
+    split,
+)
+from gpuprobe.readers.csv_numbers import STYLES, Style, largest_of, rounding
+
+WRITE_AGAIN = "give the file as `nsys stats --format csv` wrote it"
+
+_SAMPLE_BYTES = 1 << 15
+_MAY_BE_EMPTY = ("corrid", "ctx", "strm", "result")
+_LARGEST = 2**61
+# Other ways to write a space or an apostrophe between thousands, in UTF-8 and in Windows-1252.
+_MARKS = {b"\xc2\xa0": b" ", b"\xe2\x80\xaf": b" ", b"\xe2\x80\x99": b"'", b"\xa0": b" "}
+
+_Row = tuple[int, dict[str, str]]  # a line's number, and its cells that hold numbers
+
+
+class Rows:
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path, self.header = path, header
+        self.texts: dict[str, dict[str, int]] = {n: {} for n in TEXT_COLUMNS if n in header.places}
+        self._numeric = [name for name in header.places if name not in TEXT_COLUMNS]
+        self._scales = {name: self._scale(name) for name in self._numeric}
+        self._styles = list(STYLES)
+        times = {"start", "duration"} & set(header.places)
+        self._largest: dict[str, list[Decimal]] = {name: [] for name in times}
+        self._parts: dict[str, list[Ints]] = {name: [] for name in header.places}
+
+    def _scale(self, name: str) -> int:
+        if name not in TIME_COLUMNS:
+            return 1
+        if scale := NANOSECONDS_IN.get(self.header.units[name]):
+            return scale
+        cause = f'the column "{self._title(name)}" names no unit of time that gpuprobe knows'
+        raise InputError(self.path, cause, WRITE_AGAIN)
+
+    def _title(self, name: str) -> str:
+        return self.header.titles[self.header.places[name]]
+
+    def columns(self) -> dict[str, Ints]:
+        """Times in nanoseconds, and texts as indexes into `texts`."""
+        none = np.empty(0, np.int64)
+        return {name: np.concatenate([none, *parts]) for name, parts in self._parts.items()}
+
+    def add(self, data: bytes, first_line: int) -> None:
+        """`data` is whole lines."""
+        if not data.isascii():
+            for mark, plain in _MARKS.items():
+                data = data.replace(mark, plain)
+        sample = list(self._sample(data, first_line))
+        if not sample and len(data) <= 2 * _SAMPLE_BYTES:
+            return
+        style = self._choose_style(sample)
+        try:
+            columns = self._parse(data, style)
+        except (ValueError, TypeError, OverflowError) as error:
+            self._choose_style(list(self._rows(data, first_line)))  # It names the cell.
+            cause = f"the CSV is damaged at or after line {first_line:,}"
+            raise InputError(self.path, cause, WRITE_AGAIN) from error
+        for name, column in columns.items():
+            self._parts[name].append(column)
+        self._keep_largest(sample, style)
+
+    def _sample(self, data: bytes, first_line: int) -> Iterator[_Row]:
+        head_end = data.find(b"\n", _SAMPLE_BYTES) + 1 or len(data)
+        tail_start = max(head_end, data.rfind(b"\n", 0, -_SAMPLE_BYTES) + 1)
+        yield from self._rows(data[:head_end], first_line)
+        yield from self._rows(data[tail_start:], first_line + data.count(b"\n", 0, tail_start))
+
+    def _rows(self, data: bytes, first_line: int) -> Iterator[_Row]:
+        header = self.header
+        for number, line in enumerate(data.decode(errors="replace").split("\n"), first_line):
+            if not line.strip(f' "{header.delimiter}'):
+                continue
+            cells = split(line, header.delimiter)
+            if len(cells) <= max(header.places.values()) or any(cells[len(header.titles) :]):
+                cause = f"line {number:,} does not have the header's {len(header.titles)} cells"
+                raise InputError(self.path, cause, WRITE_AGAIN)
+            yield number, {name: cells[header.places[name]] for name in self._numeric}
+
+    def _fits(self, style: Style, name: str, cell: str) -> bool:
+        if not cell:
+            return name in _MAY_BE_EMPTY
+        value = style.value(cell)
+        if value is None or abs(value) * self._scales[name] >= _LARGEST:
+            return False
+        if name in TIME_COLUMNS:
+            return self._scales[name] > 1 or value == int(value)
+        # An id or a count is of no use once it has been rounded, as in 1.2E+07.
+        return value == int(value) and value >= 0 and rounding([value]) <= 1
+
+    def _choose_style(self, rows: Sequence[_Row]) -> Style:
+        telling = [
+            (number, name, cell)
+            for number, cells in rows
+            for name, cell in cells.items()
+            if not (cell.isascii() and cell.isdecimal() and len(cell) < 10)
+        ]
+        for number, name, cell in telling:
+            self._styles = [style for style in self._styles if self._fits(style, name, cell)]
+            if not self._styles:
+                problem = "is not a number like those of the other rows, or has lost digits"
+                raise self._bad_cell(number, name, cell, problem)
+        style = self._styles[0]
+        if style == STYLES[0] and self.header.delimiter == ",":
+            return style
+        for number, name, cell in telling:
+            if len({other.value(cell) for other in self._styles}) > 1:
+                problem = "may have a decimal mark or a thousands separator"
+                raise self._bad_cell(number, name, cell, problem)
+        # nsys gives such a time decimals, which a spreadsheet in another language takes for groups.
+        scaled = [cell for cell in telling if self._scales[cell[1]] > 1]
+        if not any(style.decimal in cell for _, _, cell in scaled):
+            for number, name, cell in scaled:
+                if "." in cell:
+                    problem = "may be a decimal that a spreadsheet took for thousands"
+                    raise self._bad_cell(number, name, cell, problem)
+        return style
+
+    def _bad_cell(self, line: int, name: str, cell: str, problem: str) -> InputError:
+        cause = f'line {line:,}: "{cell[:40]}" under {self._title(name)} {problem}'
+        return InputError(self.path, cause, WRITE_AGAIN)
+
+    def _parse(self, data: bytes, style: Style) -> dict[str, Ints]:
+        places = self.header.places
+        frame = pd.read_csv(
+            io.BytesIO(data),
+            sep=self.header.delimiter,
+            header=None,
+            usecols=list(places.values()),
+            dtype={places[name]: "category" for name in self.texts},
+            decimal=style.decimal,
+            thousands=style.thousands,
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=[""],
+            encoding_errors="replace",
+            low_memory=False,
+        ).dropna(how="all")
+        columns = {name: self._numbers(name, frame[places[name]]) for name in self._numeric}
+        for name, known in self.texts.items():
+            cells = frame[places[name]].cat
+            ids = [known.setdefault(str(text).strip(), len(known)) for text in cells.categories]
+            blank = known.setdefault("", len(known))
+            columns[name] = at(np.array(ids, np.int64), np.asarray(cells.codes, np.int64), blank)
+        return columns
+
+    def _numbers(self, name: str, cells: "pd.Series[float]") -> Ints:
+        values, scale = cells.to_numpy(), self._scales[name]
+        if values.dtype.kind not in "if" and len(values):
+            raise ValueError(name)
+        if name in _MAY_BE_EMPTY and values.dtype.kind == "f":
+            values = np.where(np.isnan(values), UNKNOWN, values)
+        if not (np.abs(values.astype(float)) < _LARGEST // scale).all():
+            raise ValueError(name)
+        if values.dtype.kind != "f":
+            return values.astype(np.int64) * scale
+        nearest = np.rint(values * scale)
+        if scale == 1 and (np.abs(nearest - values) > 0.01).any():
+            raise ValueError(name)
+        return nearest.astype(np.int64)
+
+    def _keep_largest(self, sample: Sequence[_Row], style: Style) -> None:
+        for name, largest in self._largest.items():
+            values = (style.value(cells[name]) for _, cells in sample)
+            self._largest[name] = largest_of([*largest, *(v for v in values if v is not None)])
+
+    @property
+    def rounding_ns(self) -> int:
+        """How finely the times are given."""
+        steps = (rounding(values) * self._scales[name] for name, values in self._largest.items())
+        return max([1, *map(int, steps)])

@@ -1,0 +1,161 @@
+"""Finds the tables in the output of `nsys stats`, among its banners and a spreadsheet's notes."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from gpuprobe.columns import Ints
+from gpuprobe.errors import ForeignFileError, InputError
+from gpuprobe.readers.compression import Content
+from gpuprobe.readers.csv_headers import (
+    BANNER,
+    UTF16_MARKS,
+    Kind,
+    is_a_header,
+    parse_header,
+    split,
+)
+from gpuprobe.readers.csv_rows import WRITE_AGAIN, Rows
+
+MAX_LINE_BYTES = 16 << 20
+
+_CHUNK_BYTES = 8 << 20
+# nsys begins each row with a number, so only the other lines need a look.
+_OTHER_LINE = re.compile(rb'\n(?!"?\d)(?![ ",;\t|]*\n)([^\n]+)')
+_SPREADSHEET_ROWS = 1 << 20
+_CUDA_CALL = re.compile(r"_*(cuda|cu)[A-Z]")
+_HOW_TO_WRITE = "run `nsys stats --format csv -r cuda_gpu_trace,cuda_api_trace`, or give the report"
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    family: Path  # the same for files whose names say that they are of one capture
+    kind: Kind
+    columns: dict[str, Ints]
+    texts: dict[str, list[str]]  # what the numbers in a column of text stand for
+    rounding_ns: int
+    is_cut_off: bool
+
+    def __len__(self) -> int:
+        return len(self.columns["name"])
+
+
+def read_tables(path: Path, family: Path) -> list[Table]:
+    content, scanner = Content(path), _Scanner(path)
+    for chunk, is_unfinished in _chunks(content):
+        if is_unfinished and (content.is_cut_off or scanner.is_part_of_a_row(chunk)):
+            scanner.is_cut_off = True
+        else:
+            scanner.scan(chunk)
+    is_cut_off = scanner.is_cut_off or content.is_cut_off or scanner.lines == _SPREADSHEET_ROWS
+    tables = [
+        Table(
+            path,
+            family,
+            rows.header.kind,
+            rows.columns(),
+            {name: list(texts) for name, texts in rows.texts.items()},
+            rows.rounding_ns,
+            is_cut_off,
+        )
+        for rows in scanner.found
+    ]
+    if useful := list(filter(_is_of_cuda, tables)):
+        return useful
+    if scanner.skipped:
+        cause = f"nsys wrote no rows ({scanner.skipped})"
+        raise ForeignFileError(path, cause, "give the report that it was made from")
+    cause = "a CSV with no rows" if tables else "it holds no CSV of CUDA calls or kernels"
+    raise ForeignFileError(path, cause, _HOW_TO_WRITE)
+
+
+def _is_of_cuda(table: Table) -> bool:
+    """The summaries of other libraries' calls have the same columns."""
+    if table.kind == Kind.API_SUM:
+        return any(map(_CUDA_CALL.match, table.texts["name"]))
+    return len(table) > 0
+
+
+def _as_utf8(content: Content) -> Iterator[bytes]:
+    blocks = iter(content)
+    first = next(blocks, b"")
+    if first.startswith(UTF16_MARKS):
+        return map(str.encode, codecs.iterdecode(chain([first], blocks), "utf-16", "replace"))
+    return chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
+
+
+def _chunks(content: Content) -> Iterator[tuple[bytes, bool]]:
+    """Whole lines, each ending in a line feed, and whether that one had to be added."""
+    held = bytearray()
+    for block in _as_utf8(content):
+        if b"\r" in block:
+            block = block.replace(b"\r", b"" if b"\n" in block or b"\n" in held else b"\n")
+        held += block
+        if len(held) >= _CHUNK_BYTES:
+            end = held.rfind(b"\n") + 1
+            if len(held) - end > MAX_LINE_BYTES:
+                cause = f"a line is over {MAX_LINE_BYTES >> 20} MiB long"
+                raise InputError(content.path, cause, WRITE_AGAIN)
+            yield bytes(held[:end]), False
+            del held[:end]
+    end = held.rfind(b"\n") + 1
+    yield bytes(held[:end]), False
+    if held[end:].strip():
+        yield bytes(held[end:]) + b"\n", True
+
+
+class _Scanner:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.found: list[Rows] = []
+        self.skipped = ""  # nsys's reason for writing no table
+        self.lines = 0
+        self.is_cut_off = False
+        self._open: Rows | None = None
+
+    def is_part_of_a_row(self, line: bytes) -> bool:
+        if self._open is None or _OTHER_LINE.match(b"\n" + line):
+            return False
+        header = self._open.header
+        cells = split(line.decode(errors="replace").rstrip("\n"), header.delimiter)
+        return len(cells) < len(header.titles) or not cells[header.places["name"]]
+
+    def scan(self, chunk: bytes) -> None:
+        done = 0
+        for match in _OTHER_LINE.finditer(b"\n" + chunk):
+            line = match[1].decode(errors="replace").lstrip("\ufeff")
+            ends_table = bool(BANNER.match(line)) or is_a_header(line)
+            if ends_table or not self._is_a_row(line):
+                self._take(chunk[done : match.start()])
+                self.lines += 1
+                done = match.end()
+            if ends_table:
+                self._begin(line)
+        self._take(chunk[done:])
+
+    def _is_a_row(self, line: str) -> bool:
+        """As opposed to a note, which fills one cell."""
+        if self._open is None:
+            return False
+        header = self._open.header
+        cells = split(line, header.delimiter)
+        return sum(map(bool, cells)) > min(2, len(header.places) - 1) or (
+            len(cells) >= len(header.titles) and any(cells[1:])
+        )
+
+    def _take(self, data: bytes) -> None:
+        if self._open and data:
+            self._open.add(data, self.lines + 1)
+        self.lines += data.count(b"\n")
+
+    def _begin(self, line: str) -> None:
+        if line.startswith("SKIPPED: "):
+            self.skipped = self.skipped or line.removeprefix("SKIPPED: ").strip(" .")[-200:]
+        header = parse_header(line)
+        self._open = Rows(self.path, header) if header else None
+        if self._open:
+            self.found.append(self._open)

@@ -1,0 +1,90 @@
+"""What a file is, by its first plain bytes, and what to do about those that cannot be read."""
+
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
+from gpuprobe.readers import csv_headers, nsys_sqlite, recording, torch_json
+from gpuprobe.readers.compression import Content, compression_of
+
+
+class Form(Enum):
+    RUN_FOLDER = auto()
+    RECORDING = auto()
+    TORCH_JSON = auto()
+    NSYS_EXPORT = auto()
+    NSYS_REPORT = auto()
+    NSYS_CSV = auto()
+
+
+_HEAD_BYTES = 4096
+# A CSV's header may come after a good deal of other output.
+_SEARCHED_BYTES = 1 << 16
+_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+_STREAM = re.compile(rb"(U3w\[END\])?NVIDIA [\w ]{1,30} Stream ")
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/")
+_TRACE_NAME = re.compile(r"\.(json|sqlite3?|nsys-rep|qdrep|qdstrm|gprec|[ct]sv)(\.gz|\.zstd?)?$")
+# An empty file of such a name is as likely where output is about to go, or a skipped report.
+_OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
+_AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
+_OTHER_FORMS = (
+    (rb"\x89HDF", "an HDF5 file", _AS_SQLITE),
+    (rb"PAR1|ARROW1|\xff{4}..\0\0", "an Arrow or Parquet file", _AS_SQLITE),
+    (rb'\{"data":\["\[Unknown\]"|data: "\[Unknown\]"', "nsys's JSON or text export", _AS_SQLITE),
+    (rb'\{\s*"VmSystemInformation"', "nsys's info export", _AS_SQLITE),
+    (rb"PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)", "a spreadsheet", "save it as CSV"),
+    (rb"PK\x03\x04", "a zip archive", "unpack it and give the folder"),
+    (rb".{257}ustar", "a tar archive", "unpack it and give the folder"),
+    (rb"\xfd7zXZ|BZh\d|7z\xbc\xaf|\x04\x22\x4d\x18", "not gzip or zstd", "decompress it first"),
+)
+
+
+def identify(path: Path) -> Form:
+    path.stat()  # A missing file is reported as such.
+    if not path.is_file():
+        raise ForeignFileError(path, "not a regular file", "save the trace to a file first")
+    content = Content(path)
+    searched = content.head(_SEARCHED_BYTES)
+    head = searched[:_HEAD_BYTES]
+    if not head and content.is_cut_off:
+        raise _absent(path, f"the {content.compression} file is truncated", "copy it again")
+    if not head:
+        error = ForeignFileError if _OUTPUT_NAME.search(path.name) else _absent
+        raise error(path, "the file is empty", "export or copy the trace again")
+    if recording.recognises(head):
+        return Form.RECORDING
+    if nsys_sqlite.recognises(head):
+        return Form.NSYS_EXPORT
+    if head.startswith(_REPORT_MAGIC):
+        return Form.NSYS_REPORT
+    _refuse_other_forms(path, head)
+    if torch_json.recognises(head):
+        return Form.TORCH_JSON
+    if csv_headers.recognises(searched):
+        return Form.NSYS_CSV
+    if content.compression:
+        raise ForeignFileError(path, f"a {content.compression} file that holds no trace")
+    raise ForeignFileError(path, "not a trace that gpuprobe reads")
+
+
+def _absent(path: Path, cause: str, remedy: str) -> InputError:
+    """With no content to go by, the name says whether a trace should have been here."""
+    error = AbsentTraceError if _TRACE_NAME.search(path.name) else ForeignFileError
+    return error(path, cause, remedy)
+
+
+def _refuse_other_forms(path: Path, head: bytes) -> None:
+    if _LFS_POINTER.match(head):
+        raise _absent(path, "a Git LFS pointer, not the file itself", "run `git lfs pull`")
+    if _STREAM.match(head) or ".qdstrm" in path.suffixes:
+        raise AbsentTraceError(
+            path,
+            "a .qdstrm, the raw stream that nsys leaves when it cannot finish its report",
+            "run `QdstrmImporter -i` on it, from the host folder of the same nsys release",
+        )
+    if compression_of(head):
+        raise _absent(path, "it is compressed twice", "decompress it once")
+    for pattern, cause, remedy in _OTHER_FORMS:
+        if re.match(pattern, head, re.DOTALL):
+            raise ForeignFileError(path, cause, remedy)

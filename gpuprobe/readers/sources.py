@@ -1,0 +1,159 @@
+"""Reads each capture once, from the richest of its forms that can be read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
+from gpuprobe.readers import cache, nsys_sqlite, recording, run_folder, torch_json
+from gpuprobe.readers.compression import Content, decompress
+from gpuprobe.readers.forms import Form
+from gpuprobe.readers.listing import Entry, identity, is_outdated
+from gpuprobe.readers.merging import merge
+from gpuprobe.readers.workers import event_times
+from gpuprobe.trace import Trace
+from gpuprobe.words import some_of
+
+if TYPE_CHECKING:
+    from gpuprobe.readers.csv_tables import Table
+
+
+def read_file(path: Path, form: Form) -> Trace:
+    """Of any form but CSV, whose files make a trace only together."""
+    if form == Form.RUN_FOLDER:
+        return run_folder.read(path)
+    if form == Form.TORCH_JSON:
+        return torch_json.read(path)
+    if form == Form.NSYS_REPORT:
+        from gpuprobe.readers import nsys_report
+
+        return nsys_report.read(path)
+    read = recording.read if form == Form.RECORDING else nsys_sqlite.read
+    content = Content(path)
+    if not content.compression:
+        return read(path)
+    with cache.scratch() as folder:
+        decompress(content, folder / path.name)
+        try:
+            return read(folder / path.name)
+        except InputError as error:
+            error.path = path
+            raise
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._traces: dict[Path, Trace] = {}
+        self._reports: list[Path] = []
+        self._tables: list[Table] = []
+        self._unread: dict[tuple[int, int], InputError] = {}
+        self._repeats: list[Path] = []
+        self._caveats: list[str] = []
+
+    def read_family(self, family: Sequence[Entry]) -> None:
+        read: list[Entry] = []
+        failures: dict[Entry, InputError] = {}
+        for entry in family:
+            if read and read[0].form != Form.NSYS_CSV:
+                self._repeats.append(entry.path)
+                continue
+            try:
+                self._read(entry, family[0].path)
+                read.append(entry)
+            except InputError as error:
+                # Each CSV holds a part of the capture, so none stands in for another.
+                if entry.form == Form.NSYS_CSV and not isinstance(error, ForeignFileError):
+                    raise
+                failures[entry] = error
+        for entry, failure in failures.items():
+            if read and not isinstance(failure, ForeignFileError):
+                self._caveats.append(
+                    f"{read[0].path.name} was read, and not {entry.path.name}: {failure.cause}."
+                )
+            elif isinstance(failure, (ForeignFileError, AbsentTraceError)) and (
+                read or not entry.is_named
+            ):
+                self._unread[identity(entry.path)] = failure
+            else:
+                raise failure
+        if read and is_outdated(read[0], family):
+            self._caveats.append(
+                f"{read[0].path.name} is older than the report beside it, so it may be of an "
+                "earlier run."
+            )
+
+    def _read(self, entry: Entry, family: Path) -> None:
+        if isinstance(entry.form, InputError):
+            raise entry.form
+        if entry.form == Form.NSYS_CSV:
+            from gpuprobe.readers.csv_tables import read_tables
+
+            self._tables += read_tables(entry.path, family)
+            return
+        self._traces[entry.path] = read_file(entry.path, entry.form)
+        if entry.form == Form.NSYS_REPORT:
+            self._reports.append(entry.path)
+
+    def require_a_trace(self, given: Path, files: Sequence[Path]) -> None:
+        errors = [self._unread[key] for key in map(identity, files) if key in self._unread]
+        if len(errors) < len(files) or not given.is_dir():
+            return
+        for error in errors:
+            if isinstance(error, AbsentTraceError):
+                raise error
+        held = f"only {some_of([error.path.name for error in errors])}" if errors else "nothing"
+        raise ForeignFileError(given, f"the folder holds no trace, {held}")
+
+    def merged(self) -> Trace:
+        self._drop_reports_of_exports()
+        self._adopt_tables()
+        merged = merge(self._traces)
+        absent = [error for error in self._unread.values() if isinstance(error, AbsentTraceError)]
+        foreign = [error.path.name for error in self._unread.values() if error not in absent]
+        if absent:
+            merged.lacks_processes = True
+            names = some_of([error.path.name for error in absent])
+            merged.caveats.insert(
+                0,
+                f"Ranks may be missing, since no trace could be read from {names}. "
+                f"{absent[0].path.name}: {absent[0].cause}; {absent[0].remedy}.",
+            )
+        merged.caveats += self._caveats
+        if self._repeats:
+            names = some_of([path.name for path in self._repeats])
+            merged.caveats.append(f"Passed over, as other forms of what was read: {names}.")
+        if foreign:
+            merged.caveats.append(f"Passed over, as not traces: {some_of(foreign)}.")
+        return merged
+
+    def _drop_reports_of_exports(self) -> None:
+        """Those whose names did not give them away."""
+        exports = [trace for path, trace in self._traces.items() if path not in self._reports]
+        known = [_fingerprint(trace) for trace in exports] if self._reports else []
+        for path in self._reports:
+            if known and _fingerprint(self._traces[path]) in known:
+                del self._traces[path]
+                self._repeats.append(path)
+
+    def _adopt_tables(self) -> None:
+        if not self._tables:
+            return
+        from gpuprobe.readers import nsys_csv
+
+        richer = {p: t for p, t in self._traces.items() if any(q.used_gpu for q in t.processes)}
+        if not richer:
+            self._traces[self._tables[0].path] = nsys_csv.convert(self._tables)
+            return
+        for table in self._tables:
+            if not any(nsys_csv.may_repeat(table, trace) for trace in richer.values()):
+                raise InputError(
+                    table.path,
+                    f"a second run, or another part of {next(iter(richer))}'s: a CSV has no host "
+                    "or date to tell which",
+                    "give it alone, or give the report that it was made from",
+                )
+        self._repeats += dict.fromkeys(table.path for table in self._tables)
+
+
+def _fingerprint(trace: Trace) -> list[tuple[object, ...]]:
+    return [(p.host, p.pid, p.device, event_times(p)) for p in trace.processes]

@@ -20,8 +20,7 @@ _ONE_RANK = "They add up all processes and GPUs, and are shown as one rank."
 def kernel_name(cell: str) -> str:
     """Without the range that the :nvtx-name option puts before it."""
     name = cell.rpartition("/")[2]
-    is_whole = name.count("(") == name.count(")") and name.count("<") == name.count(">")
-    return name if is_whole else cell
+    return name if name.count("(") == name.count(")") else cell
 
 
 def from_rows(calls: Iterable[Calls] | None, kernels: Mapping[str, int], cause: str) -> Trace:

@@ -5,6 +5,9 @@ import csv
 import re
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
+
+from gpuprobe.errors import InputError
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 #: nsys prints it before each report.
@@ -17,6 +20,7 @@ NANOSECONDS_IN = {
 }
 TIME_COLUMNS = ("start", "duration", "totaltime")
 TEXT_COLUMNS = ("name", "device", "category")
+WRITE_AGAIN = "give the file as `nsys stats --format csv` wrote it"
 
 # The header of every report has a column with a unit.
 _UNIT = re.compile(rf"(?i)\(({'|'.join(NANOSECONDS_IN)}|%|[KMG]i?B)\)[ \"']*([,;\t|]|$)")
@@ -63,7 +67,7 @@ def is_a_header(line: str) -> bool:
     return _UNIT.search(line) is not None and max(map(line.count, ",;\t|")) >= 2
 
 
-def parse_header(line: str) -> Header | None:
+def parse_header(line: str, path: Path) -> Header | None:
     delimiter = max(",;\t|", key=line.count)
     titles = split(line, delimiter)
     places: dict[str, int] = {}
@@ -80,6 +84,10 @@ def parse_header(line: str) -> Header | None:
             wanted = (*kind.value, *_OPTIONAL.get(kind, ()))
             read = {name: places[name] for name in wanted if name in places}
             return Header(kind, delimiter, titles, read, units)
+    if "corrid" in places and {"strm", "grdx", "tpri"} & set(places):
+        kind = Kind.API_TRACE if "tpri" in places else Kind.GPU_TRACE
+        missing = ", ".join(name.capitalize() for name in kind.value if name not in places)
+        raise InputError(path, f"the CSV has no column {missing}", WRITE_AGAIN)
     return None
 
 

@@ -1,27 +1,28 @@
 """The rows under one header. Samples show how numbers are written, and pandas reads them all."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from gpuprobe.columns import UNKNOWN, Ints, at
+from gpuprobe.columns import UNKNOWN, Ints
 from gpuprobe.errors import InputError
 from gpuprobe.readers.csv_headers import (
     NANOSECONDS_IN,
     TEXT_COLUMNS,
     TIME_COLUMNS,
+    WRITE_AGAIN,
     Header,
     split,
 )
 from gpuprobe.readers.csv_numbers import STYLES, Style, largest_of, rounding
 
-WRITE_AGAIN = "give the file as `nsys stats --format csv` wrote it"
-
-_SAMPLE_BYTES = 1 << 15
+_SAMPLE_BYTES = 1 << 13
 _MAY_BE_EMPTY = ("corrid", "ctx", "strm", "result")
 _LARGEST = 2**61
 # Other ways to write a space or an apostrophe between thousands, in UTF-8 and in Windows-1252.
@@ -36,9 +37,10 @@ class Rows:
         self.texts: dict[str, dict[str, int]] = {n: {} for n in TEXT_COLUMNS if n in header.places}
         self._numeric = [name for name in header.places if name not in TEXT_COLUMNS]
         self._scales = {name: self._scale(name) for name in self._numeric}
+        self._safe_digits = {n: len(str(_LARGEST // s)) - 1 for n, s in self._scales.items()}
         self._styles = list(STYLES)
-        times = {"start", "duration"} & set(header.places)
-        self._largest: dict[str, list[Decimal]] = {name: [] for name in times}
+        # For each column of times. Its cells with an exponent were rounded by another hand.
+        self._largest: dict[tuple[str, bool], list[Decimal]] = defaultdict(list)
         self._parts: dict[str, list[Ints]] = {name: [] for name in header.places}
 
     def _scale(self, name: str) -> int:
@@ -62,19 +64,21 @@ class Rows:
         if not data.isascii():
             for mark, plain in _MARKS.items():
                 data = data.replace(mark, plain)
-        sample = list(self._sample(data, first_line))
-        if not sample and len(data) <= 2 * _SAMPLE_BYTES:
-            return
-        style = self._choose_style(sample)
-        try:
-            columns = self._parse(data, style)
-        except (ValueError, TypeError, OverflowError) as error:
-            self._choose_style(list(self._rows(data, first_line)))  # It names the cell.
+        for rows in (self._sample, self._rows):
+            # Where pandas finds what the sample did not, a look at every row names the cell.
+            checked = list(rows(data, first_line))
+            if not checked:
+                continue
+            style = self._choose_style(checked)
+            is_grouped = any(style.thousands in c for _, row in checked for c in row.values())
+            with suppress(ValueError, TypeError, OverflowError):
+                for name, column in self._parse(data, style, is_grouped).items():
+                    self._parts[name].append(column)
+                self._keep_largest(checked, style)
+                return
+        if checked:
             cause = f"the CSV is damaged at or after line {first_line:,}"
-            raise InputError(self.path, cause, WRITE_AGAIN) from error
-        for name, column in columns.items():
-            self._parts[name].append(column)
-        self._keep_largest(sample, style)
+            raise InputError(self.path, cause, WRITE_AGAIN)
 
     def _sample(self, data: bytes, first_line: int) -> Iterator[_Row]:
         head_end = data.find(b"\n", _SAMPLE_BYTES) + 1 or len(data)
@@ -91,6 +95,9 @@ class Rows:
             if len(cells) <= max(header.places.values()) or any(cells[len(header.titles) :]):
                 cause = f"line {number:,} does not have the header's {len(header.titles)} cells"
                 raise InputError(self.path, cause, WRITE_AGAIN)
+            for name in self.texts:
+                if not cells[header.places[name]]:
+                    raise self._bad_cell(number, name, "", "is empty")
             yield number, {name: cells[header.places[name]] for name in self._numeric}
 
     def _fits(self, style: Style, name: str, cell: str) -> bool:
@@ -109,7 +116,7 @@ class Rows:
             (number, name, cell)
             for number, cells in rows
             for name, cell in cells.items()
-            if not (cell.isascii() and cell.isdecimal() and len(cell) < 10)
+            if not (cell.isascii() and cell.isdecimal() and len(cell) <= self._safe_digits[name])
         ]
         for number, name, cell in telling:
             self._styles = [style for style in self._styles if self._fits(style, name, cell)]
@@ -136,7 +143,7 @@ class Rows:
         cause = f'line {line:,}: "{cell[:40]}" under {self._title(name)} {problem}'
         return InputError(self.path, cause, WRITE_AGAIN)
 
-    def _parse(self, data: bytes, style: Style) -> dict[str, Ints]:
+    def _parse(self, data: bytes, style: Style, is_grouped: bool) -> dict[str, Ints]:
         places = self.header.places
         frame = pd.read_csv(
             io.BytesIO(data),
@@ -145,7 +152,7 @@ class Rows:
             usecols=list(places.values()),
             dtype={places[name]: "category" for name in self.texts},
             decimal=style.decimal,
-            thousands=style.thousands,
+            thousands=style.thousands if is_grouped else None,
             skipinitialspace=True,
             keep_default_na=False,
             na_values=[""],
@@ -156,8 +163,9 @@ class Rows:
         for name, known in self.texts.items():
             cells = frame[places[name]].cat
             ids = [known.setdefault(str(text).strip(), len(known)) for text in cells.categories]
-            blank = known.setdefault("", len(known))
-            columns[name] = at(np.array(ids, np.int64), np.asarray(cells.codes, np.int64), blank)
+            if (cells.codes < 0).any():
+                raise ValueError(name)
+            columns[name] = np.array(ids, np.int64)[cells.codes]
         return columns
 
     def _numbers(self, name: str, cells: "pd.Series[float]") -> Ints:
@@ -176,12 +184,15 @@ class Rows:
         return nearest.astype(np.int64)
 
     def _keep_largest(self, sample: Sequence[_Row], style: Style) -> None:
-        for name, largest in self._largest.items():
-            values = (style.value(cells[name]) for _, cells in sample)
-            self._largest[name] = largest_of([*largest, *(v for v in values if v is not None)])
+        for _, cells in sample:
+            for name in cells.keys() & {"start", "duration"}:
+                if (value := style.value(cells[name])) is not None:
+                    self._largest[name, "e" in cells[name].lower()].append(value)
+        for key, values in self._largest.items():
+            self._largest[key] = largest_of(values)
 
     @property
     def rounding_ns(self) -> int:
         """How finely the times are given."""
-        steps = (rounding(values) * self._scales[name] for name, values in self._largest.items())
+        steps = (rounding(some) * self._scales[name] for (name, _), some in self._largest.items())
         return max([1, *map(int, steps)])

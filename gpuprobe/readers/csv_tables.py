@@ -13,12 +13,13 @@ from gpuprobe.readers.compression import Content
 from gpuprobe.readers.csv_headers import (
     BANNER,
     UTF16_MARKS,
+    WRITE_AGAIN,
     Kind,
     is_a_header,
     parse_header,
     split,
 )
-from gpuprobe.readers.csv_rows import WRITE_AGAIN, Rows
+from gpuprobe.readers.csv_rows import Rows
 
 MAX_LINE_BYTES = 16 << 20
 
@@ -69,7 +70,7 @@ def read_tables(path: Path, family: Path) -> list[Table]:
     if scanner.skipped:
         cause = f"nsys wrote no rows ({scanner.skipped})"
         raise ForeignFileError(path, cause, "give the report that it was made from")
-    cause = "a CSV with no rows" if tables else "it holds no CSV of CUDA calls or kernels"
+    cause = "a CSV with no rows of CUDA's" if tables else "it holds no CSV of CUDA calls or kernels"
     raise ForeignFileError(path, cause, _HOW_TO_WRITE)
 
 
@@ -91,10 +92,10 @@ def _as_utf8(content: Content) -> Iterator[bytes]:
 def _chunks(content: Content) -> Iterator[tuple[bytes, bool]]:
     """Whole lines, each ending in a line feed, and whether that one had to be added."""
     held = bytearray()
+    has_line_feeds = False
     for block in _as_utf8(content):
-        if b"\r" in block:
-            block = block.replace(b"\r", b"" if b"\n" in block or b"\n" in held else b"\n")
-        held += block
+        has_line_feeds = has_line_feeds or b"\n" in block
+        held += block.replace(b"\r", b"" if has_line_feeds else b"\n")
         if len(held) >= _CHUNK_BYTES:
             end = held.rfind(b"\n") + 1
             if len(held) - end > MAX_LINE_BYTES:
@@ -155,7 +156,7 @@ class _Scanner:
     def _begin(self, line: str) -> None:
         if line.startswith("SKIPPED: "):
             self.skipped = self.skipped or line.removeprefix("SKIPPED: ").strip(" .")[-200:]
-        header = parse_header(line)
+        header = parse_header(line, self.path)
         self._open = Rows(self.path, header) if header else None
         if self._open:
             self.found.append(self._open)

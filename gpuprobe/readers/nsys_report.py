@@ -20,8 +20,12 @@ from gpuprobe.trace import Trace
 _EXPORT = "export.sqlite"
 _PROGRESS_BAR = re.compile(r"\[=*(\d+)%[= ]*\]|Processing \d+ events:")
 _TOO_OLD = re.compile(r"version \(([^)]*)\), newer than your current version \(([^)]*)\)")
+# A field of the report's last section, and what `nsys --version` prints.
+_REPORT_VERSION = re.compile(rb"\x32[\x06-\x30](20\d\d\.\d+\.\d+)[\w.-]*:")
+_NSYS_VERSION = re.compile(r"version (20\d\d\.\d+\.\d+)")
 _UNKNOWN_FLAG = re.compile(r"unrecogni[sz]ed option", re.IGNORECASE)
 _LAST_BYTES = b"[END]"
+_TAIL_BYTES = 1 << 18
 _OUTPUT_KEPT = 1 << 14
 _FEWEST_FREE_BYTES = 16 << 20
 _EXPORT_ELSEWHERE = "run `nsys export -t sqlite` where it was recorded and give the result"
@@ -41,7 +45,7 @@ def read(path: Path) -> Trace:
             f"put nsys on PATH or set GPUPROBE_NSYS to it, or {_EXPORT_ELSEWHERE}",
         )
     with cache.scratch() as folder:
-        _export(os.path.abspath(nsys), path, folder)
+        doubt = _export(os.path.abspath(nsys), path, folder)
         if _state(path) != state:
             raise InputError(path, "it changed while it was read", "wait until nsys has finished")
         try:
@@ -49,7 +53,10 @@ def read(path: Path) -> Trace:
         except InputError as error:
             error.path = path
             raise
-        cache.keep(folder / _EXPORT, key)
+        if doubt:  # It is not kept, so that a newer nsys is used once there is one.
+            trace.caveats.append(f"{doubt}, so its export of {path.name} may lack events.")
+        else:
+            cache.keep(folder / _EXPORT, key)
     return trace
 
 
@@ -68,7 +75,8 @@ def _key(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _export(nsys: str, path: Path, folder: Path) -> None:
+def _export(nsys: str, path: Path, folder: Path) -> str | None:
+    """Returns how nsys is too old, if it is and made an export anyway."""
     # nsys sees only plain names in a folder of ours: it may expand %, and write beside its input.
     report = folder / ("report.qdrep" if ".qdrep" in path.suffixes else "report.nsys-rep")
     content = Content(path)
@@ -82,14 +90,35 @@ def _export(nsys: str, path: Path, folder: Path) -> None:
         exit_code, output = _run(command, folder, path)
         if not (exit_code and _UNKNOWN_FLAG.search(output)):
             break
-    if versions := _TOO_OLD.search(output):
-        raise InputError(
-            path,
-            f"nsys {versions[2]} is older than the report, which is from {versions[1]}",
-            f"set GPUPROBE_NSYS to a newer nsys, or {_EXPORT_ELSEWHERE}",
-        )
-    if exit_code or not (folder / _EXPORT).is_file():
-        raise _failure(path, report, exit_code, output)
+    with report.open("rb") as file:
+        file.seek(max(0, report.stat().st_size - _TAIL_BYTES))
+        tail = file.read()
+    too_old = _too_old(output, tail, _run([nsys, "--version"], folder, path)[1])
+    if not exit_code and (folder / _EXPORT).is_file():
+        return too_old
+    if too_old:
+        remedy = f"set GPUPROBE_NSYS to a newer nsys, or {_EXPORT_ELSEWHERE}"
+        raise InputError(path, too_old, remedy)
+    if not tail.endswith(_LAST_BYTES):
+        remedy = "copy it again, once nsys has finished writing it"
+        raise InputError(path, "the nsys report is truncated", remedy)
+    raise _failure(path, report, exit_code, output)
+
+
+def _too_old(output: str, tail: bytes, version_output: str) -> str | None:
+    """nsys does not always say so itself."""
+
+    def release(version: str) -> list[int]:
+        return list(map(int, version.split(".")[:2]))
+
+    written, installed = _REPORT_VERSION.search(tail), _NSYS_VERSION.search(version_output)
+    if said := _TOO_OLD.search(output):
+        theirs, ours = said.groups()
+    elif written and installed and release(written[1].decode()) > release(installed[1]):
+        theirs, ours = written[1].decode(), installed[1]
+    else:
+        return None
+    return f"nsys {ours} is older than the report, which is from {theirs}"
 
 
 def _run(command: Sequence[str], folder: Path, path: Path) -> tuple[int, str]:
@@ -123,11 +152,6 @@ def _run(command: Sequence[str], folder: Path, path: Path) -> tuple[int, str]:
 
 
 def _failure(path: Path, report: Path, exit_code: int, output: str) -> InputError:
-    with report.open("rb") as file:
-        file.seek(-len(_LAST_BYTES), os.SEEK_END)
-        if file.read() != _LAST_BYTES:
-            remedy = "copy it again, once nsys has finished writing it"
-            return InputError(path, "the nsys report is truncated", remedy)
     if shutil.disk_usage(report.parent).free < _FEWEST_FREE_BYTES:
         cause = f"its export does not fit in {report.parent.parent}"
         return InputError(path, cause, "set GPUPROBE_CACHE to a folder with more room")

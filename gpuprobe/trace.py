@@ -188,6 +188,7 @@ class Process:
     hook_steps: Markers = field(default_factory=Markers.of)
     phases: list[Phase] = field(default_factory=list)
     recording: Recording | None = None
+    may_hide_graphs: bool = False  # whole replays may have left neither a call nor a GPU record
     counts: Counts | None = None  # in place of calls and operations
 
     @property

@@ -78,6 +78,8 @@ def test_either_trace_alone_says_what_it_lacks(tmp_path):
 
 def test_graphs_that_the_gpu_rows_leave_out_are_not_taken_for_nothing(tmp_path):
     gpu, api = pair(tmp_path, gpu=gpu_csv((20_003, 1001, 2, 0, "gemm")))
+    assert read_inputs([gpu]).processes[0].may_hide_graphs
+    assert not read_inputs([write(tmp_path / "nodes", GPU)]).processes[0].may_hide_graphs
     for inputs in ([gpu], [gpu, api]):
         assert "leaves out the graphs" in caveats_of(*inputs)
         assert totals_of(*inputs)["collectives"] is None

@@ -173,6 +173,7 @@ def _from_rows(gpu: Table | None, api: Table | None) -> Trace:
     for device in gpus:
         ran = operations.take(unowned & (devices == device))
         process = Process(None, watched=False, names=names, operations=ran)
+        process.may_hide_graphs = not _shared_ids(process)
         add_process(trace, process, np.full(len(ran), device))
     if not np.isin(devices[unowned], gpus).all():
         trace.caveats.append("Copies that belong to no rank's process are left out.")

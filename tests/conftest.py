@@ -13,6 +13,15 @@ def pytest_addoption(parser):
     parser.addoption("--packaging", action="store_true", help="also build, install and run it")
 
 
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Keeps every test out of the home folder, and away from an nsys that it did not ask for."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("GPUPROBE_CACHE", str(folder))
+    monkeypatch.setenv("GPUPROBE_NSYS", "no-such-nsys")
+    return folder / "exports"
+
+
 @pytest.fixture(scope="session")
 def nvidia():
     return nvidia_folder()

@@ -13,15 +13,6 @@ API_HEADER = "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid,T-Pri,Thread N
 BANNER = "Processing [r.sqlite] with [/opt/nsys/reports/{}.py]... \n"
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    """Imported by a test file, it keeps that file's tests out of the home folder."""
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("GPUPROBE_CACHE", str(folder))
-    monkeypatch.setenv("GPUPROBE_NSYS", "no-such-nsys")
-    return folder / "exports"
-
-
 def gpu_csv(*rows):
     """Each row is (start, duration, correlation id, device, name)."""
     lines = (f'{a},{b},{c},1,,NVIDIA H100 ({gpu}),1,7,"{name}"' for a, b, c, gpu, name in rows)

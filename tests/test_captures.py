@@ -17,7 +17,6 @@ from gpuprobe.trace import Trace
 from tests.builder import Timeline
 from tests.stats_csv import (
     caveats_of,
-    private_cache,  # noqa: F401
     refusal,
     report_of,
     write,

@@ -10,13 +10,12 @@ import zstandard
 
 from gpuprobe import progress
 from gpuprobe.errors import GpuprobeError, InputError
-from gpuprobe.readers import compression, torch_json
+from gpuprobe.readers import compression
 from gpuprobe.readers.compression import Content
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.stats_csv import (
     caveats_of,
-    private_cache,  # noqa: F401
     refusal,
     totals_of,
     write,
@@ -45,9 +44,7 @@ def export(tmp_path):
 
 @each_codec
 @pytest.mark.parametrize("form", ["sqlite", "csv", "json"])
-def test_every_form_in_several_members(tmp_path, export, private_cache, compress, form):  # noqa: F811
-    if (form, compress) == ("json", zstd) and not hasattr(torch_json, "Content"):
-        pytest.skip("the JSON reader does not read through Content")
+def test_every_form_in_several_members(tmp_path, export, private_cache, compress, form):
     data = {"sqlite": export.read_bytes(), "csv": GPU.encode(), "json": torch_trace()}[form]
     packed = compress(data[:5]) + compress(b"") + compress(data[5:])
     expected = totals_of(write(tmp_path / "plain", data))

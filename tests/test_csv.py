@@ -11,7 +11,6 @@ from tests.stats_csv import (
     caveats_of,
     contents_of,
     gpu_csv,
-    private_cache,  # noqa: F401
     refusal,
     report_of,
     totals_of,

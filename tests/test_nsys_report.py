@@ -13,7 +13,6 @@ from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.stats_csv import (
     caveats_of,
-    private_cache,  # noqa: F401
     refusal,
     totals_of,
     write,
@@ -60,7 +59,7 @@ class StandIn:
 
 
 @pytest.fixture
-def tool(tmp_path_factory, monkeypatch, private_cache):  # noqa: F811
+def tool(tmp_path_factory, monkeypatch, private_cache):
     tool = StandIn(tmp_path_factory.mktemp("tool"))
     tool.cache = private_cache
     monkeypatch.setenv("GPUPROBE_NSYS", str(tool.script))

@@ -14,7 +14,6 @@ from tests.stats_csv import (
     calls_of,
     caveats_of,
     operations_of,
-    private_cache,  # noqa: F401
     refusal,
     report_of,
     totals_of,
@@ -30,7 +29,7 @@ NO_GPU_WORK = {
 
 
 @pytest.fixture(autouse=True)
-def stats(nsys, tmp_path, monkeypatch, private_cache):  # noqa: F811
+def stats(nsys, tmp_path, monkeypatch, private_cache):
     monkeypatch.setenv("GPUPROBE_NSYS", nsys["GPUPROBE_NSYS"])
 
     def stats(name, reports, *options):

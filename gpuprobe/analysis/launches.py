@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuprobe.analysis.intervals import Union, covered_before
+from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.columns import (
     EARLIEST,
     LATEST,
@@ -46,10 +46,6 @@ class Work:
     allreduces: Ints
     opaque: Bools
     calls_are_implied: bool  # by GPU records: their times and kinds say nothing of the host
-
-    @cached_property
-    def busy(self) -> Union:
-        return Union(self.operations.start, self.operations.end)
 
     @cached_property
     def busy_ns(self) -> int:
@@ -93,7 +89,7 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     opaque = has(operations.kind == OperationKind.OPAQUE_GRAPH)
     # A replay with fewer rows than its graph has kernels lost some of them.
     recorded = has(call_of != UNKNOWN) & (opaque | (kernel_rows >= calls.kernels))
-    recorded &= opaque | ~_is_replay_where_records_stop(calls, recorded)
+    recorded &= opaque | ~_is_replay_where_records_stop(calls, recorded, process.resumed_at)
     seen = recorded & ~opaque
     named = seen & ~has(collective == UNKNOWN)
     told_apart = named & ~has(collective == Collective.AMBIGUOUS)
@@ -135,12 +131,15 @@ def _implied_calls(operations: Operations) -> Calls:
     return calls.take(ids != UNKNOWN)
 
 
-def _is_replay_where_records_stop(calls: Calls, recorded: Bools) -> Bools:
+def _is_replay_where_records_stop(calls: Calls, recorded: Bools, resumed_at: list[int]) -> Bools:
     """A profiler may stop in the middle of a replay, whose rows then understate its size."""
-    last_recorded = calls.start.max(initial=EARLIEST, where=recorded)
-    launches_follow = (calls.is_launch & (calls.start > last_recorded)).any()
-    unsized_replay = (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
-    return unsized_replay & (calls.start == last_recorded) & launches_follow
+    is_last = np.zeros(len(calls), bool)
+    for capture_ends in (*resumed_at, LATEST):
+        so_far = calls.start < capture_ends
+        last_recorded = calls.start.max(initial=EARLIEST, where=recorded & so_far)
+        if (calls.is_launch & so_far & (calls.start > last_recorded)).any():
+            is_last |= calls.start == last_recorded
+    return is_last & (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
 
 
 def _in_running_order(operations: Operations) -> Operations:

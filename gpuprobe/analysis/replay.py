@@ -66,7 +66,8 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
         counts[f"{name}_graph_launches"] = np.where(drafted, part.graph_launches, UNKNOWN)
         counts[f"{name}_kernel_launches"] = np.where(drafted, part.kernel_launches, UNKNOWN)
     known = {name: np.where(watched, values, UNKNOWN) for name, values in counts.items()}
-    known |= {name: np.where(seen, values, UNKNOWN) for name, values in contents.items()}
+    all_seen = seen & (not process.may_hide_graphs)
+    known |= {name: np.where(all_seen, values, UNKNOWN) for name, values in contents.items()}
     paths = {
         "path": target.path(watched),
         "draft_path": np.where(drafted, draft.path(watched), UNKNOWN),

@@ -23,11 +23,14 @@ def rank_totals(rank: Rank) -> Totals:
     if process.counts:
         return _from_counts(process.counts)
     calls, operations = work.calls, work.operations
-    watched = process.watched and not process.watched_until
-    complete = watched and bool((work.recorded & ~work.opaque)[calls.is_launch].all())
+    # A trace that was cut off still has every launch of the part that it holds.
+    is_cut_off = process.ends_early and process.recording is None
+    watched = process.watched and (is_cut_off or not process.watched_until)
+    lacks_rows = (calls.is_launch & (~work.recorded | work.opaque)).any()
+    complete = watched and not (process.ends_early or lacks_rows)
 
     def launches(kind: CallKind) -> int | None:
-        return int(calls.count[calls.kind == kind].sum()) if watched else None
+        return int(calls.count.sum(where=calls.kind == kind)) if watched else None
 
     return Totals(
         graph_launches=launches(CallKind.GRAPH),

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuprobe.errors import InputError
 from gpuprobe.progress import stage
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 19  # What is decoded from a block should still fit in the processor's cache.
 MAX_PLAIN_BYTES = 256 << 30
 # Real traces shrink 5 to 50 times. A small file may shrink by any amount.
 MAX_EXPANSION = 500

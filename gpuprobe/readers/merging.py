@@ -135,7 +135,8 @@ def _differences_of_profiles(
     if pairs and a.world_size and b.world_size and a.world_size != b.world_size:
         yield f"world size is {a.world_size} in one and {b.world_size} in the other"
     for one, other in pairs:
-        if one.process.recording or other.process.recording:
+        # A trace that was cut off may have lost its base time, which some releases write last.
+        if any(w.process.recording or w.process.ends_early for w in (one, other)):
             continue
         hosts = {one.process.host, other.process.host}
         on_one = _UNNAMED_HOST_GAP if None in hosts else _SAME_HOST_GAP

@@ -38,9 +38,7 @@ class _Head(msgspec.Struct, rename="camel"):
 
 def recognises(head: bytes) -> bool:
     encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
-    return head.startswith(b"\x1f\x8b") or head.decode(
-        encoding, errors="ignore"
-    ).lstrip().startswith("{")
+    return head.decode(encoding, errors="ignore").lstrip().startswith("{")
 
 
 def read(path: Path) -> Trace:

@@ -7,6 +7,8 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.inference import INFERRED
+from gpuprobe.analysis.inference.wording import doubt_text, inferred_note
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection, spread
 from gpuprobe.analysis.totals import add_up, rank_totals
@@ -21,6 +23,7 @@ EXIT_CODES: dict[Outcome, int] = {"proven": 0, "failed": 1, "unknown": 3}
 # Beyond this, a graph of unknown size may be a small one beside an eager model.
 MAX_KERNELS_PER_UNSIZED_GRAPH = 200
 
+_NO_STEPS = "nothing marks the steps and none could be inferred"
 _KINDS = ("any", "draft", *(kind.label for kind in StepKind if kind != StepKind.EMPTY))
 _WHAT_STEPS_DO = {
     "graph": "replay CUDA graphs",
@@ -142,6 +145,8 @@ def verify(
         kinds_unknown = list(judged.shares("kind", StepKind)) == ["unknown"]
         requirements = [Requirement("any" if kinds_unknown else "decode", "graph")]
         note = " No step has a known kind, so all steps were judged." if kinds_unknown else ""
+    if analysis.step_source == INFERRED:
+        note = inferred_note(analysis.ranks)
     missing = [] if analysis.ranks_were_chosen else analysis.missing_ranks
     checks = [_check(analysis, wanted, min_share, missing, note) for wanted in requirements]
     outcome = _worst([check.verdict for check in checks])
@@ -194,6 +199,10 @@ def _check(
     if outcome == "proven" and cut_short:
         outcome = "unknown"
         message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
+    if outcome == "proven" and analysis.step_source == INFERRED and wanted.path != "eager":
+        met = [result.met for result in results]
+        if doubt := doubt_text(analysis.ranks, met, min_share):
+            outcome, message = "unknown", f"{doubt} Apart from that, {message}"
     evidence = Selection(analysis.ranks, wanted.matching).shares(
         "evidence", Evidence, skip=Evidence.NONE
     )
@@ -277,7 +286,8 @@ def _why_unknown(
             return f"{ran} that the engine says it ran eager. They may be a draft model's."
         return (
             f"{ran}, and may be the draft model's. Only the hooks' own steps tell it from the "
-            "target, so leave out --step."
+            "target, so "
+            + ("use `gpuprobe record`." if analysis.step_source == INFERRED else "leave out --step.")
         )
     if paths:
         return (
@@ -291,10 +301,17 @@ def _why_unknown(
         totals = add_up([rank_totals(rank) for rank in analysis.ranks])
         graphs, kernels = totals.graph_launches, totals.kernel_launches
         if graphs is None or kernels is None:
-            return "nothing marks the steps, and launches were not always being watched."
+            return f"{_NO_STEPS}, and launches were not always being watched."
         return (
-            f"nothing marks the steps. The totals are {counted(graphs, 'graph launch')} against "
+            f"{_NO_STEPS}. The totals are {counted(graphs, 'graph launch')} against "
             f"{counted(kernels, 'kernel launch')}."
+        )
+    if analysis.step_source == INFERRED:
+        if wanted.kind in ("any", "unknown"):
+            return f"no step could be inferred{where}."
+        return (
+            f"nothing says which steps are {wanted.noun}s. Judge them all with "
+            f"--require any={wanted.path}."
         )
     if wanted.kind == "draft":
         return f"no decode step has a draft model's launches marked{where}."

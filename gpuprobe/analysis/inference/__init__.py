@@ -1,0 +1,137 @@
+"""Finds the steps of an input that has no markers, from its repeating launch pattern."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuprobe.analysis.inference.cutting import cut_passes
+from gpuprobe.analysis.inference.levels import choose_level
+from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, find_rhythms, rhythm_of
+from gpuprobe.analysis.inference.selection import select_steps
+from gpuprobe.analysis.inference.sequence import Alphabet, CallSequence, is_single_call, sequence_of
+from gpuprobe.analysis.inference.template import Template, learn_template
+from gpuprobe.analysis.launches import Work
+from gpuprobe.columns import EARLIEST, LATEST, Ints
+from gpuprobe.trace import CallKind, Markers, Process
+from gpuprobe.vocabulary import StepKind, StepPath
+
+INFERRED = "inferred"  # the `step_source`
+# Steps that share no landmark with the commonest are looked for in what those leave over.
+_FURTHER_PATTERNS = 2
+_COUNT_TOLERANCE = 0.2
+
+# A rank's template, and how often its anchor came.
+_Leader = tuple[Template, int]
+
+
+def infer_markers(processes: Sequence[Process], works: Sequence[Work]) -> list[Markers]:
+    """Each rank's markers, in order and not overlapping.
+
+    Work that is no step gets markers too, which are not `closed`. So it is not shown as a step,
+    and the next step's time begins only when that work has left the GPU.
+    """
+    alphabet = Alphabet()
+    leaders: list[_Leader] = []
+    found = []
+    for process, work in zip(processes, works, strict=True):
+        markers = Markers.of()
+        if _has_order(work):
+            calls = _after_start_up(sequence_of(process, work, alphabet), work)
+            first, stop = _passes(calls, leaders)
+            if len(first) >= FEWEST_OCCURRENCES - 1:
+                markers = _markers(process, work, calls, first, stop)
+        found.append(markers)
+    return found
+
+
+def _has_order(work: Work) -> bool:
+    """Whether most launches have a row of their own, and are not just counted."""
+    is_launch, single = work.calls.is_launch, is_single_call(work)
+    rows = np.count_nonzero(is_launch & single)
+    return rows >= FEWEST_OCCURRENCES and rows > work.calls.count[is_launch & ~single].sum()
+
+
+def _after_start_up(calls: CallSequence, work: Work) -> CallSequence:
+    """An engine serves nothing until it has captured its graphs."""
+    captured = work.calls.start[work.calls.kind == CallKind.CAPTURED]
+    first_replay = calls.start[calls.graphs[0]] if len(calls.graphs) else LATEST
+    ready = int(np.searchsorted(calls.start, captured[captured < first_replay].max(initial=EARLIEST)))
+    # With no replay at all, a late capture is more likely a program's last act.
+    if not ready or (not len(calls.graphs) and len(calls) - ready < ready // 10):
+        return calls
+    return calls.after(ready)
+
+
+def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
+    nothing = np.zeros(0, np.int64)
+    if followed := _follow(calls, leaders):
+        rhythm, template = followed
+    elif level := choose_level(calls, find_rhythms(calls)):
+        rhythm, template = level.rhythm, learn_template(calls, level.rhythm)
+        leaders.append((template, len(rhythm.at)))
+    else:
+        return nothing, nothing
+    if (template.kinds == CallKind.MEMORY).all():
+        return nothing, nothing
+    first, stop = cut_passes(calls, rhythm.at, template)
+    for _ in range(_FURTHER_PATTERNS):
+        rows = _left_over(len(calls), first, stop)
+        rest = calls.take(rows)
+        level = choose_level(rest, find_rhythms(rest)) if len(rest) else None
+        if level is None:
+            break
+        other = learn_template(rest, level.rhythm)
+        if not level.is_like_step(template.gap) or (other.kinds == CallKind.MEMORY).all():
+            break
+        more_first, more_stop = cut_passes(rest, level.rhythm.at, other)
+        first = np.sort(np.append(first, rows[more_first]), kind="stable")
+        stop = np.sort(np.append(stop, rows[more_stop - 1] + 1), kind="stable")
+    return first, stop
+
+
+def _follow(calls: CallSequence, leaders: list[_Leader]) -> tuple[Rhythm, Template] | None:
+    """A rank that has another's landmarks is cut between the same graphs and collectives."""
+    for template, count in leaders:
+        for offset in (template.anchor, *template.landmarks.tolist()):
+            symbol = int(template.symbols[offset])
+            at = calls.occurrences(symbol)
+            as_often = abs(len(at) - count) <= max(1, _COUNT_TOLERANCE * count)
+            if as_often and (rhythm := rhythm_of(calls, symbol, at)):
+                return rhythm, learn_template(calls, rhythm, template.shared_calls_from(offset))
+    return None
+
+
+def _left_over(length: int, first: Ints, stop: Ints) -> Ints:
+    begins = np.append(0, stop)
+    sizes = np.append(first, length) - begins
+    return np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
+def _markers(process: Process, work: Work, calls: CallSequence, first: Ints, stop: Ints) -> Markers:
+    is_step = select_steps(calls, first, stop)
+    if not is_step.any():
+        return Markers.of()
+    # Whatever follows a pass and is not the next one begins a stretch of other work.
+    everything = work.calls.start
+    after_pass = _at(calls, stop)
+    unusable = everything[~is_single_call(work) | (work.calls.kind == CallKind.CAPTURED)]
+    if len(unusable):
+        unusable = np.append(np.sort(unusable), LATEST)
+        next_unusable = unusable[np.searchsorted(unusable, calls.start[stop - 1], side="right")]
+        after_pass = np.minimum(after_pass, next_unusable)
+    resumed = _at(calls, np.searchsorted(calls.start, process.resumed_at))
+    start = np.unique(np.concatenate(([everything.min()], calls.start[first], after_pass, resumed)))
+    start = start[start != LATEST]
+    return Markers.of(
+        len(start),
+        start=start,
+        end=np.append(start[1:], int(everything.max()) + 1),
+        closed=np.isin(start, calls.start[first[is_step]]),
+        kind=StepKind.UNKNOWN,
+        declared_path=StepPath.UNKNOWN,
+    )
+
+
+def _at(calls: CallSequence, positions: Ints) -> Ints:
+    """When those calls began; LATEST past the last."""
+    return np.where(positions < len(calls), calls.start.take(positions, mode="clip"), LATEST)

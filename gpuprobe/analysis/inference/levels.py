@@ -1,0 +1,143 @@
+"""Tells the rhythm of steps from those of layers and drafts inside, and of requests outside."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gpuprobe.analysis.inference.rhythms import Rhythm, are_alike, spread_out
+from gpuprobe.analysis.inference.sequence import CallSequence
+from gpuprobe.columns import Ints
+
+_CYCLES_EXAMINED = 100
+_NEARLY_ALL = 0.9
+_FEWEST_LAYERS, _MOST_LAYERS = 8, 256
+_FEWEST_PIECES = 16
+_KERNELS_OF_A_WHOLE_MODEL = 100
+_MOST_CALLS_AROUND_LAYERS = 150
+# A gap stands out if it is this many times the usual one.
+_STANDS_OUT = 4
+_LONG_GAP_NS, _LONG_IN_GAPS = 1_000_000, 20
+
+
+class Level:
+    """What the cycles of one rhythm hold, from a sample of them."""
+
+    def __init__(self, calls: CallSequence, rhythm: Rhythm) -> None:
+        self.calls, self.rhythm = calls, rhythm
+        self.cycles = spread_out(np.arange(len(rhythm.at) - 1), _CYCLES_EXAMINED)
+        self.bounds = list(zip(rhythm.at[self.cycles], rhythm.at[self.cycles + 1], strict=True))
+
+    @cached_property
+    def peaks(self) -> Ints:
+        return np.array([self.calls.gap[first:stop].max() for first, stop in self.bounds])
+
+    @cached_property
+    def least_peak(self) -> float:
+        """The longest gap, as nearly every cycle has it."""
+        return float(np.quantile(self.peaks, 1 - _NEARLY_ALL))
+
+    @cached_property
+    def usual_gap(self) -> float:
+        gaps = np.concatenate([self.calls.gap[first:stop][:256] for first, stop in self.bounds])
+        return max(float(np.quantile(gaps, 0.5, method="lower")), 1)
+
+    @cached_property
+    def stands_alone(self) -> bool:
+        """Each cycle runs a whole model, or has the host's long wait for one."""
+        if self.least_peak >= max(_LONG_GAP_NS, _LONG_IN_GAPS * self.usual_gap):
+            return True
+        misses = 0
+        for first, stop in self.bounds:
+            misses += not _holds_model(self.calls, first, stop)
+            if misses > (1 - _NEARLY_ALL) * len(self.bounds):
+                return False
+        return True
+
+    def is_like_step(self, gap_before_steps: float) -> bool:
+        """For a pattern found beside the steps, which may be the layers of one prefill."""
+        has_their_gap = 2 * self.least_peak >= gap_before_steps >= _STANDS_OUT * self.usual_gap
+        return self.stands_alone or has_their_gap
+
+    @cached_property
+    def interruptions(self) -> Ints:
+        """The cycles that are unlike both of their neighbours, and longer."""
+        at = self.rhythm.at
+        later = np.arange(1, min(len(at) - 1, _CYCLES_EXAMINED * _MOST_LAYERS))
+        like_previous = np.append(False, are_alike(self.calls, at, later, later - 1))
+        lone = ~like_previous & ~np.append(like_previous[1:], False)
+        length = np.diff(at[: len(lone) + 1])
+        return np.flatnonzero(lone & (length > np.median(length)))
+
+
+def choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
+    """The slowest rhythm is the step's, unless a faster one shows that it is."""
+    if not rhythms:
+        return None
+    chosen = Level(calls, rhythms[0])
+    for rhythm in rhythms[1:]:
+        if len(rhythm.at) > len(chosen.rhythm.at):
+            inner = Level(calls, rhythm)
+            if _is_the_step(inner, chosen):
+                chosen = inner
+    return None if _is_one_pass_through_layers(chosen) else chosen
+
+
+def _is_the_step(inner: Level, outer: Level) -> bool:
+    calls, at = inner.calls, inner.rhythm.at
+    counts = np.diff(np.searchsorted(at, outer.rhythm.at))
+    per_outer = np.median(counts)
+    if per_outer < 1:
+        # They run in different parts of the trace.
+        return inner.rhythm.reach > outer.rhythm.reach and inner.stands_alone
+    if inner.stands_alone and (per_outer >= _FEWEST_LAYERS or not _takes_turns(inner)):
+        return True
+    if per_outer > _MOST_LAYERS and inner.rhythm.reach > outer.rhythm.reach:
+        return True
+    outer_peak = np.median(outer.peaks)
+    if outer_peak <= 2 * inner.least_peak and outer_peak >= _STANDS_OUT * inner.usual_gap:
+        return True
+    if per_outer < _FEWEST_LAYERS:
+        return outer_peak <= 2 * inner.least_peak and not len(inner.interruptions)
+    # Requests are told from steps by their prefill: a model's pass beside the loop.
+    between = spread_out(inner.interruptions, _CYCLES_EXAMINED // 10)
+    replays = np.median(calls.graphs_in(at[inner.cycles], at[inner.cycles + 1])) > 0
+    prefills = sum(_holds_layers(calls, at[cycle], at[cycle + 1]) for cycle in between)
+    if replays and 2 * prefills > len(between) > 0:
+        return True
+    return outer_peak <= 2 * inner.least_peak and not len(between)
+
+
+def _takes_turns(level: Level) -> bool:
+    """As a target model and its drafts do: only some of the cycles have the step's gap."""
+    return bool(np.quantile(level.peaks, _NEARLY_ALL) > _STANDS_OUT * level.least_peak) and (
+        level.least_peak < _LONG_IN_GAPS * level.usual_gap
+    )
+
+
+def _holds_model(calls: CallSequence, first: int, stop: int) -> bool:
+    low, high = np.searchsorted(calls.graphs, (first, stop))
+    largest = calls.graph_kernels[low:high].max(initial=0)
+    return largest >= _KERNELS_OF_A_WHOLE_MODEL or _holds_layers(calls, first, stop)
+
+
+def _holds_layers(calls: CallSequence, first: int, stop: int) -> bool:
+    if stop - first < _FEWEST_PIECES:
+        return False
+    low, high = np.searchsorted(calls.graphs, (first, stop))
+    symbols = calls.symbol[first:stop][calls.opens_run[first:stop]]
+    distinct = np.count_nonzero(np.bincount(symbols))
+    return bool(high - low >= _FEWEST_PIECES or len(symbols) >= _FEWEST_LAYERS * distinct)
+
+
+def _is_one_pass_through_layers(level: Level) -> bool:
+    """A trace of a step or two repeats only its layers, between a few calls of other kinds."""
+    calls, at = level.calls, level.rhythm.at
+    if len(at) > 2 * _MOST_LAYERS or len(level.interruptions) > 1 or level.stands_alone:
+        return False
+    cycle = level.rhythm.repeats[len(level.rhythm.repeats) // 2]
+    own = calls.symbol[at[cycle] : at[cycle + 1]]
+    before, after = (
+        np.count_nonzero(~np.isin(part, own))
+        for part in (calls.symbol[: at[0]], calls.symbol[at[-1] :])
+    )
+    return bool(before > 0 and after > 1 and max(before, after) <= _MOST_CALLS_AROUND_LAYERS)

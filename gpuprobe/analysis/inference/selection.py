@@ -1,0 +1,63 @@
+"""Which passes count as steps. The others are prefills, warm-up, or cannot be told from those."""
+
+import numpy as np
+
+from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES
+from gpuprobe.analysis.inference.sequence import CallSequence
+from gpuprobe.columns import Bools, Ints, starts_of_runs
+
+# A pass with this many times the usual GPU time has far more tokens than the steps around it.
+HEAVY = 2.5
+# Fewer eager passes in a row, among replayed ones, may be a burst of short prefills.
+_FEWEST_EAGER_IN_A_ROW = 5
+# More heavy passes in a row are taken for a larger batch, and not for chunks of a prompt.
+_MOST_CHUNKS = 32
+# Before the first replay, a loop with less of the usual time than this is start-up's.
+_LIGHTEST_EARLY_STEP = 0.25
+_MOST_WARM_UPS = 10
+PAUSE_IN_PERIODS = 10
+# The calls that a replayed pass may have beyond the leanest: in all, and for each graph.
+_LOOSE_CALLS, _LOOSE_CALLS_PER_GRAPH = 64, 16
+
+
+def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
+    graphs, size = calls.graphs_in(first, stop), stop - first
+    period = calls.start[np.minimum(stop, len(calls) - 1)] - calls.start[first]
+    replayed = graphs > 0
+    if replayed.any():
+        leanest = np.quantile(size[replayed], 0.1)
+        replayed &= size <= leanest + _LOOSE_CALLS + _LOOSE_CALLS_PER_GRAPH * graphs
+    replays = np.count_nonzero(replayed) >= FEWEST_OCCURRENCES
+    usual = np.ones(len(first), bool)
+    if replays:
+        usual = replayed & (graphs == np.bincount(graphs[replayed]).argmax())
+
+    gpu_ns = calls.gpu_ns_in(first, stop)
+    is_timed = np.median(gpu_ns[usual]) > 0
+    weight = gpu_ns if is_timed else period
+    weight = weight / max(np.median(weight[usual]), 1)
+    # One graph is a full one, and only decode steps have those.
+    heavy = is_timed & (weight > HEAVY) & ~(replayed & (graphs == 1))
+    adjoins = np.append(False, first[1:] == stop[:-1])
+    prefill = heavy & (_run_lengths(heavy, adjoins) <= _MOST_CHUNKS)
+    if not replays:
+        return ~prefill
+
+    eager = ~replayed & ~heavy
+    early = np.arange(len(first)) < replayed.argmax()
+    eager &= ~early | (weight >= _LIGHTEST_EARLY_STEP)
+    in_a_row = _run_lengths(eager, adjoins)
+    paused = period > PAUSE_IN_PERIODS * np.median(period[eager] if eager.any() else period)
+    last_pause = np.flatnonzero(early & paused).max(initial=-1)
+    warm_up = (np.arange(len(first)) <= last_pause) & (in_a_row <= _MOST_WARM_UPS)
+    eager &= (in_a_row >= _FEWEST_EAGER_IN_A_ROW) & ~warm_up
+    # Heavy eager passes may all be prefill, unless they are most of what the server did.
+    overloaded = heavy & ~replayed & ~prefill
+    overloaded &= np.count_nonzero(overloaded) > np.count_nonzero(replayed)
+    return (replayed & ~prefill) | eager | overloaded
+
+
+def _run_lengths(flag: Bools, adjoins: Bools) -> Ints:
+    """For each pass, how many in a row have the same flag."""
+    run = np.cumsum(starts_of_runs(flag) | ~adjoins)
+    return np.bincount(run)[run]

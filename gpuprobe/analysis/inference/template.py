@@ -1,0 +1,99 @@
+"""The commonest step of a rank: where it begins, and the landmarks near its two ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuprobe.analysis.inference.rhythms import Rhythm, spread_out
+from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence, Symbols
+from gpuprobe.columns import Bools, Ints
+from gpuprobe.trace import CallKind
+
+_CYCLES_EXAMINED = 200
+_NEARLY_ALL = 0.9
+_CLEAR_LEAD = 2
+
+
+@dataclass(frozen=True)
+class Template:
+    """Offsets count calls from the step's first."""
+
+    symbols: Symbols
+    kinds: NDArray[np.int8]
+    is_shared: Bools  # a graph or a collective, which every rank of a group launches alike
+    anchor: int  # the offset of the rhythm's symbol
+    landmarks: Ints  # the offsets of all that come once in nearly every step
+    fingerprint: int
+    gpu_ns: float
+    gap: float  # before the step
+
+    def shared_calls_from(self, offset: int) -> tuple[int, int]:
+        """From there to the end of the step, and in the whole of it."""
+        return int(self.is_shared[offset:].sum()), int(self.is_shared.sum())
+
+
+def learn_template(
+    calls: CallSequence, rhythm: Rhythm, like_leader: tuple[int, int] | None = None
+) -> Template:
+    """`like_leader` is another rank's `shared_calls_from` the same symbol."""
+    firsts, length = _commonest_cycles(calls, rhythm)
+    cycle = slice(firsts[0], firsts[0] + length)
+    is_graph = calls.kind[cycle] == CallKind.GRAPH
+    is_shared = is_graph | calls.is_collective[cycle]
+    # Entry k is for a step that begins k + 1 calls after the anchor.
+    gaps = np.median(calls.gap[firsts[:, None] + np.arange(1, length + 1)], axis=0)
+    if like_leader and like_leader[1] == is_shared.sum():
+        gaps[np.cumsum(is_shared) != like_leader[0]] = -1
+    begins = int(gaps.argmax()) + 1
+    if length > 1 and gaps.max() < _CLEAR_LEAD * np.partition(gaps, -2)[-2]:
+        ends = _where_runs_end(calls, rhythm, calls.symbol[cycle], is_graph)
+        begins = ends if ends and gaps[ends - 1] >= 0 else begins
+    symbols, opens_run = (np.roll(part[cycle], -begins) for part in (calls.symbol, calls.opens_run))
+    return Template(
+        symbols=symbols,
+        kinds=np.roll(calls.kind[cycle], -begins),
+        is_shared=np.roll(is_shared, -begins),
+        anchor=length - begins,
+        landmarks=np.union1d(_landmarks(calls, rhythm, symbols, opens_run), length - begins),
+        fingerprint=int(calls.fingerprint(firsts, firsts + length)[0]),
+        gpu_ns=float(np.median(calls.gpu_ns_in(firsts, firsts + length))),
+        gap=float(gaps[begins - 1]),
+    )
+
+
+def _commonest_cycles(calls: CallSequence, rhythm: Rhythm) -> tuple[Ints, int]:
+    cycles = np.union1d(rhythm.repeats, rhythm.models)
+    first, stop = rhythm.at[cycles], rhythm.at[cycles + 1]
+    lengths, counts = np.unique(stop - first, return_counts=True)
+    length = int(lengths[counts.argmax()])
+    first = first[stop - first == length]
+    _, shape, counts = np.unique(
+        calls.fingerprint(first, first + length), return_inverse=True, return_counts=True
+    )
+    return spread_out(first[shape == counts.argmax()], _CYCLES_EXAMINED), length
+
+
+def _where_runs_end(calls: CallSequence, rhythm: Rhythm, cycle: Symbols, is_graph: Bools) -> int | None:
+    """Other work comes between steps, so the pattern breaks off where a step ends."""
+    at = rhythm.at
+    votes = []
+    for first in spread_out(at[:-1][np.diff(at) >= 2 * len(cycle)], _CYCLES_EXAMINED):
+        agrees = calls.symbol[first : first + len(cycle)] == cycle
+        votes.append(len(cycle) if agrees.all() else int(agrees.argmin()))
+    if not votes:
+        return None
+    # A pattern that breaks off before its graph has met a step of another path.
+    ends = int(np.bincount(votes).argmax())
+    return ends if is_graph[:ends].any() else None
+
+
+def _landmarks(calls: CallSequence, rhythm: Rhythm, symbols: Symbols, opens_run: Bools) -> Ints:
+    once = np.bincount(symbols[opens_run], minlength=SYMBOLS)[symbols] == 1
+    offsets = np.flatnonzero(once & opens_run)
+    cycles = spread_out(np.arange(len(rhythm.at) - 1), _CYCLES_EXAMINED)
+    hits = np.zeros(len(offsets))
+    for first, stop in zip(rhythm.at[cycles], rhythm.at[cycles + 1], strict=True):
+        held = calls.symbol[first:stop][calls.opens_run[first:stop]]
+        hits += np.bincount(held, minlength=int(symbols.max()) + 1)[symbols[offsets]] == 1
+    return offsets[hits >= _NEARLY_ALL * len(cycles)]

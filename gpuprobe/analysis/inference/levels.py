@@ -1,15 +1,17 @@
 """Tells the rhythm of steps from those of layers and drafts inside, and of requests outside."""
 
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
 
 from gpuprobe.analysis.inference.rhythms import Rhythm, are_alike, spread_out
 from gpuprobe.analysis.inference.sequence import CallSequence
-from gpuprobe.columns import Ints
+from gpuprobe.columns import Bools, Ints
 
-_CYCLES_EXAMINED = 100
-_NEARLY_ALL = 0.9
+_CYCLES_EXAMINED, _INTERRUPTIONS_EXAMINED = 100, 9
+_MOST, _NEARLY_ALL = 0.8, 0.9
+_FEWEST_ALIKE = 0.25
 _FEWEST_LAYERS, _MOST_LAYERS = 8, 256
 _FEWEST_PIECES = 16
 _KERNELS_OF_A_WHOLE_MODEL = 100
@@ -29,7 +31,24 @@ class Level:
 
     @cached_property
     def peaks(self) -> Ints:
-        return np.array([self.calls.gap[first:stop].max() for first, stop in self.bounds])
+        return np.array([self.calls.gap[a + 1 : b + 1].max() for a, b in self.bounds])
+
+    @cached_property
+    def boundary(self) -> tuple[int, ...] | None:
+        """The symbols on either side of the longest gap, if most cycles agree on them."""
+        calls = self.calls
+        at = [first + 1 + calls.gap[first + 1 : stop + 1].argmax() for first, stop in self.bounds]
+        sides = Counter(tuple(calls.symbol[call - 1 : call + 1].tolist()) for call in at)
+        symbols, count = sides.most_common(1)[0]
+        stands_out = np.median(self.peaks) >= _STANDS_OUT * self.usual_gap
+        return symbols if stands_out and count >= _MOST * len(at) else None
+
+    @cached_property
+    def merit(self) -> int:
+        """How many more of its cycles have the boundary than lack it."""
+        assert self.boundary
+        crossings = np.diff(np.searchsorted(self.calls.pairs(*self.boundary), self.rhythm.at))
+        return 2 * int(np.count_nonzero(crossings)) - len(crossings)
 
     @cached_property
     def least_peak(self) -> float:
@@ -59,14 +78,24 @@ class Level:
         return self.stands_alone or has_their_gap
 
     @cached_property
-    def interruptions(self) -> Ints:
-        """The cycles that are unlike both of their neighbours, and longer."""
+    def like_previous(self) -> Bools:
         at = self.rhythm.at
         later = np.arange(1, min(len(at) - 1, _CYCLES_EXAMINED * _MOST_LAYERS))
-        like_previous = np.append(False, are_alike(self.calls, at, later, later - 1))
-        lone = ~like_previous & ~np.append(like_previous[1:], False)
-        length = np.diff(at[: len(lone) + 1])
+        return np.append(False, are_alike(self.calls, at, later, later - 1))
+
+    @cached_property
+    def interruptions(self) -> Ints:
+        """The cycles that are unlike both of their neighbours, and longer."""
+        lone = ~self.like_previous & ~np.append(self.like_previous[1:], False)
+        length = np.diff(self.rhythm.at[: len(lone) + 1])
         return np.flatnonzero(lone & (length > np.median(length)))
+
+    @property
+    def takes_turns(self) -> bool:
+        """As the parts of one step do: they differ, or only some have the step's gap."""
+        uneven = np.quantile(self.peaks, _NEARLY_ALL) > _STANDS_OUT * self.least_peak
+        unmarked = self.least_peak < _LONG_IN_GAPS * self.usual_gap
+        return bool(self.like_previous.mean() < _FEWEST_ALIKE or (uneven and unmarked))
 
 
 def choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
@@ -83,35 +112,33 @@ def choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
 
 
 def _is_the_step(inner: Level, outer: Level) -> bool:
-    calls, at = inner.calls, inner.rhythm.at
-    counts = np.diff(np.searchsorted(at, outer.rhythm.at))
-    per_outer = np.median(counts)
+    if inner.boundary and inner.boundary == outer.boundary:
+        return inner.merit > outer.merit
+    per_outer = np.median(np.diff(np.searchsorted(inner.rhythm.at, outer.rhythm.at)))
+    outer_peak = np.median(outer.peaks)
     if per_outer < 1:
-        # They run in different parts of the trace.
-        return inner.rhythm.reach > outer.rhythm.reach and inner.stands_alone
-    if inner.stands_alone and (per_outer >= _FEWEST_LAYERS or not _takes_turns(inner)):
+        # The slower one does not enclose the other: it comes in bursts, or in another part.
+        credible = inner.stands_alone or inner.least_peak > 2 * outer_peak
+        return credible and 2 * inner.rhythm.reach > outer.rhythm.reach
+    if inner.stands_alone and (per_outer >= _FEWEST_LAYERS or not inner.takes_turns):
         return True
     if per_outer > _MOST_LAYERS and inner.rhythm.reach > outer.rhythm.reach:
         return True
-    outer_peak = np.median(outer.peaks)
-    if outer_peak <= 2 * inner.least_peak and outer_peak >= _STANDS_OUT * inner.usual_gap:
+    if per_outer >= _FEWEST_LAYERS and _replays_between_prefills(inner):
         return True
-    if per_outer < _FEWEST_LAYERS:
-        return outer_peak <= 2 * inner.least_peak and not len(inner.interruptions)
-    # Requests are told from steps by their prefill: a model's pass beside the loop.
-    between = spread_out(inner.interruptions, _CYCLES_EXAMINED // 10)
-    replays = np.median(calls.graphs_in(at[inner.cycles], at[inner.cycles + 1])) > 0
-    prefills = sum(_holds_layers(calls, at[cycle], at[cycle + 1]) for cycle in between)
-    if replays and 2 * prefills > len(between) > 0:
-        return True
-    return outer_peak <= 2 * inner.least_peak and not len(between)
+    # Nothing sets the slower one's boundary apart: a kernel that only some steps launch.
+    same_gap = outer_peak <= 2 * inner.least_peak
+    clear_gap = outer_peak >= _STANDS_OUT * inner.usual_gap
+    return bool(same_gap and (clear_gap or not len(inner.interruptions)))
 
 
-def _takes_turns(level: Level) -> bool:
-    """As a target model and its drafts do: only some of the cycles have the step's gap."""
-    return bool(np.quantile(level.peaks, _NEARLY_ALL) > _STANDS_OUT * level.least_peak) and (
-        level.least_peak < _LONG_IN_GAPS * level.usual_gap
-    )
+def _replays_between_prefills(level: Level) -> bool:
+    """What interrupts a loop of pieces is a sampler, and not a pass through a model."""
+    calls, at = level.calls, level.rhythm.at
+    if not np.median(calls.graphs_in(at[level.cycles], at[level.cycles + 1])):
+        return False
+    between = spread_out(level.interruptions, _INTERRUPTIONS_EXAMINED)
+    return 2 * sum(_holds_layers(calls, at[i], at[i + 1]) for i in between) > len(between)
 
 
 def _holds_model(calls: CallSequence, first: int, stop: int) -> bool:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.analysis.inference.selection import HEAVY, PAUSE_IN_PERIODS
+from gpuprobe.analysis.inference.selection import HEAVY, LIGHT
 from gpuprobe.analysis.launches import Work
 from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, max_by, previous, sum_by
 from gpuprobe.trace import CallKind, OperationKind
 
 _FEWEST_KERNELS_OF_A_PASS = 8
 _LOOSE_KERNELS_PER_PIECE = 16
+_PAUSE_IN_PERIODS = 10
 # How many kernels one eager pass may launch: by the steps' own, or where those are hidden.
 _PASS_IN_STEPS, _LARGEST_PASS = 4, 2500
 # Heavy passes that come more often than this, for each step, may be the steps of a larger batch.
@@ -48,22 +49,34 @@ def work_outside(work: Work, is_step: Bools) -> Outside:
 
 
 def _doubtful_passes(work: Work, is_step: Bools, graphs: Ints, kernels: Ints, gpu_ns: Ints) -> int:
-    """All eager passes after the first step, but for those that are plainly a prefill."""
+    """All eager passes, but for those that are plainly start-up or a prefill."""
     loose = float(np.median(kernels[is_step]))
     per_graph = max(_LOOSE_KERNELS_PER_PIECE, loose / max(np.median(graphs[is_step]), 1))
     eager = kernels - graphs * per_graph
-    is_pass = ~is_step & (np.cumsum(is_step) > 0) & (eager >= _FEWEST_KERNELS_OF_A_PASS)
+    is_pass = ~is_step & (eager >= _FEWEST_KERNELS_OF_A_PASS)
     # A part of a replayed step, cut off by an end of the trace, has no more than a whole one.
     is_pass &= (eager > loose) | (np.median(graphs[is_step]) == 0)
     passes = np.ceil(eager / _largest_pass(work, is_step)).astype(np.int64) * is_pass
 
     usual_ns = np.median(gpu_ns[is_step])
     heavy = (usual_ns > 0) & (gpu_ns > HEAVY * usual_ns)
+    # Before the first step, only several passes that each look like a step are not start-up.
+    early = np.cumsum(is_step) == 0
+    like_step = (usual_ns > 0) & (gpu_ns >= LIGHT * usual_ns) & ~heavy & (passes == 1)
+    like_step &= early & (np.arange(len(early)) > _last_capture(work, early))
+    is_pass &= ~early | (like_step & (like_step.sum() > 1))
+    passes *= is_pass
+
     lone = is_pass & (passes == 1) & previous(~is_pass, True) & np.append(~is_pass[1:], True)
     prefill = lone & heavy
     if prefill.sum() > max(1, _MOST_PREFILLS_PER_STEP * is_step.sum()):
         prefill[:] = False
     return int(passes[~(prefill | (lone & _follows_pause(work, is_step)))].sum())
+
+
+def _last_capture(work: Work, among: Bools) -> int:
+    markers = work.step_of_call[work.calls.kind == CallKind.CAPTURED]
+    return int(markers[among[markers]].max(initial=UNKNOWN))
 
 
 def _largest_pass(work: Work, is_step: Bools) -> float:
@@ -85,4 +98,4 @@ def _follows_pause(work: Work, is_step: Bools) -> Bools:
     )
     earlier = previous(np.maximum.accumulate(end), EARLIEST)
     periods = np.maximum(np.diff(start), (end - np.maximum(start, earlier))[:-1])[is_step[:-1]]
-    return start - earlier > PAUSE_IN_PERIODS * (np.median(periods) if len(periods) else np.inf)
+    return start - earlier > _PAUSE_IN_PERIODS * (np.median(periods) if len(periods) else np.inf)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence
+from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence, Symbols
 from gpuprobe.columns import Bools, Ints
 
 FEWEST_OCCURRENCES = 3
@@ -13,7 +13,8 @@ _LAGS = (1, 2, 3)
 # Shorter cycles are of about the same length by chance, and must hold the same symbols.
 _SHORTEST_COMPARED_BY_LENGTH = 12
 _LENGTH_TOLERANCE = 0.15
-_LEAST_AGREEMENT = 0.6
+_LEAST_AGREEMENT = 0.35
+_LONGEST_SHIFT = 8
 _PAIRS_COMPARED = 9
 _BLOCKS, _CYCLES_PER_BLOCK = 16, 256
 # Of the calls, or of the graph launches.
@@ -93,13 +94,26 @@ def _sample_in_blocks(cycles: int) -> Ints:
 
 
 def _contents_agree(calls: CallSequence, rhythm: Rhythm) -> bool:
-    """Aligned at either end, since a kernel may come or go in the middle."""
-    agreements = []
-    for pair in spread_out(np.arange(len(rhythm.repeats)), _PAIRS_COMPARED):
-        one, other = (
-            calls.symbol[rhythm.at[cycle] : rhythm.at[cycle + 1]]
-            for cycle in (rhythm.repeats[pair], rhythm.models[pair])
-        )
-        n = min(len(one), len(other))
-        agreements.append(np.mean((one[:n] == other[:n]) | (one[-n:] == other[-n:])))
-    return bool(np.median(agreements) >= _LEAST_AGREEMENT)
+    pairs = spread_out(np.arange(len(rhythm.repeats)), _PAIRS_COMPARED)
+
+    def cycle(index: int) -> Symbols:
+        return calls.symbol[rhythm.at[index] : rhythm.at[index + 1]]
+
+    agreeing = sum(_agree(cycle(rhythm.repeats[i]), cycle(rhythm.models[i])) for i in pairs)
+    return 2 * agreeing > len(pairs)
+
+
+def _agree(one: Symbols, other: Symbols) -> bool:
+    """Well beyond chance, though kernels change variant and a few come or go."""
+    if np.array_equal(one, other):
+        return True
+    chance = np.square(np.bincount(one) / len(one)).sum()
+    reach = min(_LONGEST_SHIFT, len(one) // 8)
+    for shift in sorted({*range(-reach, reach + 1), len(one) - len(other)}, key=abs):
+        these, those = one[max(shift, 0) :], other[max(-shift, 0) :]
+        n = min(len(these), len(those))
+        if np.count_nonzero(these[:n] == those[:n]) >= len(one) * (
+            chance + _LEAST_AGREEMENT * (1 - chance)
+        ):
+            return True
+    return False

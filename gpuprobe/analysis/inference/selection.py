@@ -13,9 +13,7 @@ _FEWEST_EAGER_IN_A_ROW = 5
 # More heavy passes in a row are taken for a larger batch, and not for chunks of a prompt.
 _MOST_CHUNKS = 32
 # Before the first replay, a loop with less of the usual time than this is start-up's.
-_LIGHTEST_EARLY_STEP = 0.25
-_MOST_WARM_UPS = 10
-PAUSE_IN_PERIODS = 10
+LIGHT = 0.25
 # The calls that a replayed pass may have beyond the leanest: in all, and for each graph.
 _LOOSE_CALLS, _LOOSE_CALLS_PER_GRAPH = 64, 16
 
@@ -37,7 +35,10 @@ def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
     weight = gpu_ns if is_timed else period
     weight = weight / max(np.median(weight[usual]), 1)
     # One graph is a full one, and only decode steps have those.
-    heavy = is_timed & (weight > HEAVY) & ~(replayed & (graphs == 1))
+    heavy = (weight > HEAVY) & ~(replayed & (graphs == 1))
+    if not is_timed:
+        # A period may hold a pause, so it only decides where a verdict is at stake.
+        heavy &= replays & ~replayed
     adjoins = np.append(False, first[1:] == stop[:-1])
     prefill = heavy & (_run_lengths(heavy, adjoins) <= _MOST_CHUNKS)
     if not replays:
@@ -45,12 +46,8 @@ def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
 
     eager = ~replayed & ~heavy
     early = np.arange(len(first)) < replayed.argmax()
-    eager &= ~early | (weight >= _LIGHTEST_EARLY_STEP)
-    in_a_row = _run_lengths(eager, adjoins)
-    paused = period > PAUSE_IN_PERIODS * np.median(period[eager] if eager.any() else period)
-    last_pause = np.flatnonzero(early & paused).max(initial=-1)
-    warm_up = (np.arange(len(first)) <= last_pause) & (in_a_row <= _MOST_WARM_UPS)
-    eager &= (in_a_row >= _FEWEST_EAGER_IN_A_ROW) & ~warm_up
+    eager &= ~early | (weight >= LIGHT)
+    eager &= _run_lengths(eager, adjoins) >= _FEWEST_EAGER_IN_A_ROW
     # Heavy eager passes may all be prefill, unless they are most of what the server did.
     overloaded = heavy & ~replayed & ~prefill
     overloaded &= np.count_nonzero(overloaded) > np.count_nonzero(replayed)

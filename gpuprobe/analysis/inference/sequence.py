@@ -1,5 +1,6 @@
 """A rank's calls in the order of their start, as a sequence of symbols."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +20,8 @@ _FIRST_NAME = _FIRST_RUN + len(CallKind) * (_LONGEST_TOLD_APART + 1)
 SYMBOLS = 2**16
 # A host that waited for the GPU and then left it idle has most likely finished a step.
 _MOST_CREDIT_FOR_WAITING = 3
-_BREAK_IN_GAPS = 10
+_LONG_IN_GAPS, _GAPS_EXAMINED = 20, 10_000
+_READ_BACK = re.compile(r"[Mm]emcpy.(DtoH|Device-to-Host)")
 _PER_CALL = ("start", "kind", "symbol", "opens_run", "is_collective", "gap", "gpu_ns")
 
 
@@ -28,10 +30,14 @@ class Alphabet:
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
+        self.read_backs: set[int] = set()  # copies from the GPU to the host
 
     def symbol(self, name: str) -> int:
         number = self._numbers.setdefault(name, len(self._numbers))
-        return _FIRST_NAME + number % (SYMBOLS - _FIRST_NAME)
+        symbol = _FIRST_NAME + number % (SYMBOLS - _FIRST_NAME)
+        if _READ_BACK.search(name):
+            self.read_backs.add(symbol)
+        return symbol
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class CallSequence:
     graphs: Ints  # the positions of graph launches
     graph_kernels: Ints  # for each of those, or UNKNOWN
     breaks: Ints  # the positions before which calls were left out or not watched
+    read_backs: list[int]  # symbols
 
     def __len__(self) -> int:
         return len(self.start)
@@ -58,6 +65,7 @@ class CallSequence:
             graphs=graphs,
             graph_kernels=self.graph_kernels[np.searchsorted(self.graphs, rows[graphs])],
             breaks=np.flatnonzero(starts_of_runs(piece))[1:],
+            read_backs=self.read_backs,
         )
 
     def after(self, position: int) -> "CallSequence":
@@ -67,10 +75,15 @@ class CallSequence:
             graphs=self.graphs[later] - position,
             graph_kernels=self.graph_kernels[later],
             breaks=self.breaks[self.breaks > position] - position,
+            read_backs=self.read_backs,
         )
 
     def occurrences(self, symbol: int) -> Ints:
         return np.flatnonzero((self.symbol == symbol) & self.opens_run)
+
+    def pairs(self, one: int, following: int) -> Ints:
+        at = np.flatnonzero(self.symbol[:-1] == one)
+        return at[self.symbol[at + 1] == following]
 
     def graphs_in(self, first: Ints, stop: Ints) -> Ints:
         return np.searchsorted(self.graphs, stop) - np.searchsorted(self.graphs, first)
@@ -119,8 +132,7 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
         return column[:-1][rows]
 
     symbol = per_call(_symbols_of_names(process, work, alphabet)[operations.name], 0)
-    nameless = (symbol == 0) | (kind == CallKind.GRAPH)
-    np.copyto(symbol, kind, casting="unsafe", where=nameless)
+    np.copyto(symbol, kind, casting="unsafe", where=(symbol == 0) | (kind == CallKind.GRAPH))
     gpu_end = per_call(np.asarray(operations.end, np.int64), EARLIEST)
     gap = _gaps(start, calls.end[rows], gpu_end, work.calls_are_implied)
 
@@ -132,7 +144,8 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
         gpu_ns = np.bincount(work.call_of_operation + 1, duration, len(calls) + 1)[1:][rows]
     opens_run = starts_of_runs(symbol)
     opens_run[graphs] = True
-    if 2 * np.count_nonzero(nameless) > len(symbol) or np.count_nonzero(opens_run) == 1:
+    nameless = np.count_nonzero(symbol == CallKind.KERNEL)
+    if 2 * nameless > np.count_nonzero(kind == CallKind.KERNEL) or not opens_run[1:].any():
         symbol, opens_run = _by_length_of_run(kind, gap)
     left_out = np.append(calls.start[~usable], process.resumed_at).astype(np.int64)
     return CallSequence(
@@ -146,6 +159,7 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
         graphs=graphs,
         graph_kernels=work.kernels[rows][graphs],
         breaks=np.unique(np.searchsorted(start, left_out)),
+        read_backs=sorted(alphabet.read_backs),
     )
 
 
@@ -188,13 +202,15 @@ def _gaps(start: Ints, end: Ints, gpu_end: Ints, calls_are_implied: bool) -> Int
 
 
 def _by_length_of_run(kind: NDArray[np.int8], gap: Ints) -> tuple[Symbols, Bools]:
-    """Where names tell nothing, a symbol is so many calls of one kind in a row."""
-    opens_run = starts_of_runs(kind)
-    if np.count_nonzero(opens_run) == 1:
-        opens_run |= gap > _BREAK_IN_GAPS * max(np.median(gap), 1)
-    if np.count_nonzero(opens_run) < len(kind) and (kind == CallKind.GRAPH).any():
-        opens_run |= kind == CallKind.GRAPH
+    """Where names tell nothing, a symbol is so many calls of one kind in a row, or any number
+    after a long gap."""
+    usual_gap = np.median(gap[:: len(gap) // _GAPS_EXAMINED + 1])
+    after_gap = gap > _LONG_IN_GAPS * max(usual_gap, 1)
+    after_gap[0] = True
+    opens_run = starts_of_runs(kind) | after_gap | (kind == CallKind.GRAPH)
     firsts = np.flatnonzero(opens_run)
     length = np.diff(firsts, append=len(kind))
-    of_run = _FIRST_RUN + length.clip(max=_LONGEST_TOLD_APART) * len(CallKind) + kind[firsts]
+    told = np.where(after_gap[firsts], 0, length.clip(max=_LONGEST_TOLD_APART))
+    told[kind[firsts] == CallKind.GRAPH] = 1
+    of_run = _FIRST_RUN + told * len(CallKind) + kind[firsts]
     return np.repeat(of_run.astype(np.uint16), length), opens_run

@@ -47,8 +47,13 @@ def learn_template(
         gaps[np.cumsum(is_shared) != like_leader[0]] = -1
     begins = int(gaps.argmax()) + 1
     if length > 1 and gaps.max() < _CLEAR_LEAD * np.partition(gaps, -2)[-2]:
+        # The gaps do not tell. A step ends by reading its tokens back, if that can be seen.
+        reads_back = np.isin(calls.symbol[cycle], calls.read_backs) & (gaps >= 0)
         ends = _where_runs_end(calls, rhythm, calls.symbol[cycle], is_graph)
-        begins = ends if ends and gaps[ends - 1] >= 0 else begins
+        if reads_back.any():
+            begins = int(np.where(reads_back, gaps, -1).argmax()) + 1
+        elif ends and gaps[ends - 1] >= 0:
+            begins = ends
     symbols, opens_run = (np.roll(part[cycle], -begins) for part in (calls.symbol, calls.opens_run))
     return Template(
         symbols=symbols,

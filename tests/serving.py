@@ -5,10 +5,17 @@ import random
 import numpy as np
 
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.verify import verify
 from gpuprobe.trace import CallKind, Calls, OperationKind, Operations, Process, Trace
 from tests.builder import ALLREDUCE
+from tests.support import rows_of
 
 US = 1000
+SERVERS = {
+    f"{sees}{'-ahead' * ahead}": {"sees": sees, "ahead": ahead}
+    for sees in ("nodes", "graphs")
+    for ahead in (False, True)
+}
 
 
 class Server:
@@ -23,6 +30,7 @@ class Server:
         self.random = random.Random(seed)
         self.host = self.gpu = self.last_pass_ends = 0
         self.calls, self.operations, self.names, self.resumed_at = [], [], {}, []
+        self.lost = range(0)  # correlation ids
         self.passes = []  # (path, the start of its first call)
 
     def _launch(self, kind, work):
@@ -122,8 +130,6 @@ class Server:
         self.lost = lost
         return self
 
-    lost = range(0)
-
     def build(self, **process):
         start, end, kind = np.array(self.calls).T
         ids = np.arange(len(start)) + 1
@@ -153,3 +159,12 @@ def first_calls(rank):
     work = rank.work
     _, first = np.unique(work.step_of_call, return_index=True)
     return work.calls.start[first][rank.finished].tolist()
+
+
+def assert_finds_the_steps(server, verdict=None):
+    analysis = server.analysis()
+    assert analysis.step_source == "inferred"
+    assert first_calls(analysis.ranks[0]) == [start for _, start in server.steps()]
+    if verdict:
+        assert verify(analysis).verdict == verdict
+    return rows_of(analysis)

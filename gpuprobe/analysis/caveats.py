@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from gpuprobe.analysis.inference import INFERRED
-from gpuprobe.analysis.inference.wording import outside_text
+from gpuprobe.analysis.inference.wording import Inference
 from gpuprobe.analysis.labels import OLD_VLLM
 from gpuprobe.analysis.markers import range_names
 from gpuprobe.analysis.steps import Analysis, Rank
@@ -17,7 +17,7 @@ _NOTABLE_LAUNCH_SHARE = 0.1
 
 
 def list_caveats(analysis: Analysis, on_times_too: bool = True) -> list[str]:
-    rules = _RULES_ON_LAUNCHES + (_RULES_ON_TIMES if on_times_too else ())
+    rules = (rule for rule in _RULES if on_times_too or rule not in _RULES_ON_TIMES)
     return list(dict.fromkeys(sentence for rule in rules for sentence in rule(analysis)))
 
 
@@ -72,8 +72,6 @@ def _steps(analysis: Analysis) -> Iterator[str]:
             "Steps are inferred from the repeating launch pattern. Each begins at its first call, "
             f"so host work before that counts as between steps. {_choose_a_range(processes)}"
         ).rstrip()
-        if outside := outside_text(analysis.ranks):
-            yield outside
     elif unfinished := _most(analysis, "step", lambda rank: ~rank.finished):
         yield f"Left out, as still open when the input ends: {unfinished}."
     if steps := _most(analysis, "step", lambda rank: rank.silent):
@@ -119,6 +117,11 @@ def _gpu_records(analysis: Analysis) -> Iterator[str]:
         yield "Launches are counted in every step; times come only from the timing windows."
 
 
+def _outside_steps(analysis: Analysis) -> Iterator[str]:
+    if analysis.step_source == INFERRED and (text := Inference(analysis.ranks).outside_text()):
+        yield text
+
+
 def _collectives(analysis: Analysis) -> Iterator[str]:
     ranks = analysis.ranks
     if any((rank.steps["comm_unsplit_ns"] > 0).any() for rank in ranks):
@@ -158,5 +161,5 @@ def _launch_time(analysis: Analysis) -> Iterator[str]:
         yield "Tracing slows launches down, so an untraced step may spend less time on them."
 
 
-_RULES_ON_LAUNCHES = (_source, _ranks, _steps)
+_RULES = (_source, _ranks, _steps, _gpu_records, _outside_steps, _collectives, _launch_time)
 _RULES_ON_TIMES = (_gpu_records, _collectives, _launch_time)

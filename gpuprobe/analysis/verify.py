@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.inference import INFERRED
-from gpuprobe.analysis.inference.wording import doubt_text, inferred_note
+from gpuprobe.analysis.inference.wording import Inference, why_none_match
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection, spread
 from gpuprobe.analysis.totals import add_up, rank_totals
@@ -145,10 +145,12 @@ def verify(
         kinds_unknown = list(judged.shares("kind", StepKind)) == ["unknown"]
         requirements = [Requirement("any" if kinds_unknown else "decode", "graph")]
         note = " No step has a known kind, so all steps were judged." if kinds_unknown else ""
-    if analysis.step_source == INFERRED:
-        note = inferred_note(analysis.ranks)
+    inference = Inference(analysis.ranks) if analysis.step_source == INFERRED else None
+    note = inference.note() if inference else note
     missing = [] if analysis.ranks_were_chosen else analysis.missing_ranks
-    checks = [_check(analysis, wanted, min_share, missing, note) for wanted in requirements]
+    checks = [
+        _check(analysis, wanted, min_share, missing, note, inference) for wanted in requirements
+    ]
     outcome = _worst([check.verdict for check in checks])
     message = next(check.message for check in checks if check.verdict == outcome)
     return Verdict(outcome, message, min_share, checks, missing)
@@ -173,7 +175,12 @@ def _judge(rank: Rank, wanted: Requirement, min_share: float) -> RankResult:
 
 
 def _check(
-    analysis: Analysis, wanted: Requirement, min_share: float, missing: list[int], note: str
+    analysis: Analysis,
+    wanted: Requirement,
+    min_share: float,
+    missing: list[int],
+    note: str,
+    inference: Inference | None,
 ) -> Check:
     results = [_judge(rank, wanted, min_share) for rank in analysis.ranks]
     outcome = _worst([result.verdict for result in results])
@@ -199,10 +206,9 @@ def _check(
     if outcome == "proven" and cut_short:
         outcome = "unknown"
         message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
-    if outcome == "proven" and analysis.step_source == INFERRED and wanted.path != "eager":
-        met = [result.met for result in results]
-        if doubt := doubt_text(analysis.ranks, met, min_share):
-            outcome, message = "unknown", f"{doubt} Apart from that, {message}"
+    doubt = inference and inference.doubt([result.met for result in results], min_share)
+    if outcome == "proven" and doubt and wanted.path != "eager":
+        outcome, message = "unknown", f"{doubt} Apart from that, {message}"
     evidence = Selection(analysis.ranks, wanted.matching).shares(
         "evidence", Evidence, skip=Evidence.NONE
     )
@@ -287,7 +293,11 @@ def _why_unknown(
         return (
             f"{ran}, and may be the draft model's. Only the hooks' own steps tell it from the "
             "target, so "
-            + ("use `gpuprobe record`." if analysis.step_source == INFERRED else "leave out --step.")
+            + (
+                "use `gpuprobe record`."
+                if analysis.step_source == INFERRED
+                else "leave out --step."
+            )
         )
     if paths:
         return (
@@ -307,12 +317,7 @@ def _why_unknown(
             f"{counted(kernels, 'kernel launch')}."
         )
     if analysis.step_source == INFERRED:
-        if wanted.kind in ("any", "unknown"):
-            return f"no step could be inferred{where}."
-        return (
-            f"nothing says which steps are {wanted.noun}s. Judge them all with "
-            f"--require any={wanted.path}."
-        )
+        return why_none_match(wanted.noun, wanted.path, where)
     if wanted.kind == "draft":
         return f"no decode step has a draft model's launches marked{where}."
     others = Selection(ranks, lambda rank: rank.not_empty).shares("kind", StepKind)

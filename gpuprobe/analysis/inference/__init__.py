@@ -8,10 +8,16 @@ from gpuprobe.analysis.inference.cutting import cut_passes
 from gpuprobe.analysis.inference.levels import choose_level
 from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, find_rhythms, rhythm_of
 from gpuprobe.analysis.inference.selection import select_steps
-from gpuprobe.analysis.inference.sequence import Alphabet, CallSequence, is_single_call, sequence_of
+from gpuprobe.analysis.inference.sequence import (
+    AFTER_GAP,
+    Alphabet,
+    CallSequence,
+    is_single_call,
+    sequence_of,
+)
 from gpuprobe.analysis.inference.template import Template, learn_template
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import EARLIEST, LATEST, Ints
+from gpuprobe.columns import EARLIEST, LATEST, Ints, starts_of_runs
 from gpuprobe.trace import CallKind, Markers, Process
 from gpuprobe.vocabulary import StepKind, StepPath
 
@@ -47,19 +53,16 @@ def infer_markers(processes: Sequence[Process], works: Sequence[Work]) -> list[M
 def _has_order(work: Work) -> bool:
     """Whether most launches have a row of their own, and are not just counted."""
     is_launch, single = work.calls.is_launch, is_single_call(work)
-    rows = np.count_nonzero(is_launch & single)
-    return rows >= FEWEST_OCCURRENCES and rows > work.calls.count[is_launch & ~single].sum()
+    rows = int(np.count_nonzero(is_launch & single))
+    return rows >= FEWEST_OCCURRENCES and rows > int(work.calls.count[is_launch & ~single].sum())
 
 
 def _after_start_up(calls: CallSequence, work: Work) -> CallSequence:
     """An engine serves nothing until it has captured its graphs."""
-    captured = work.calls.start[work.calls.kind == CallKind.CAPTURED]
+    captured = work.calls.start[work.calls.kind == CallKind.CAPTURED].astype(np.int64)
     first_replay = calls.start[calls.graphs[0]] if len(calls.graphs) else LATEST
-    ready = int(np.searchsorted(calls.start, captured[captured < first_replay].max(initial=EARLIEST)))
-    # With no replay at all, a late capture is more likely a program's last act.
-    if not ready or (not len(calls.graphs) and len(calls) - ready < ready // 10):
-        return calls
-    return calls.after(ready)
+    ready = captured[captured < first_replay].max(initial=EARLIEST)
+    return calls.after(int(np.searchsorted(calls.start, ready)))
 
 
 def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
@@ -67,7 +70,12 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
     if followed := _follow(calls, leaders):
         rhythm, template = followed
     elif level := choose_level(calls, find_rhythms(calls)):
-        rhythm, template = level.rhythm, learn_template(calls, level.rhythm)
+        rhythm = level.rhythm
+        if (gaps := level.regular_gaps()) is not None:
+            marked = calls.marked(gaps)
+            if by_gaps := rhythm_of(marked, AFTER_GAP, gaps):
+                calls, rhythm = marked, by_gaps
+        template = learn_template(calls, rhythm)
         leaders.append((template, len(rhythm.at)))
     else:
         return nothing, nothing
@@ -120,13 +128,16 @@ def _markers(process: Process, work: Work, calls: CallSequence, first: Ints, sto
         next_unusable = unusable[np.searchsorted(unusable, calls.start[stop - 1], side="right")]
         after_pass = np.minimum(after_pass, next_unusable)
     resumed = _at(calls, np.searchsorted(calls.start, process.resumed_at))
-    start = np.unique(np.concatenate(([everything.min()], calls.start[first], after_pass, resumed)))
-    start = start[start != LATEST]
+    start = np.concatenate(([everything.min()], calls.start[first], after_pass, resumed))
+    start.sort(kind="stable")
+    start = start[starts_of_runs(start) & (start != LATEST)]
+    closed = np.zeros(len(start), bool)
+    closed[np.searchsorted(start, calls.start[first[is_step]])] = True
     return Markers.of(
         len(start),
         start=start,
         end=np.append(start[1:], int(everything.max()) + 1),
-        closed=np.isin(start, calls.start[first[is_step]]),
+        closed=closed,
         kind=StepKind.UNKNOWN,
         declared_path=StepPath.UNKNOWN,
     )

@@ -5,19 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuprobe.analysis.inference.rhythms import Rhythm, are_alike, spread_out
+from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, are_alike, spread_out
 from gpuprobe.analysis.inference.sequence import CallSequence
 from gpuprobe.columns import Bools, Ints
 
-_CYCLES_EXAMINED, _INTERRUPTIONS_EXAMINED = 100, 9
+_CYCLES_EXAMINED = 100
 _MOST, _NEARLY_ALL = 0.8, 0.9
 _FEWEST_ALIKE = 0.25
 _FEWEST_LAYERS, _MOST_LAYERS = 8, 256
-_FEWEST_PIECES = 16
+_FEWEST_PIECES, _MOST_PIECES = 16, 512
 _KERNELS_OF_A_WHOLE_MODEL = 100
 _MOST_CALLS_AROUND_LAYERS = 150
 # A gap stands out if it is this many times the usual one.
-_STANDS_OUT = 4
+_STANDS_OUT, _CONFIRMS = 4, 8
+_MANY_REPEATS, _MANY_CALLS = 6, 12
 _LONG_GAP_NS, _LONG_IN_GAPS = 1_000_000, 20
 
 
@@ -90,6 +91,24 @@ class Level:
         length = np.diff(self.rhythm.at[: len(lone) + 1])
         return np.flatnonzero(lone & (length > np.median(length)))
 
+    def regular_gaps(self) -> Ints | None:
+        """Where nothing but a long gap, every so many cycles, says that a step begins."""
+        if self.boundary or self.stands_alone or len(self.interruptions):
+            return None
+        long_gap = max(_LONG_IN_GAPS * self.usual_gap, _STANDS_OUT * self.least_peak)
+        after_gap = np.append(0, np.flatnonzero(self.calls.gap > long_gap))
+        if len(after_gap) < FEWEST_OCCURRENCES:
+            return None
+        cycles = np.diff(np.searchsorted(self.rhythm.at, after_gap))
+        layers = np.median(cycles)
+        is_regular = 1 < layers <= _MOST_LAYERS and np.mean(cycles == layers) >= _MOST
+        return after_gap if is_regular else None
+
+    @property
+    def replays(self) -> bool:
+        at = self.rhythm.at
+        return bool(np.median(self.calls.graphs_in(at[self.cycles], at[self.cycles + 1])))
+
     @property
     def takes_turns(self) -> bool:
         """As the parts of one step do: they differ, or only some have the step's gap."""
@@ -108,7 +127,7 @@ def choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
             inner = Level(calls, rhythm)
             if _is_the_step(inner, chosen):
                 chosen = inner
-    return None if _is_one_pass_through_layers(chosen) else chosen
+    return None if _may_be_chance(chosen) or _is_one_pass_through_layers(chosen) else chosen
 
 
 def _is_the_step(inner: Level, outer: Level) -> bool:
@@ -122,28 +141,35 @@ def _is_the_step(inner: Level, outer: Level) -> bool:
         return credible and 2 * inner.rhythm.reach > outer.rhythm.reach
     if inner.stands_alone and (per_outer >= _FEWEST_LAYERS or not inner.takes_turns):
         return True
-    if per_outer > _MOST_LAYERS and inner.rhythm.reach > outer.rhythm.reach:
-        return True
-    if per_outer >= _FEWEST_LAYERS and _replays_between_prefills(inner):
-        return True
+    if inner.replays and per_outer >= _FEWEST_LAYERS:
+        too_many_for_pieces = per_outer > _MOST_PIECES and not inner.takes_turns
+        if too_many_for_pieces or _is_request(outer, inner):
+            return True
     # Nothing sets the slower one's boundary apart: a kernel that only some steps launch.
     same_gap = outer_peak <= 2 * inner.least_peak
     clear_gap = outer_peak >= _STANDS_OUT * inner.usual_gap
     return bool(same_gap and (clear_gap or not len(inner.interruptions)))
 
 
-def _replays_between_prefills(level: Level) -> bool:
-    """What interrupts a loop of pieces is a sampler, and not a pass through a model."""
-    calls, at = level.calls, level.rhythm.at
-    if not np.median(calls.graphs_in(at[level.cycles], at[level.cycles + 1])):
-        return False
-    between = spread_out(level.interruptions, _INTERRUPTIONS_EXAMINED)
-    return 2 * sum(_holds_layers(calls, at[i], at[i + 1]) for i in between) > len(between)
+def _is_request(outer: Level, inner: Level) -> bool:
+    """A pass through a model, and then a loop of replays. Pieces have only a sampler beside them,
+    and drafts are few."""
+    calls, at = inner.calls, inner.rhythm.at
+
+    def has_prefill_and_loop(first: int, stop: int) -> bool:
+        low, high = np.searchsorted(at, (first, stop))
+        if high - low < _FEWEST_LAYERS:
+            return False
+        around = at[max(low - 1, 0) : high + 1]
+        longest = np.diff(around).argmax()
+        return _holds_layers(calls, around[longest], around[longest + 1])
+
+    return bool(np.mean([has_prefill_and_loop(*cycle) for cycle in outer.bounds]) >= _MOST)
 
 
 def _holds_model(calls: CallSequence, first: int, stop: int) -> bool:
     low, high = np.searchsorted(calls.graphs, (first, stop))
-    largest = calls.graph_kernels[low:high].max(initial=0)
+    largest = int(calls.graph_kernels[low:high].max(initial=0))
     return largest >= _KERNELS_OF_A_WHOLE_MODEL or _holds_layers(calls, first, stop)
 
 
@@ -156,13 +182,30 @@ def _holds_layers(calls: CallSequence, first: int, stop: int) -> bool:
     return bool(high - low >= _FEWEST_PIECES or len(symbols) >= _FEWEST_LAYERS * distinct)
 
 
+def _may_be_chance(level: Level) -> bool:
+    """Few or short cycles may be alike by chance, unless nearly all are or a gap confirms them."""
+    rhythm, calls = level.rhythm, level.calls
+    if level.boundary and level.least_peak >= _CONFIRMS * level.usual_gap:
+        return False
+    if len(rhythm.repeats) >= _MANY_REPEATS and np.median(np.diff(rhythm.at)) >= _MANY_CALLS:
+        return False
+    steady = level.like_previous[1:].mean() >= _MOST
+    # The last cycle has no end to measure it by.
+    spanned = (rhythm.at[-1] - rhythm.at[0]) * len(rhythm.at) / (len(rhythm.at) - 1)
+    enough = len(rhythm.repeats) >= _MANY_REPEATS or spanned >= _NEARLY_ALL * len(calls)
+    return not (steady and enough) and not level.stands_alone
+
+
 def _is_one_pass_through_layers(level: Level) -> bool:
     """A trace of a step or two repeats only its layers, between a few calls of other kinds."""
     calls, at = level.calls, level.rhythm.at
     if len(at) > 2 * _MOST_LAYERS or len(level.interruptions) > 1 or level.stands_alone:
         return False
-    cycle = level.rhythm.repeats[len(level.rhythm.repeats) // 2]
-    own = calls.symbol[at[cycle] : at[cycle + 1]]
+    length = np.diff(at)
+    if level.least_peak >= _LONG_IN_GAPS * level.usual_gap and length.min() >= _FEWEST_LAYERS:
+        return False
+    own = calls.symbol[at[0] : at[-1]]
+    own = own[np.repeat(~np.isin(np.arange(len(length)), level.interruptions), length)]
     before, after = (
         np.count_nonzero(~np.isin(part, own))
         for part in (calls.symbol[: at[0]], calls.symbol[at[-1] :])

@@ -38,7 +38,9 @@ def work_outside(work: Work, is_step: Bools) -> Outside:
     gpu_ns = sum_by(work.step_of_operation, markers, duration)
     doubtful = 0
     if is_step.any() and not is_step.all():
-        compute_ns = sum_by(work.step_of_operation, markers, duration * (work.collective <= 0))
+        collectives = np.flatnonzero(work.collective > 0)
+        step, waits = work.step_of_operation[collectives], duration[collectives]
+        compute_ns = gpu_ns - sum_by(step, markers, waits)
         doubtful = _doubtful_passes(work, is_step, graphs, kernels, compute_ns)
     return Outside(
         launches=int((graphs + kernels)[~is_step].sum()),
@@ -56,6 +58,8 @@ def _doubtful_passes(work: Work, is_step: Bools, graphs: Ints, kernels: Ints, gp
     is_pass = ~is_step & (eager >= _FEWEST_KERNELS_OF_A_PASS)
     # A part of a replayed step, cut off by an end of the trace, has no more than a whole one.
     is_pass &= (eager > loose) | (np.median(graphs[is_step]) == 0)
+    if not is_pass.any():
+        return 0
     passes = np.ceil(eager / _largest_pass(work, is_step)).astype(np.int64) * is_pass
 
     usual_ns = np.median(gpu_ns[is_step])
@@ -85,7 +89,9 @@ def _largest_pass(work: Work, is_step: Bools) -> float:
     if not sized.any():
         return _LARGEST_PASS
     kernels = sum_by(launch_step, len(is_step), work.kernels)[sized]
-    return float(min(_PASS_IN_STEPS * max(np.median(kernels), 1), max(_LARGEST_PASS, kernels.max())))
+    return float(
+        min(_PASS_IN_STEPS * max(np.median(kernels), 1), max(_LARGEST_PASS, kernels.max()))
+    )
 
 
 def _follows_pause(work: Work, is_step: Bools) -> Bools:

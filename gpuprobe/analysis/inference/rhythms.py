@@ -17,8 +17,8 @@ _LEAST_AGREEMENT = 0.35
 _LONGEST_SHIFT = 8
 _PAIRS_COMPARED = 9
 _BLOCKS, _CYCLES_PER_BLOCK = 16, 256
-# Of the calls, or of the graph launches.
-_LEAST_SHARE = 0.2
+_LEAST_REACH, _LEAST_REACH_IF_WIDE = 0.2, 0.05
+_WIDE = 0.4
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,12 @@ def find_rhythms(calls: CallSequence) -> list[Rhythm]:
     )
     rhythms: list[Rhythm] = []
     for rhythm in sorted(filter(None, found), key=lambda rhythm: -rhythm.reach):
-        if rhythm.reach < max(_LEAST_SHARE, rhythms[0].reach / 4 if rhythms else 0):
+        if rhythm.reach < (_LEAST_REACH_IF_WIDE if rhythms else _LEAST_REACH):
             break
-        if _contents_agree(calls, rhythm):
+        # A few short steps between long prefills hold few of the calls, but run all through them.
+        is_wide = rhythm.at[-1] - rhythm.at[0] >= _WIDE * len(calls)
+        matters = not rhythms or is_wide or rhythm.reach >= max(_LEAST_REACH, rhythms[0].reach / 4)
+        if matters and _contents_agree(calls, rhythm):
             rhythms.append(rhythm)
     return sorted(rhythms, key=lambda rhythm: len(rhythm.at))
 
@@ -64,7 +67,7 @@ def rhythm_of(calls: CallSequence, symbol: int, at: Ints) -> Rhythm | None:
     if 2 * len(repeats) < len(cycles) - 1 or not len(repeats):
         return None
     models = models[models >= 0]
-    both = np.intersect1d(np.append(repeats, models), cycles)
+    both = cycles[np.isin(cycles, np.append(repeats, models), kind="table")]
     first, stop = at[both], at[both + 1]
     reach = (stop - first).sum() / len(calls)
     reach += calls.graphs_in(first, stop).sum() / max(len(calls.graphs), 1)

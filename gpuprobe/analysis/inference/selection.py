@@ -14,8 +14,10 @@ _FEWEST_EAGER_IN_A_ROW = 5
 _MOST_CHUNKS = 32
 # Before the first replay, a loop with less of the usual time than this is start-up's.
 LIGHT = 0.25
-# The calls that a replayed pass may have beyond the leanest: in all, and for each graph.
-_LOOSE_CALLS, _LOOSE_CALLS_PER_GRAPH = 64, 16
+_FEW = 0.2
+# The calls that a replayed pass may have beyond the leanest: in all, and for each piece.
+_LOOSE_CALLS, _LOOSE_CALLS_PER_PIECE = 64, 24
+_MOST_DRAFTS = 8
 
 
 def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
@@ -24,7 +26,8 @@ def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
     replayed = graphs > 0
     if replayed.any():
         leanest = np.quantile(size[replayed], 0.1)
-        replayed &= size <= leanest + _LOOSE_CALLS + _LOOSE_CALLS_PER_GRAPH * graphs
+        pieces = (graphs - _MOST_DRAFTS).clip(min=0)
+        replayed &= size <= leanest + _LOOSE_CALLS + _LOOSE_CALLS_PER_PIECE * pieces
     replays = np.count_nonzero(replayed) >= FEWEST_OCCURRENCES
     usual = np.ones(len(first), bool)
     if replays:
@@ -33,7 +36,11 @@ def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
     gpu_ns = calls.gpu_ns_in(first, stop)
     is_timed = np.median(gpu_ns[usual]) > 0
     weight = gpu_ns if is_timed else period
-    weight = weight / max(np.median(weight[usual]), 1)
+    usual_weight = np.median(weight[usual])
+    if usual.mean() < _FEW:
+        # The few that replay may be the prefills.
+        usual_weight = min(usual_weight, np.median(weight))
+    weight = weight / max(usual_weight, 1)
     # One graph is a full one, and only decode steps have those.
     heavy = (weight > HEAVY) & ~(replayed & (graphs == 1))
     if not is_timed:

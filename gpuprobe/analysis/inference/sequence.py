@@ -1,8 +1,9 @@
 """A rank's calls in the order of their start, as a sequence of symbols."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,8 @@ Symbols = NDArray[np.uint16]
 
 # A call with no name stands for its kind. Every graph is one symbol, whatever its batch size.
 _LONGEST_TOLD_APART = 64
-_FIRST_RUN = len(CallKind)
+AFTER_GAP = len(CallKind)
+_FIRST_RUN = AFTER_GAP + 1
 _FIRST_NAME = _FIRST_RUN + len(CallKind) * (_LONGEST_TOLD_APART + 1)
 SYMBOLS = 2**16
 # A host that waited for the GPU and then left it idle has most likely finished a step.
@@ -78,6 +80,12 @@ class CallSequence:
             read_backs=self.read_backs,
         )
 
+    def marked(self, positions: Ints) -> "CallSequence":
+        """With the symbol AFTER_GAP at those positions."""
+        symbol, opens_run = self.symbol.copy(), self.opens_run.copy()
+        symbol[positions], opens_run[positions] = AFTER_GAP, True
+        return replace(self, symbol=symbol, opens_run=opens_run)
+
     def occurrences(self, symbol: int) -> Ints:
         return np.flatnonzero((self.symbol == symbol) & self.opens_run)
 
@@ -125,7 +133,7 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
     start = np.asarray(calls.start[rows], np.int64)
     kind = calls.kind[rows].astype(np.int8)
 
-    def per_call(values: NDArray[np.generic], default: int) -> NDArray[np.generic]:
+    def per_call(values: NDArray[Any], default: int) -> NDArray[Any]:
         """From each call's last operation. An operation with no call lands in the spare slot."""
         column = np.full(len(calls) + 1, default, values.dtype)
         column[work.call_of_operation] = values

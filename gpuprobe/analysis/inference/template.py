@@ -54,7 +54,8 @@ def learn_template(
             begins = int(np.where(reads_back, gaps, -1).argmax()) + 1
         elif ends and gaps[ends - 1] >= 0:
             begins = ends
-    symbols, opens_run = (np.roll(part[cycle], -begins) for part in (calls.symbol, calls.opens_run))
+    symbols = np.roll(calls.symbol[cycle], -begins)
+    opens_run = np.roll(calls.opens_run[cycle], -begins)
     return Template(
         symbols=symbols,
         kinds=np.roll(calls.kind[cycle], -begins),
@@ -79,7 +80,9 @@ def _commonest_cycles(calls: CallSequence, rhythm: Rhythm) -> tuple[Ints, int]:
     return spread_out(first[shape == counts.argmax()], _CYCLES_EXAMINED), length
 
 
-def _where_runs_end(calls: CallSequence, rhythm: Rhythm, cycle: Symbols, is_graph: Bools) -> int | None:
+def _where_runs_end(
+    calls: CallSequence, rhythm: Rhythm, cycle: Symbols, is_graph: Bools
+) -> int | None:
     """Other work comes between steps, so the pattern breaks off where a step ends."""
     at = rhythm.at
     votes = []

@@ -10,54 +10,56 @@ from gpuprobe.words import counted, percent, ranks_text
 _NOTABLE_SHARE = 0.1
 
 
-def inferred_note(ranks: Sequence[Rank]) -> str:
-    note = " Steps were inferred and have no known kind."
-    share, what = max(map(_share, _outside(ranks).values()), default=(0, ""))
-    return note + (f" {percent(share)} of {what} lies outside them." if share > _NOTABLE_SHARE else "")
+class Inference:
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self.ranks = ranks
+        self.outside = {
+            rank.number: work_outside(rank.work, rank.finished)
+            for rank in ranks
+            if not rank.finished.all()
+        }
+
+    def note(self) -> str:
+        """To follow a verdict's message."""
+        share, what = max(map(_share, self.outside.values()), default=(0, ""))
+        outside = f" {percent(share)} of {what} outside them." if share > _NOTABLE_SHARE else ""
+        return " Steps were inferred and have no known kind." + outside
+
+    def outside_text(self) -> str:
+        """Of the rank that has most, or "" if every launch is in a step."""
+        rank = max(self.outside, key=lambda number: self.outside[number].launches, default=None)
+        if rank is None or not (most := self.outside[rank]).launches:
+            return ""
+        time = f" and {percent(most.gpu_share)} of the GPU time" if most.gpu_share else ""
+        where = f" on rank {rank}" if len(self.ranks) > 1 else ""
+        return (
+            f"In no inferred step, as start-up, prefill or other work: {most.launches:,} of "
+            f"{counted(most.all_launches, 'launch')}{time}{where}."
+        )
+
+    def doubt(self, met: Sequence[int], min_share: float) -> str:
+        """Why the steps prove nothing, or "" if they would even with every doubtful pass."""
+        doubts = {}
+        for rank, good in zip(self.ranks, met, strict=True):
+            passes = self.outside[rank.number].doubtful_passes if rank.number in self.outside else 0
+            if passes and good / (int(rank.not_empty.sum()) + passes) < min_share:
+                doubts[rank.number] = passes
+        if not doubts:
+            return ""
+        where = f" on {ranks_text(doubts)}" if len(self.ranks) > 1 else ""
+        return (
+            f"about {counted(max(doubts.values()), 'eager pass')}{where} among the inferred steps "
+            "may be prefill, or decode that fell off the graph. `gpuprobe record` tells them apart."
+        )
 
 
-def outside_text(ranks: Sequence[Rank]) -> str:
-    """Of the rank that has most, or "" if every launch is in a step."""
-    outside = _outside(ranks)
-    if not outside:
-        return ""
-    rank = max(outside, key=lambda number: outside[number].launches)
-    most = outside[rank]
-    if not most.launches:
-        return ""
-    time = f" and {percent(most.gpu_share)} of the GPU time" if most.gpu_share else ""
-    where = f" on rank {rank}" if len(ranks) > 1 else ""
-    return (
-        f"In no inferred step, as start-up, prefill or other work: {most.launches:,} of "
-        f"{counted(most.all_launches, 'launch')}{time}{where}."
-    )
-
-
-def doubt_text(ranks: Sequence[Rank], met: Sequence[int], min_share: float) -> str:
-    """Why the steps prove nothing, or "" if they would do even with every doubtful pass."""
-    outside = _outside(ranks)
-    doubts = {
-        rank.number: passes
-        for rank, good in zip(ranks, met, strict=True)
-        if (passes := outside[rank.number].doubtful_passes if rank.number in outside else 0)
-        and good / (int(rank.not_empty.sum()) + passes) < min_share
-    }
-    if not doubts:
-        return ""
-    where = f" on {ranks_text(doubts)}" if len(ranks) > 1 else ""
-    return (
-        f"about {counted(max(doubts.values()), 'eager pass')}{where} among the inferred steps "
-        "may be prefill, or decode that fell off the graph. `gpuprobe record` tells them apart."
-    )
-
-
-def _outside(ranks: Sequence[Rank]) -> dict[int, Outside]:
-    """For the ranks that have steps and other work too."""
-    mixed = (rank for rank in ranks if not rank.finished.all())
-    return {rank.number: work_outside(rank.work, rank.finished) for rank in mixed}
+def why_none_match(noun: str, path: str, where: str) -> str:
+    if noun in ("step", "unknown step"):
+        return f"no step could be inferred{where}."
+    return f"nothing says which steps are {noun}s. Judge them all with --require any={path}."
 
 
 def _share(outside: Outside) -> tuple[float, str]:
     if outside.gpu_share is None:
-        return outside.launches / max(outside.all_launches, 1), "the launch count"
-    return outside.gpu_share, "the GPU time"
+        return outside.launches / max(outside.all_launches, 1), "the launches lie"
+    return outside.gpu_share, "the GPU time lies"

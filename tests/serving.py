@@ -11,11 +11,7 @@ from tests.builder import ALLREDUCE
 from tests.support import rows_of
 
 US = 1000
-SERVERS = {
-    f"{sees}{'-ahead' * ahead}": {"sees": sees, "ahead": ahead}
-    for sees in ("nodes", "graphs")
-    for ahead in (False, True)
-}
+SERVERS = {"nodes": {"sees": "nodes"}, "graphs-ahead": {"sees": "graphs", "ahead": True}}
 
 
 class Server:

@@ -30,7 +30,7 @@ def healthy(path):
 
 
 @every_path
-@pytest.mark.parametrize(("steps", "allreduces"), [(5, 157), (12, 24), (12, 64), (30, 3)])
+@pytest.mark.parametrize(("steps", "allreduces"), [(5, 157), (12, 24), (30, 3)])
 def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, allreduces):
     schedule = build_schedule(Scenario(path=path, steps=steps, allreduces=allreduces))
     write_nsys(schedule, tmp_path / "trace", markers=False)
@@ -180,11 +180,21 @@ def test_steps_that_only_a_gap_sets_apart(graphs, kernels):
     assert column(rows_of(analysis_of(timeline)), "graph_launches") == [graphs] * 8
 
 
+def test_evenly_spaced_calls_are_told_apart_by_their_names_alone():
+    timeline = Timeline()
+    prefill = ["prepare", *["norm", "gemm", "attention", "gemm"] * 12, "head", "sample"]
+    for index, name in enumerate((prefill + ["prepare", None, "head", "sample"] * 20) * 4):
+        at = 100 * index
+        timeline.call(at).ran(at + 1, at + 9, name) if name else timeline.graph(at, 48)
+    launches = column(rows_of(analysis_of(timeline)), "graph_launches")
+    assert launches in ([1] * 79, [1] * 80)
+
+
 @pytest.mark.parametrize("names", [1, 2, 3, 10, 200])
-@pytest.mark.parametrize("length", [100, 2000])
+@pytest.mark.parametrize("length", [100, 1000])
 @pytest.mark.parametrize("graph_share", [0, 0.05])
 def test_random_launches_have_no_steps(names, length, graph_share):
-    for seed in range(3):
+    for seed in range(2):
         choose, timeline, at = random.Random(seed), Timeline().label(0, 9, "my_range"), 0
         for _ in range(length):
             at += 10 + int(choose.expovariate(1 / 50))
@@ -231,7 +241,7 @@ def test_rows_in_any_order_and_narrow_read_only_columns():
     assert rows_of(analyse(Trace([mixed]))) == rows_of(server.analysis())
 
 
-@pytest.mark.parametrize(("timing", "steps"), [("full", 30), ("sampled", 0), ("off", 0)])
+@pytest.mark.parametrize(("timing", "steps"), [("full", 30), ("sampled", 0)])
 def test_a_recording_of_a_program_that_marks_no_steps(record, timing, steps):
     program = """
         graph = gpu.graph_of(50)

@@ -3,13 +3,14 @@
 import statistics
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.readers import read_inputs
 from gpuprobe.render.report_text import render_report
-from gpuprobe.trace import Ranges
+from gpuprobe.trace import Calls, Operations, Ranges
 from tests.support import analysed, column, real_trace, rows_of, unwrapped
 
 
@@ -74,6 +75,20 @@ def test_mamba_has_a_replayed_step_for_each_graph_launch():
     assert text.startswith("PROVEN: 396 of 396 steps")
     assert "Steps were inferred" in text and "Steps are inferred" in text
     assert "--cuda-graph-trace=node" in text and "Allreduce: not known" in text
+
+
+def test_mamba_with_less_to_go_by():
+    trace = read_inputs([real_trace("nsys/mamba-graph-level.sqlite")])
+    (process,) = trace.processes
+    ran = process.operations
+
+    def steps(**changes):
+        return len(rows_of(analyse(replace(trace, processes=[replace(process, **changes)]))))
+
+    assert steps(calls=Calls.of(), watched=False) == 394
+    assert steps(operations=Operations.of()) == 396
+    assert steps(operations=ran.take(ran.start < np.quantile(ran.start, 0.7))) == 396
+    assert steps(operations=ran.take(np.random.default_rng(0).random(len(ran)) > 0.02)) == 396
 
 
 @pytest.mark.parametrize(

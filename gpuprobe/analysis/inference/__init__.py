@@ -79,7 +79,7 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
         leaders.append((template, len(rhythm.at)))
     else:
         return nothing, nothing
-    if (template.kinds == CallKind.MEMORY).all():
+    if template.only_copies:
         return nothing, nothing
     first, stop = cut_passes(calls, rhythm.at, template)
     for _ in range(_FURTHER_PATTERNS):
@@ -89,7 +89,9 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
         if level is None:
             break
         other = learn_template(rest, level.rhythm)
-        if not level.is_like_step(template.gap) or (other.kinds == CallKind.MEMORY).all():
+        # Where GPU rows stop, the same steps go on without their names.
+        is_same = np.array_equal(np.sort(other.kinds), np.sort(template.kinds))
+        if not (is_same or level.is_like_step(template.gap)) or other.only_copies:
             break
         more_first, more_stop = cut_passes(rest, level.rhythm.at, other)
         first = np.sort(np.append(first, rows[more_first]), kind="stable")

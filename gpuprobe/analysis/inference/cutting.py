@@ -6,7 +6,7 @@ far as the template does.
 
 import numpy as np
 
-from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence
+from gpuprobe.analysis.inference.sequence import AFTER_GAP, SYMBOLS, CallSequence
 from gpuprobe.analysis.inference.template import Template
 from gpuprobe.columns import Bools, Ints
 from gpuprobe.trace import CallKind
@@ -21,6 +21,7 @@ _MOST_MISSING_CALLS = 2
 def cut_passes(calls: CallSequence, anchors: Ints, template: Template) -> tuple[Ints, Ints]:
     """Each whole pass's first position and stop."""
     length = len(template.symbols)
+    anchors = _with_lost_anchors(calls, anchors, template)
     head, tail = int(template.landmarks[0]), int(template.landmarks[-1])
     opening, opens = _nearest(calls, anchors, template, head)
     closing, closes = _nearest(calls, anchors, template, tail)
@@ -53,6 +54,18 @@ def cut_passes(calls: CallSequence, anchors: Ints, template: Template) -> tuple[
         stop[index] = closing[index] + foreign[0] if len(foreign) else stop[index]
     whole &= ~calls.is_broken(first, stop)
     return first[whole], stop[whole]
+
+
+def _with_lost_anchors(calls: CallSequence, anchors: Ints, template: Template) -> Ints:
+    """A call whose GPU row was dropped has no name, and is known by its neighbours."""
+    nameless = template.kinds[template.anchor]
+    if template.symbols[template.anchor] in (nameless, AFTER_GAP):
+        return anchors
+    lost = np.flatnonzero(calls.symbol == nameless)
+    for distance in (-1, 1):
+        neighbour = template.symbols.take(template.anchor + distance, mode="wrap")
+        lost = lost[calls.symbol.take(lost + distance, mode="clip") == neighbour]
+    return np.union1d(anchors, lost) if len(lost) else anchors
 
 
 def _nearest(

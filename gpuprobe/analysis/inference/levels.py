@@ -12,6 +12,7 @@ from gpuprobe.columns import Bools, Ints
 _CYCLES_EXAMINED = 100
 _MOST, _NEARLY_ALL = 0.8, 0.9
 _FEWEST_ALIKE = 0.25
+_GOES_ON = 1.5
 _FEWEST_LAYERS, _MOST_LAYERS = 8, 256
 _FEWEST_PIECES, _MOST_PIECES = 16, 512
 _KERNELS_OF_A_WHOLE_MODEL = 100
@@ -105,6 +106,10 @@ class Level:
         return after_gap if is_regular else None
 
     @property
+    def short_cycle(self) -> int:
+        return int(np.quantile(np.diff(self.rhythm.at), 1 - _NEARLY_ALL))
+
+    @property
     def replays(self) -> bool:
         at = self.rhythm.at
         return bool(np.median(self.calls.graphs_in(at[self.cycles], at[self.cycles + 1])))
@@ -137,8 +142,14 @@ def _is_the_step(inner: Level, outer: Level) -> bool:
     outer_peak = np.median(outer.peaks)
     if per_outer < 1:
         # The slower one does not enclose the other: it comes in bursts, or in another part.
-        credible = inner.stands_alone or inner.least_peak > 2 * outer_peak
-        return credible and 2 * inner.rhythm.reach > outer.rhythm.reach
+        if inner.stands_alone or inner.least_peak > 2 * outer_peak:
+            return bool(2 * inner.rhythm.reach > outer.rhythm.reach)
+        unsupported = not outer.boundary and not outer.stands_alone
+        return unsupported and bool(inner.rhythm.reach > outer.rhythm.reach)
+    # The same cycle may go on where the other symbol stops, as it does where GPU rows stop.
+    goes_on = inner.rhythm.reach > _GOES_ON * outer.rhythm.reach
+    if per_outer == 1 and goes_on and inner.short_cycle == outer.short_cycle:
+        return True
     if inner.stands_alone and (per_outer >= _FEWEST_LAYERS or not inner.takes_turns):
         return True
     if inner.replays and per_outer >= _FEWEST_LAYERS:
@@ -164,7 +175,7 @@ def _is_request(outer: Level, inner: Level) -> bool:
         longest = np.diff(around).argmax()
         return _holds_layers(calls, around[longest], around[longest + 1])
 
-    return bool(np.mean([has_prefill_and_loop(*cycle) for cycle in outer.bounds]) >= _MOST)
+    return bool(np.mean([has_prefill_and_loop(*cycle) for cycle in outer.bounds]) >= 0.5)
 
 
 def _holds_model(calls: CallSequence, first: int, stop: int) -> bool:
@@ -193,7 +204,7 @@ def _may_be_chance(level: Level) -> bool:
     # The last cycle has no end to measure it by.
     spanned = (rhythm.at[-1] - rhythm.at[0]) * len(rhythm.at) / (len(rhythm.at) - 1)
     enough = len(rhythm.repeats) >= _MANY_REPEATS or spanned >= _NEARLY_ALL * len(calls)
-    return not (steady and enough) and not level.stands_alone
+    return not (bool(steady and enough) or level.stands_alone)
 
 
 def _is_one_pass_through_layers(level: Level) -> bool:

@@ -28,6 +28,10 @@ class Template:
     gpu_ns: float
     gap: float  # before the step
 
+    @property
+    def only_copies(self) -> bool:
+        return bool((self.kinds == CallKind.MEMORY).all())
+
     def shared_calls_from(self, offset: int) -> tuple[int, int]:
         """From there to the end of the step, and in the whole of it."""
         return int(self.is_shared[offset:].sum()), int(self.is_shared.sum())
@@ -54,6 +58,8 @@ def learn_template(
             begins = int(np.where(reads_back, gaps, -1).argmax()) + 1
         elif ends and gaps[ends - 1] >= 0:
             begins = ends
+        elif rhythm.at[0] < length and gaps[length - rhythm.at[0] - 1] >= _NEARLY_ALL * gaps.max():
+            begins = length - int(rhythm.at[0])  # as the trace does
     symbols = np.roll(calls.symbol[cycle], -begins)
     opens_run = np.roll(calls.opens_run[cycle], -begins)
     return Template(

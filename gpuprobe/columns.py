@@ -102,7 +102,8 @@ def _ascends(column: Ints) -> bool:
 
 def distinct(column: Ints) -> Ints:
     """np.unique, for a long column with few values."""
-    return np.unique(column[starts_of_runs(column)])
+    values = np.sort(column[starts_of_runs(column)])
+    return values[starts_of_runs(values)]
 
 
 def group_rows(keys: Ints) -> tuple[Ints | None, dict[int, slice]]:

@@ -6,6 +6,8 @@ from gpuprobe.engines.native import STEP_KINDS
 
 # Of the steps that `verify` judges. It is here so that the command line needs no numpy for it.
 DEFAULT_MIN_SHARE = 0.99
+# The `step_source` of an input whose steps nothing marks.
+INFERRED = "inferred"
 
 
 class Named(IntEnum):

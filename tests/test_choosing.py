@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis import steps as steps_module
+from gpuprobe.analysis.choosing import choose
+from gpuprobe.analysis.verify import verify
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.trace import Markers
+from gpuprobe.options import Choice, Indexes
+from gpuprobe.trace import Markers, Trace
 from gpuprobe.vocabulary import StepKind, StepPath
 from tests.builder import DECODE, PREFILL, Timeline
 from tests.commands import give_input, invoke, json_of, text_of
@@ -128,3 +131,16 @@ def test_inferred_steps_with_no_calls_have_no_known_launch_host_or_gap_time(monk
     assert "inferred" in table[-1]
     gap = json_of("steps", "in", "--index", 1)["detail"]["ranks"][0]["largest_gaps"][0]
     assert (gap["columns"], gap["call"]) == ({"unknown_ns": 400_000}, None)
+
+
+def test_a_silent_step_is_judged_when_it_is_the_first_that_was_chosen():
+    line = Timeline()
+    for start in (0, 200, 300):
+        line.graph(start + 1, 4)
+    process = line.build()
+    starts = np.arange(4) * 100
+    process.hook_steps = Markers.of(
+        4, start=starts, end=starts + 50, closed=1, kind=StepKind.DECODE, declared_path=0
+    )
+    chosen = choose(steps_module.analyse(Trace([process])), Choice(indexes=Indexes(1, 3)))
+    assert verify(chosen).verdict == "unknown"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuprobe.analysis.verify import Requirement, verify
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.verify import verify
 from gpuprobe.readers import read_inputs
 from tests.builder import ALLREDUCE
 from tests.stats_csv import (

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
-from gpuprobe.analysis.verify import Requirement, verify
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.verify import verify
 from tests.serving import SERVERS, Server, assert_finds_the_steps
 from tests.support import column, rows_of
 

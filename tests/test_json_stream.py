@@ -106,3 +106,12 @@ def test_limits_and_damage(replayed, monkeypatch, event, cause):
     replayed.write_bytes(head + opening + event + b"," + rest)
     with pytest.raises(InputError, match=cause):
         analysed(replayed)
+
+
+def test_a_cut_rank_that_lost_its_base_time_is_no_second_run(tmp_path):
+    schedule = build_schedule(Scenario(ranks=2, steps=3, allreduces=2))
+    for rank in range(2):
+        write_torch(schedule, rank, path := tmp_path / f"{rank}.json")
+        data = path.read_bytes()[:-1] + b', "baseTimeNanoseconds": 1700000000000000000}'
+        path.write_bytes(data[:-200] if rank else data)
+    assert [rank.number for rank in analysed(tmp_path).ranks] == [0, 1]

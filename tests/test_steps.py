@@ -107,3 +107,11 @@ def test_a_front_end_that_uses_a_gpu_is_not_a_rank():
     analysis = analysis_of(Timeline(pid=4).call(0), Timeline(pid=5, rank=0, group=0).call(0))
     assert [rank.process.pid for rank in analysis.ranks] == [5]
     assert "not the engine's workers are left out: 4" in " ".join(list_caveats(analysis))
+
+
+def test_each_capture_may_stop_in_the_middle_of_a_replay():
+    line = Timeline(resumed_at=[1000])
+    line.label(0).graph(1, 20).kernels(30, 5)
+    line.label(100).graph(101, 2).kernels(130, 5, recorded=False)
+    line.label(1000).graph(1001, 20).kernels(1030, 5)
+    assert column(steps(line), "path") == ["full", "graph", "full"]

@@ -1,6 +1,7 @@
 import pytest
 
-from gpuprobe.analysis.verify import Requirement, verify
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.verify import verify
 from tests.builder import EMPTY, PREFILL, Timeline, analysis_of
 
 

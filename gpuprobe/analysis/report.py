@@ -8,10 +8,11 @@ from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
 from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings import Finding, list_findings
+from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary, summarise_kinds
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
-from gpuprobe.analysis.verify import Requirement, Verdict, verify
+from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.trace import Engine, Phase, Recording
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 

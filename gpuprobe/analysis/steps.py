@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from gpuprobe.analysis.budget import BUDGET_COLUMNS, Bounds, analyse_budget, step_bounds
 from gpuprobe.analysis.collectives import RankCollectives, split_collectives
 from gpuprobe.analysis.inference import infer_markers
+from gpuprobe.analysis.inference.outside import Outside, work_outside
 from gpuprobe.analysis.launches import Work, join
 from gpuprobe.analysis.markers import choose_markers
 from gpuprobe.analysis.replay import Replay, analyse_replay
@@ -17,7 +19,7 @@ from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, constant
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import Choice
 from gpuprobe.trace import Markers, Process, Trace
-from gpuprobe.vocabulary import Evidence, StepKind, StepPath
+from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.words import ranks_text
 
 # The fields of a row, in order. Scripts depend on them: add at the end.
@@ -49,7 +51,7 @@ class Rank:
 
     @property
     def finished(self) -> Bools:
-        """For each step as `work` numbers them: whether it closed before the input ended."""
+        """For each step as `work` numbers them: whether it closed, and is not other work."""
         return self.markers.closed == 1
 
     @property
@@ -61,6 +63,11 @@ class Rank:
         """Steps whose kind says that they had work, and in which no launch was seen."""
         has_work = np.isin(self.steps["kind"], (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED))
         return has_work & (self.steps["path"] == StepPath.EMPTY)
+
+    @cached_property
+    def outside_steps(self) -> Outside:
+        """Only where steps were inferred."""
+        return work_outside(self.work, self.finished)
 
     def target_launches(self, kind: str) -> Ints:
         """Of `graph` or `kernel`: the whole step's, unless a draft model's were told apart."""
@@ -150,7 +157,7 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     processes = [process for process, _ in members]
     works = [join(process, imply_calls=source is None) for process in processes]
     if source is None and any(map(len, inferred := infer_markers(processes, works))):
-        source, members = "inferred", list(zip(processes, inferred, strict=True))
+        source, members = INFERRED, list(zip(processes, inferred, strict=True))
     members = [(process, _within_captures(process, markers)) for process, markers in members]
     works = [work.in_steps(markers) for work, (_, markers) in zip(works, members, strict=True)]
     replays = [analyse_replay(*member, work) for member, work in zip(members, works, strict=True)]

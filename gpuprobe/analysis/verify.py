@@ -1,111 +1,23 @@
 """Were graphs replayed? Only what was launched can prove it, and never what the engine claims."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
-import numpy as np
 
-from gpuprobe.analysis.inference import INFERRED
 from gpuprobe.analysis.inference.wording import Inference, why_none_match
+from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection, spread
 from gpuprobe.analysis.totals import add_up, rank_totals
-from gpuprobe.columns import UNKNOWN, Bools, Ints
-from gpuprobe.errors import GpuprobeError
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, Evidence, StepKind, StepPath
+from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
 
 Outcome = Literal["proven", "failed", "unknown"]
 
 EXIT_CODES: dict[Outcome, int] = {"proven": 0, "failed": 1, "unknown": 3}
-# Beyond this, a graph of unknown size may be a small one beside an eager model.
-MAX_KERNELS_PER_UNSIZED_GRAPH = 200
 
 _NO_STEPS = "nothing marks the steps and none could be inferred"
-_KINDS = ("any", "draft", *(kind.label for kind in StepKind if kind != StepKind.EMPTY))
-_WHAT_STEPS_DO = {
-    "graph": "replay CUDA graphs",
-    "full": "replay one full graph",
-    "piecewise": "replay piecewise graphs",
-    "partial": "replay graphs for a minor part",
-    "eager": "run eager",
-}
-
-
-@dataclass(frozen=True)
-class Requirement:
-    kind: str
-    path: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Requirement":
-        kind, _, path = text.lower().partition("=")
-        if kind not in _KINDS or path not in _WHAT_STEPS_DO:
-            raise GpuprobeError(
-                f"--require {text}: write KIND=PATH, with KIND one of {', '.join(_KINDS)} and "
-                f"PATH one of {', '.join(_WHAT_STEPS_DO)}"
-            )
-        return cls(kind, path)
-
-    @property
-    def noun(self) -> str:
-        return {"any": "step", "draft": "draft"}.get(self.kind, f"{self.kind} step")
-
-    @property
-    def path_field(self) -> str:
-        return "draft_path" if self.kind == "draft" else "path"
-
-    def launches(self, rank: Rank, kind: str) -> Ints:
-        if self.kind == "draft":
-            return rank.steps[f"draft_{kind}_launches"]
-        return rank.target_launches(kind)
-
-    def matching(self, rank: Rank) -> Bools:
-        judged = rank.not_empty | _went_blind(rank)
-        if self.kind == "any":
-            return judged
-        if self.kind == "draft":
-            decode = rank.steps["kind"] == StepKind.DECODE
-            return judged & decode & (rank.steps["draft_path"] != UNKNOWN)
-        return judged & (rank.steps["kind"] == StepKind[self.kind.upper()])
-
-    def _has_path(self, rank: Rank) -> Bools:
-        path = rank.steps[self.path_field]
-        if self.path != "graph":
-            return path == StepPath[self.path.upper()]
-        most_kernels = MAX_KERNELS_PER_UNSIZED_GRAPH * self.launches(rank, "graph")
-        dominant = (path == StepPath.GRAPH) & (self.launches(rank, "kernel") <= most_kernels)
-        return dominant | np.isin(path, (StepPath.FULL, StepPath.PIECEWISE))
-
-    def disowned(self, rank: Rank) -> Bools:
-        """Graphs ran, and may be a draft model's that were not marked as such."""
-        declared = rank.steps["declared_path"]
-        unmarked = (rank.steps["draft_path"] == UNKNOWN) & rank.has_draft_model
-        doubted = (declared == StepPath.EAGER) | ((declared == StepPath.UNKNOWN) & unmarked)
-        wants_replay = self.kind != "draft" and self.path in ("graph", "full", "piecewise")
-        return self.matching(rank) & self._has_path(rank) & doubted & wants_replay
-
-    def met(self, rank: Rank) -> Bools:
-        return self.matching(rank) & self._has_path(rank) & ~self.disowned(rank)
-
-    def undecided(self, rank: Rank) -> Bools:
-        open_paths = [StepPath.UNKNOWN, StepPath.EMPTY]
-        open_paths += [] if self.path == "eager" else [StepPath.GRAPH]
-        is_open = np.isin(rank.steps[self.path_field], open_paths) & ~self._has_path(rank)
-        return (self.matching(rank) & is_open) | self.disowned(rank)
-
-    def failed(self, rank: Rank) -> Bools:
-        return self.matching(rank) & ~self.met(rank) & ~self.undecided(rank)
-
-
-def _went_blind(rank: Rank) -> Bools:
-    """Silent steps, except where another profiler may simply have not yet begun, or stopped."""
-    blind = rank.silent & rank.process.was_recorded
-    if rank.process.recording is None:
-        blind[:1] = blind[-1:] = False
-    return blind
 
 
 class RankResult(msgspec.Struct):
@@ -248,7 +160,7 @@ def _what_was_seen(
         alike = all((r.met, r.steps) == (worst.met, worst.steps) for r in results)
         named = ranks_text(rank.number for rank in ranks)
         where = f" on {named}" if alike else f" on rank {worst.rank}, the lowest share of {named}"
-    claim = f"{worst.met:,} of {counted(worst.steps, wanted.noun)} {_WHAT_STEPS_DO[wanted.path]}"
+    claim = f"{worst.met:,} of {counted(worst.steps, wanted.noun)} {wanted.deed}"
     if worst.verdict == "proven":
         met = Selection(ranks, wanted.met)
         paths = shares_text(met.shares(wanted.path_field, StepPath))
@@ -310,6 +222,9 @@ def _why_unknown(
     if analysis.step_source is None:
         totals = add_up([rank_totals(rank) for rank in analysis.ranks])
         graphs, kernels = totals.graph_launches, totals.kernel_launches
+        if any(rank.process.counts for rank in analysis.ranks):
+            seen = "" if graphs is None else f", with {counted(graphs, 'graph launch')} among them"
+            return f"the input holds only totals{seen}."
         if graphs is None or kernels is None:
             return f"{_NO_STEPS}, and launches were not always being watched."
         return (

@@ -40,7 +40,8 @@ def verify(
 ) -> None:
     """Were graphs replayed? Exits 0 proven, 1 failed, 3 cannot tell."""
     from gpuprobe.analysis.report import build_verification
-    from gpuprobe.analysis.verify import EXIT_CODES, Requirement
+    from gpuprobe.analysis.requirement import Requirement
+    from gpuprobe.analysis.verify import EXIT_CODES
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.verdict_text import render_verification
 

@@ -34,6 +34,13 @@ _OPERATION_TABLES = {
     "CUPTI_ACTIVITY_KIND_MEMSET": OperationKind.MEMORY,
     "CUPTI_ACTIVITY_KIND_GRAPH_TRACE": OperationKind.OPAQUE_GRAPH,
 }
+_COPIES = {
+    UNKNOWN: "memset",
+    1: "memcpy Host-to-Device",
+    2: "memcpy Device-to-Host",
+    8: "memcpy Device-to-Device",
+    10: "memcpy Peer-to-Peer",
+}
 _NVTX_RANGE_TYPES = (59, 60, 70, 71)  # push/pop and start/end, and their NVTXT twins
 _OR_ZERO, _OR_UNKNOWN, _TIME = Wanted(0), Wanted(UNKNOWN), Wanted(EARLIEST)
 
@@ -86,10 +93,12 @@ class Tables:
             **dict.fromkeys(("start", "end"), _TIME),
             **dict.fromkeys(("deviceId", "streamId", "correlationId", "globalPid"), _OR_ZERO),
             **({"graphNodeId": _OR_ZERO} if with_nodes else {}),
-            demangledName=_OR_UNKNOWN,
+            **dict.fromkeys(("demangledName", "copyKind"), _OR_UNKNOWN),
         )
-        name = self._names(rows.pop("demangledName"))
-        if kind == OperationKind.KERNEL and (name == UNKNOWN).any():
+        name, direction = self._names(rows.pop("demangledName")), rows.pop("copyKind")
+        if kind == OperationKind.MEMORY:
+            name = self._name_copies(direction)
+        elif kind == OperationKind.KERNEL and (name == UNKNOWN).any():
             short = self._database.read(table, start=_TIME, shortName=_OR_UNKNOWN)["shortName"]
             name = np.where(name == UNKNOWN, self._names(short), name)
         return {
@@ -101,6 +110,13 @@ class Tables:
             "name": name,
             **rows,
         }
+
+    def _name_copies(self, directions: Ints) -> Ints:
+        """As `nsys stats` does. A set has no direction."""
+        found = distinct(directions)
+        first = len(self.names)
+        self.names += (f"[CUDA {_COPIES.get(value, 'memcpy')}]" for value in found.tolist())
+        return (first + np.searchsorted(found, directions)).astype(np.int32)
 
     def ranges(self) -> ByProcess:
         """Adds to `names` those that a range holds as text of its own."""

@@ -18,6 +18,7 @@ from gpuprobe.render.terminal import (
 )
 from gpuprobe.render.verdict_text import caveat_lines, finding_lines, verdict_lines
 from gpuprobe.trace import Engine
+from gpuprobe.vocabulary import INFERRED
 from gpuprobe.words import counted, number, percent, shares_text
 
 SCREEN_LINES = 40
@@ -65,7 +66,7 @@ def render_report(report: Report) -> str:
     important = caveat_lines(report.caveats, most=_IMPORTANT_CAVEATS)
     if compute:
         add_if_room(kernels, category_lines(compute, len(report.ranks) > 1), important)
-    if report.step_source == "inferred" and report.kinds:
+    if report.step_source == INFERRED and report.kinds:
         add_if_room(overview, _totals_in_brief(report.totals), every_caveat)
     for line in top_kernel_lines(compute) if compute and kernels else ():
         add_if_room(kernels, [line], every_caveat)
@@ -163,11 +164,15 @@ def _totals(report: Report) -> list[str]:
     return [f"Totals over {over}", *table(rows)]
 
 
+def _step_noun(label: str) -> str:
+    return "step" if label == "unknown" else f"{label} step"
+
+
 def _breakdown(report: Report, label: str) -> list[str]:
     kind = report.kinds[label]
     wall = kind.wall_ns
     if not (wall and kind.headlines and kind.budget):
-        return [f"No {label} step has GPU records, so there is no breakdown."]
+        return [f"No {_step_noun(label)} has GPU records, so there is no breakdown."]
     basis = counted(kind.timed_steps, "timed step")
     if kind.rests_on_edge_steps:
         basis += " that may queue behind unrecorded work"
@@ -176,7 +181,7 @@ def _breakdown(report: Report, label: str) -> list[str]:
     rate = ""
     if label == "decode" and wall.median and not kind.rests_on_edge_steps:
         rate = f" ({1e9 / wall.median:,.0f} a second)"
-    name = "Step" if label == "unknown" else f"{label.capitalize()} step"
+    name = _step_noun(label).capitalize()
     if kind.timed_requests:
         name += f" of {counted(kind.timed_requests.median, 'request')}"
     title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
@@ -220,7 +225,7 @@ def _allreduce(report: Report, label: str) -> list[str]:
     allreduce = kind.allreduce
     if allreduce is None:
         return ["Allreduce: not known."]
-    step = "step" if label == "unknown" else f"{label} step"
+    step = _step_noun(label)
     if not allreduce.per_step.highest_rank:
         return [f"Allreduce: none in a typical {step}."]
     facts = [f"{number(allreduce.per_step.median)} per {step}"]

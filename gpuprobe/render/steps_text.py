@@ -7,6 +7,7 @@ from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.headlines import headlines_of_row
 from gpuprobe.analysis.listing import Listing
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table, wrap
+from gpuprobe.vocabulary import INFERRED
 
 _COUNTS = {
     "rank": "rank",
@@ -21,7 +22,7 @@ _COUNTS = {
 }
 _TIMES = ("ms", "compute", "comm", "launch", "gaps", "host", "hidden")
 _LEGEND = "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known."
-_INFERRED = "Nothing marks these steps: they are inferred from the repeating launch pattern."
+_NOT_MARKED = "Nothing marks these steps: they are inferred from the repeating launch pattern."
 
 
 def render_steps(listing: Listing, rows: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -29,7 +30,7 @@ def render_steps(listing: Listing, rows: Iterable[dict[str, Any]]) -> Iterator[s
     lines = [SYNTHETIC] if listing.synthetic else []
     if len(cells) > 1:
         lines += [*table(cells, left=(2, 5), gap=" "), _LEGEND]
-        lines += [_INFERRED] if listing.step_source == "inferred" else []
+        lines += [_NOT_MARKED] if listing.step_source == INFERRED else []
         if listing.chosen and not listing.detail:
             lines += wrap(f"Only {listing.chosen.description} were chosen.")
     yield from (line + "\n" for line in lines)

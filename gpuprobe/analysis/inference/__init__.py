@@ -21,7 +21,6 @@ from gpuprobe.columns import EARLIEST, LATEST, Ints, starts_of_runs
 from gpuprobe.trace import CallKind, Markers, Process
 from gpuprobe.vocabulary import StepKind, StepPath
 
-INFERRED = "inferred"  # the `step_source`
 # Steps that share no landmark with the commonest are looked for in what those leave over.
 _FURTHER_PATTERNS = 2
 _COUNT_TOLERANCE = 0.2

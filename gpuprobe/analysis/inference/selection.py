@@ -35,7 +35,7 @@ def select_steps(calls: CallSequence, first: Ints, stop: Ints) -> Bools:
 
     gpu_ns = calls.gpu_ns_in(first, stop)
     is_timed = np.median(gpu_ns[usual]) > 0
-    weight = gpu_ns if is_timed else period
+    weight = (gpu_ns if is_timed else period).astype(np.float64)
     usual_weight = np.median(weight[usual])
     if usual.mean() < _FEW:
         # The few that replay may be the prefills.

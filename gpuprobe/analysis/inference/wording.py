@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuprobe.analysis.inference.outside import Outside, work_outside
+from gpuprobe.analysis.inference.outside import Outside
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.words import counted, percent, ranks_text
 
@@ -14,9 +14,7 @@ class Inference:
     def __init__(self, ranks: Sequence[Rank]) -> None:
         self.ranks = ranks
         self.outside = {
-            rank.number: work_outside(rank.work, rank.finished)
-            for rank in ranks
-            if not rank.finished.all()
+            rank.number: rank.outside_steps for rank in ranks if not rank.finished.all()
         }
 
     def note(self) -> str:

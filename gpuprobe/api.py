@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import msgspec
 
@@ -98,6 +98,8 @@ def _listed(name: str, given: Any) -> list[Any]:
 
 
 def _indexes(index: int | range | slice) -> Indexes:
+    if not isinstance(index, range | slice | SupportsIndex):
+        raise GpuprobeError(f"index={index!r}: give a step's number, a range or a slice")
     span = index if isinstance(index, range | slice) else range(index, index + 1)
     first, stop = span.start or 0, span.stop
     if first < 0 or span.step not in (None, 1) or (stop is not None and stop <= first):

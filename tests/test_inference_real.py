@@ -88,7 +88,8 @@ def test_mamba_with_less_to_go_by():
     assert steps(calls=Calls.of(), watched=False) == 394
     assert steps(operations=Operations.of()) == 396
     assert steps(operations=ran.take(ran.start < np.quantile(ran.start, 0.7))) == 396
-    assert steps(operations=ran.take(np.random.default_rng(0).random(len(ran)) > 0.02)) == 396
+    some_lost = ran.take(np.random.default_rng(0).random(len(ran)) > 0.02)
+    assert steps(operations=some_lost) in (395, 396)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,16 @@ from gpuprobe.readers import compression, json_events
 from gpuprobe.readers.json_events import EventStream
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
-from tests.support import analysed, assert_known_answers, column, rows_of, run, steps_of, unwrapped
+from tests.support import (
+    analysed,
+    assert_known_answers,
+    column,
+    real_trace,
+    rows_of,
+    run,
+    steps_of,
+    unwrapped,
+)
 
 # Each holds something that looks like the place between two events.
 EVENTS = [
@@ -115,3 +124,33 @@ def test_a_cut_rank_that_lost_its_base_time_is_no_second_run(tmp_path):
         data = path.read_bytes()[:-1] + b', "baseTimeNanoseconds": 1700000000000000000}'
         path.write_bytes(data[:-200] if rank else data)
     assert [rank.number for rank in analysed(tmp_path).ranks] == [0, 1]
+
+
+def test_a_cut_that_reaches_further_on_one_thread_shows_no_short_step(tmp_path):
+    trace = real_trace("kineto/torch-eager.json")
+    data, whole = trace.read_bytes(), steps_of(trace)
+    for cut in range(len(data) - 300_000, len(data), 20_000):
+        (tmp_path / "cut.json").write_bytes(data[:cut])
+        for row in steps_of(tmp_path / "cut.json"):
+            assert row["kernel_launches"] in (None, whole[row["index"]]["kernel_launches"])
+
+
+@pytest.mark.parametrize("content", [bytes(5000), b'{"schemaVer', b"\xfd7zXZ\0"])
+def test_a_damaged_rank_in_a_folder_blocks_the_proof(replayed, tmp_path, content):
+    (tmp_path / "latest.log").symlink_to("gone")
+    assert build_report(analysed(tmp_path)).verdict.verdict == "proven"
+    (tmp_path / "rank1.pt.trace.json").write_bytes(content)
+    assert build_report(analysed(tmp_path)).verdict.verdict == "unknown"
+
+
+def test_two_runs_that_share_a_name_are_refused(replayed, tmp_path):
+    other = tmp_path / "other"
+    write_torch(build_schedule(Scenario(path="eager", ranks=1, steps=4, allreduces=6)), 0, other)
+    (tmp_path / "whole.json.gz").write_bytes(gzip.compress(other.read_bytes()))
+    with pytest.raises(InputError, match="second run"):
+        analysed(replayed, tmp_path / "whole.json.gz")
+
+
+def test_the_summary_of_another_run_is_refused(replayed):
+    with pytest.raises(InputError, match="second run"):
+        analysed(replayed, real_trace("nsys/mamba_cuda_api_sum.csv"))

@@ -178,7 +178,8 @@ def test_a_missing_nsys_is_said_even_in_a_folder(tool, tmp_path):
 def test_the_forms_of_one_capture_count_once_and_need_no_nsys(tool, tmp_path):
     report = write(tmp_path / "r.nsys-rep", tool.report())
     files = [*pair(tmp_path), report, write(tmp_path / "r.sqlite", tool.export())]
-    assert [replays(tmp_path), replays(*files), tool.pids] == [3, 3, []]
+    assert (replays(tmp_path), tool.pids) == (3, [])
+    assert replays(*files) == 3
     assert "as other forms of what was read: r.nsys-rep" in caveats_of(tmp_path)
     write(tmp_path / "r.sqlite", POINTER)
     assert replays(tmp_path) == 3

@@ -195,7 +195,7 @@ def _summarise(kind: _Kind, compute: Compute | None) -> KindSummary:
         evidence=every.shares("evidence", Evidence, skip=Evidence.NONE),
         declared_paths=every.shares("declared_path", StepPath, skip=StepPath.UNKNOWN),
         reasons=every.reasons(),
-        **{name: every.spread(name) for name in _KNOWN_WITHOUT_TIMING},
+        **{name: _spread_of_kind(every, name) for name in _KNOWN_WITHOUT_TIMING},
         timed_steps=basis.size,
         timed_requests=basis.spread("requests"),
         timed_steps_are_atypical=atypical,
@@ -209,13 +209,25 @@ def _summarise(kind: _Kind, compute: Compute | None) -> KindSummary:
     )
 
 
+def _spread_of_kind(every: Selection, name: str) -> Spread | None:
+    """A few eager steps say nothing of the collectives that the others' graphs hide."""
+    is_content = name.startswith(("collectives", "allreduces"))
+    if not is_content or every.mostly(lambda rank: rank.steps[name] != UNKNOWN):
+        return every.spread(name)
+    return every.where(_has_commonest_path(every)).spread(name)
+
+
+def _has_commonest_path(every: Selection) -> Callable[[Rank], Bools]:
+    commonest = StepPath[next(iter(every.shares("path", StepPath)), "unknown").upper()]
+    return lambda rank: (rank.steps["path"] == commonest) | (commonest == StepPath.UNKNOWN)
+
+
 def _typical_of(every: Selection) -> Callable[[Rank], Bools]:
     """Selects the steps that have the commonest path, and about the median batch."""
-    commonest = StepPath[next(iter(every.shares("path", StepPath)), "unknown").upper()]
-    batch = every.spread("requests")
+    has_path, batch = _has_commonest_path(every), every.spread("requests")
 
     def is_typical(rank: Rank) -> Bools:
-        same_path = (rank.steps["path"] == commonest) | (commonest == StepPath.UNKNOWN)
+        same_path = has_path(rank)
         if batch is None:
             return same_path
         tolerance = max(1, _TYPICAL_BATCH_TOLERANCE * batch.median)
@@ -249,7 +261,7 @@ def _headlines(basis: Selection) -> dict[str, Headline]:
 
 
 def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:
-    per_step = every.spread("allreduces")
+    per_step = _spread_of_kind(every, "allreduces")
     if per_step is None:
         return None
     last_shares = {}

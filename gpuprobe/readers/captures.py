@@ -117,8 +117,10 @@ def _caveats(groups: Sequence[Sequence[Worker]]) -> Iterator[str]:
     yield f"{most} captures of the same processes were joined. Nothing was seen between them."
     if any(len(group) < most and group[0].process.used_gpu for group in groups):
         yield f"Some ranks are in fewer than {most} captures, so files may be missing."
-    if any(map(_ids_begin_again, groups)):
+    again = any(map(_ids_begin_again, groups))
+    if again or any(len(group) > 1 and group[0].process.host is None for group in groups):
+        sign = "Correlation ids begin again in a later capture" if again else "They name no host"
         yield (
-            "Correlation ids begin again in a later capture. If the server was restarted and got "
-            "the same pid, these are separate runs: give them one at a time."
+            f"{sign}. If the server was restarted and got the same pid, these are separate runs: "
+            "give them one at a time."
         )

@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from io import BufferedReader
@@ -42,14 +43,14 @@ class Content:
             self.compression = compression_of(raw.read(4))
 
     def __iter__(self) -> Iterator[bytes]:
-        return self._blocks(BLOCK_BYTES)
+        return self._blocks(BLOCK_BYTES, looks_ahead=True)
 
     def head(self, size: int) -> bytes:
         """At most the first `size` plain bytes."""
         with closing(self._blocks(size)) as blocks:
             return next(blocks, b"")[:size]
 
-    def _blocks(self, size: int) -> Generator[bytes, None, None]:
+    def _blocks(self, size: int, looks_ahead: bool = False) -> Generator[bytes, None, None]:
         description, total = f"Reading {self.path.name}", self.path.stat().st_size
         with self.path.open("rb") as raw, stage(description, total) as advance:
             consumed = produced = 0
@@ -58,6 +59,10 @@ class Content:
                 consumed, produced = raw.tell(), produced + len(block)
                 if self.compression:
                     self._check_limits(consumed, produced)
+                    if looks_ahead and produced > MAX_EXPANSION * consumed:
+                        # Parsing a bomb up to the limit takes far longer than unpacking it.
+                        deque(Content(self.path)._blocks(size), maxlen=0)
+                        looks_ahead = False
                 yield block
 
     def _pieces(self, raw: BufferedReader, size: int) -> Iterator[bytes]:

@@ -27,12 +27,16 @@ _LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/
 _TRACE_NAME = re.compile(r"\.(json|sqlite3?|nsys-rep|qdrep|qdstrm|gprec|[ct]sv)(\.gz|\.zstd?)?$")
 # An empty file of such a name is as likely where output is about to go, or a skipped report.
 _OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
+_NAME_OF_A_RANK = re.compile(
+    r"\.(trace\.json|sqlite3?|nsys-rep|qdrep|gprec)(\.(gz|zstd?|xz|bz2|lz4))?$"
+)
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
 _OTHER_FORMS = (
     (rb"\x89HDF", "an HDF5 file", _AS_SQLITE),
     (rb"PAR1|ARROW1|\xff{4}..\0\0", "an Arrow or Parquet file", _AS_SQLITE),
     (rb'\{"data":\["\[Unknown\]"|data: "\[Unknown\]"', "nsys's JSON or text export", _AS_SQLITE),
     (rb'\{\s*"VmSystemInformation"', "nsys's info export", _AS_SQLITE),
+    (rb'\s*\[\s*\{[^]]*"ph"', "a bare list of events", 'put it in {"traceEvents": ...}'),
     (rb"PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)", "a spreadsheet", "save it as CSV"),
     (rb"PK\x03\x04", "a zip archive", "unpack it and give the folder"),
     (rb".{257}ustar", "a tar archive", "unpack it and give the folder"),
@@ -64,13 +68,24 @@ def identify(path: Path) -> Form:
     if csv_headers.recognises(searched):
         return Form.NSYS_CSV
     if content.compression:
-        raise ForeignFileError(path, f"a {content.compression} file that holds no trace")
-    raise ForeignFileError(path, "not a trace that gpuprobe reads")
+        raise _unreadable(path, f"a {content.compression} file that holds no trace")
+    raise _unreadable(path, "not a trace that gpuprobe reads")
+
+
+def _unreadable(path: Path, cause: str, remedy: str = "") -> InputError:
+    """A damaged rank must not be passed over as a log is."""
+    if _NAME_OF_A_RANK.search(path.name):
+        return AbsentTraceError(path, cause, remedy or "copy it again")
+    return ForeignFileError(path, cause, remedy)
+
+
+def names_a_trace(path: Path) -> bool:
+    return bool(_TRACE_NAME.search(path.name))
 
 
 def _absent(path: Path, cause: str, remedy: str) -> InputError:
     """With no content to go by, the name says whether a trace should have been here."""
-    error = AbsentTraceError if _TRACE_NAME.search(path.name) else ForeignFileError
+    error = AbsentTraceError if names_a_trace(path) else ForeignFileError
     return error(path, cause, remedy)
 
 
@@ -87,4 +102,4 @@ def _refuse_other_forms(path: Path, head: bytes) -> None:
         raise _absent(path, "it is compressed twice", "decompress it once")
     for pattern, cause, remedy in _OTHER_FORMS:
         if re.match(pattern, head, re.DOTALL):
-            raise ForeignFileError(path, cause, remedy)
+            raise _unreadable(path, cause, remedy)

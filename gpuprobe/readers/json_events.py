@@ -22,7 +22,7 @@ _REOPENED = b'{"traceEvents":'
 _BETWEEN_EVENTS = re.compile(rb'\}\s*(?=,\s*\{\s*")')
 _NOT_FINITE = re.compile(rb'": *-?(?:inf|nan|Infinity|NaN)(?= *[,}])')
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
-_MOST_TRIES = 64
+_MOST_TRIES, _MOST_OBJECTS_IN_AN_EVENT = 64, 4096
 
 Event = TypeVar("Event")
 
@@ -84,7 +84,10 @@ class EventStream(Generic[Event]):
 
     def _whole_events(self, pending: bytearray) -> tuple[list[Event], bytearray]:
         """And the rest. In place, as copying the blocks costs a third as much as decoding them."""
-        cuts = (_BETWEEN_EVENTS.match(pending, end) for end in _closing_braces(pending))
+        cuts = (
+            _BETWEEN_EVENTS.match(pending, end)
+            for end in islice(_closing_braces(pending), _MOST_OBJECTS_IN_AN_EVENT)
+        )
         if not (cut := next(filter(None, cuts), None)):
             return [], pending
         rest = pending[cut.end() + 1 :]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuprobe.errors import InputError
 from gpuprobe.readers import cache, run_folder
-from gpuprobe.readers.forms import Form, identify
+from gpuprobe.readers.forms import Form, identify, names_a_trace
 
 _COMPRESSED = re.compile(r"\.(gz|zstd?)$")
 _NSYS_FILE = re.compile(r"(.*)\.(?:sqlite|nsys-rep|qdrep|qdstrm)")
@@ -35,7 +35,9 @@ def files_in(path: Path) -> Iterator[Path]:
         return
     for entry in sorted(path.iterdir()):
         is_folder_link = entry.is_symlink() and entry.is_dir() and not run_folder.recognises(entry)
-        if not (entry.name.startswith(".") or is_folder_link or _is_the_cache(entry)):
+        is_dangling_link = not entry.exists() and not names_a_trace(entry)
+        is_hidden = entry.name.startswith(".") or entry.name == "lost+found"
+        if not (is_hidden or is_folder_link or is_dangling_link or _is_the_cache(entry)):
             yield from files_in(entry)
 
 

@@ -14,7 +14,7 @@ from gpuprobe.readers.csv_headers import Kind
 from gpuprobe.readers.csv_owners import Owners, find_owners
 from gpuprobe.readers.csv_tables import Table
 from gpuprobe.readers.devices import add_process
-from gpuprobe.trace import CallKind, Calls, OperationKind, Operations, Process, Trace
+from gpuprobe.trace import CallKind, Calls, Counts, OperationKind, Operations, Process, Trace
 from gpuprobe.words import counted, some_of
 
 # Kernels take a few microseconds, so times that are any coarser say nothing of them.
@@ -53,14 +53,18 @@ def convert(found: Sequence[Table]) -> Trace:
 
 def may_repeat(table: Table, trace: Trace) -> bool:
     """Whether the table can have been made from the same capture as the trace."""
+    kinds = (process.operations.kind for process in trace.processes)
+    kernels = sum(int((kind == OperationKind.KERNEL).sum()) for kind in kinds)
     if table.kind == Kind.GPU_TRACE:
-        kinds = (process.operations.kind for process in trace.processes)
-        kernels = sum(int((kind == OperationKind.KERNEL).sum()) for kind in kinds)
         return kernels == sum(_kernel_counts(table).values())
     if table.kind == Kind.API_TRACE:
         pids = {process.pid for process in trace.processes if len(process.calls)}
         return pids == set(_calls_by_pid(table, None))
-    return True
+    (summary,) = csv_counts.from_summaries({table.kind: table}).processes or [Process(None)]
+    counts = summary.counts or Counts()
+    calls = (process.calls for process in trace.processes)
+    graphs = sum(int(own.count[own.kind == CallKind.GRAPH].sum()) for own in calls)
+    return counts.graph_launches in (None, graphs) and (counts.kernels or kernels) == kernels
 
 
 def _one_of_each(found: Sequence[Table]) -> dict[Kind, Table]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, SecondRunError
 from gpuprobe.readers import cache, nsys_sqlite, recording, run_folder, torch_json
 from gpuprobe.readers.compression import Content, decompress
 from gpuprobe.readers.forms import Form
@@ -55,7 +55,7 @@ class Sources:
         failures: dict[Entry, InputError] = {}
         for entry in family:
             if read and read[0].form != Form.NSYS_CSV:
-                self._repeats.append(entry.path)
+                self._pass_over(entry, read[0])
                 continue
             try:
                 self._read(entry, family[0].path)
@@ -81,6 +81,20 @@ class Sources:
                 f"{read[0].path.name} is older than the report beside it, so it may be of an "
                 "earlier run."
             )
+
+    def _pass_over(self, entry: Entry, read: Entry) -> None:
+        """In a folder a shared name is trusted. Two files that the user named are compared."""
+        if entry.is_named and isinstance(entry.form, Form) and entry.form != Form.NSYS_CSV:
+            try:
+                other = read_file(entry.path, entry.form)
+            except InputError as error:
+                self._caveats.append(f"{entry.path.name} was not read: {error.cause}.")
+                return
+            if _fingerprint(other) != _fingerprint(self._traces[read.path]):
+                raise SecondRunError(entry.path, read.path, "they share a name and nothing more")
+            if entry.form == Form.NSYS_REPORT:  # Its export has NCCL's sizes too.
+                self._traces[read.path] = other
+        self._repeats.append(entry.path)
 
     def _read(self, entry: Entry, family: Path) -> None:
         if isinstance(entry.form, InputError):

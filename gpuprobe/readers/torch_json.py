@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find
-from gpuprobe.errors import ForeignFileError, InputError
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.kernel_kinds import collective_kinds
 from gpuprobe.readers.api_calls import build_calls
 from gpuprobe.readers.compression import Content
@@ -53,10 +53,10 @@ def read(path: Path) -> Trace:
         if b'"schemaVersion"' in error.start and b'"deviceProperties"' in error.start:
             cause = "the JSON trace is truncated or damaged before its first event"
             raise InputError(path, cause, _REEXPORT) from error
-        raise ForeignFileError(path, "JSON that is not a torch profiler trace") from error
+        raise _not_a_trace(path, "JSON that is not a torch profiler trace") from error
     except (DamagedError, TypeError, ValueError, OverflowError) as error:
         if not stream.fields:
-            raise ForeignFileError(path, f"not a torch profiler trace ({error})") from error
+            raise _not_a_trace(path, f"not a torch profiler trace ({error})") from error
         raise InputError(path, f"the JSON trace is damaged ({error})", _REEXPORT) from error
     if head.schema_version is None and not any(p.used_gpu for p in trace.processes):
         raise ForeignFileError(path, "a Chrome trace that the torch profiler did not write")
@@ -70,6 +70,12 @@ def read(path: Path) -> Trace:
     elif content.is_cut_off:
         trace.caveats.append(f"{path.name} lacks its checksum, though the JSON in it is whole.")
     return trace
+
+
+def _not_a_trace(path: Path, cause: str) -> InputError:
+    """By its name it may be a rank's, which must not be passed over as any other file is."""
+    is_a_ranks = ".trace.json" in path.name
+    return AbsentTraceError(path, cause, _REEXPORT) if is_a_ranks else ForeignFileError(path, cause)
 
 
 def _head(fields: dict[str, msgspec.Raw]) -> _Head:
@@ -117,7 +123,11 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         ends_early=is_cut_off,
     )
     if is_cut_off and process.watched:
-        process.watched_until = int(called["start"].max())
+        # Each thread's calls are written in batches of its own, so some reach further than others.
+        process.watched_until = min(
+            int(called["start"].max(initial=1, where=called["thread"] == thread))
+            for thread in tables.busy_threads(called["thread"]) or {called["thread"][-1]}
+        )
     if len(sent["size"]):
         sizes = _message_sizes(process, called, Messages(**sent))
         process.operations = replace(operations, message_bytes=sizes)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuprobe.analysis.inference.cutting import cut_passes
-from gpuprobe.analysis.inference.levels import choose_level
-from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, find_rhythms, rhythm_of
+from gpuprobe.analysis.inference.levels import find_level
+from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, rhythm_of
 from gpuprobe.analysis.inference.selection import select_steps
 from gpuprobe.analysis.inference.sequence import (
-    AFTER_GAP,
     Alphabet,
     CallSequence,
     is_single_call,
@@ -68,12 +67,8 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
     nothing = np.zeros(0, np.int64)
     if followed := _follow(calls, leaders):
         rhythm, template = followed
-    elif level := choose_level(calls, find_rhythms(calls)):
-        rhythm = level.rhythm
-        if (gaps := level.regular_gaps()) is not None:
-            marked = calls.marked(gaps)
-            if by_gaps := rhythm_of(marked, AFTER_GAP, gaps):
-                calls, rhythm = marked, by_gaps
+    elif len(calls) and (level := find_level(calls)):
+        calls, rhythm = level.calls, level.rhythm
         template = learn_template(calls, rhythm)
         leaders.append((template, len(rhythm.at)))
     else:
@@ -83,16 +78,15 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
     first, stop = cut_passes(calls, rhythm.at, template)
     for _ in range(_FURTHER_PATTERNS):
         rows = _left_over(len(calls), first, stop)
-        rest = calls.take(rows)
-        level = choose_level(rest, find_rhythms(rest)) if len(rest) else None
+        level = find_level(calls.take(rows)) if len(rows) else None
         if level is None:
             break
-        other = learn_template(rest, level.rhythm)
+        other = learn_template(level.calls, level.rhythm)
         # Where GPU rows stop, the same steps go on without their names.
         is_same = np.array_equal(np.sort(other.kinds), np.sort(template.kinds))
         if not (is_same or level.is_like_step(template.gap)) or other.only_copies:
             break
-        more_first, more_stop = cut_passes(rest, level.rhythm.at, other)
+        more_first, more_stop = cut_passes(level.calls, level.rhythm.at, other)
         first = np.sort(np.append(first, rows[more_first]), kind="stable")
         stop = np.sort(np.append(stop, rows[more_stop - 1] + 1), kind="stable")
     return first, stop

@@ -5,11 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES, Rhythm, are_alike, spread_out
-from gpuprobe.analysis.inference.sequence import CallSequence
+from gpuprobe.analysis.inference.rhythms import (
+    FEWEST_OCCURRENCES,
+    Rhythm,
+    are_alike,
+    find_rhythms,
+    rhythm_of,
+    spread_out,
+)
+from gpuprobe.analysis.inference.sequence import AFTER_GAP, CallSequence
 from gpuprobe.columns import Bools, Ints
 
-_CYCLES_EXAMINED = 100
+_CYCLES_EXAMINED, _GAPS_EXAMINED = 100, 10_000
 _MOST, _NEARLY_ALL = 0.8, 0.9
 _FEWEST_ALIKE = 0.25
 _GOES_ON = 1.5
@@ -122,7 +129,32 @@ class Level:
         return bool(self.like_previous.mean() < _FEWEST_ALIKE or (uneven and unmarked))
 
 
-def choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
+def find_level(calls: CallSequence) -> Level | None:
+    """The level of the steps. Where no call comes once in each, long gaps stand in for one."""
+    level = _choose_level(calls, find_rhythms(calls))
+    if level and (gaps := level.regular_gaps()) is not None:
+        return _level_of_gaps(calls, gaps) or level
+    if level and (level.stands_alone or level.replays):
+        return level
+    usual_gap = max(float(np.median(calls.gap[:: len(calls) // _GAPS_EXAMINED + 1])), 1)
+    by_gaps = _level_of_gaps(calls, np.flatnonzero(calls.gap > _LONG_IN_GAPS * usual_gap))
+    if by_gaps is None or by_gaps.like_previous[1:].mean() < _MOST:
+        return level
+    if level is None:
+        return by_gaps if by_gaps.stands_alone or by_gaps.replays else None
+    layers = np.median(np.diff(np.searchsorted(level.rhythm.at, by_gaps.rhythm.at)))
+    holds_layers = not level.boundary and _FEWEST_LAYERS <= layers <= _MOST_LAYERS
+    return by_gaps if holds_layers else level
+
+
+def _level_of_gaps(calls: CallSequence, gaps: Ints) -> Level | None:
+    gaps = np.union1d(gaps, 0)
+    marked = calls.marked(gaps)
+    rhythm = rhythm_of(marked, AFTER_GAP, gaps)
+    return Level(marked, rhythm) if rhythm else None
+
+
+def _choose_level(calls: CallSequence, rhythms: list[Rhythm]) -> Level | None:
     """The slowest rhythm is the step's, unless a faster one shows that it is."""
     if not rhythms:
         return None
@@ -156,6 +188,8 @@ def _is_the_step(inner: Level, outer: Level) -> bool:
         too_many_for_pieces = per_outer > _MOST_PIECES and not inner.takes_turns
         if too_many_for_pieces or _is_request(outer, inner):
             return True
+    if inner.takes_turns or (outer.stands_alone and not inner.stands_alone):
+        return False
     # Nothing sets the slower one's boundary apart: a kernel that only some steps launch.
     same_gap = outer_peak <= 2 * inner.least_peak
     clear_gap = outer_peak >= _STANDS_OUT * inner.usual_gap

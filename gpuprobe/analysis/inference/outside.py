@@ -16,6 +16,8 @@ _PAUSE_IN_PERIODS = 10
 _PASS_IN_STEPS, _LARGEST_PASS = 4, 2500
 # Heavy passes that come more often than this, for each step, may be the steps of a larger batch.
 _MOST_PREFILLS_PER_STEP = 0.25
+_MOST_EARLY_PASSES = 8
+_FEWEST_IN_TIME, _MOST_DRAFTS, _MOST = 4, 16, 0.8
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,15 @@ def work_outside(work: Work, is_step: Bools) -> Outside:
         step, waits = work.step_of_operation[collectives], duration[collectives]
         compute_ns = gpu_ns - sum_by(step, markers, waits)
         doubtful = _doubtful_passes(work, is_step, graphs, kernels, compute_ns)
+    # Launches that have no GPU record took time too.
+    lost = sum_by(work.step_of_call, markers, calls.is_launch & ~work.recorded)
+    is_timed = (
+        gpu_ns[is_step].any() and 2 * lost[~is_step].sum() <= (graphs + kernels)[~is_step].sum()
+    )
     return Outside(
         launches=int((graphs + kernels)[~is_step].sum()),
         all_launches=int((graphs + kernels).sum()),
-        gpu_share=gpu_ns[~is_step].sum() / gpu_ns.sum() if gpu_ns[is_step].any() else None,
+        gpu_share=gpu_ns[~is_step].sum() / gpu_ns.sum() if is_timed else None,
         doubtful_passes=doubtful,
     )
 
@@ -64,18 +71,31 @@ def _doubtful_passes(work: Work, is_step: Bools, graphs: Ints, kernels: Ints, gp
 
     usual_ns = np.median(gpu_ns[is_step])
     heavy = (usual_ns > 0) & (gpu_ns > HEAVY * usual_ns)
-    # Before the first step, only several passes that each look like a step are not start-up.
+    # Between the last capture and the first step there is room for a few prefills, and no more.
     early = np.cumsum(is_step) == 0
-    like_step = (usual_ns > 0) & (gpu_ns >= LIGHT * usual_ns) & ~heavy & (passes == 1)
-    like_step &= early & (np.arange(len(early)) > _last_capture(work, early))
-    is_pass &= ~early | (like_step & (like_step.sum() > 1))
+    serving = early & (np.arange(len(early)) > _last_capture(work, early))
+    serving &= is_pass & (gpu_ns >= LIGHT * usual_ns)
+    like_step = serving & (usual_ns > 0) & ~heavy & (passes == 1)
+    too_many = passes[serving].sum() > _MOST_EARLY_PASSES
+    is_pass &= ~early | (serving if too_many else like_step & (like_step.sum() > 1))
     passes *= is_pass
 
     lone = is_pass & (passes == 1) & previous(~is_pass, True) & np.append(~is_pass[1:], True)
     prefill = lone & heavy
-    if prefill.sum() > max(1, _MOST_PREFILLS_PER_STEP * is_step.sum()):
+    if prefill.sum() > max(1, _MOST_PREFILLS_PER_STEP * is_step.sum()) or _keep_time(
+        prefill, is_step
+    ):
         prefill[:] = False
     return int(passes[~(prefill | (lone & _follows_pause(work, is_step)))].sum())
+
+
+def _keep_time(passes: Bools, is_step: Bools) -> bool:
+    """As an eager target model does, between its draft's graphs. Prefills come when they will."""
+    steps_between = np.diff(np.cumsum(is_step)[passes])
+    if len(steps_between) < _FEWEST_IN_TIME:
+        return False
+    usual = np.median(steps_between)
+    return bool(usual <= _MOST_DRAFTS and np.mean(steps_between == usual) >= _MOST)
 
 
 def _last_capture(work: Work, among: Bools) -> int:

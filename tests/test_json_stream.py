@@ -126,10 +126,17 @@ def test_a_cut_rank_that_lost_its_base_time_is_no_second_run(tmp_path):
     assert [rank.number for rank in analysed(tmp_path).ranks] == [0, 1]
 
 
-def test_a_cut_that_reaches_further_on_one_thread_shows_no_short_step(tmp_path):
-    trace = real_trace("kineto/torch-eager.json")
-    data, whole = trace.read_bytes(), steps_of(trace)
-    for cut in range(len(data) - 300_000, len(data), 20_000):
+@pytest.mark.parametrize(
+    ("name", "cuts"),
+    [
+        ("torch-eager.json", range(2_280_000, 2_580_000, 20_000)),
+        ("torch-partial-nccl-v100.json.gz", [28_069_739]),
+    ],
+)
+def test_a_cut_among_batches_in_no_order_shows_no_short_step(tmp_path, name, cuts):
+    trace = real_trace(f"kineto/{name}")
+    data, whole = b"".join(compression.Content(trace)), steps_of(trace)
+    for cut in cuts:
         (tmp_path / "cut.json").write_bytes(data[:cut])
         for row in steps_of(tmp_path / "cut.json"):
             assert row["kernel_launches"] in (None, whole[row["index"]]["kernel_launches"])

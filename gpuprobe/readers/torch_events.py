@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
 from itertools import count
@@ -41,7 +41,6 @@ _ELEMENT_BYTES = {
     }.items()
     for name in names.split()
 }
-_FAIR_SHARE = 0.05
 _MOST_MICROSECONDS = 2**62 // 2000
 
 
@@ -74,26 +73,14 @@ class EventTables:
         self.names: dict[str, int] = defaultdict(count().__next__)
         self.pids: set[int | str | None] = set()
         self._threads: dict[Hashable, int] = defaultdict(count().__next__)
-        self._operators_of: Counter[Hashable] = Counter()
         self._role_of = cache(role_of)
         self._parts: dict[str, list[Table]] = defaultdict(list)
         self.add([])
 
     def table(self, name: str) -> Table:
-        """`operations`, `calls`, `ranges` or `messages`."""
+        """`operations`, `calls`, `ranges`, `messages` or `operators`."""
         parts = self._parts.pop(name)
         return {column: joined([part.pop(column) for part in parts]) for column in list(parts[0])}
-
-    def busy_threads(self, threads_of_calls: Ints) -> set[int]:
-        """Those with a fair share of the operators or of the calls."""
-        operators = {self._threads[tid]: number for tid, number in self._operators_of.items()}
-        calls = dict(enumerate(np.bincount(threads_of_calls).tolist()))
-        return {
-            thread
-            for counts in (operators, calls)
-            for thread, number in counts.items()
-            if number >= _FAIR_SHARE * sum(counts.values())
-        }
 
     def add(self, events: list[Event]) -> None:
         ran: list[Event] = []
@@ -111,7 +98,8 @@ class EventTables:
             if event.ph == "X" and (own := lists.get(event.cat)) is not None:
                 own.append(event)
 
-        self._operators_of.update(map(attrgetter("tid"), operators))
+        starts = _nanoseconds([event.ts or 0 for event in operators])
+        self._parts["operators"].append({"start": starts, "thread": self._thread_ids(operators)})
         self._add_operations(ran)
         self._add_calls(_named(called, lambda name: self._role_of(name) != UNKNOWN))
         ranges = annotations + _named(operators, lambda name: name.startswith("ProfilerStep#"))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find
+from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.kernel_kinds import collective_kinds
 from gpuprobe.readers.api_calls import build_calls
@@ -16,6 +16,7 @@ from gpuprobe.readers.devices import add_process
 from gpuprobe.readers.json_events import UTF16_MARKS, DamagedError, EventStream, NoEventsError
 from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
+from gpuprobe.readers.torch_cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch_events import Event, EventTables, Table
 from gpuprobe.trace import CallKind, Operations, Process, Ranges, Trace
 
@@ -94,7 +95,7 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
     ran, called, marked, sent = map(tables.table, ("operations", "calls", "ranges", "messages"))
     finished = (ran["end"] >= ran["start"]) & (ran["start"] != 0)
     if is_cut_off:
-        finished &= ~_of_last_replay(ran, called)
+        finished &= ~of_last_replay(ran, called)
     base = int(head.base_time_nanoseconds or 0)
     if not 0 <= base < 2**61:
         raise ValueError("baseTimeNanoseconds is out of range")
@@ -123,11 +124,9 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         ends_early=is_cut_off,
     )
     if is_cut_off and process.watched:
-        # Each thread's calls are written in batches of its own, so some reach further than others.
-        process.watched_until = min(
-            int(called["start"].max(initial=1, where=called["thread"] == thread))
-            for thread in tables.busy_threads(called["thread"]) or {called["thread"][-1]}
-        )
+        operators = tables.table("operators")
+        operators["start"] = operators["start"] + base
+        process.watched_until = all_calls_known_until(called, operators)
     if len(sent["size"]):
         sizes = _message_sizes(process, called, Messages(**sent))
         process.operations = replace(operations, message_bytes=sizes)
@@ -138,13 +137,6 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
     )
     add_process(trace, process, devices)
     return trace
-
-
-def _of_last_replay(ran: Table, called: Table) -> Bools:
-    """The cut may have fallen among a replay's kernels, and it would pass for a small graph."""
-    last = ran["correlation"][-1:]
-    is_replay = at(called["role"], find(called["correlation"], last)) == CallKind.GRAPH
-    return np.isin(ran["correlation"], last[is_replay])
 
 
 def _message_sizes(process: Process, called: Table, messages: Messages) -> Ints:

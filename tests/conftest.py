@@ -14,11 +14,12 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
+def private_cache(request, tmp_path_factory, monkeypatch):
     """Keeps every test out of the home folder, and away from an nsys that it did not ask for."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("GPUPROBE_CACHE", str(folder))
-    monkeypatch.setenv("GPUPROBE_NSYS", "no-such-nsys")
+    if "nsys" not in request.fixturenames:
+        monkeypatch.setenv("GPUPROBE_NSYS", "no-such-nsys")
     return folder / "exports"
 
 

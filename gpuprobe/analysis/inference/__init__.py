@@ -39,7 +39,8 @@ def infer_markers(processes: Sequence[Process], works: Sequence[Work]) -> list[M
     found = []
     for process, work in zip(processes, works, strict=True):
         markers = Markers.of()
-        if _has_order(work):
+        has_every_call = process.recording is None or process.recording.timing == "full"
+        if has_every_call and _has_order(work):
             calls = _after_start_up(sequence_of(process, work, alphabet), work)
             first, stop = _passes(calls, leaders)
             if len(first) >= FEWEST_OCCURRENCES - 1:

@@ -189,6 +189,11 @@ def blocks(rows: int) -> Iterator[slice]:
     return (slice(first, first + _BLOCK_ROWS) for first in range(0, rows, _BLOCK_ROWS))
 
 
+def rows_from(firsts: Ints, sizes: Ints) -> Ints:
+    """So many rows from each first one, one stretch after another."""
+    return np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+
 def previous(column: NDArray[Any], first: int) -> NDArray[Any]:
     """Each row's predecessor."""
     return np.concatenate((np.array([first], column.dtype), column))[:-1]

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find, max_by, sum_by
+from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find, max_by, rows_from, sum_by
 from gpuprobe.kernel_names import Collective
 from gpuprobe.trace import Engine, Markers, Process
 
@@ -49,9 +49,7 @@ class RankCollectives:
         return hashes
 
     def rows_of(self, steps: Ints) -> Ints:
-        counts = self.count[steps]
-        offsets = np.repeat(self.first[steps] - (np.cumsum(counts) - counts), counts)
-        return offsets + np.arange(len(offsets))
+        return rows_from(self.first[steps], self.count[steps])
 
     def transfer_of_operations(self) -> Ints:
         transfer = np.full(self.operations, UNKNOWN)

@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import Bools
+from gpuprobe.columns import Bools, blocks
 from gpuprobe.demangling import demangled, short_name
 from gpuprobe.kernel_categories import CATEGORIES, COLLECTIVE, category_of
 from gpuprobe.trace import OperationKind
 
 _TOP_KERNELS = 10
-_BLOCK_ROWS = 1 << 17  # so that the temporaries stay in the cache
 
 Part = tuple[Rank, Bools]  # a rank, and some of its rows
 Floats = NDArray[np.float64]
@@ -78,8 +77,7 @@ def _by_name(rank: Rank, masks: Sequence[Bools]) -> tuple[Floats, Floats]:
     for row, mask in enumerate(masks, 1):
         row_of_step[rank.places[mask]] = row
     counts, times = np.zeros(size), np.zeros(size)
-    for first in range(0, len(operations), _BLOCK_ROWS):
-        block = slice(first, first + _BLOCK_ROWS)
+    for block in blocks(len(operations)):
         kind = operations.kind[block]
         key = row_of_step[work.step_of_operation[block]] * (kind != int(OperationKind.MEMORY))
         key *= slots

@@ -16,7 +16,7 @@ from gpuprobe.analysis.inference.sequence import (
 )
 from gpuprobe.analysis.inference.template import Template, learn_template
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import EARLIEST, LATEST, Ints, starts_of_runs
+from gpuprobe.columns import EARLIEST, LATEST, Ints, rows_from, starts_of_runs
 from gpuprobe.trace import CallKind, Markers, Process
 from gpuprobe.vocabulary import StepKind, StepPath
 
@@ -108,7 +108,7 @@ def _follow(calls: CallSequence, leaders: list[_Leader]) -> tuple[Rhythm, Templa
 def _left_over(length: int, first: Ints, stop: Ints) -> Ints:
     begins = np.append(0, stop)
     sizes = np.append(first, length) - begins
-    return np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    return rows_from(begins, sizes)
 
 
 def _markers(process: Process, work: Work, calls: CallSequence, first: Ints, stop: Ints) -> Markers:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuprobe.analysis.inference.sequence import AFTER_GAP, SYMBOLS, CallSequence
 from gpuprobe.analysis.inference.template import Template
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.columns import Bools, Ints, rows_from
 from gpuprobe.trace import CallKind
 
 # More than this between two passes is other work, and not a longer sampler or preparation.
@@ -114,7 +114,7 @@ def _longest_gap(calls: CallSequence, low: Ints, high: Ints) -> Ints:
         return low
     sizes = high - low + 1
     firsts = np.cumsum(sizes) - sizes
-    positions = np.repeat(low - firsts, sizes) + np.arange(sizes.sum())
+    positions = rows_from(low, sizes)
     gaps = calls.gap[positions]
     longest = np.flatnonzero(gaps == np.repeat(np.maximum.reduceat(gaps, firsts), sizes))
     return positions[longest[np.searchsorted(longest, firsts)]]

@@ -1,5 +1,6 @@
 """What a user may ask for, checked before any input is read. It imports nothing heavy."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ def checked_kinds(kinds: list[str]) -> tuple[str, ...]:
                 f"--kind {kind}: not a kind of step; choose from {', '.join(KINDS)}"
             )
     return tuple(dict.fromkeys(kind.lower() for kind in kinds))
+
+
+def checked_target(target: float | None) -> float | None:
+    if target is not None and not 0 < target < math.inf:
+        raise GpuprobeError(f"--target {target:g}: give tokens a second for one request, as 100")
+    return target
 
 
 def compile_step(step: str | None) -> re.Pattern[str] | None:

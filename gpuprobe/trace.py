@@ -6,6 +6,8 @@ from enum import IntEnum
 import msgspec
 
 from gpuprobe.columns import Bools, Columns, Ints
+from gpuprobe.gpu_readings import GpuReadings
+from gpuprobe.record.manifest import Manifest
 
 
 class CallKind(IntEnum):
@@ -98,6 +100,9 @@ class Graph(msgspec.Struct):
     allreduce_bytes: int | None
     capture_ns: int | None
     replays: int
+    # What the engine captured it for, where the hooks saw that.
+    tokens: int | None = None
+    draft: bool | None = None
 
 
 class Phase(msgspec.Struct):
@@ -123,6 +128,8 @@ class Engine(msgspec.Struct):
     capture_sizes: list[int] | None = None
     captured_sizes: list[int] | None = None
     capture_finished: bool | None = None
+    max_requests: int | None = None  # that the scheduler admits to one step
+    tokens_per_request: int | None = None  # in a decode step: one, and its draft tokens
 
     @property
     def has_several_groups(self) -> bool:
@@ -211,9 +218,13 @@ class Trace:
     caveats: list[str] = field(default_factory=list)
     # Likely reasons why the source saw no CUDA activity, if it saw none.
     silence: list[str] = field(default_factory=list)
+    manifests: list[Manifest] = field(default_factory=list)
+    gpus: list[GpuReadings] = field(default_factory=list)
 
     def absorb(self, other: "Trace") -> None:
         self.processes += other.processes
+        self.manifests += other.manifests
+        self.gpus += other.gpus
         self.world_size = max(self.world_size or 0, other.world_size or 0) or None
         self.engine.fill_from(other.engine)
         self.synthetic |= other.synthetic

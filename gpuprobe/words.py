@@ -19,6 +19,12 @@ def percent(share: float) -> str:
     return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
+def duration(ns: float) -> str:
+    """In the unit that suits it, as "9.3 ms"."""
+    unit, size = ("s", 1e9) if ns >= 1e9 else ("ms", 1e6) if ns >= 1e5 else ("µs", 1e3)
+    return f"{ns / size:,.{2 if ns < size and unit == 'ms' else 1}f} {unit}"
+
+
 def some_of(items: Sequence[str], most: int = 4) -> str:
     rest = len(items) - most
     return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.analysis.summary import summarise_kinds
+from gpuprobe.analysis.summary import kind_steps, summarise_kinds
 from gpuprobe.demangling import demangled, short_name
 from gpuprobe.kernel_categories import category_of
 from gpuprobe.render.report_text import SCREEN_LINES, render_report
@@ -134,7 +134,9 @@ def test_narrow_columns_do_not_overflow():
     narrow = {name: getattr(operations, name).astype(np.int8) for name in ("name", "kind")}
     steps = rank.work.step_of_operation.astype(np.int8)
     work = replace(rank.work, operations=replace(operations, **narrow), step_of_operation=steps)
-    assert summarise_kinds([replace(rank, work=work)]) == summarise_kinds([rank])
+    assert summarise_kinds(kind_steps([replace(rank, work=work)])) == summarise_kinds(
+        kind_steps([rank])
+    )
 
 
 @pytest.mark.parametrize("kind", [OperationKind.OPAQUE_GRAPH, OperationKind.KERNEL])

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.ceilings import Ceilings, Target, find_ceilings, judge_target
 from gpuprobe.analysis.choosing import Chosen, describe_choice
-from gpuprobe.analysis.distortion import Distortion, measure_distortion
-from gpuprobe.analysis.findings import Finding, list_findings
+from gpuprobe.analysis.distortion import Distortion
+from gpuprobe.analysis.findings import GRAPH_RULES, list_findings
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import KindSummary, summarise_kinds
+from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify
+from gpuprobe.record.manifest import Manifest
 from gpuprobe.trace import Engine, Phase, Recording
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
@@ -45,6 +49,9 @@ class Report(msgspec.Struct):
     caveats: list[str]
     engine: Engine
     chosen: Chosen | None
+    ceilings: Ceilings | None  # of `main_kind`
+    target: Target | None
+    manifests: list[Manifest]  # one for each run folder
 
 
 class Verification(Verdict):
@@ -55,14 +62,10 @@ class Verification(Verdict):
     chosen: Chosen | None
 
 
-def build_report(analysis: Analysis) -> Report:
-    kinds = summarise_kinds(analysis.ranks)
+def build_report(analysis: Analysis, target: float | None = None) -> Report:
+    """`target` is in tokens a second for each request."""
+    case = Case(analysis)
     totals = {rank.number: rank_totals(rank) for rank in analysis.all_ranks}
-    busy = {label: summary for label, summary in kinds.items() if label != "empty"}
-
-    def importance(label: str) -> tuple[bool, bool, int]:
-        return busy[label].timed_steps > 0, label == "decode", busy[label].timed_steps
-
     return Report(
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
@@ -70,14 +73,17 @@ def build_report(analysis: Analysis) -> Report:
         verdict=_verdict(analysis),
         totals=add_up(totals.values()),
         ranks=[_summarise_rank(rank, totals[rank.number]) for rank in analysis.ranks],
-        kinds=kinds,
-        main_kind=max(busy, key=importance, default=None),
+        kinds=case.kinds,
+        main_kind=case.main_kind,
         dispatch_includes_waits=waits_for_other_ranks(analysis),
-        distortion=measure_distortion(_with_all_steps(analysis)),
-        findings=list_findings(analysis),
+        distortion=case.distortion,
+        findings=list_findings(case),
         caveats=list_caveats(analysis),
-        engine=_engine(analysis),
+        engine=case.engine,
         chosen=describe_choice(analysis),
+        ceilings=find_ceilings(case),
+        target=None if target is None else judge_target(case, target),
+        manifests=analysis.trace.manifests,
     )
 
 
@@ -90,7 +96,7 @@ def build_verification(
         **msgspec.structs.asdict(_verdict(analysis, requirements, min_share)),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
-        findings=list_findings(analysis),
+        findings=list_findings(Case(analysis), GRAPH_RULES),
         caveats=list_caveats(analysis, on_times_too=False),
         chosen=describe_choice(analysis),
     )
@@ -113,12 +119,6 @@ def _verdict(
     return verdict
 
 
-def _with_all_steps(analysis: Analysis) -> list[Rank]:
-    """A step's cost is measured against its neighbours, chosen or not."""
-    numbers = {rank.number for rank in analysis.ranks}
-    return [rank for rank in analysis.all_ranks if rank.number in numbers]
-
-
 def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:
     process = rank.process
     return RankSummary(
@@ -131,10 +131,3 @@ def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:
         phases=process.phases,
         recording=process.recording,
     )
-
-
-def _engine(analysis: Analysis) -> Engine:
-    # An engine's labels give its name away.
-    labelled = analysis.step_source if analysis.step_source in ("vllm", "sglang") else None
-    engine = analysis.trace.engine
-    return msgspec.structs.replace(engine, name=engine.name or labelled)

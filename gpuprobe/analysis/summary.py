@@ -1,7 +1,7 @@
 """A summary for each kind of step. Ranks are never added together."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -153,17 +153,7 @@ class Selection:
         )
 
 
-def summarise_kinds(ranks: Sequence[Rank]) -> dict[str, KindSummary]:
-    kinds = {label: _Kind.of(ranks, StepKind[label.upper()]) for label in _KIND_ORDER}
-    compute = summarise_compute({label: kind.basis.parts for label, kind in kinds.items()})
-    return {
-        label: _summarise(kind, compute.get(label))
-        for label, kind in kinds.items()
-        if kind.every.size
-    }
-
-
-class _Kind(NamedTuple):
+class KindSteps(NamedTuple):
     every: Selection
     inner: Selection  # the timed steps that are not at an edge
     edges: Selection
@@ -171,7 +161,7 @@ class _Kind(NamedTuple):
     atypical: bool
 
     @classmethod
-    def of(cls, ranks: Sequence[Rank], kind: StepKind) -> "_Kind":
+    def of(cls, ranks: Sequence[Rank], kind: StepKind) -> "KindSteps":
         every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
         timed = every.where(lambda rank: rank.steps["wall_ns"] != UNKNOWN)
         inner = timed.where(lambda rank: rank.steps["edge"] == 0)
@@ -186,7 +176,18 @@ class _Kind(NamedTuple):
         return cls(every, inner, edges, basis, atypical)
 
 
-def _summarise(kind: _Kind, compute: Compute | None) -> KindSummary:
+def kind_steps(ranks: Sequence[Rank]) -> dict[str, KindSteps]:
+    """Of the kinds that have steps."""
+    kinds = {label: KindSteps.of(ranks, StepKind[label.upper()]) for label in _KIND_ORDER}
+    return {label: kind for label, kind in kinds.items() if kind.every.size}
+
+
+def summarise_kinds(kinds: Mapping[str, KindSteps]) -> dict[str, KindSummary]:
+    compute = summarise_compute({label: kind.basis.parts for label, kind in kinds.items()})
+    return {label: _summarise(kind, compute.get(label)) for label, kind in kinds.items()}
+
+
+def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:
     every, inner, edges, basis, atypical = kind
     return KindSummary(
         steps=every.size,

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from gpuprobe.analysis.steps import Analysis
 
 
+Piece = str | bytes  # of a result, whose pieces are all of one type
+
+
 class TextOrJson(str, Enum):
     TEXT = "text"
     JSON = "json"
@@ -77,12 +80,12 @@ def load(
 
 
 @contextmanager
-def showing_progress(output: Path | None = None) -> Iterator[Callable[[Iterable[str]], None]]:
+def showing_progress(output: Path | None = None) -> Iterator[Callable[[Iterable[Piece]], None]]:
     """Gives the function that writes the result."""
     from gpuprobe.progress import stage
     from gpuprobe.render.progress_bar import ProgressBar
 
-    def clear_of_the_bar(pieces: Iterable[str]) -> Iterator[str]:
+    def clear_of_the_bar(pieces: Iterable[Piece]) -> Iterator[Piece]:
         remaining = iter(pieces)
         first = next(remaining, "")
         # A pipe may well end on the same terminal.
@@ -111,14 +114,18 @@ def protect_inputs(output: Path | None, inputs: Sequence[Path]) -> None:
         raise InputError(output, "it is part of the input", "choose another file with -o")
 
 
-def emit(pieces: Iterable[str], output: Path | None = None) -> None:
+def emit(pieces: Iterable[Piece], output: Path | None = None) -> None:
     try:
         if output is None:
-            sys.stdout.writelines(pieces)
+            for piece in pieces:
+                if isinstance(piece, str):
+                    sys.stdout.write(piece)
+                else:
+                    sys.stdout.buffer.write(piece)
             sys.stdout.flush()
         else:
-            with output.open("w", encoding="utf-8") as file:
-                file.writelines(pieces)
+            with output.open("wb") as file:
+                file.writelines(p.encode() if isinstance(p, str) else p for p in pieces)
     except OSError as error:
         if output is None:
             # Otherwise Python tries to flush again at exit.

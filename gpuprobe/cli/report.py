@@ -1,34 +1,101 @@
+import sys
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
 from gpuprobe.cli.common import (
-    FormatOption,
     IndexOption,
     Inputs,
     KindOption,
     OutputOption,
     RankOption,
     StepOption,
-    TextOrJson,
     choice_of,
     load,
     protect_inputs,
     showing_progress,
 )
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.options import checked_target
+
+if TYPE_CHECKING:
+    from gpuprobe.analysis.steps import Analysis
+
+
+class Format(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    HTML = "html"
+    PERFETTO = "perfetto"
+
+
+_SUFFIXES = {Format.JSON: ".json", Format.HTML: ".html", Format.PERFETTO: ".pftrace"}
 
 
 def report(
     inputs: Inputs,
-    output_format: FormatOption = TextOrJson.TEXT,
+    output_format: Annotated[
+        Format | None,
+        typer.Option(
+            "--format",
+            help="Output format.  [default: text, or by -o's suffix: .json, .html, .pftrace]",
+        ),
+    ] = None,
     output: OutputOption = None,
+    target: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N",
+            help="Say whether N tokens/s for each request is within reach of launches and "
+            "communication alone.",
+        ),
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Print every finding and caveat, past one screen.")
+    ] = False,
     step: StepOption = None,
     rank: RankOption = None,
     kind: KindOption = None,
     index: IndexOption = None,
 ) -> None:
-    """The verdict, and where a step's time goes."""
+    """The verdict, what to try, and where a step's time goes."""
+    chosen = output_format or _format_of(output)
+    if chosen in (Format.HTML, Format.PERFETTO) and output is None and sys.stdout.isatty():
+        raise GpuprobeError(
+            f"--format {chosen.value} is not for a terminal; add -o report{_SUFFIXES[chosen]}"
+        )
+    if target is not None and chosen == Format.PERFETTO:
+        raise GpuprobeError("--target has no place in a Perfetto file; leave it out")
+    target = checked_target(target)
+    protect_inputs(output, inputs)
+    with showing_progress(output) as write:
+        write(_render(load(inputs, step, choice_of(rank, kind, index)), chosen, target, whole))
+
+
+def _format_of(output: Path | None) -> Format:
+    suffix = output.suffix.lower() if output else ""
+    return next((form for form, own in _SUFFIXES.items() if own == suffix), Format.TEXT)
+
+
+def _render(
+    analysis: "Analysis", form: Format, target: float | None, whole: bool
+) -> Iterable[str | bytes]:
+    if form == Format.PERFETTO:
+        from gpuprobe.render.perfetto import render_perfetto
+
+        return render_perfetto(analysis)
     from gpuprobe.analysis.report import build_report
+
+    built = build_report(analysis, target)
+    if form == Format.HTML:
+        from gpuprobe.analysis.charts import build_charts
+        from gpuprobe.render.html import render_html
+
+        return [render_html(built, build_charts(analysis)).encode()]
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.report_text import render_report
 
-    protect_inputs(output, inputs)
-    render = render_document if output_format == TextOrJson.JSON else render_report
-    with showing_progress(output) as write:
-        write([render(build_report(load(inputs, step, choice_of(rank, kind, index))))])
+    return [render_document(built) if form == Format.JSON else render_report(built, whole)]

@@ -86,6 +86,7 @@ def read(folder: Path) -> Trace:
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
+    trace.manifests.append(manifest)
     trace.period = None if made_by_env else (manifest.started, manifest.ended)
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")

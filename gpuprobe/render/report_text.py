@@ -40,7 +40,7 @@ _COMMUNICATION_PARTS = {
 }
 
 
-def render_report(report: Report) -> str:
+def render_report(report: Report, whole: bool = False) -> str:
     verdict = verdict_lines(report.verdict, report.synthetic) + _engine(report.engine)
     overview = _kinds(report.kinds) if report.kinds else []
     if report.ranks and not report.kinds:

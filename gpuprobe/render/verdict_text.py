@@ -1,5 +1,5 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.findings import Finding
+from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Verdict
 from gpuprobe.render.terminal import bullets, paragraphs, wrap

@@ -1,32 +1,20 @@
-"""Rules over the analysed steps, each with its evidence and something to try."""
+"""The engine's word against what the driver saw."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import msgspec
 import numpy as np
 
-from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.costs import cost_of_lost_replay
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import Bools
 from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
 
 
-class Finding(msgspec.Struct):
-    id: str
-    severity: str
-    rank: int | None  # null if it concerns several
-    message: str
-    evidence: dict[str, Any]
-    advice: str
-
-
-def list_findings(analysis: Analysis) -> list[Finding]:
-    return [finding for rule in _RULES for finding in rule(analysis)]
-
-
-def _declared_mismatch(analysis: Analysis) -> Iterator[Finding]:
+def declared_mismatch(case: Case) -> Iterator[Finding]:
     def contradicted(rank: Rank) -> Bools:
         declared, path = rank.steps["declared_path"], rank.steps["path"]
         chose_graph = np.isin(declared, (StepPath.FULL, StepPath.PIECEWISE))
@@ -35,7 +23,7 @@ def _declared_mismatch(analysis: Analysis) -> Iterator[Finding]:
         # Full against piecewise is no contradiction: a drafter's graphs shift the sizes.
         return (chose_graph & saw_none) | ((declared == StepPath.EAGER) & saw_graph)
 
-    steps = Selection(analysis.ranks, contradicted)
+    steps = Selection(case.analysis.ranks, contradicted)
     if not steps.parts:
         return
     ranks = [rank.number for rank, _ in steps.parts]
@@ -57,7 +45,5 @@ def _declared_mismatch(analysis: Analysis) -> Iterator[Finding]:
             "paths": seen,
         },
         advice="Unless a draft model explains it, try another engine version or graph mode.",
+        cost=cost_of_lost_replay(case, steps),
     )
-
-
-_RULES = (_declared_mismatch,)

@@ -1,0 +1,86 @@
+"""What the rules read. Each part is worked out once, when a rule first asks for it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.distortion import Distortion, measure_distortion
+from gpuprobe.analysis.findings.settings import Settings
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
+from gpuprobe.columns import UNKNOWN, Ints
+from gpuprobe.trace import Engine
+from gpuprobe.vocabulary import StepKind
+
+
+@dataclass(frozen=True)
+class Case:
+    analysis: Analysis
+
+    @cached_property
+    def engine(self) -> Engine:
+        # An engine's labels give its name away.
+        source, engine = self.analysis.step_source, self.analysis.trace.engine
+        labelled = source if source in ("vllm", "sglang") else None
+        return msgspec.structs.replace(engine, name=engine.name or labelled)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(self.engine)
+
+    @cached_property
+    def steps_by_kind(self) -> dict[str, KindSteps]:
+        return kind_steps(self.analysis.ranks)
+
+    @cached_property
+    def kinds(self) -> dict[str, KindSummary]:
+        return summarise_kinds(self.steps_by_kind)
+
+    @cached_property
+    def main_kind(self) -> str | None:
+        """Decode, or else the kind with most timed steps."""
+        timed = {label: kind.basis.size for label, kind in self.steps_by_kind.items()}
+        timed.pop("empty", None)
+        return max(timed, key=lambda k: (timed[k] > 0, k == "decode", timed[k]), default=None)
+
+    @cached_property
+    def decode(self) -> Selection:
+        """The steps that `verify` judges by default: all of them, where none has a known kind."""
+        every = Selection(self.analysis.ranks, lambda rank: rank.not_empty)
+        if self.kinds_are_unknown:
+            return every
+        return every.where(lambda rank: rank.steps["kind"] == StepKind.DECODE)
+
+    @cached_property
+    def kinds_are_unknown(self) -> bool:
+        ranks = self.analysis.ranks
+        return all((rank.steps["kind"][rank.not_empty] == StepKind.UNKNOWN).all() for rank in ranks)
+
+    @property
+    def noun(self) -> str:
+        """For one of `decode`."""
+        return "step" if self.kinds_are_unknown else "decode step"
+
+    @cached_property
+    def distortion(self) -> Distortion:
+        # A step's cost is measured against its neighbours, chosen or not.
+        numbers = {rank.number for rank in self.analysis.ranks}
+        return measure_distortion([r for r in self.analysis.all_ranks if r.number in numbers])
+
+    @cached_property
+    def serving_ns(self) -> float | None:
+        """The time spent in steps, on the median rank."""
+        times = [step_times(rank)[rank.not_empty].clip(min=0).sum() for rank in self.analysis.ranks]
+        return float(np.median(times)) or None if times else None
+
+
+def step_times(rank: Rank) -> Ints:
+    """A timed step's own time; else its period, if a request waited all through that."""
+    waiting = rank.markers.request_waiting
+    kind = rank.markers.kind
+    assumed = ~np.isin(kind, (StepKind.PREFILL, StepKind.EMPTY))
+    follows_on = np.append(np.where(waiting == UNKNOWN, assumed, waiting == 1)[1:], False)
+    period = np.where(follows_on[rank.places], rank.steps["period_ns"], UNKNOWN)
+    return np.where(rank.steps["wall_ns"] == UNKNOWN, period, rank.steps["wall_ns"])

@@ -1,0 +1,30 @@
+"""What a rule yields. The fields are the JSON names."""
+
+from typing import Any, Literal
+
+import msgspec
+
+# A warning is a fault, or a limit on what can be believed. `info` is normal, and worth knowing.
+Severity = Literal["warning", "info"]
+
+
+class Cost(msgspec.Struct):
+    """On the median rank concerned. Its figures are null if it is not known."""
+
+    description: str  # a sentence
+    kind: Literal["measured", "upper_bound"] | None = None
+    ns_per_step: float | None = None
+    steps: int | None = None  # that bear it
+    total_ns: float | None = None
+    share: float | None = None  # of the time spent in steps
+
+
+class Finding(msgspec.Struct):
+    id: str
+    severity: Severity
+    rank: int | None  # null if it concerns several
+    message: str
+    evidence: dict[str, Any]
+    advice: str  # one thing to try
+    cost: Cost
+    explained_by: str | None = None  # the id of a finding that names its cause

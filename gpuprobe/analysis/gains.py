@@ -1,0 +1,23 @@
+"""The most that a step could gain if some of its time were gone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuprobe.analysis.summary import Selection
+
+
+def gain_without(timed: Selection, columns: Sequence[str]) -> float:
+    """In ns, if these budget columns were zero on every rank. Of the median group of ranks.
+
+    A group ends a step together, so it gains no more than the rank that gains least. That rank
+    also stops waiting for the others, though not for longer than they all spent on the columns.
+    """
+    own: dict[int | None, list[float]] = defaultdict(list)
+    with_waits: dict[int | None, list[float]] = defaultdict(list)
+    for rank, mask in timed.parts:
+        for medians, names in ((own, columns), (with_waits, {*columns, "comm_wait_ns"})):
+            times = np.sum([rank.steps[name][mask] for name in names], axis=0)
+            medians[rank.process.group].append(float(np.median(times)))
+    return float(np.median([min(*with_waits[group], sum(own[group])) for group in own]))

@@ -1,0 +1,82 @@
+"""Recorded runs written out step by step, for the findings. Times are in microseconds."""
+
+from gpuprobe.analysis.report import build_report
+from gpuprobe.analysis.steps import analyse
+from gpuprobe.trace import CallKind, Engine, Markers, Recording, Trace
+from gpuprobe.vocabulary import StepKind, StepPath
+from tests.builder import Timeline, table
+
+US = 1000
+# Graph launches, the kernels in each, and kernel launches.
+_LAUNCHES = {"full": (1, 300, 10), "piecewise": (30, 9, 40), "partial": (1, 20, 290)}
+_LAUNCHES |= {"eager": (0, 0, 310), "empty": (0, 0, 0)}
+_DECLARED = {"partial": "eager", "empty": "unknown"}
+
+
+def vllm(**facts):
+    healthy = {
+        "name": "vllm",
+        "version": "0.35.0",
+        "enforce_eager": False,
+        "requested_mode": "FULL_AND_PIECEWISE",
+        "effective_mode": "FULL_AND_PIECEWISE",
+        "captured_sizes": [1, 2, 4, 8, 16, 32],
+        "capture_finished": True,
+        "max_requests": 32,
+        "tokens_per_request": 1,
+    }
+    return Engine(**healthy | facts)
+
+
+class Served(Timeline):
+    """One rank, as the recorder sees it outside timing windows: counts, and no GPU records."""
+
+    def __init__(self, rank=0, graphs=(), discarded=None, **process):
+        recording = Recording("sampled", None, len(graphs), 0, None, None, discarded or {}, graphs)
+        super().__init__(**{"pid": rank + 1, "rank": rank, "recording": recording} | process)
+        self.markers, self.now = [], 1_000_000 * US
+
+    def steps(self, count, path="full", requests=1, period=10_000, draft=None, **fields):
+        """`fields` are those of Markers, with words for `kind`, `declared_path` and `reason`."""
+        fields = {"kind": "decode", "declared_path": _DECLARED.get(path, path)} | fields
+        marker = {"tokens": requests, "request_waiting": 1, "traced": 0} | fields
+        marker |= {
+            "kind": StepKind[fields["kind"].upper()],
+            "declared_path": StepPath[fields["declared_path"].upper()],
+            "reason": self._name(fields["reason"]) if "reason" in fields else -1,
+            "padded_tokens": fields.get("padded_tokens", marker["tokens"]),
+        }
+        for _ in range(count):
+            place = {"start": self.now, "end": self.now + period * US, "number": len(self.markers)}
+            self.markers.append(
+                marker | place | {"closed": 1, "requests": requests, "drafted": bool(draft)}
+            )
+            self._count(path, draft=0)
+            if draft:
+                self._count(draft, draft=1)
+            self.now += period * US
+        return self
+
+    def _count(self, path, draft):
+        graphs, size, loose = _LAUNCHES[path]
+        row = {"start": self.now, "end": self.now, "draft": draft}
+        row |= {"collectives": 0, "allreduces": 0}
+        if graphs:
+            sizes = {"kernels": graphs * size, "largest_launch": size}
+            self.calls.append(row | sizes | {"kind": CallKind.GRAPH, "count": graphs})
+        if loose:
+            self.calls.append(row | {"kind": CallKind.KERNEL, "count": loose, "kernels": loose})
+
+    def build(self):
+        process = super().build()
+        process.hook_steps = table(Markers, self.markers)
+        return process
+
+
+def report_of(*ranks, target=None, **trace):
+    return build_report(analyse(Trace([rank.build() for rank in ranks], **trace)), target)
+
+
+def findings_of(*ranks, **trace):
+    """By id."""
+    return {finding.id: finding for finding in report_of(*ranks, **trace).findings}

@@ -13,7 +13,7 @@ from gpuprobe.analysis.report import Report, build_report
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.loading import load_analysis
-from gpuprobe.options import Choice, Indexes, checked_kinds
+from gpuprobe.options import Choice, Indexes, checked_kinds, checked_target
 from gpuprobe.render.report_text import render_report
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ AnyPath = str | os.PathLike[str]
 class Profile:
     """What `load` returns. Each part is built when it is first used."""
 
-    def __init__(self, analysis: Analysis) -> None:
-        self._analysis = analysis
+    def __init__(self, analysis: Analysis, target: float | None = None) -> None:
+        self._analysis, self._target = analysis, target
 
     @cached_property
     def steps(self) -> "pd.DataFrame":
@@ -52,15 +52,28 @@ class Profile:
     @cached_property
     def report(self) -> Report:
         """Its attributes have the names of the JSON's fields."""
-        return build_report(self._analysis)
+        return build_report(self._analysis, self._target)
 
     def report_dict(self) -> dict[str, Any]:
         """As `gpuprobe report --format json` gives it."""
         return msgspec.to_builtins(self.report)
 
-    def report_text(self) -> str:
-        """As `gpuprobe report` prints it."""
-        return render_report(self.report)
+    def report_text(self, whole: bool = False) -> str:
+        """As `gpuprobe report` prints it, and with `whole` as `--all` does."""
+        return render_report(self.report, whole)
+
+    def report_html(self) -> str:
+        """As `gpuprobe report --format html` gives it."""
+        from gpuprobe.analysis.charts import build_charts
+        from gpuprobe.render.html import render_html
+
+        return render_html(self.report, build_charts(self._analysis))
+
+    def report_perfetto(self) -> bytes:
+        """As `gpuprobe report --format perfetto` gives it."""
+        from gpuprobe.render.perfetto import render_perfetto
+
+        return b"".join(render_perfetto(self._analysis))
 
     def __repr__(self) -> str:
         ranks = self._analysis.ranks
@@ -75,11 +88,13 @@ def load(
     rank: int | Iterable[int] | None = None,
     kind: str | Iterable[str] | None = None,
     index: int | range | slice | None = None,
+    target: float | None = None,
 ) -> Profile:
     """Reads and analyses one capture of one run, from any input that the commands take.
 
     `step` is a regular expression for the ranges that mark steps. `rank`, `kind` and `index`
-    choose a part. Bad input, and a choice that matches nothing, raise GpuprobeError.
+    choose a part. `target` is as for `report --target`. Bad input, and a choice that matches
+    nothing, raise GpuprobeError.
     """
     paths = [Path(item) for item in _listed("path", path)]
     choice = Choice(
@@ -87,7 +102,8 @@ def load(
         kinds=() if kind is None else checked_kinds(_listed("kind", kind)),
         indexes=None if index is None else _indexes(index),
     )
-    return Profile(load_analysis(paths, step, choice))
+    target = checked_target(target)
+    return Profile(load_analysis(paths, step, choice), target)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

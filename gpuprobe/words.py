@@ -1,5 +1,6 @@
 """Small pieces of English that messages share."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 
@@ -10,6 +11,11 @@ def counted(count: float, noun: str) -> str:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
+
+
+def at_most(bound: float) -> str:
+    """Rounded up, so that it is still a bound."""
+    return f"{math.ceil(bound):,}" if bound >= 10 else f"{math.ceil(bound * 10) / 10:.1f}"
 
 
 def percent(share: float) -> str:
@@ -41,6 +47,10 @@ def ranks_text(ranks: Iterable[int]) -> str:
             runs.append([rank, rank])
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {some_of(parts, 8)}"
+
+
+def step_noun(kind: str) -> str:
+    return "step" if kind == "unknown" else f"{kind} step"
 
 
 def shares_text(shares: Mapping[str, float]) -> str:

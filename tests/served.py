@@ -1,10 +1,12 @@
 """Recorded runs written out step by step, for the findings. Times are in microseconds."""
 
+import numpy as np
+
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.trace import CallKind, Engine, Markers, Recording, Trace
 from gpuprobe.vocabulary import StepKind, StepPath
-from tests.builder import Timeline, table
+from tests.builder import ALLREDUCE, DECODE, Timeline, table
 
 US = 1000
 # Graph launches, the kernels in each, and kernel launches.
@@ -80,3 +82,28 @@ def report_of(*ranks, target=None, **trace):
 def findings_of(*ranks, **trace):
     """By id."""
     return {finding.id: finding for finding in report_of(*ranks, **trace).findings}
+
+
+def in_lockstep(*ranks, transfer=10, allreduces=4, steps=8, name=ALLREDUCE, label=DECODE):
+    """Timed, replayed steps. A rank is its `compute`, `launch` and `host`, or lists to cycle."""
+    lines = [Timeline(pid=100 + number, rank=number) for number in range(len(ranks))]
+    given = [{"compute": 1000, "launch": 10, "host": 10} | rank for rank in ranks]
+    now = 0
+    for step in range(steps):
+        ranks = [{k: int(np.take(v, step, mode="wrap")) for k, v in r.items()} for r in given]
+        free = []
+        for line, rank in zip(lines, ranks, strict=True):
+            begins = now + rank["host"] * US
+            line.label(begins, name=label).call(begins + 1, kind=CallKind.GRAPH)
+            free.append(begins + rank["launch"] * US)
+        for turn in range(allreduces):
+            # Equal ranks take turns at coming last.
+            arrivals = [
+                start + rank["compute"] * US // allreduces + ((step + turn) % len(ranks) == number)
+                for number, (start, rank) in enumerate(zip(free, ranks, strict=True))
+            ]
+            now = max(arrivals) + transfer * US
+            for line, start, arrival in zip(lines, free, arrivals, strict=True):
+                line.ran(start, arrival).ran(arrival, now, name)
+            free = [now] * len(ranks)
+    return lines

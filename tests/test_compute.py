@@ -171,7 +171,7 @@ def test_caveats_outrank_kernels_on_a_full_screen():
         return text
 
     assert "paged_attention" in text_with(1)
-    for count in range(1, 30):
+    for count in range(1, SCREEN_LINES):
         text = text_with(count)
         assert "Kernel time" in text and "Caveat 0." in text
         assert not ("1x  GEMM" in text and "more, listed by" in text)

@@ -8,7 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.kernel_names import Collective
-from gpuprobe.words import duration, number
+from gpuprobe.words import at_most, duration, number
 
 _LAUNCHES_AND_COMMUNICATION = ("launches", "communication")
 Reach = Literal["met", "within_reach", "out_of_reach", "unknown"]
@@ -57,9 +57,13 @@ def _why_none(case: Case) -> str | None:
         return "no decode step was timed"
     if kind.rests_on_edge_steps or not kind.wall_ns.median:
         return "the timed steps may queue behind work that was not recorded"
-    sends = any((r.work.collective == Collective.SENDRECV).any() for r in case.analysis.ranks)
-    if (case.engine.pipeline_parallel or 1 + sends) > 1:
+    if kind.timed_steps_are_atypical:
+        return "most steps differ from those that were timed"
+    stages = case.engine.pipeline_parallel
+    if (stages or 1) > 1:
         return "under pipeline parallelism a token takes a step of every stage"
+    if stages is None and case.steps_by_kind[case.main_kind].basis.backends(Collective.SENDRECV):
+        return "the ranks send to each other, as pipeline stages do, so a token may take many steps"
     return None
 
 
@@ -73,7 +77,7 @@ class _Step:
         self.ns, self.headlines = self.kind.wall_ns.median, self.kind.headlines
         self.budget = self.kind.budget
         # What timing added may be in any share, and is gone from an untraced step anyway.
-        self.overhead = self.ns * (1 - 1 / max(case.distortion.ratio or 1, 1))
+        self.overhead = case.overhead_ns
         width = self.timed.spread_of_ratio("tokens", "requests")
         self.tokens = float(case.engine.tokens_per_request or (width.median if width else 1))
         self.assumption = None
@@ -117,7 +121,7 @@ def _reach(step: _Step, wanted: float, goal: str) -> tuple[Reach, str]:
         given = f", even {step.assumption}" if step.tokens > 1 else proviso
         return "out_of_reach", (
             f"{goal} is OUT OF REACH of {both} alone: with neither, a step would still take "
-            f"{duration(least)}, which is at most {step.tokens * 1e9 / least:,.0f} tokens/s{given}."
+            f"{duration(least)}, for at most {at_most(step.tokens * 1e9 / least)} tokens/s{given}."
         )
     if left <= needed:
         return "within_reach", (

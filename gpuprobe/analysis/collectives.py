@@ -56,7 +56,7 @@ class RankCollectives:
         transfer[self.rows] = self.transfer
         return transfer
 
-    def allreduce_columns(self, allreduces: Ints) -> dict[str, Ints]:
+    def columns(self, allreduces: Ints) -> dict[str, Ints]:
         is_allreduce = self.kind == Collective.ALLREDUCE
 
         def per_step(values: Ints | Bools) -> Ints:
@@ -64,7 +64,11 @@ class RankCollectives:
 
         known = self.identified & (allreduces != UNKNOWN)
         split = known & (per_step(self.transfer == UNKNOWN) == 0)
+        matched = sum_by(self.step, len(allreduces), self.transfer != UNKNOWN)
+        last = sum_by(self.step, len(allreduces), self.came_last)
         return {
+            "collectives_matched": np.where(self.identified, matched, UNKNOWN),
+            "collectives_last": np.where(matched > 0, last, UNKNOWN),
             "allreduce_ns": np.where(known, per_step(self.duration), UNKNOWN),
             "allreduce_transfer_ns": np.where(split, per_step(self.transfer), UNKNOWN),
             "allreduce_wait_ns": np.where(split, per_step(self.duration - self.transfer), UNKNOWN),

@@ -52,6 +52,11 @@ class Work:
         start, end = self.operations.start, self.operations.end
         return int(covered_before(np.array([LATEST]), start, end, np.ones(len(start), bool))[0])
 
+    @cached_property
+    def lost(self) -> Bools:
+        """Launches that should have GPU records, and lack some."""
+        return self.calls.is_launch & ~self.recorded & (self.calls.correlation != UNKNOWN)
+
     def allreduce_bytes(self) -> Ints:
         """Of each call: from its GPU records, or else from what was seen at launch."""
         calls, rows = self.calls, np.flatnonzero(self.collective == Collective.ALLREDUCE)

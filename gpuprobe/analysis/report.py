@@ -8,7 +8,7 @@ from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
 from gpuprobe.analysis.ceilings import Ceilings, Target, find_ceilings, judge_target
 from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.distortion import Distortion
-from gpuprobe.analysis.findings import GRAPH_RULES, list_findings
+from gpuprobe.analysis.findings import list_findings, list_graph_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.requirement import Requirement
@@ -96,7 +96,7 @@ def build_verification(
         **msgspec.structs.asdict(_verdict(analysis, requirements, min_share)),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
-        findings=list_findings(Case(analysis), GRAPH_RULES),
+        findings=list_graph_findings(Case(analysis)),
         caveats=list_caveats(analysis, on_times_too=False),
         chosen=describe_choice(analysis),
     )

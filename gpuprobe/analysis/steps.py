@@ -33,6 +33,7 @@ ROW_FIELDS = (
     "synthetic",
     *("target_graph_launches", "target_kernel_launches"),
     *("draft_graph_launches", "draft_kernel_launches", "traced"),
+    *("collectives_matched", "collectives_last"),
 )
 
 
@@ -247,7 +248,7 @@ def _finish_rank(
     columns = {
         **{name: getattr(markers, name) for name in copied},
         **replay.columns,
-        **collectives.allreduce_columns(replay.columns["allreduces"]),
+        **collectives.columns(replay.columns["allreduces"]),
         **analyse_budget(markers, work, bounds, transfer),
         "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
     }

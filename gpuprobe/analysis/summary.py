@@ -147,6 +147,19 @@ class Selection:
         drafted = self.where(lambda rank: rank.steps["draft_path"] != UNKNOWN)
         return drafted.shares("draft_path", StepPath)
 
+    def backends(self, kind: Collective | None = None) -> list[str]:
+        """Of the collectives that ran, or of one kind of them."""
+        backends = set()
+        for rank, mask in self.parts:
+            chosen = np.zeros(len(rank.finished), bool)
+            chosen[rank.places] = mask
+            work = rank.work
+            rows = np.flatnonzero(work.collective == int(kind) if kind else work.collective > 0)
+            rows = rows[at(chosen, work.step_of_operation[rows], False)]
+            for name in np.flatnonzero(np.bincount(work.operations.name[rows])):
+                backends.add(classify(rank.process.names[name])[1] or "")
+        return sorted(backends)
+
     def reasons(self) -> dict[str, float]:
         return self._shares(
             "reason", lambda rank, value: None if value == UNKNOWN else rank.process.names[value]
@@ -159,6 +172,11 @@ class KindSteps(NamedTuple):
     edges: Selection
     basis: Selection  # those that times rest on
     atypical: bool
+
+    @property
+    def steps_like_basis(self) -> int:
+        """How many steps the timed ones stand for."""
+        return (self.basis if self.atypical else self.every).size
 
     @classmethod
     def of(cls, ranks: Sequence[Rank], kind: StepKind) -> "KindSteps":
@@ -274,7 +292,7 @@ def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:
     last_rank = max(last_shares, key=last_shares.__getitem__, default=None)
     return Allreduce(
         per_step=per_step,
-        backends=_backends(basis),
+        backends=basis.backends(Collective.ALLREDUCE),
         bytes_each=(basis if basis.size else every).spread_of_ratio(
             "allreduce_bytes", "allreduces"
         ),
@@ -285,16 +303,3 @@ def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:
         last_rank=last_rank,
         last_rank_share=None if last_rank is None else float(last_shares[last_rank]),
     )
-
-
-def _backends(basis: Selection) -> list[str]:
-    backends = set()
-    for rank, mask in basis.parts:
-        chosen = np.zeros(len(rank.finished), bool)
-        chosen[rank.places] = mask
-        work = rank.work
-        rows = np.flatnonzero(work.collective == int(Collective.ALLREDUCE))
-        rows = rows[at(chosen, work.step_of_operation[rows], False)]
-        for name in np.flatnonzero(np.bincount(work.operations.name[rows])):
-            backends.add(classify(rank.process.names[name])[1] or "")
-    return sorted(backends)

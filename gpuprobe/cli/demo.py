@@ -13,6 +13,7 @@ from gpuprobe.render.terminal import plain, wrap
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
 _RECORDING_SECONDS = 180
+_TRANSFER_NS = 53_000  # It gives the 43 tokens/s of docs/walk-through.md.
 
 
 def demo(
@@ -86,5 +87,6 @@ def _write_synthetic(folder: Path) -> Mapping[str, Path]:
     for path in filter(Path.exists, paths.values()):
         raise InputError(path, "it exists already", "choose another folder with -o")
     for name, path in paths.items():
-        write_nsys(build_schedule(Scenario(path="full" if name == "graph" else "eager")), path)
+        scenario = Scenario("full" if name == "graph" else "eager", transfer_ns=_TRANSFER_NS)
+        write_nsys(build_schedule(scenario), path)
     return paths

@@ -5,7 +5,7 @@ from gpuprobe.render.terminal import milliseconds, table_with_names, wrap
 from gpuprobe.words import number, percent
 
 _TITLES = {"gemm": "GEMM", "moe": "MoE"}
-_TOP_KERNELS = 3
+TOP_KERNELS_SHOWN = 3
 
 
 def category_title(category: str) -> str:
@@ -39,6 +39,6 @@ def top_kernel_lines(compute: Compute) -> list[str]:
             category_title(kernel.category),
             kernel.short_name,
         ]
-        for kernel in compute.top_kernels[:_TOP_KERNELS]
+        for kernel in compute.top_kernels[:TOP_KERNELS_SHOWN]
     ]
     return table_with_names(rows, left=(2,))

@@ -1,80 +1,102 @@
 """The report, on one screen of 100 columns."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-from gpuprobe.analysis.distortion import Distortion
+from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
+from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals
-from gpuprobe.render.compute_text import category_lines, top_kernel_lines
+from gpuprobe.render.breakdown_text import (
+    allreduce_lines,
+    breakdown_lines,
+    distortion_lines,
+    median_text,
+)
+from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
+from gpuprobe.render.findings_text import finding_lines, leading
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
-    microseconds,
     milliseconds,
     paragraphs,
     table,
     wrap,
 )
-from gpuprobe.render.verdict_text import caveat_lines, finding_lines, verdict_lines
+from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
 from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import INFERRED
-from gpuprobe.words import counted, number, percent, shares_text
+from gpuprobe.words import counted, shares_text
 
-SCREEN_LINES = 40
+SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.
 _IMPORTANT_CAVEATS = 3
-_BAR_CELLS = 28
-_HEADLINE_NAMES = {
-    "compute": "Compute",
-    "communication": "Communication",
-    "launches": "Launches",
-    "gpu_gaps": "GPU gaps",
-    "host": "Host",
-    "not_visible": "Not visible",
-}
-_COMMUNICATION_PARTS = {
-    "comm_transfer_ns": "transfer",
-    "comm_wait_ns": "waiting",
-    "comm_unsplit_ns": "unsplit",
-}
+
+
+class _Shown(NamedTuple):
+    """What gives way on a full screen."""
+
+    findings: tuple[Finding, ...]
+    caveats: int = 1
+    categories: bool = False
+    totals: bool = False
+    kernels: int = 0
 
 
 def render_report(report: Report, whole: bool = False) -> str:
-    verdict = verdict_lines(report.verdict, report.synthetic) + _engine(report.engine)
-    overview = _kinds(report.kinds) if report.kinds else []
-    if report.ranks and not report.kinds:
-        overview = _totals(report)
-    breakdown: list[str] = []
-    kernels: list[str] = []
-    allreduce: list[str] = []
-    compute = None
+    """Unless `whole`, the least weighty parts give way until it fits a screen."""
+    findings, caveats = leading(report.findings), len(report.caveats)
+    shown = _Shown(tuple(findings[:1]))
+
+    def show_if_room(more: _Shown) -> bool:
+        nonlocal shown
+        fits = whole or _text(report, more, whole).count("\n") <= SCREEN_LINES
+        shown = more if fits else shown
+        return fits
+
+    def show_findings(severity: str) -> None:
+        for finding in (found for found in findings[1:] if found.severity == severity):
+            if not show_if_room(shown._replace(findings=(*shown.findings, finding))):
+                break
+
+    def show_caveats(most: int) -> None:
+        for count in range(most, 0, -1):
+            if show_if_room(shown._replace(caveats=count)):
+                break
+
+    show_findings("warning")
+    show_caveats(_IMPORTANT_CAVEATS)
+    show_if_room(shown._replace(categories=True))
+    show_findings("info")
+    show_caveats(caveats if whole else min(caveats, SCREEN_LINES))
+    if shown.caveats >= caveats and len(shown.findings) == len(findings):
+        show_if_room(shown._replace(totals=True))
+        for count in range(TOP_KERNELS_SHOWN):
+            show_if_room(shown._replace(kernels=count + 1))
+    return _text(report, shown, whole)
+
+
+def _text(report: Report, shown: _Shown, whole: bool) -> str:
+    overview = _kinds(report.kinds) if report.kinds else _totals(report) if report.ranks else []
+    if shown.totals and report.step_source == INFERRED and report.kinds:
+        overview += _totals_in_brief(report.totals)
+    breakdown, kernels, allreduce = [], [], []
     if label := report.main_kind:
-        breakdown = _breakdown(report, label)
-        allreduce = _allreduce(report, label) + _distortion(report.distortion)
-        compute = report.kinds[label].compute
-    blocks = [verdict, overview, breakdown, kernels, allreduce, finding_lines(report.findings)]
-
-    def room() -> int:
-        return SCREEN_LINES - sum(len(block) + 1 for block in blocks if block)
-
-    def add_if_room(block: list[str], lines: list[str], caveats: list[str]) -> None:
-        if len(lines) + (not block) + len(caveats) <= room():
-            block += lines
-
-    every_caveat = caveat_lines(report.caveats)
-    important = caveat_lines(report.caveats, most=_IMPORTANT_CAVEATS)
-    if compute:
-        add_if_room(kernels, category_lines(compute, len(report.ranks) > 1), important)
-    if report.step_source == INFERRED and report.kinds:
-        add_if_room(overview, _totals_in_brief(report.totals), every_caveat)
-    for line in top_kernel_lines(compute) if compute and kernels else ():
-        add_if_room(kernels, [line], every_caveat)
-    return paragraphs(*blocks, caveat_lines(report.caveats, room()))
-
-
-def _median(spread: Spread | None, show: Callable[[float], str] = number) -> str:
-    return show(spread.median) if spread else NOT_KNOWN
+        breakdown = breakdown_lines(report, label)
+        allreduce = allreduce_lines(report, label) + distortion_lines(report.distortion)
+        if shown.categories and (compute := report.kinds[label].compute):
+            kernels = category_lines(compute, len(report.ranks) > 1)
+            kernels += top_kernel_lines(compute)[: shown.kernels] if kernels else []
+    said = " ".join(f"{finding.message} {finding.advice}" for finding in shown.findings)
+    return paragraphs(
+        verdict_lines(report.verdict, report.synthetic) + _engine(report.engine),
+        wrap(report.target.message) if report.target else [],
+        finding_lines(report.findings, shown.findings, effects_too=whole),
+        overview,
+        breakdown,
+        kernels,
+        allreduce,
+        caveat_lines([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
+    )
 
 
 def _engine(engine: Engine) -> list[str]:
@@ -110,11 +132,11 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
         allreduces = kind.allreduce.per_step if kind.allreduce else None
         counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
         wall = None if kind.timed_steps_are_atypical else kind.wall_ns
-        times = [_median(spread, milliseconds) for spread in (kind.period_ns, wall)]
+        times = [median_text(spread, milliseconds) for spread in (kind.period_ns, wall)]
         if label == "empty":
             times = ["", ""]
         rows.append(
-            (label, f"{kind.steps:,}", shares_text(commonest), *map(_median, counts), *times)
+            (label, f"{kind.steps:,}", shares_text(commonest), *map(median_text, counts), *times)
         )
         if kind.draft_paths and label == "decode":
             drafts = shares_text(dict(list(kind.draft_paths.items())[:paths_shown]))
@@ -122,7 +144,7 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
                 ("target", rows[-1][2], kind.target_graph_launches, kind.target_kernel_launches),
                 ("draft", drafts, kind.draft_graph_launches, kind.draft_kernel_launches),
             ):
-                rows.append((f"  {name}", "", paths, "", *map(_median, launches), "", "", ""))
+                rows.append((f"  {name}", "", paths, "", *map(median_text, launches), "", "", ""))
     lines = table(rows, left=(0, 2))
     return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
 
@@ -162,114 +184,3 @@ def _totals(report: Report) -> list[str]:
     ]
     over = "all ranks, chosen or not" if report.chosen else counted(len(report.ranks), "rank")
     return [f"Totals over {over}", *table(rows)]
-
-
-def _step_noun(label: str) -> str:
-    return "step" if label == "unknown" else f"{label} step"
-
-
-def _breakdown(report: Report, label: str) -> list[str]:
-    kind = report.kinds[label]
-    wall = kind.wall_ns
-    if not (wall and kind.headlines and kind.budget):
-        return [f"No {_step_noun(label)} has GPU records, so there is no breakdown."]
-    basis = counted(kind.timed_steps, "timed step")
-    if kind.rests_on_edge_steps:
-        basis += " that may queue behind unrecorded work"
-    elif kind.edge_steps_left_out:
-        basis += f" ({kind.edge_steps_left_out:,} at an edge left out)"
-    rate = ""
-    if label == "decode" and wall.median and not kind.rests_on_edge_steps:
-        rate = f" ({1e9 / wall.median:,.0f} a second)"
-    name = _step_noun(label).capitalize()
-    if kind.timed_requests:
-        name += f" of {counted(kind.timed_requests.median, 'request')}"
-    title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
-    if kind.timed_steps_are_atypical:
-        title += ". MOST STEPS DIFFER in batch or path: no timing window fell on steps like them."
-
-    several = len(report.ranks) > 1
-    rows = [["", "ms", "", "", "p10-p90 of steps", "range of ranks" if several else ""]]
-    for key, headline in kind.headlines.items():
-        waits = key == "launches" and report.dispatch_includes_waits
-        rows.append(_bar_row("Launches+waits" if waits else _HEADLINE_NAMES[key], headline))
-        if key == "communication":
-            parts = {text: kind.budget[column] for column, text in _COMMUNICATION_PARTS.items()}
-            rows += (
-                [f"    {text}", milliseconds(part.median), "", "", *_ranges(part)]
-                for text, part in parts.items()
-                if part.highest_rank
-            )
-    rows.append(["  Whole step", milliseconds(wall.median), "", "", *_ranges(wall)])
-    return [*wrap(title), *table([row if several else row[:-1] for row in rows], left=(0, 3))]
-
-
-def _ranges(spread: Spread) -> list[str]:
-    pairs = ((spread.p10, spread.p90), (spread.lowest_rank, spread.highest_rank))
-    return [f"{milliseconds(low)}-{milliseconds(high)}" for low, high in pairs]
-
-
-def _bar_row(name: str, headline: Headline) -> list[str]:
-    if headline.ns is None:
-        return [f"  {name}", NOT_KNOWN, "", headline.why_unknown or "", "", ""]
-    share = headline.share or 0
-    time = milliseconds(headline.ns.median)
-    if headline.lower_bound:
-        time = f">={headline.ns.median / 1e6:,.2f}"
-    bar = ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)
-    return [f"  {name}", time, percent(share), bar, *_ranges(headline.ns)]
-
-
-def _allreduce(report: Report, label: str) -> list[str]:
-    kind = report.kinds[label]
-    allreduce = kind.allreduce
-    if allreduce is None:
-        return ["Allreduce: not known."]
-    step = _step_noun(label)
-    if not allreduce.per_step.highest_rank:
-        return [f"Allreduce: none in a typical {step}."]
-    facts = [f"{number(allreduce.per_step.median)} per {step}"]
-    if allreduce.backends:
-        facts[0] += f" ({', '.join(allreduce.backends)})"
-    if allreduce.bytes_each:
-        facts.append(f"{allreduce.bytes_each.median:,.0f} bytes each")
-    if allreduce.ns_per_step:
-        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in all")
-    if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
-        inside, every = _median(kind.collectives_in_graph), _median(kind.collectives)
-        facts.append(f"with {inside} of {every} collectives inside graphs")
-    of_some_ranks = bool(report.chosen and report.chosen.ranks)
-    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce, of_some_ranks)
-
-
-def _distortion(found: Distortion) -> list[str]:
-    if not (found.ratio and found.inside_ns and found.outside_ns):
-        return [f"Cost of timing: not known, since {found.why_unknown}."]
-    closing, first_steps = found.closing_ns, bool(found.includes_first_window)
-    return wrap(
-        f"Cost of timing: {found.ratio - 1:+.1%}, a period of {milliseconds(found.inside_ns)} ms "
-        f"in {counted(found.inside_steps, 'step')} inside windows against "
-        f"{milliseconds(found.outside_ns)} ms in {found.outside_steps:,} like them outside."
-        + ("" if closing is None else f" Closing a window adds {milliseconds(closing)} ms.")
-        + (" That rests on the first steps, so it may include warm-up." * first_steps)
-    )
-
-
-def _allreduce_split(allreduce: Allreduce, of_some_ranks: bool) -> list[str]:
-    if not allreduce.ns_each:
-        return []
-    each = f"{_median(allreduce.ns_each, microseconds)} µs each"
-    transfer, wait = allreduce.transfer_ns_each, allreduce.wait_ns_each
-    if not (transfer and wait):
-        return [f"  {each}, not split into transfer and waiting."]
-    lines = wrap(
-        f"{each}: {microseconds(transfer.median)} µs of transfer and "
-        f"{microseconds(wait.median)} µs of waiting ({microseconds(wait.lowest_rank)}-"
-        f"{microseconds(wait.highest_rank)} µs across ranks).",
-        "  ",
-    )
-    if allreduce.last_rank_share is not None:
-        share = percent(allreduce.last_rank_share)
-        rank = "Of those chosen, rank" if of_some_ranks else "Rank"
-        lines.append(f"  {rank} {allreduce.last_rank} comes last most often: to {share} of them.")
-    return lines

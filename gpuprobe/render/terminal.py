@@ -1,10 +1,12 @@
 """Layout for a 100-column terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
 WIDTH = 100
 NOT_KNOWN = "?"
+_GLUE = "\0"  # No plain text holds it.
 
 
 def plain(text: str) -> str:
@@ -13,9 +15,16 @@ def plain(text: str) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str = "  ") -> list[str]:
-    return textwrap.wrap(
-        plain(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    """A command in backticks stays on one line if it can, so that it can be pasted."""
+
+    def glued(code: re.Match[str]) -> str:
+        return code[0].replace(" ", _GLUE) if len(code[0]) < WIDTH - len(rest) - 2 else code[0]
+
+    text = re.sub("`[^`]*`", glued, plain(text))
+    lines = textwrap.wrap(
+        text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
+    return [line.replace(_GLUE, " ") for line in lines]
 
 
 def bullets(sentences: Iterable[str]) -> list[str]:

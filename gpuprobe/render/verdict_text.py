@@ -1,7 +1,7 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Verdict
+from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.terminal import bullets, paragraphs, wrap
 from gpuprobe.words import percent
 
@@ -25,20 +25,11 @@ def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
     return lines
 
 
-def finding_lines(findings: list[Finding]) -> list[str]:
-    lines = bullets(f"{finding.message} {finding.advice}" for finding in findings)
-    return ["Findings", *lines] if lines else []
-
-
-def caveat_lines(caveats: list[str], room: int | None = None, most: int | None = None) -> list[str]:
-    """As many as fit in `room` lines, up to `most`, and always the first."""
+def caveat_lines(caveats: list[str], most: int | None = None) -> list[str]:
     every = [caveat for caveat in caveats if caveat != SYNTHETIC]
     shown = every[:most]
     hidden = len(every) - len(shown)
-    while room is not None and len(shown) > 1 and 1 + len(bullets(shown)) + bool(hidden) > room:
-        shown.pop()
-        hidden += 1
-    more = [f"- And {hidden} more, listed by --format json."] if hidden else []
+    more = [f"- And {hidden} more, listed by --all."] if hidden else []
     return ["What could not be seen", *bullets(shown), *more] if shown else []
 
 

@@ -1,28 +1,75 @@
 """Small rules over the analysed steps. docs/findings.md lists them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from gpuprobe.analysis.findings import declared, hardware, mode, pauses, unused_graphs
+from gpuprobe.analysis.findings import (
+    capture_limit,
+    declared,
+    hardware,
+    measurement,
+    mode,
+    padding,
+    pauses,
+    replay,
+    shares,
+    straggler,
+    unused_graphs,
+)
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Finding
 
 Rule = Callable[[Case], Iterator[Finding]]
 
-# Whether graphs are replayed, and why not. `verify` gives only these.
-GRAPH_RULES: tuple[Rule, ...] = (
+# Whether graphs are replayed, and why not. Causes come first, which decides between equal costs.
+_GRAPH_RULES: tuple[Rule, ...] = (
     mode.mode_downgraded,
+    capture_limit.batch_above_capture,
     unused_graphs.graphs_never_replayed,
     declared.declared_mismatch,
+    replay.graphs_lost,
+    replay.eager_decode,
+    replay.piecewise_decode,
 )
-ALL_RULES: tuple[Rule, ...] = (
-    *GRAPH_RULES,
+_TIME_RULES: tuple[Rule, ...] = (
+    padding.padding_waste,
     pauses.late_compile,
     hardware.slow_link,
     hardware.throttled,
+    straggler.straggler_rank,
+    shares.comm_bound,
+    shares.launch_bound,
+    shares.host_bound,
+)
+_MEASUREMENT_RULES: tuple[Rule, ...] = (
+    measurement.tracing_overhead,
+    measurement.missing_ranks,
+    measurement.graph_level_trace,
+    measurement.lost_records,
 )
 
 
-def list_findings(case: Case, rules: Iterable[Rule] = ALL_RULES) -> list[Finding]:
-    """The costliest first."""
+def list_findings(case: Case) -> list[Finding]:
+    """The server's, by cost, and then the limits of the measurement."""
+    limits = [finding for rule in _MEASUREMENT_RULES for finding in rule(case)]
+    return _ranked(case, (*_GRAPH_RULES, *_TIME_RULES)) + limits
+
+
+def list_graph_findings(case: Case) -> list[Finding]:
+    return _ranked(case, _GRAPH_RULES)
+
+
+def _ranked(case: Case, rules: Sequence[Rule]) -> list[Finding]:
     found = [finding for rule in rules for finding in rule(case)]
-    return sorted(found, key=lambda finding: -(finding.cost.share or 0))
+    by_id = {finding.id: finding for finding in reversed(found)}
+    # A rule names the cause that it sees, and that cause's own rule may have stayed quiet.
+    for finding in found:
+        cause = by_id.get(finding.explained_by or "")
+        finding.explained_by = (cause.explained_by or cause.id) if cause else None
+    return sorted(found, key=_weight, reverse=True)
+
+
+def _weight(finding: Finding) -> float:
+    if finding.cost.total_ns is not None:
+        return finding.cost.total_ns
+    # A fault whose cost is not known may well be the largest.
+    return float("inf") if finding.severity == "warning" else 0

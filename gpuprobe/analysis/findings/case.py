@@ -69,6 +69,12 @@ class Case:
         numbers = {rank.number for rank in self.analysis.ranks}
         return measure_distortion([r for r in self.analysis.all_ranks if r.number in numbers])
 
+    @property
+    def overhead_ns(self) -> float:
+        """What timing is known to have added to a timed step of the main kind."""
+        wall = self.kinds[self.main_kind].wall_ns if self.main_kind else None
+        return wall.median * (1 - 1 / max(self.distortion.ratio or 1, 1)) if wall else 0
+
     @cached_property
     def serving_ns(self) -> float | None:
         """The time spent in steps, on the median rank."""

@@ -1,11 +1,20 @@
 """What a finding costs: measured, bounded, or plainly not known."""
 
-from gpuprobe.analysis.findings.case import Case
+import numpy as np
+
+from gpuprobe.analysis.findings.case import Case, step_times
 from gpuprobe.analysis.findings.finding import Cost
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import duration
+
+_FEWEST_STEPS = 3
+_NEAREST_STEPS = 200
+_MOST_BATCH_SIZES = 64
 
 
 def unknown_cost(why: str) -> Cost:
@@ -38,9 +47,73 @@ def cost_of_share(case: Case, headline: str, how: str, part: float = 1) -> Cost:
     if shares[headline].ns is None or shares[headline].lower_bound:
         return unknown_cost("the input hides that part of a step")
     gain = gain_without(kind.basis, HEADLINES[headline])
-    return cost_per_step(case, part * gain, kind.every.size, how, is_bound=True)
+    return cost_per_step(case, part * gain, kind.steps_like_basis, how, is_bound=True)
 
 
 def cost_of_lost_replay(case: Case, steps: Selection) -> Cost:
     """Of steps that were not fully replayed."""
-    return unknown_cost("no such step was timed")
+    if not steps.parts:
+        return unknown_cost("no step has run that way yet")
+    rank, lost = sorted(steps.parts, key=lambda part: part[1].sum())[(len(steps.parts) - 1) // 2]
+    batches = _Batches(rank, lost)
+    if (extra := batches.extra_at_same_batch()) is not None:
+        how = "against replayed steps of the same batch"
+        return cost_per_step(case, max(extra, 0), steps.size, how, is_bound=False)
+    bounds = {"against the largest batch that was replayed": batches.extra_over_smaller_batch()}
+    timed = steps.where(lambda rank: (rank.steps["wall_ns"] != UNKNOWN) & (rank.steps["edge"] == 0))
+    if timed.parts:
+        idle = gain_without(timed, (*HEADLINES["launches"], *HEADLINES["gpu_gaps"]))
+        bounds["in which the GPU idles between launches"] = idle
+    known = [(ns, how) for how, ns in bounds.items() if ns is not None]
+    if not known:
+        return unknown_cost("no such step was timed, and none like them was replayed")
+    ns, how = min(known)
+    return cost_per_step(case, ns, steps.size, how, is_bound=True)
+
+
+class _Batches:
+    """One rank's steps that lost their graph, beside those of their kind that had a better one."""
+
+    def __init__(self, rank: Rank, lost: Bools) -> None:
+        kind, path, self.tokens = (rank.steps[name] for name in ("kind", "path", "tokens"))
+        self.times = step_times(rank)
+        better = (path == StepPath.FULL) | (path == StepPath.GRAPH)
+        if not better.any():
+            better = path == StepPath.PIECEWISE
+        # Timing slows a step, so steps inside windows are set aside if there are others.
+        traced = rank.steps["traced"] == 1
+        usable = (self.times != UNKNOWN) & (self.tokens != UNKNOWN) & (kind == kind[lost][0])
+        usable &= (traced == bool(traced[lost].all())) & (rank.steps["edge"] == 0)
+        self.lost = np.flatnonzero(lost & usable)
+        self.replayed = np.flatnonzero(better & ~lost & usable)
+
+    def extra_at_same_batch(self) -> float | None:
+        sizes, counts = np.unique(self.tokens[self.lost], return_counts=True)
+        extras, weights = [], []
+        for place in np.argsort(-counts)[:_MOST_BATCH_SIZES]:
+            lost, replayed = (
+                rows[self.tokens[rows] == sizes[place]] for rows in (self.lost, self.replayed)
+            )
+            if min(len(lost), len(replayed)) >= _FEWEST_STEPS:
+                extras.append(self._time(lost, near=replayed) - self._time(replayed, near=lost))
+                weights.append(len(lost))
+        if 2 * sum(weights) <= len(self.lost):
+            return None
+        return float(np.average(extras, weights=weights))
+
+    def extra_over_smaller_batch(self) -> float | None:
+        """It also holds what the larger batch would cost anyway."""
+        if len(self.lost) < _FEWEST_STEPS:
+            return None
+        smaller = self.replayed[self.tokens[self.replayed] <= self.tokens[self.lost].min()]
+        largest = smaller[self.tokens[smaller] == self.tokens[smaller].max(initial=0)]
+        if len(largest) < _FEWEST_STEPS:
+            return None
+        extra = float(np.median(self.times[self.lost])) - self._time(largest, near=self.lost)
+        return extra if extra > 0 else None
+
+    def _time(self, rows: Ints, near: Ints) -> float:
+        """Contexts grow and the load drifts, so only the nearest steps are compared."""
+        after = np.searchsorted(near, rows)
+        distance = abs(near[np.stack((after - 1, after)).clip(0, len(near) - 1)] - rows).min(axis=0)
+        return float(np.median(self.times[rows[np.argsort(distance)[:_NEAREST_STEPS]]]))

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.costs import cost_of_lost_replay
+from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
@@ -14,21 +12,23 @@ from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
 
 
-def declared_mismatch(case: Case) -> Iterator[Finding]:
-    def contradicted(rank: Rank) -> Bools:
-        declared, path = rank.steps["declared_path"], rank.steps["path"]
-        chose_graph = np.isin(declared, (StepPath.FULL, StepPath.PIECEWISE))
-        saw_graph = np.isin(path, (StepPath.FULL, StepPath.PIECEWISE))
-        saw_none = np.isin(path, (StepPath.EAGER, StepPath.EMPTY))
-        # Full against piecewise is no contradiction: a drafter's graphs shift the sizes.
-        return (chose_graph & saw_none) | ((declared == StepPath.EAGER) & saw_graph)
+def contradicted(rank: Rank) -> Bools:
+    declared, path = rank.steps["declared_path"], rank.steps["path"]
+    chose_graph = (declared == StepPath.FULL) | (declared == StepPath.PIECEWISE)
+    saw_graph = (path == StepPath.FULL) | (path == StepPath.PIECEWISE)
+    saw_none = (path == StepPath.EAGER) | (path == StepPath.EMPTY)
+    # Full against piecewise is no contradiction: a drafter's graphs shift the sizes.
+    return (chose_graph & saw_none) | ((declared == StepPath.EAGER) & saw_graph)
 
+
+def declared_mismatch(case: Case) -> Iterator[Finding]:
     steps = Selection(case.analysis.ranks, contradicted)
     if not steps.parts:
         return
     ranks = [rank.number for rank, _ in steps.parts]
     declared, seen = steps.shares("declared_path", StepPath), steps.shares("path", StepPath)
     first = min(int(indexes[0]) for indexes in steps.column("index"))
+    eager = steps.where(lambda rank: rank.steps["path"] == StepPath.EAGER)
     yield Finding(
         id="declared-mismatch",
         severity="warning",
@@ -45,5 +45,9 @@ def declared_mismatch(case: Case) -> Iterator[Finding]:
             "paths": seen,
         },
         advice="Unless a draft model explains it, try another engine version or graph mode.",
-        cost=cost_of_lost_replay(case, steps),
+        cost=(
+            cost_of_lost_replay(case, eager)
+            if eager.parts
+            else unknown_cost("none of those steps was seen to run eager")
+        ),
     )

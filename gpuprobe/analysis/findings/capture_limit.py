@@ -1,0 +1,117 @@
+"""Batches that are too large for any captured graph."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.costs import cost_in_all, cost_of_lost_replay
+from gpuprobe.analysis.findings.evidence import Affected, ran_eager
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary import Selection
+from gpuprobe.columns import LATEST, Bools
+from gpuprobe.words import counted
+
+_ID = "batch-above-capture"
+# Engines capture in strides, and a limit between two of them captures only the lower.
+_STRIDE, _WIDE_STRIDE, _WIDE_FROM = 8, 16, 256
+
+
+def above_capture(case: Case) -> Callable[[Rank], Bools]:
+    largest = _largest_graph(case) or LATEST
+    return lambda rank: ran_eager(rank) & (rank.steps["tokens"].astype(np.int64) > largest)
+
+
+def batch_above_capture(case: Case) -> Iterator[Finding]:
+    largest = _largest_graph(case)
+    if largest is None:
+        return
+    # A step of unknown kind may be a prefill, which is often larger than any graph.
+    steps = case.decode.where(above_capture(case))
+    if steps.parts and not case.kinds_are_unknown:
+        yield _exceeded(case, steps, largest)
+    elif (case.engine.max_requests or 0) * _width(case) > largest:
+        yield _may_exceed(case, largest)
+
+
+def limit_advice(case: Case, steps: Selection) -> str:
+    return _advice(case, max(int(tokens.max()) for tokens in steps.column("tokens")))
+
+
+def _largest_graph(case: Case) -> int | None:
+    """In tokens."""
+    return max(case.engine.captured_sizes or (), default=None)
+
+
+def _width(case: Case) -> int:
+    return case.engine.tokens_per_request or 1
+
+
+def _batch_text(requests: int, tokens: int) -> str:
+    if requests in (tokens, -1):
+        return f"batch {tokens:,}"
+    return f"a batch of {counted(requests, 'request')}, {tokens:,} tokens with drafts,"
+
+
+def _advice(case: Case, tokens: int) -> str:
+    width, fitting = _width(case), (_largest_graph(case) or 0) // _width(case)
+    stride = width * (_STRIDE if tokens <= _WIDE_FROM else _WIDE_STRIDE)
+    raise_it = case.settings.capture_up_to(-(-tokens // stride) * stride)
+    cap = case.settings.admit_at_most(fitting)
+    advice = f"Raise the capture limit{f' with {raise_it}' if raise_it else ''}"
+    advice += ", which takes some memory from the KV cache"
+    return advice + (f", or cap admission{f' with {cap}' if cap else ''}." if fitting else ".")
+
+
+def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
+    affected = Affected(case, steps)
+    rank, mask = max(steps.parts, key=lambda part: part[0].steps["tokens"][part[1]].max())
+    rows = np.flatnonzero(mask)
+    peak = rows[rank.steps["tokens"][rows].argmax()]
+    requests, tokens = (int(rank.steps[name][peak]) for name in ("requests", "tokens"))
+    since = case.decode.where(lambda rank: rank.steps["index"] >= affected.first_step)
+    when = f"{affected.counted} ran eager, from step {affected.first_step:,}"
+    if since.size == steps.size < affected.of and not affected.where:
+        when = f"decode has run eager since step {affected.first_step:,}"
+    varies = (rank.steps["tokens"][rows] < tokens).any()
+    return Finding(
+        id=_ID,
+        severity=affected.severity,
+        rank=affected.rank,
+        message=affected.sentence(
+            f"{when}: {'at its peak, ' * bool(varies)}{_batch_text(requests, tokens)} is above the "
+            f"largest captured graph, {largest:,}."
+        ),
+        evidence=affected.evidence(
+            largest_graph_tokens=largest,
+            peak_requests=requests if requests >= 0 else None,
+            peak_tokens=tokens,
+            max_requests=case.engine.max_requests,
+            tokens_per_request=case.engine.tokens_per_request,
+        ),
+        advice=_advice(case, tokens),
+        cost=cost_of_lost_replay(case, steps),
+    )
+
+
+def _may_exceed(case: Case, largest: int) -> Finding:
+    requests = case.engine.max_requests or 0
+    tokens = requests * _width(case)
+    return Finding(
+        id=_ID,
+        severity="info",
+        rank=None,
+        message=(
+            f"The engine may admit {_batch_text(requests, tokens).rstrip(',')}, and its largest "
+            f"captured graph is {largest:,}. Decode would run eager above that."
+        ),
+        evidence={
+            "steps": 0,
+            "largest_graph_tokens": largest,
+            "max_requests": requests,
+            "tokens_per_request": case.engine.tokens_per_request,
+        },
+        advice=_advice(case, tokens),
+        cost=cost_in_all(case, 0, 0, "No decode step here did.", is_bound=False),
+    )

@@ -1,0 +1,95 @@
+"""Why steps were not fully replayed, as far as the input shows, and what to try about it."""
+
+import re
+from typing import NamedTuple
+
+from gpuprobe.analysis.findings.capture_limit import above_capture, limit_advice
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.declared import contradicted
+from gpuprobe.analysis.summary import Selection
+
+_EAGER_FLAG = re.compile(r"enforce[-_]eager|disable\S*cuda[-_]graph|cuda[-_]graph\S*\W+disabled")
+_OTHER_VERSION = "Try another engine version."
+# The hooks' reasons that no setting of the graphs explains: the cause, and what to try.
+_REASONS = {
+    "not-uniform-decode": (
+        "its requests have drafts of different lengths",
+        "Try a speculative method whose drafts have one length, or none.",
+    ),
+    "cascade-attention": ("it chose cascade attention", "Pass `--disable-cascade-attn`."),
+    "data-parallel": (
+        "another data-parallel rank could not replay",
+        "Look at the other ranks' steps with `gpuprobe steps`, dummy steps included.",
+    ),
+    "no-graph-for-batch": (
+        "it has no graph for that batch",
+        "Capture those batch sizes, and the adapter counts if you serve LoRA.",
+    ),
+    "encoder-input": ("the batch has encoder input", "Compare with requests that have none."),
+    "no-encoder-input": ("a request has no encoder input", "Serve such requests apart."),
+    "input-embeddings": ("the batch has input embeddings", "Serve such requests apart."),
+    "hidden-states": ("a request asks for hidden states", "Serve such requests apart."),
+    "two-batch-overlap": (
+        "the batch could not be split for two-batch overlap",
+        "Remove `--enable-two-batch-overlap`.",
+    ),
+    "kv-scales": ("it was calculating KV scales", "Nothing is needed: that happens once."),
+}
+
+
+class Cause(NamedTuple):
+    text: str | None  # a clause
+    advice: str
+    finding: str | None = None  # that says more
+
+
+def find_cause(case: Case, steps: Selection) -> Cause:
+    engine = case.engine
+    reason = next((name for name, share in steps.reasons().items() if share > 0.5), None)
+    if engine.enforce_eager or reason == "enforce-eager":
+        return _eager_flag(case)
+    if (above := steps.where(above_capture(case))).size * 2 > steps.size:
+        text = "the batch is above the largest captured graph"
+        return Cause(text, limit_advice(case, above), "batch-above-capture")
+    if steps.where(contradicted).size * 2 > steps.size:
+        return Cause("the engine says that it chose a graph", _OTHER_VERSION, "declared-mismatch")
+    if reason in ("graphs-off", "piecewise-mode"):
+        return _mode(case)
+    if reason in _REASONS:
+        text, advice = _REASONS[reason]
+        return Cause(f"the engine's reason is that {text}", advice)
+    if reason and reason != "graph-matches":
+        return Cause(f"the engine's reason is {reason}", _OTHER_VERSION)
+    return Cause(None, _how_to_learn_why(case))
+
+
+def _eager_flag(case: Case) -> Cause:
+    flag = case.settings.eager_flag() or "the flag that turns graphs off"
+    commands = [" ".join(run.command) for run in case.analysis.trace.manifests if run.command]
+    # Then compiled kernels come back too, and the cost counts only launches.
+    also = " That also turns compilation back on." if case.engine.name == "vllm" else ""
+    if commands and not any(map(_EAGER_FLAG.search, commands)):
+        return Cause(
+            f"{flag} is in force, though the recorded command does not have it",
+            f"Remove it from the wrapper or config file that sets it.{also}",
+        )
+    return Cause(f"{flag} is set", f"Remove it.{also}")
+
+
+def _mode(case: Case) -> Cause:
+    engine, flag = case.engine, case.settings.full_decode_graphs()
+    text = f"the graph mode is {engine.effective_mode}" if engine.effective_mode else None
+    if engine.requested_mode not in (None, engine.effective_mode):
+        advice = "Read the engine's log for why it changed the mode that was asked for."
+        return Cause(text, advice, "mode-downgraded")
+    return Cause(text, f"Ask for full decode graphs{f' with {flag}' if flag else ''}.")
+
+
+def _how_to_learn_why(case: Case) -> str:
+    if case.engine.effective_mode:
+        return _OTHER_VERSION
+    if flag := case.settings.eager_flag():
+        return f"Run the server under `gpuprobe record`, which shows why, as when {flag} is set."
+    return (
+        "Capture the whole step in one CUDA graph. For vLLM or SGLang, `gpuprobe record` says why."
+    )

@@ -1,0 +1,158 @@
+"""A headline that takes a large share of the step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuprobe.analysis.caveats import waits_for_other_ranks
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.costs import cost_of_share
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.summary import KindSummary
+from gpuprobe.vocabulary import StepPath
+from gpuprobe.words import counted, duration, number, percent, step_noun
+
+# The shares from which each is `info`, and a warning. Ranks must communicate; a GPU need not idle.
+_THRESHOLDS = {"communication": (0.25, 0.5), "launches": (0.15, 0.3), "host": (0.15, 0.3)}
+_CAUSE_OF_PATH = {
+    "eager": "eager-decode",
+    "partial": "eager-decode",
+    "piecewise": "piecewise-decode",
+}
+
+
+class _Share:
+    """One headline of the step that the report breaks down."""
+
+    def __init__(self, case: Case, name: str) -> None:
+        self.case, self.name, label = case, name, case.main_kind or ""
+        self.kind, self.timed = case.kinds[label], case.steps_by_kind[label].basis
+        assert self.kind.headlines and self.kind.budget
+        self.headline = self.kind.headlines[name]
+        self.budget = {column: part.median for column, part in self.kind.budget.items()}
+        self.ns = self.headline.ns.median if self.headline.ns else 0
+        self.share = self.headline.share or 0
+        at_least = "at least " * self.headline.lower_bound
+        self.text = f"{at_least}{percent(self.share)} of a {step_noun(label)} ({duration(self.ns)})"
+
+    def is_large(self, in_doubt_ns: float = 0) -> bool:
+        sure = self.share * (1 - in_doubt_ns / self.ns) if self.ns else 0
+        return sure >= _THRESHOLDS[self.name][0]
+
+    def look_at_a_step(self) -> str:
+        indexes = self.timed.column("index")[0]
+        return f"`gpuprobe steps INPUT --index {indexes[len(indexes) // 2]}`"
+
+    def finding(
+        self, name: str, message: str, advice: str, cause: str | None = None, **evidence: Any
+    ) -> Finding:
+        ranks = [rank.number for rank, _ in self.timed.parts]
+        return Finding(
+            id=name,
+            severity="warning" if self.share >= _THRESHOLDS[self.name][1] else "info",
+            rank=ranks[0] if len(ranks) == 1 else None,
+            message=message,
+            evidence={
+                "ranks": ranks,
+                "steps": self.timed.size,
+                "kind": self.case.main_kind,
+                "share": self.share,
+                "ns": self.ns,
+                **evidence,
+            },
+            advice=advice,
+            cost=cost_of_share(self.case, self.name, "if all of it could go"),
+            explained_by=cause,
+        )
+
+
+def _share_of(case: Case, name: str) -> _Share | None:
+    """None unless the timed steps can stand for their kind."""
+    kind = case.kinds.get(case.main_kind or "")
+    if not (kind and kind.headlines) or kind.rests_on_edge_steps or kind.timed_steps_are_atypical:
+        return None
+    return _Share(case, name)
+
+
+def comm_bound(case: Case) -> Iterator[Finding]:
+    share = _share_of(case, "communication")
+    if not (share and share.is_large()):
+        return
+    backends = share.timed.backends()
+    every, inside = (share.timed.spread(n) for n in ("collectives", "collectives_in_graph"))
+    facts = [counted(every.median, "collective") if every else "collectives"]
+    facts += [f"by {' and '.join(backends)}"] if backends else []
+    if every and inside:
+        some = "all" if inside.median == every.median else number(inside.median)
+        facts[-1] += f", {some if inside.median else 'none'} inside graphs"
+    parts = {name: share.budget[f"comm_{name}_ns"] for name in ("transfer", "wait", "unsplit")}
+    largest = max(parts, key=parts.__getitem__)
+    if largest == "unsplit":
+        advice = "Give every rank's trace: much of it may be waiting for a late rank."
+        if len(case.analysis.all_ranks) > 1 and not case.analysis.missing_ranks:
+            advice = f"It may hold waiting: compare its ranks with {share.look_at_a_step()}."
+    elif largest == "wait":
+        advice = f"Most of it is waiting: see who comes last with {share.look_at_a_step()}."
+    else:
+        advice = _transfer_advice(case, share.kind, backends)
+    yield share.finding(
+        "comm-bound",
+        f"Communication is {share.text}: {' '.join(facts)}.",
+        advice,
+        "straggler-rank" if largest == "wait" else None,
+        backends=backends,
+        collectives=every and every.median,
+        collectives_in_graph=inside and inside.median,
+        **{f"{name}_ns": ns for name, ns in parts.items()},
+    )
+
+
+def _transfer_advice(case: Case, kind: KindSummary, backends: list[str]) -> str:
+    ranks = case.engine.tensor_parallel or len(case.analysis.all_ranks)
+    allreduce = kind.allreduce
+    if "NCCL" in backends and allreduce and allreduce.transfer_ns_each:
+        # Without its size, the range of decode's usual ones.
+        size = allreduce.bytes_each and round(allreduce.bytes_each.median)
+        sizes = f"-b {size} -e {size}" if size else "-b 8K -e 1M -f 2"
+        return (
+            f"An allreduce's transfer takes {duration(allreduce.transfer_ns_each.median)}. See "
+            f"whether this host can do better: `all_reduce_perf {sizes} -g {ranks} -G 100`."
+        )
+    flag = f" with `--tensor-parallel-size {ranks // 2}`" if case.engine.name else ""
+    return f"If the model fits, try half the ranks{flag}."
+
+
+def launch_bound(case: Case) -> Iterator[Finding]:
+    share = _share_of(case, "launches")
+    if share is None:
+        return
+    # Neither what timing added, nor a wait for another stage or replica, is launch cost.
+    waits = share.budget["dispatch_ns"] * waits_for_other_ranks(case.analysis)
+    if not share.is_large(in_doubt_ns=waits + case.overhead_ns):
+        return
+    graphs, kernels = (share.timed.spread(f"{kind}_launches") for kind in ("graph", "kernel"))
+    assert graphs and kernels, "the headline is not known without the calls"
+    path = next(iter(share.timed.shares("path", StepPath)))
+    advice = f"See which launches it waits for with {share.look_at_a_step()}."
+    is_decode = case.main_kind == "decode" or case.kinds_are_unknown
+    yield share.finding(
+        "launch-bound",
+        f"The GPU waits for launches{' or other ranks' * bool(waits)} for {share.text}, at "
+        f"{counted(graphs.median, 'graph launch')} and {counted(kernels.median, 'kernel launch')}.",
+        advice,
+        _CAUSE_OF_PATH.get(path) if is_decode else None,
+        path=path,
+        graph_launches=graphs.median,
+        kernel_launches=kernels.median,
+    )
+
+
+def host_bound(case: Case) -> Iterator[Finding]:
+    share = _share_of(case, "host")
+    if not (share and share.is_large(in_doubt_ns=case.overhead_ns)):
+        return
+    advice = "Profile the host between steps with `py-spy record --subprocesses --pid PID`."
+    if clause := case.settings.overlap_scheduling():
+        advice = f"Let the scheduler work while the GPU does: {clause}."
+    yield share.finding(
+        "host-bound", f"The GPU idles before the host begins the step for {share.text}.", advice
+    )

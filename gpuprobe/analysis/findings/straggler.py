@@ -1,0 +1,104 @@
+"""A rank that the others wait for."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.costs import cost_per_step
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.columns import Bools
+from gpuprobe.words import duration, percent
+
+_FEWEST_COLLECTIVES = 20
+_NOTABLE_WAIT = 0.03  # of the step
+_WAIT = ("comm_wait_ns",)
+_EXPLAINS = 0.6  # of the wait
+_LATE_PARTS = {
+    "compute": HEADLINES["compute"],
+    "host": (*HEADLINES["launches"], *HEADLINES["host"]),
+}
+_CAUSES = {
+    "compute": (
+        "its compute takes {} longer",
+        "Record again with the order in `CUDA_VISIBLE_DEVICES` reversed: a delay that follows the "
+        "GPU is hardware, and one that stays with the rank is uneven work.",
+    ),
+    "host": (
+        "its GPU waits {} longer for its host",
+        "Pin its process to free cores of its GPU's NUMA node, with `taskset -acp CORES PID`.",
+    ),
+}
+Part = tuple[Rank, Bools]
+
+
+def straggler_rank(case: Case) -> Iterator[Finding]:
+    if case.main_kind is None:
+        return
+    kind = case.steps_by_kind[case.main_kind]
+    matched = kind.basis.where(lambda rank: rank.steps["collectives_matched"] > 0).parts
+    for group in dict.fromkeys(rank.process.group for rank, _ in matched):
+        members = [part for part in matched if part[0].process.group == group]
+        if len(members) > 1:
+            yield from _of_group(case, members, kind.steps_like_basis)
+
+
+def _total(part: Part, column: str) -> int:
+    return int(part[0].steps[column][part[1]].sum())
+
+
+def _typical(parts: Sequence[Part], columns: Sequence[str], percentile: int = 50) -> float:
+    sums = (np.sum([rank.steps[name][mask] for name in columns], axis=0) for rank, mask in parts)
+    return float(np.median([np.percentile(times, percentile) for times in sums]))
+
+
+def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
+    late = min(members, key=lambda part: _typical([part], _WAIT))
+    others = [part for part in members if part is not late]
+    collectives = _total(late, "collectives_matched")
+    share = _total(late, "collectives_last") / collectives
+
+    def excess(columns: Sequence[str]) -> float:
+        return _typical([late], columns) - _typical(others, columns)
+
+    wait, notable = -excess(_WAIT), _NOTABLE_WAIT * _typical(members, ["wall_ns"])
+    # Halfway from chance to always: of two equal ranks, one comes last to half.
+    to_most = share > (1 + 1 / len(members)) / 2
+    # A host that begins each step late holds up only the step's first collective.
+    in_most_steps = _typical(others, _WAIT, 25) - _typical([late], _WAIT, 75) >= notable
+    if collectives < _FEWEST_COLLECTIVES or wait < notable or not (to_most or in_most_steps):
+        return
+    excesses = {name: excess(columns) for name, columns in _LATE_PARTS.items()}
+    largest = max(excesses, key=excesses.__getitem__)
+    cause = largest if excesses[largest] >= _EXPLAINS * wait else None
+    rank, mask = late
+    index = int(rank.steps["index"][mask][mask.sum() // 2])
+    why, advice = _CAUSES.get(cause or "") or (
+        "neither its compute nor its host alone explains that",
+        f"Read its idle gaps with `gpuprobe steps INPUT --rank {rank.number} --index {index}`.",
+    )
+    yield Finding(
+        id="straggler-rank",
+        severity="warning",
+        rank=rank.number,
+        message=(
+            f"Rank {rank.number} {'holds the others up in most steps, and ' * (not to_most)}comes "
+            f"last to {percent(share)} of {collectives:,} collectives: "
+            f"{why.format(duration(excesses[largest]))}."
+        ),
+        evidence={
+            "ranks": [rank.number],
+            "steps": int(mask.sum()),
+            "collectives": collectives,
+            "last_share": share,
+            "late": cause,
+            "wait_ns": wait,
+            **{f"extra_{name}_ns": ns for name, ns in excesses.items()},
+            "pid": rank.process.pid,
+            "device": rank.process.device,
+        },
+        advice=advice.replace("PID", str(rank.process.pid or "PID")),
+        cost=cost_per_step(case, wait, steps, "which the others wait", is_bound=False),
+    )

@@ -1,0 +1,161 @@
+"""Where the main kind of step's time goes: its shares, its allreduces, and what timing cost."""
+
+from collections.abc import Callable
+from itertools import compress
+
+from gpuprobe.analysis.ceilings import Ceilings
+from gpuprobe.analysis.distortion import Distortion
+from gpuprobe.analysis.report import Report
+from gpuprobe.analysis.summary import Allreduce, Headline, Spread
+from gpuprobe.render.terminal import (
+    NOT_KNOWN,
+    microseconds,
+    milliseconds,
+    table,
+    wrap,
+)
+from gpuprobe.words import at_most, counted, number, percent, step_noun
+
+_BAR_CELLS = 20
+_HEADLINE_NAMES = {
+    "compute": "Compute",
+    "communication": "Communication",
+    "launches": "Launches",
+    "gpu_gaps": "GPU gaps",
+    "host": "Host",
+    "not_visible": "Not visible",
+}
+_COMMUNICATION_PARTS = {
+    "comm_transfer_ns": "transfer",
+    "comm_wait_ns": "waiting",
+    "comm_unsplit_ns": "unsplit",
+}
+
+
+def median_text(spread: Spread | None, show: Callable[[float], str] = number) -> str:
+    return show(spread.median) if spread else NOT_KNOWN
+
+
+def breakdown_lines(report: Report, label: str) -> list[str]:
+    kind = report.kinds[label]
+    wall = kind.wall_ns
+    if not (wall and kind.headlines and kind.budget):
+        return [f"No {step_noun(label)} has GPU records, so there is no breakdown."]
+    basis = counted(kind.timed_steps, "timed step")
+    if kind.rests_on_edge_steps:
+        basis += " that may queue behind unrecorded work"
+    elif kind.edge_steps_left_out:
+        basis += f" ({kind.edge_steps_left_out:,} at an edge left out)"
+    rate = ""
+    if label == "decode" and wall.median and not kind.rests_on_edge_steps:
+        rate = f" ({1e9 / wall.median:,.0f} a second)"
+    name = step_noun(label).capitalize()
+    if kind.timed_requests:
+        name += f" of {counted(kind.timed_requests.median, 'request')}"
+    title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
+    if kind.timed_steps_are_atypical:
+        title += ". MOST STEPS DIFFER in batch or path: no timing window fell on steps like them."
+
+    ceilings = report.ceilings
+    rows = [["", "ms", "", "", "tok/s without", "p10-p90 steps", "range of ranks"]]
+    for key, headline in kind.headlines.items():
+        waits = key == "launches" and report.dispatch_includes_waits
+        name = "Launches+waits" if waits else _HEADLINE_NAMES[key]
+        rows.append([f"  {name}", *_bar(headline), _ceiling(ceilings, key), *_ranges(headline.ns)])
+        if key == "communication":
+            parts = {text: kind.budget[column] for column, text in _COMMUNICATION_PARTS.items()}
+            rows += (
+                [f"    {text}", milliseconds(part.median), "", "", "", *_ranges(part)]
+                for text, part in parts.items()
+                if part.highest_rank
+            )
+    rows.append(["  Whole step", milliseconds(wall.median), "", "", "", *_ranges(wall)])
+    wanted = (True, True, True, True, ceilings is not None, True, len(report.ranks) > 1)
+    rows = [list(compress(row, wanted)) for row in rows]
+    return [*wrap(title), *table(rows, left=(0, 3)), *_about_ceilings(ceilings)]
+
+
+def _ceiling(ceilings: Ceilings | None, key: str) -> str:
+    if ceilings is None or key not in ceilings.without:
+        return ""
+    rate = ceilings.without[key].tokens_per_second
+    return NOT_KNOWN if rate is None else f"<={at_most(rate)}"
+
+
+def _about_ceilings(ceilings: Ceilings | None) -> list[str]:
+    if ceilings is None:
+        return []
+    assumption = f", {ceilings.assumption}" if ceilings.assumption else ""
+    return wrap(f"tok/s: a bound for each request with that share gone{assumption}.", "  ")
+
+
+def _ranges(spread: Spread | None) -> list[str]:
+    if spread is None:
+        return ["", ""]
+    pairs = ((spread.p10, spread.p90), (spread.lowest_rank, spread.highest_rank))
+    return [f"{milliseconds(low)}-{milliseconds(high)}" for low, high in pairs]
+
+
+def _bar(headline: Headline) -> list[str]:
+    if headline.ns is None:
+        return [NOT_KNOWN, "", headline.why_unknown or ""]
+    share = headline.share or 0
+    time = milliseconds(headline.ns.median)
+    if headline.lower_bound:
+        time = f">={headline.ns.median / 1e6:,.2f}"
+    return [time, percent(share), ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
+
+
+def allreduce_lines(report: Report, label: str) -> list[str]:
+    kind = report.kinds[label]
+    allreduce = kind.allreduce
+    if allreduce is None:
+        return ["Allreduce: not known."]
+    step = step_noun(label)
+    if not allreduce.per_step.highest_rank:
+        return [f"Allreduce: none in a typical {step}."]
+    facts = [f"{number(allreduce.per_step.median)} per {step}"]
+    if allreduce.backends:
+        facts[0] += f" ({', '.join(allreduce.backends)})"
+    if allreduce.bytes_each:
+        facts.append(f"{allreduce.bytes_each.median:,.0f} bytes each")
+    if allreduce.ns_per_step:
+        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in all")
+    if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
+        inside, every = median_text(kind.collectives_in_graph), median_text(kind.collectives)
+        facts.append(f"with {inside} of {every} collectives inside graphs")
+    of_some_ranks = bool(report.chosen and report.chosen.ranks)
+    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce, of_some_ranks)
+
+
+def distortion_lines(found: Distortion) -> list[str]:
+    if not (found.ratio and found.inside_ns and found.outside_ns):
+        return [f"Cost of timing: not known, since {found.why_unknown}."]
+    closing, first_steps = found.closing_ns, bool(found.includes_first_window)
+    return wrap(
+        f"Cost of timing: {found.ratio - 1:+.1%}, a period of {milliseconds(found.inside_ns)} ms "
+        f"in {counted(found.inside_steps, 'step')} inside windows against "
+        f"{milliseconds(found.outside_ns)} ms in {found.outside_steps:,} like them outside."
+        + ("" if closing is None else f" Closing a window adds {milliseconds(closing)} ms.")
+        + (" That rests on the first steps, so it may include warm-up." * first_steps)
+    )
+
+
+def _allreduce_split(allreduce: Allreduce, of_some_ranks: bool) -> list[str]:
+    if not allreduce.ns_each:
+        return []
+    each = f"{median_text(allreduce.ns_each, microseconds)} µs each"
+    transfer, wait = allreduce.transfer_ns_each, allreduce.wait_ns_each
+    if not (transfer and wait):
+        return [f"  {each}, not split into transfer and waiting."]
+    lines = wrap(
+        f"{each}: {microseconds(transfer.median)} µs of transfer and "
+        f"{microseconds(wait.median)} µs of waiting ({microseconds(wait.lowest_rank)}-"
+        f"{microseconds(wait.highest_rank)} µs across ranks).",
+        "  ",
+    )
+    if allreduce.last_rank_share is not None:
+        share = percent(allreduce.last_rank_share)
+        rank = "Of those chosen, rank" if of_some_ranks else "Rank"
+        lines.append(f"  {rank} {allreduce.last_rank} comes last most often: to {share} of them.")
+    return lines

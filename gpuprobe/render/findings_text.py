@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.render.terminal import wrap
+
+
+def leading(findings: Sequence[Finding]) -> list[Finding]:
+    """Those that no other explains."""
+    return [finding for finding in findings if finding.explained_by is None]
+
+
+def finding_lines(
+    findings: Sequence[Finding], shown: Sequence[Finding] | None = None, effects_too: bool = False
+) -> list[str]:
+    """Those not `shown` are only named, as are the effects of a cause unless `effects_too`."""
+    lines: list[str] = []
+    named: list[str] = []
+    for finding in leading(findings):
+        effects = [other for other in findings if other.explained_by == finding.id]
+        if shown is not None and finding not in shown:
+            named += (other.id for other in (finding, *effects))
+            continue
+        lines += _entry(finding, "", [] if effects_too else effects)
+        for effect in effects if effects_too else ():
+            lines += _entry(effect, "  ", [])
+    if named:
+        lines += wrap(f"Also, shown by --all: {', '.join(named)}.", "- ")
+    return ["Findings", *lines] if lines else []
+
+
+def _entry(finding: Finding, indent: str, effects: list[Finding]) -> list[str]:
+    title = f"{finding.id}{' (info)' * (finding.severity == 'info')}"
+    hence = f"Hence {', '.join(effect.id for effect in effects)}." if effects else ""
+    text = " ".join(filter(None, (finding.message, finding.cost.description, hence)))
+    return [
+        *wrap(f"{title}: {text}", f"{indent}- ", f"{indent}  "),
+        *wrap(finding.advice, f"{indent}  > ", f"{indent}    "),
+    ]

@@ -5,11 +5,9 @@ import pandas as pd
 import pytest
 
 import gpuprobe
-from gpuprobe.synthetic.nsys_writer import write_nsys
-from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.trace import CallKind
 from tests.builder import ALLREDUCE, PREFILL, Timeline
-from tests.commands import give_input, json_of, text_of
+from tests.commands import give_input, invoke, json_of, text_of
 from tests.support import ROOT, python, real_trace
 
 
@@ -20,7 +18,7 @@ def records(frame):
 def test_the_example_in_the_docs_prints_what_they_say(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/python.md").read_text()
     source, printed = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", page, re.S).groups()
-    write_nsys(build_schedule(Scenario()), tmp_path / "demo/synthetic-tp8-graph.sqlite")
+    invoke("demo", "--synthetic", "-o", tmp_path / "demo")
     monkeypatch.chdir(tmp_path)
     exec(source, {})
     assert capsys.readouterr().out == printed

@@ -174,7 +174,7 @@ def test_a_claim_that_the_driver_contradicts_is_a_finding(record):
                 gpu.replay(graph) if replayed else gpu.kernel()
         """)
     assert run("verify", folder).returncode == 1
-    (finding,) = as_json("report", folder)["findings"]
+    finding = as_json("verify", folder)["findings"][0]
     assert (finding["id"], finding["rank"]) == ("declared-mismatch", 0)
     assert pick(finding["evidence"], ["steps", "first_step"]) == {"steps": 2, "first_step": 1}
     assert ",'=graph-matches," in run("steps", folder, "--format", "csv").stdout

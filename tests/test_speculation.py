@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import as_json, pick, run, steps_of, unwrapped
+from tests.support import as_json, column, pick, run, steps_of, unwrapped
 
 PARTS = [f"{part}_{kind}_launches" for part in ("target", "draft") for kind in ("graph", "kernel")]
 
@@ -49,7 +49,7 @@ def test_an_eager_target_with_a_replayed_draft_fails(record):
     assert {(row["path"], row["draft_path"]) for row in steps_of(folder)} == {("eager", "full")}
     assert run("verify", folder).returncode == 1
     assert run("verify", folder, "--require", "draft=full").returncode == 0
-    assert as_json("report", folder)["findings"] == []
+    assert column(as_json("verify", folder)["findings"], "id") == ["eager-decode"]
 
 
 @pytest.mark.parametrize("timing", ["off", "full"])

@@ -74,13 +74,13 @@ def test_rows_in_another_order_and_failed_launches_change_nothing(tmp_path):
 def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
     result = run("demo", "--synthetic", "-o", tmp_path)
     assert result.returncode == 0
-    _, graph, eager = re.split(r"=== .* ===\n", result.stdout)
+    _, graph, eager = re.split(r"\n?=== .* ===\n", result.stdout.partition("\nNext:")[0])
     assert "PROVEN" in graph and "FAILED" in eager
     for text in (graph, eager):
         assert text.startswith("SYNTHETIC DATA")
         assert "157 per decode step" in unwrapped(text)
         assert len(text.splitlines()) <= SCREEN_LINES
-        order = ("Evidence:", "Kind ", "Decode step of", "Allreduce:", "What could not be seen")
+        order = ("Evidence:", "Findings", "Kind ", "Decode step of", "Allreduce:", "What could not")
         assert sorted(order, key=text.index) == list(order)
 
     trace = tmp_path / "synthetic-tp8-graph.sqlite"

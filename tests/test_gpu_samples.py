@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.standin.build import compile_library
-from tests.support import pick, python, run
+from tests.support import as_json, pick, python, run
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,8 @@ def sampled(folder, lines, env):
 def test_each_gpu_is_sampled_and_what_it_does_not_support_is_null(nvml, tmp_path):
     host, first, second, again, *_ = sampled(tmp_path, 5, nvml)
     assert [gpu["max_pcie_width"] for gpu in host["gpus"]] == [16, 16]
+    limits_and_links = [(gpu["default_power_limit_mw"], gpu["nvlinks"]) for gpu in host["gpus"]]
+    assert limits_and_links == [(300_000, 2), (None, None)]
     known = {
         "gpu": 0,
         "sm_clock_mhz": 1000,
@@ -51,6 +53,36 @@ def test_each_gpu_is_sampled_and_what_it_does_not_support_is_null(nvml, tmp_path
     assert again["time_ns"] > first["time_ns"]
     unlike = {"pcie_width": 8, "power_mw": None, "pcie_tx_kb_per_s": None, "throttle_reasons": []}
     assert pick(second, unlike) == unlike
+
+
+@pytest.mark.parametrize(
+    ("index", "found", "words"),
+    [
+        (0, "throttled", "GPU 0 (rank 0) was held back by heat in "),
+        (1, "slow-link", "GPU 1 (rank 0) ran at PCIe Gen4 x8 in "),
+    ],
+)
+def test_a_report_has_the_fault_of_its_own_gpu_only(nvml, record, tmp_path, index, found, words):
+    program = f"""
+        import os, pathlib, time
+        pathlib.Path(os.environ["STANDIN_NVML_PIDS"], "{index}").write_text(str(os.getpid()))
+        samples = pathlib.Path({str(tmp_path)!r}, "run/gpu-samples.jsonl")
+        lines = lambda: samples.exists() and samples.read_text().count("\\n")
+        until = lines() + 26
+        gpu.set_time(time.time_ns())
+        while lines() < until:
+            with step("decode", requests=1):
+                gpu.allreduce(1024)
+                time.sleep(0.02)
+                gpu.set_time(time.time_ns())
+        """
+    variables = nvml | {"STANDIN_NVML_PIDS": str(tmp_path)}
+    folder = record(program, "--nvml-interval", "0.1", env=variables)
+    findings = as_json("report", folder)["findings"]
+    (finding,) = (f for f in findings if f["id"] in ("throttled", "slow-link"))
+    assert (finding["id"], finding["severity"], finding["rank"]) == (found, "warning", 0)
+    assert finding["message"].startswith(words)
+    assert finding["cost"]["kind"] == "upper_bound"
 
 
 def test_no_driver_is_not_an_error(nvml, tmp_path):

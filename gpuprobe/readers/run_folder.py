@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gpuprobe.errors import DamagedFileError
-from gpuprobe.readers import recording
+from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
@@ -59,6 +59,13 @@ def _manifest_and_step(folder: Path) -> tuple[Manifest | None, re.Pattern[str] |
         return None, None
 
 
+def _environment(manifest: Manifest | None) -> dict[str, str]:
+    """Nothing, if the command is seen to choose its own GPUs."""
+    if manifest is None or any("CUDA_VISIBLE_DEVICES" in word for word in manifest.command):
+        return {}
+    return manifest.environment
+
+
 def read(folder: Path) -> Trace:
     files: dict[Path, Trace] = {}
     unreadable = None
@@ -83,6 +90,7 @@ def read(folder: Path) -> Trace:
         trace.silence.append(_NOT_ATTACHED)
     if manifest.nsys if manifest else (folder / NSYS_LOG).exists():
         adopt_nsys_capture(folder, trace, step)
+    trace.gpus += gpu_samples.read(folder / GPU_SAMPLES, _environment(manifest))
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace

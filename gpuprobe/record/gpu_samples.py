@@ -16,7 +16,7 @@ from gpuprobe.record.side_file import SideFile
 from gpuprobe.record.signals import ignore_the_commands_signals
 
 # NVML's bits, whose names in pynvml have changed over time.
-_THROTTLE_REASONS = (
+THROTTLE_REASONS = (
     *("idle", "application_clocks", "power_cap", "hardware_slowdown", "sync_boost"),
     *("software_thermal", "hardware_thermal", "power_brake", "display_clocks"),
     *("board_limit", "reliability"),
@@ -65,6 +65,7 @@ class _Gpu:
 
     def describe(self) -> dict[str, Any]:
         ask = self._ask
+        links = [ask("NvLinkState", link) for link in range(self._nvml.NVML_NVLINK_MAX_LINKS)]
         return {
             "gpu": self._index,
             "name": ask("Name", then=_text),
@@ -74,6 +75,8 @@ class _Gpu:
             "max_sm_clock_mhz": ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM),
             "max_pcie_generation": ask("MaxPcieLinkGeneration"),
             "max_pcie_width": ask("MaxPcieLinkWidth"),
+            "default_power_limit_mw": ask("PowerManagementDefaultLimit"),
+            "nvlinks": sum(filter(None, links)) if set(links) != {None} else None,
         }
 
     def sample(self) -> dict[str, Any]:
@@ -106,7 +109,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _reason_names(bits: int) -> list[str]:
-    names = dict(enumerate(_THROTTLE_REASONS))
+    names = dict(enumerate(THROTTLE_REASONS))
     return [names.get(bit, f"bit_{bit}") for bit in range(64) if bits >> bit & 1]
 
 

@@ -1,14 +1,18 @@
 // A stand-in for libnvidia-ml, for the real pynvml to load. It has two GPUs; the second supports
-// little, and only the older name for throttle reasons.
+// little, and only the older name for throttle reasons. Both are busy: each with the pid in its
+// file under STANDIN_NVML_PIDS, or else with another job.
 #include <unistd.h>
 
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
+#include <string>
 
 namespace {
 
-constexpr int kNotSupported = 3, kDriverNotLoaded = 9;
+constexpr int kNotSupported = 3, kInsufficientSize = 7, kDriverNotLoaded = 9;
+constexpr unsigned kAnotherJob = 1u << 30;
 using Gpu = uintptr_t;
 
 template <class T>
@@ -53,6 +57,26 @@ int nvmlDeviceGetCurrentClocksEventReasons(Gpu gpu, uint64_t* bits) {
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu, uint64_t* bits) {
   return give(bits, uint64_t(0));
+}
+
+int nvmlDeviceGetMaxClockInfo(Gpu, int, unsigned* mhz) { return give(mhz, 2000u); }
+int nvmlDeviceGetUtilizationRates(Gpu, unsigned* of_gpu) { return give(of_gpu, 90u); }
+
+int nvmlDeviceGetPowerManagementDefaultLimit(Gpu gpu, unsigned* limit) {
+  return give(limit, 300'000u, gpu == 1);
+}
+
+int nvmlDeviceGetNvLinkState(Gpu gpu, unsigned link, unsigned* active) {
+  return give(active, unsigned(link < 2), gpu == 1 && link < 4);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned* count, unsigned* first_pid) {
+  *count = 1;
+  if (!first_pid) return kInsufficientSize;
+  const char* folder = getenv("STANDIN_NVML_PIDS");
+  std::ifstream file(std::string(folder ? folder : "") + "/" + std::to_string(gpu - 1));
+  if (!folder || !(file >> *first_pid)) *first_pid = kAnotherJob;
+  return 0;
 }
 
 int nvmlDeviceGetMemoryInfo(Gpu, uint64_t* total_free_used) {

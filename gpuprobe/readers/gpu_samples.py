@@ -1,0 +1,179 @@
+"""A run folder's gpu-samples.jsonl. Nothing in it can make the rest of a run unreadable."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import msgspec
+import numpy as np
+
+from gpuprobe.columns import LATEST, UNKNOWN, Ints, starts_of_runs
+from gpuprobe.gpu_readings import Gpu, GpuReadings, Sampled, Samples, reason_bits
+from gpuprobe.progress import stage
+from gpuprobe.words import counted
+
+_SCHEMA = 1
+_BLOCK_BYTES = 1 << 20
+_UNUSED = "so links and clocks are not checked"
+_DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+# Anything else is a driver's way of saying that it does not know.
+_PLAUSIBLE = {
+    "utilisation_percent": (0, 100),
+    "sm_clock_mhz": (1, 20_000),
+    "power_limit_mw": (1, 20_000_000),
+    "temperature_c": (1, 200),
+    "pcie_generation": (1, 10),
+    "pcie_width": (1, 32),
+}
+_Number = Annotated[int, msgspec.Meta(ge=0, le=LATEST)]
+
+
+class _Host(msgspec.Struct, tag_field="record", tag="host"):
+    schema: int
+    host: str
+    gpus: list[Gpu] | None
+
+
+class _Sample(msgspec.Struct, tag_field="record", tag="sample", gc=False):
+    time_ns: _Number
+    gpu: _Number
+    utilisation_percent: _Number | None
+    sm_clock_mhz: _Number | None
+    power_limit_mw: _Number | None
+    temperature_c: _Number | None
+    pcie_generation: _Number | None
+    pcie_width: _Number | None
+    throttle_reasons: tuple[str, ...] | None
+    pids: tuple[int, ...] | None
+
+
+class _End(msgspec.Struct, tag_field="record", tag="end"):
+    pass
+
+
+def read(path: Path, environment: Mapping[str, str]) -> list[GpuReadings]:
+    """Reads only the first line. There is nothing to give if NVML was not there, or not asked."""
+
+    def unusable(cause: str) -> list[GpuReadings]:
+        return [GpuReadings(None, [], lambda: Sampled(caveats=[f"{cause}, {_UNUSED}."]))]
+
+    try:
+        if not path.is_file():
+            return []
+        with path.open("rb") as file:
+            first = file.readline(_BLOCK_BYTES)
+        if not first:
+            return []
+        head = msgspec.json.decode(first.removeprefix(codecs.BOM_UTF8), type=_Host)
+    except OSError as error:
+        return unusable(_unreadable(path, error))
+    except _DAMAGE:
+        return unusable(f"The first line of {path.name} is damaged")
+    if head.schema != _SCHEMA:
+        return unusable(f"{path.name} was written by another version of gpuprobe")
+    if not head.gpus:
+        return []
+    for gpu in head.gpus:
+        for name in ("sm_clock_mhz", "pcie_generation", "pcie_width"):
+            least, most = _PLAUSIBLE[name]
+            if not least <= (getattr(gpu, f"max_{name}") or 0) <= most:
+                setattr(gpu, f"max_{name}", None)
+    gpus = list({gpu.gpu: gpu for gpu in head.gpus}.values())
+    return [GpuReadings(head.host, gpus, partial(_read_samples, path, gpus), environment)]
+
+
+def _unreadable(path: Path, error: OSError) -> str:
+    return f"{path.name} cannot be read ({error.strerror})"
+
+
+def _read_samples(path: Path, gpus: Sequence[Gpu]) -> Sampled:
+    tables = _Tables([gpu.gpu for gpu in gpus])
+    try:
+        with path.open("rb") as file, stage("Reading GPU samples", path.stat().st_size) as advance:
+            file.readline(_BLOCK_BYTES)
+            for block in _blocks(file):
+                tables.add(block)
+                advance(len(block))
+                if tables.stop:
+                    break
+    except OSError as error:
+        return Sampled(caveats=[f"{_unreadable(path, error)}, {_UNUSED}."])
+    caveats = [f"The GPU samples end early: {tables.stop}."] if tables.stop else []
+    if tables.damaged:
+        caveats.append(f"Left out, as damaged: {counted(tables.damaged, 'line')} of {path.name}.")
+    return Sampled(tables.by_gpu(), tables.pid_lists(), caveats)
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    while block := file.read(_BLOCK_BYTES):
+        yield block + file.readline(_BLOCK_BYTES)
+
+
+class _Tables:
+    def __init__(self, indexes: Sequence[int]) -> None:
+        self.damaged = 0
+        self.stop: str | None = None
+        self._parts: dict[int, list[Samples]] = {index: [Samples.of()] for index in indexes}
+        self._decoder = msgspec.json.Decoder(_Sample | _Host | _End)
+        self._pid_lists: dict[tuple[int, ...], int] = defaultdict(lambda: len(self._pid_lists))
+
+    def add(self, block: bytes) -> None:
+        samples = self._decode(block)
+        columns = {name: _numbers(samples, name) for name in ("time_ns", "gpu", *_PLAUSIBLE)}
+        for name, (least, most) in _PLAUSIBLE.items():
+            values = np.where(
+                (columns[name] < least) | (columns[name] > most), UNKNOWN, columns[name]
+            )
+            columns[name] = values.astype(np.min_scalar_type(-most))
+        reasons = [sample.throttle_reasons for sample in samples]
+        bits = {names: UNKNOWN if names is None else reason_bits(*names) for names in set(reasons)}
+        columns["throttle_reasons"] = np.array([bits[names] for names in reasons], np.int16)
+        columns["pids"] = np.array([self._pid_lists[s.pids or ()] for s in samples], np.int32)
+        gpu = columns.pop("gpu")
+        self.damaged += len(samples)
+        for index, parts in self._parts.items():
+            parts.append(Samples(**columns).take(gpu == index))
+            self.damaged -= len(parts[-1])
+
+    def _decode(self, block: bytes) -> list[_Sample]:
+        try:
+            records = self._decoder.decode_lines(block)
+        except _DAMAGE:
+            records = []
+            for line in filter(bytes.strip, block.splitlines(keepends=True)):
+                try:
+                    records.append(self._decoder.decode(line))
+                except _DAMAGE:
+                    # The last line may still be being written.
+                    self.damaged += line.endswith((b"\n", b"\r")) or not line.startswith(b"{")
+        if set(map(type, records)) <= {_Sample}:
+            return records
+        end = next(place for place, record in enumerate(records) if type(record) is not _Sample)
+        is_full = isinstance(records[end], _End)
+        self.stop = (
+            "there was no room for more" if is_full else "another run's follow in their file"
+        )
+        return records[:end]
+
+    def by_gpu(self) -> dict[int, Samples]:
+        tables = {}
+        for index in list(self._parts):
+            samples = Samples.concatenate(self._parts.pop(index))
+            samples = samples.sorted_by(samples.time_ns)
+            tables[index] = samples.take(starts_of_runs(samples.time_ns))
+        return tables
+
+    def pid_lists(self) -> list[tuple[int, ...]]:
+        return list(self._pid_lists)
+
+
+def _numbers(samples: Sequence[_Sample], name: str) -> Ints:
+    values = list(map(attrgetter(name), samples))
+    try:
+        return np.array(values, np.int64)
+    except TypeError:
+        return np.array([UNKNOWN if value is None else value for value in values], np.int64)

@@ -11,6 +11,7 @@ from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.findings import list_findings, list_graph_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.gpu_load import sample_caveats
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary
@@ -78,7 +79,7 @@ def build_report(analysis: Analysis, target: float | None = None) -> Report:
         dispatch_includes_waits=waits_for_other_ranks(analysis),
         distortion=case.distortion,
         findings=list_findings(case),
-        caveats=list_caveats(analysis),
+        caveats=[*list_caveats(analysis), *sample_caveats(analysis)],
         engine=case.engine,
         chosen=describe_choice(analysis),
         ceilings=find_ceilings(case),

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.choosing import choose
-from gpuprobe.analysis.findings import hardware, list_findings
+from gpuprobe.analysis.findings import list_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.options import Choice, Indexes
@@ -26,7 +26,7 @@ def found(tmp_path):
         readings = gpu_samples.read(path, environment or {})
         analysis = analyse(Trace([rank.build() for rank in ranks], gpus=readings))
         case = Case(choose(analysis, choice or Choice()))
-        findings = list_findings(case, (hardware.slow_link, hardware.throttled))
+        findings = [f for f in list_findings(case) if f.id in ("slow-link", "throttled")]
         assert all(len(f.message + f.cost.description + f.advice) < 380 for f in findings)
         return {finding.id: finding for finding in findings}
 

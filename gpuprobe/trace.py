@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Literal
 
 import msgspec
 
@@ -103,12 +104,33 @@ class Graph(msgspec.Struct):
     # What the engine captured it for, where the hooks saw that.
     tokens: int | None = None
     draft: bool | None = None
+    piecewise: bool | None = None  # it is one piece of a forward pass
+    instantiated_ns: int | None = None
+    discarded: bool = False  # a trial to measure memory, or destroyed before the last step began
 
 
 class Phase(msgspec.Struct):
     name: str
     start_ns: int
     duration_ns: int | None = None
+
+
+class Pause(msgspec.Struct):
+    """Something other than serving that held the process up, at start-up or later."""
+
+    kind: Literal["capture", "torch-compile", "triton-compile", "garbage-collection"]
+    start_ns: int
+    duration_ns: int
+    name: str | None = None  # of what was compiled
+
+
+class Downgrade(msgspec.Struct, frozen=True):
+    """Why an engine changed its graph mode. engines/downgrades.py reads one from a log line."""
+
+    cause: str
+    subject: str | None = None  # the backend, connector or platform
+    mode: str | None = None  # that it led to: "PIECEWISE", or for SGLang "decode=disabled"
+    message: str | None = None  # in the engine's words
 
 
 class Engine(msgspec.Struct):
@@ -130,6 +152,16 @@ class Engine(msgspec.Struct):
     capture_finished: bool | None = None
     max_requests: int | None = None  # that the scheduler admits to one step
     tokens_per_request: int | None = None  # in a decode step: one, and its draft tokens
+    full_graph_sizes: list[int] | None = None  # those of `captured_sizes` that hold a whole pass
+    downgrades: list[Downgrade] | None = None
+    # These decide how advice is spelled.
+    capture_option: str | None = None  # the setting that governs the sizes of decode graphs
+    eager_flag: str | None = None  # the one that was given, where there are several
+    piecewise_possible: bool | None = None
+    attention_groups: int | None = None  # into which data-parallel attention divides a TP group
+    overlap_scheduling: bool | None = None
+    overlap_disabled_by_flag: bool | None = None
+    ready_ns: int | None = None  # when its own warm-up request had been answered
 
     @property
     def has_several_groups(self) -> bool:
@@ -145,6 +177,9 @@ class Engine(msgspec.Struct):
                 setattr(self, name, getattr(other, name))
         # The replicas of a dense model in vLLM each take themselves for the only one.
         self.data_parallel = max(self.data_parallel or 0, other.data_parallel or 0) or None
+        # The front end and the workers each see some of them.
+        if self.downgrades and other.downgrades:
+            self.downgrades = list(dict.fromkeys(self.downgrades + other.downgrades))
         # Capture has finished only when it has on every rank.
         if other.capture_finished is False:
             self.capture_finished = False
@@ -194,6 +229,8 @@ class Process:
     ranges_are_steps: bool = False  # they were chosen when recording
     hook_steps: Markers = field(default_factory=Markers.of)
     phases: list[Phase] = field(default_factory=list)
+    pauses: list[Pause] = field(default_factory=list)
+    pauses_left_out: bool = False  # there were so many that shorter ones were no longer recorded
     recording: Recording | None = None
     may_hide_graphs: bool = False  # whole replays may have left neither a call nor a GPU record
     counts: Counts | None = None  # in place of calls and operations

@@ -58,6 +58,10 @@ def test_a_served_session(serve, old):
         "capture_sizes": [1, 4, 8, 256, 512],
         "captured_sizes": [1, 4, 8, 256],
         "capture_finished": True,
+        "max_requests": 280,
+        "tokens_per_request": 1,
+        "overlap_scheduling": True,
+        "capture_option": "cuda_graph_bs" if old else "cuda_graph_max_bs_decode",
         "speculative_method": None,
     }
     assert pick(report["engine"], facts) == facts
@@ -249,7 +253,7 @@ def test_attention_groups_of_several_ranks_bring_a_caveat(serve):
             ["padded_tokens", "declared_path", "reason"],
         ),
         (
-            "DecodeGraphs.execute = lambda self, batch: launch(graphs=self.graphs)",
+            "DecodeGraphs.execute = lambda self, batch: launch(graphs=[self.graphs[4]])",
             "padded tokens (AttributeError",
             ["padded_tokens"],
         ),

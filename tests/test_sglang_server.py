@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from gpuprobe.analysis.findings.settings import Settings
+from gpuprobe.trace import Engine
 from tests.servers import MODEL, own_network
 from tests.sglang_cpu.serve import environment
 from tests.support import ROOT, as_json, column, pick, real_part, run, steps_of
@@ -42,7 +44,7 @@ def table(rows, names):
 
 def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp_path):
     folder = tmp_path / "run"
-    report = serve(sglang, folder, REQUESTS)
+    report = serve(sglang, folder, REQUESTS, "--max-running-requests", "6")
     rows = steps_of(folder)
     assert table(rows, ["kind", "requests", "tokens"]) == [
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
@@ -68,7 +70,17 @@ def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp
         "captured_sizes": [],
         "capture_finished": False,
         "speculative_method": None,
+        "max_requests": 6,
+        "tokens_per_request": 1,
+        "overlap_scheduling": True,
+        "capture_option": "cuda_graph_max_bs_decode",
     }
+    (finding,) = [found for found in report["findings"] if found["id"] == "mode-downgraded"]
+    assert finding["severity"] == "info" and "on the cpu platform" in finding["message"]
+    assert ("attention-backend", "torch native") in table(
+        report["engine"]["downgrades"], ["cause", "subject"]
+    )
+    assert report["engine"]["ready_ns"] > report["ranks"][0]["phases"][-1]["start_ns"]
     assert pick(report["engine"], facts) == facts
     phases = report["ranks"][0]["phases"]
     assert column(phases, "name") == ["init_device", "load_model", "kv_cache", "capture"]
@@ -104,14 +116,35 @@ def test_the_real_speculative_workers_draft_is_counted_apart(
     ]
     # One forward of each model in a step, and one launch for each of its two layers.
     assert set(table(rows, ["target_kernel_launches", "draft_kernel_launches"])) == {(2, 2)}
-    facts = {"speculative_method": "standalone", "enforce_eager": True}
+    facts = {"speculative_method": "standalone", "enforce_eager": True, "tokens_per_request": 2}
+    facts |= {"eager_flag": "--disable-cuda-graph", "overlap_scheduling": False}
     assert pick(report["engine"], facts) == facts
 
 
-def test_there_is_a_reason_exactly_when_the_real_graph_runners_refuse(sglang):
-    script = ROOT / "tests/sglang_cpu/admission.py"
-    output = isolated(sglang / "bin/python", script, env=environment())
-    answers = json.loads(output.splitlines()[-1])
+def advised_flags(version):
+    spelled = Settings(Engine(name="sglang", version=version, tokens_per_request=4))
+    advice = [spelled.capture_up_to(267), spelled.capture_sizes([4, 12, 20]), spelled.eager_flag()]
+    advice.append(f"{spelled.admit_at_most(32)} {spelled.full_decode_graphs() or ''}")
+    return json.dumps([text.replace("`", "").split() for text in advice])
+
+
+@pytest.fixture(scope="module")
+def asked():
+    """What real SGLang makes of the advice, and of many batches."""
+    script = [real_part("sglang") / "bin/python", ROOT / "tests/sglang_cpu/admission.py"]
+    output = isolated(*script, advised_flags("0.5.23"), env=environment())
+    return [json.loads(line) for line in output.splitlines()[-2:]]
+
+
+def test_the_real_parser_takes_the_advice(asked):
+    raised, listed, eager, capped = asked[0]
+    assert (max(raised["sizes"]), listed["sizes"]) == (67, [1, 3, 5])
+    assert eager["backend"] == "disabled"
+    assert (capped["backend"], capped["max_requests"]) == ("full", 32)
+
+
+def test_there_is_a_reason_exactly_when_the_real_graph_runners_refuse(asked):
+    answers = asked[1]
     assert [answer for answer in answers if answer[1] != (answer[2] is None)] == []
     reasons = {(phase, reason) for phase, _, reason in answers}
     both = {None, "above-capture-size", "data-parallel", "input-embeddings"}

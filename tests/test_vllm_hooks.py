@@ -60,6 +60,7 @@ def test_a_served_session(serve):
 
     report = as_json("report", folder)
     facts = {"version": "9.9", "attention_backend": "FLASH_ATTN", "captured_sizes": [1, 4, 8]}
+    facts |= {"full_graph_sizes": [1, 4], "max_requests": 8, "tokens_per_request": 1}
     assert pick(report["engine"], facts) == facts
     assert report["engine"]["capture_finished"] is True
     assert column(report["ranks"][0]["phases"], "name") == [
@@ -108,7 +109,9 @@ def test_a_drafters_launches_are_its_own(serve, change):
     assert [list(pick(row, names).values()) for row in steps_of(folder)] == [
         ["decode", 8, "full", "eager", 9]
     ]
-    assert as_json("report", folder)["engine"]["speculative_method"] == "eagle"
+    # The budget of 24 tokens holds fewer requests than max_num_seqs allows.
+    facts = {"speculative_method": "eagle", "tokens_per_request": 4, "max_requests": 6}
+    assert pick(as_json("report", folder)["engine"], facts) == facts
 
 
 def test_a_hook_that_raises_in_every_step_is_reported_once(serve):

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from gpuprobe.analysis.findings.settings import Settings
+from gpuprobe.trace import Engine
+from tests.hooked import facts_in
 from tests.servers import own_network
 from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
 from tests.vllm_cpu.serve import environment
@@ -82,7 +86,19 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
         "attention_backend": "CPU_ATTN",
         "model_runner": runner,
         "capture_finished": False,
+        "max_requests": 8,
+        "tokens_per_request": 1,
+        "overlap_disabled_by_flag": False,
+        "capture_option": (
+            "max_decode_cudagraph_capture_requests"
+            if version == "0.35"
+            else "max_cudagraph_capture_size"
+        ),
     }
+    assert "mode-downgraded" not in column(report["findings"], "id")
+    assert [report["engine"]["downgrades"][-1][key] for key in ("cause", "subject")] == [
+        *("platform", "cpu")
+    ]
     assert pick(report["engine"], facts) == facts
     for rank in report["ranks"]:
         phases = ["init_device", "load_model", "profile_and_compile", "kv_cache", "warm_up"]
@@ -100,6 +116,7 @@ def test_ngram_steps_of_several_tokens_a_request_are_decode(vllm, tmp_path, vers
         vllm(version), tmp_path / "run", *flags, env=env, requests=[([3], 30), ([5, 6], 30)]
     )
     assert report["engine"]["speculative_method"].startswith("ngram")
+    assert report["engine"]["tokens_per_request"] == 1 + 3
 
     rows = [row for row in steps_of(tmp_path / "run") if row["kind"] != "empty"]
     shapes = [(row["kind"], row["requests"], row["tokens"]) for row in rows]
@@ -116,6 +133,8 @@ def test_the_v1_dispatchers_downgrade_padding_and_reasons(vllm, tmp_path):
     report = serve(vllm("0.16"), tmp_path / "run", compilation=compilation, env=env)
     modes = pick(report["engine"], ["requested_mode", "effective_mode"])
     assert list(modes.values()) == ["FULL", "FULL_DECODE_ONLY"]
+    (finding,) = [found for found in report["findings"] if found["id"] == "mode-downgraded"]
+    assert finding["severity"] == "info" and "because CPUAttention attention" in finding["message"]
     names = ["kind", "tokens", "padded_tokens", "declared_path", "reason"]
     assert {tuple(pick(row, names).values()) for row in steps_of(tmp_path / "run")} >= {
         ("prefill", 3, 3, "eager", "not-uniform-decode"),
@@ -125,9 +144,59 @@ def test_the_v1_dispatchers_downgrade_padding_and_reasons(vllm, tmp_path):
     assert run("verify", tmp_path / "run").returncode == 3, "a claim is not proof"
 
 
+def advice_cases(version):
+    """Flags as the findings spell them, and what they are meant to bring about."""
+    # As from a log, and as the hooks see a server that was given no sizes.
+    options = [None, *["max_decode_cudagraph_capture_requests"] * (version == "0.35")]
+    for option in options:
+        spelled = Settings(Engine(name="vllm", version=version, capture_option=option))
+        yield spelled.capture_up_to(67), lambda got: 67 <= max(got["sizes"]) <= 72
+        yield spelled.capture_sizes([3, 5, 67]), lambda got: got["sizes"] == [3, 5, 67]
+    yield spelled.eager_flag(), lambda got: got["mode"] == "NONE"
+    yield f"-O1 {spelled.full_decode_graphs()}", lambda got: got["mode"] == "FULL_AND_PIECEWISE"
+    uncompiled = Settings(Engine(name="vllm", version=version, piecewise_possible=False))
+    yield f"-O0 {uncompiled.full_decode_graphs()}", lambda got: got["mode"] == "FULL_DECODE_ONLY"
+    yield (
+        f"{spelled.admit_at_most(32)} --no-async-scheduling --attention-backend TRITON_ATTN",
+        lambda got: (
+            [got["max_num_seqs"], got["async"], got["backend"]] == [32, False, "TRITON_ATTN"]
+        ),
+    )
+
+
+def advised_flags(version):
+    return json.dumps([shlex.split(text.replace("`", "")) for text, _ in advice_cases(version)])
+
+
+def assert_advice_works(version, output):
+    outcomes = json.loads(output.splitlines()[-1])
+    for (text, is_intended), outcome in zip(advice_cases(version), outcomes, strict=True):
+        assert is_intended(outcome), (text, outcome)
+
+
+def test_the_oldest_parser_takes_the_advice(vllm):
+    program = [vllm("0.16") / "bin/python", FIXTURE / "advice.py", advised_flags("0.16")]
+    output = subprocess.check_output([*own_network(), *program], env=environment(), text=True)
+    assert_advice_works("0.16", output)
+
+
+def test_the_real_compilers_are_seen_in_their_steps(vllm, tmp_path):
+    program = [vllm("0.35") / "bin/python", FIXTURE / "compile_late.py"]
+    variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    result = run("record", "-o", tmp_path / "run", "--", *program, env=variables)
+    assert result.returncode == 0, result.stderr
+    findings = as_json("report", tmp_path / "run")["findings"]
+    assert {
+        (found["evidence"]["kind"], pause["name"], pause["step"])
+        for found in findings
+        if found["id"] == "late-compile" and found["evidence"]["kind"] != "garbage-collection"
+        for pause in found["evidence"]["longest"]
+    } == {("torch-compile", "late_function", 1), ("triton-compile", "late_kernel", 2)}
+
+
 @pytest.mark.parametrize("version", ["0.35", "0.33"])
-def test_the_v2_managers_choices(vllm, tmp_path, version):
-    program = [vllm(version) / "bin/python", FIXTURE / "dispatch.py"]
+def test_the_v2_managers_choices_and_captures_and_the_advice(vllm, tmp_path, version):
+    program = [vllm(version) / "bin/python", FIXTURE / "dispatch.py", advised_flags(version)]
     command = [*own_network(), *GPUPROBE, "record", "-o", tmp_path, "--", *program]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -140,3 +209,14 @@ def test_the_v2_managers_choices(vllm, tmp_path, version):
     engine = as_json("report", tmp_path)["engine"]
     assert engine["requested_mode"] == engine["effective_mode"] == "FULL_AND_PIECEWISE"
     assert engine["captured_sizes"] == [1, 2, 4, 8, 16, 24, 32]
+    assert (engine["full_graph_sizes"], engine["max_requests"]) == ([1, 2, 4, 8, 16], 16)
+    spans = [span for facts in facts_in(tmp_path) for span in facts.captures if span.piecewise]
+    assert [span.tokens for span in spans] == [32, 24, 16, 8, 4, 2, 1]
+    # From the log, and from the arguments.
+    assert [
+        (*list(found.values())[:3], bool(found["message"])) for found in engine["downgrades"]
+    ] == [
+        ("speculation-with-backend", "FlashInferBackend", "PIECEWISE", logged)
+        for logged in (True, False)
+    ]
+    assert_advice_works(version, result.stdout)

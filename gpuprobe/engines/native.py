@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -20,6 +21,8 @@ class Recorder:
         waiting = ctypes.CDLL(path)
         self._begin, self._step_aside = waiting.gpuprobe_step_begin, waiting.gpuprobe_step_aside
         self._library = library = ctypes.PyDLL(path)
+        # Like the library's clock, ours goes on steadily if the wall clock is stepped.
+        self._clock_lead = time.time_ns() - time.monotonic_ns()
         self._decide = library.gpuprobe_step_decide
         # These need no wrapper, and every step would pay for one.
         self.end_step: Callable[[], object] = library.gpuprobe_step_end
@@ -67,6 +70,11 @@ class Recorder:
         import json
 
         self._library.gpuprobe_facts(json.dumps(facts).encode())
+
+    def span(self, fact: str, start: int, end: int, **fields: object) -> None:
+        """Its times are those of `time.monotonic_ns`."""
+        times = {"start_ns": start + self._clock_lead, "duration_ns": end - start}
+        self.facts(**{fact: times | {k: v for k, v in fields.items() if v is not None}})
 
     def problem(self, message: str) -> None:
         self._library.gpuprobe_problem(message.encode(errors="replace"))

@@ -7,6 +7,7 @@ import inspect
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from .native import Recorder
@@ -26,9 +27,14 @@ class Call:
         position = self._positions.get(name, len(self._args))
         return self._args[position] if position < len(self._args) else self._kwargs.get(name)
 
+    def first_argument(self) -> Any:
+        """After the owner, whatever its name."""
+        return self.argument(list(self._positions)[1])
+
 
 Method = Callable[..., Any]
 Hook = Callable[[Call], object]
+Around = Callable[[Call], AbstractContextManager[object]]
 DRAFT = "the draft model's launches"
 
 
@@ -48,7 +54,7 @@ class Patcher:
         self._recorder = recorder
         self._engine = engine
         self._reported: set[str] = set()
-        self._observed: set[tuple[type, str]] = set()
+        self._observed: set[tuple[type, str, str]] = set()
         self.open_drafts = 0
 
     def attempt(self, what: str, action: Method, *arguments: Any) -> Any:
@@ -72,14 +78,14 @@ class Patcher:
         if original is None:
             self.missing(what, f"this version has no {cls.__name__}.{name}")
             return False
-        if (cls, name) not in self._observed:
-            self._observed.add((cls, name))
+        if (cls, name, what) not in self._observed:
+            self._observed.add((cls, name, what))
             # On the class: a wrapper on the instance would keep it, and its GPU memory, in a cycle.
             setattr(cls, name, functools.wraps(original)(wrap(original)))
         return True
 
     def observe(
-        self, cls: type, name: str, what: str, before: Hook | None = None, after: Hook | None = None
+        self, cls: Any, name: str, what: str, before: Hook | None = None, after: Hook | None = None
     ) -> bool:
         """For start-up. `after` does not run if the method raises."""
 
@@ -98,6 +104,23 @@ class Patcher:
             return observed
 
         return self._replace(cls, name, what, wrap)
+
+    def observe_around(self, cls: Any, name: str, what: str, around: Around) -> bool:
+        """For rare calls. If the method raises, the context is left as if it had returned."""
+        return self._replace(cls, name, what, lambda original: self.within(original, what, around))
+
+    def within(self, original: Method, what: str, around: Around) -> Method:
+        positions = positions_of(original)
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            stack = ExitStack()
+            self.attempt(what, lambda: stack.enter_context(around(Call(positions, args, kwargs))))
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.attempt(what, stack.close)
+
+        return observed
 
     def observe_in_step(
         self,

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import os
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from .downgrades import downgrades_in_log
 from .native import recorder
-from .patching import Call, Patcher
+from .patching import Call, Patcher, name_and_version
 
 DISABLED = "disabled"
+CAUSES = "why the graph mode changed"
 # Carries 0.5.9's flags, as they were given, from the front end to the schedulers that it starts.
 _REQUESTED_VARIABLE = "GPUPROBE_SGLANG_REQUESTED"
 
@@ -51,6 +56,7 @@ class Place(NamedTuple):
                 "tensor_parallel": self.tp_size,
                 "pipeline_parallel": self.pp_size,
                 "data_parallel": replicas * self.attention_groups,
+                "attention_groups": self.attention_groups,
             },
         }
 
@@ -87,16 +93,74 @@ def _backends_of_switches(server_args: Any) -> Backends:
 
 def hook_server_args(module: ModuleType) -> None:
     native = recorder()
-    if native is None or not _is_overwritten_in_place(module.ServerArgs):
+    if native is None:
         return
+    patcher, in_place = Patcher(native, "SGLang"), _is_overwritten_in_place(module.ServerArgs)
 
-    def before_resolution(call: Call) -> None:
-        if call.owner.model_path.lower() not in ("none", "dummy"):
-            os.environ[_REQUESTED_VARIABLE] = " ".join(_backends_of_switches(call.owner))
+    @contextmanager
+    def resolution(call: Call) -> Iterator[None]:
+        given = call.owner
+        if given.model_path.lower() in ("none", "dummy") or vars(given).get("_resolution_finished"):
+            yield
+            return
+        if in_place:
+            os.environ[_REQUESTED_VARIABLE] = " ".join(_backends_of_switches(given))
+        patcher.attempt("the given settings", lambda: native.facts(engine=_given_facts(given)))
+        with downgrades_in_log(native):
+            yield
 
-    Patcher(native, "SGLang").observe(
-        module.ServerArgs, "__post_init__", "the requested graph mode", before_resolution
-    )
+    method = "__post_init__" if in_place else "resolve_once"
+    patcher.observe_around(module.ServerArgs, method, "the requested graph mode", resolution)
+
+
+def _given_facts(server_args: Any) -> dict[str, Any]:
+    suffix = "" if _is_overwritten_in_place(server_args) else "_decode"
+    listed = getattr(server_args, f"cuda_graph_bs{suffix}") is not None
+    switches = {
+        "--disable-cuda-graph": server_args.disable_cuda_graph,
+        "--disable-decode-cuda-graph": suffix and server_args.disable_decode_cuda_graph,
+        "--cuda-graph-backend-decode disabled": suffix
+        and server_args.cuda_graph_backend_decode == DISABLED,
+    }
+    return {
+        **name_and_version("sglang"),
+        "capture_option": ("cuda_graph_bs" if listed else "cuda_graph_max_bs") + suffix,
+        "eager_flag": next((flag for flag, given in switches.items() if given), None),
+        "overlap_disabled_by_flag": bool(server_args.disable_overlap_schedule),
+    }
+
+
+def hook_http_server(module: ModuleType) -> None:
+    """The server sends itself a request, whose steps and compilation are part of start-up."""
+    if native := recorder():
+        Patcher(native, "SGLang").observe(
+            module,
+            "_wait_and_warmup",
+            "the end of warm-up",
+            after=lambda call: native.facts(engine={"ready_ns": time.time_ns()}),
+        )
+
+
+def scheduling_facts(scheduler: Any) -> dict[str, Any]:
+    """`max_running_requests` is this rank's share already. A pipeline divides it further."""
+    if _is_overwritten_in_place(scheduler.server_args):
+        parallel = speculation = scheduler.server_args
+    else:
+        parallel, speculation = _context().get_parallel(), _context().get_spec()
+    if hasattr(scheduler, "get_admission_cap"):
+        requests = scheduler.get_admission_cap()
+    else:
+        requests = min(scheduler.max_running_requests, parallel.pp_max_micro_batch_size)
+    if hasattr(scheduler, "enable_overlap"):
+        overlap = scheduler.enable_overlap
+    else:
+        overlap = _context().get_schedule().launches_before_result
+    speculates = scheduler.spec_algorithm.name != "NONE"
+    return {
+        "max_requests": int(requests),
+        "tokens_per_request": speculation.speculative_num_draft_tokens if speculates else 1,
+        "overlap_scheduling": bool(overlap),
+    }
 
 
 def requested_backends(server_args: Any) -> Backends:

@@ -7,14 +7,20 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from .captures import CAPTURES
+from .downgrades import downgrades_in_log
 from .native import Recorder, recorder
 from .patching import DRAFT, Call, Patcher, name_and_version
+from .pauses import watch_pauses
+from .sglang_captures import observe_captures
 from .sglang_config import (
+    CAUSES,
     DISABLED,
     Backends,
     read_place,
     requested_backends,
     resolved_graphs,
+    scheduling_facts,
 )
 from .sglang_draft import speculative_method
 from .sglang_graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
@@ -50,10 +56,13 @@ class SchedulerHooks:
 
     def observe_scheduler(self, module: ModuleType) -> None:
         self.patcher.observe(module.Scheduler, "__init__", "steps", self.starts, self.started)
+        self.patcher.observe_around(
+            module.Scheduler, "__init__", CAUSES, lambda call: downgrades_in_log(self.native)
+        )
 
     def observe_runner(self, module: ModuleType) -> None:
         cls, phase = module.ModelRunner, self.patcher.observe_phase
-        self.runner_observed = phase(cls, "load_model", "load_model", first=self.device_ready)
+        self.runner_observed = phase(cls, "load_model", "load_model", first=self.loading)
         phase(cls, name_in(cls, "alloc_memory_pool", "init_memory_pool"), "kv_cache")
         if hasattr(cls, "init_device_graphs"):
             phase(cls, "init_device_graphs", "capture")
@@ -74,7 +83,7 @@ class SchedulerHooks:
         self.native.facts(phase={"name": "init_device", "start_ns": self.device_phase[0]})
         if call.argument("tp_rank") is None:
             # Unlike the runner's own method, this one holds the draft's captures too.
-            self.patcher.observe_phase(cls, "init_all_cuda_graphs", "capture")
+            self.patcher.observe_phase(cls, "init_all_cuda_graphs", "capture", self.find_runners)
         if self.patcher.observe(cls, "init_model_worker", "the capture", after=self.captured):
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
 
@@ -92,6 +101,13 @@ class SchedulerHooks:
         self.native.facts(
             engine={"requested_mode": str(requested), "enforce_eager": requested.decode == DISABLED}
         )
+
+    def loading(self, call: Call) -> None:
+        self.device_ready(call)
+        self.find_runners(call)
+
+    def find_runners(self, call: Call) -> None:
+        self.patcher.attempt(CAPTURES, observe_captures, self.native, self.patcher)
 
     def device_ready(self, call: Call) -> None:
         if self.device_phase:
@@ -132,7 +148,12 @@ class SchedulerHooks:
             self.native.facts(engine={"capture_sizes": [], "captured_sizes": []})
             return
         width = tokens_per_request(graphs)
-        self.native.facts(engine={"captured_sizes": sorted(n * width for n in graphs.capture_bs)})
+        sizes = sorted(n * width for n in graphs.capture_bs)
+        # With graphs, their width is the surest count: a diffusion model's is its block.
+        self.native.facts(engine={"captured_sizes": sizes, "tokens_per_request": width})
+        if self.steps.effective:
+            whole = self.steps.effective.decode == "full"
+            self.native.facts(engine={"full_graph_sizes": sizes if whole else []})
         _, planned = resolved_graphs(runner.server_args)
         self.native.facts(engine={"capture_sizes": sorted(n * width for n in planned)})
 
@@ -143,9 +164,32 @@ class SchedulerHooks:
         attempt(DECISION, lambda: self.steps.observe_runner(scheduler.tp_worker.model_runner))
         attempt(DRAFT, self.record_speculation, scheduler)
         attempt("the attention backend", self.record_backend, scheduler)
+        attempt("the scheduler's limits", self.record_limits, scheduler)
+        attempt(CAUSES, self.record_silent_downgrades, scheduler)
+        attempt("pauses", watch_pauses, self.native, self.patcher)
         if not self.runner_observed:
             self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")
             self.device_ready(call)
+
+    def record_limits(self, scheduler: Any) -> None:
+        facts = scheduling_facts(scheduler)
+        if decode_graphs(scheduler.tp_worker.model_runner) is not None:
+            del facts["tokens_per_request"]
+        self.native.facts(engine=facts)
+
+    def record_silent_downgrades(self, scheduler: Any) -> None:
+        """Those that SGLang does not log."""
+        requested, effective = self.steps.requested, self.steps.effective
+        if requested is None or effective is None:
+            return
+        role, device = scheduler.disaggregation_mode.value, scheduler.tp_worker.model_runner.device
+        for phase, other in ("decode", "prefill"), ("prefill", "decode"):
+            if getattr(requested, phase) != DISABLED == getattr(effective, phase):
+                off = {"mode": f"{phase}={DISABLED}"}
+                if role == other:
+                    self.native.facts(downgrade=off | {"cause": f"{role}-server"})
+                elif device == "cpu":
+                    self.native.facts(downgrade=off | {"cause": "platform", "subject": device})
 
     def record_speculation(self, scheduler: Any) -> None:
         method = speculative_method(scheduler)

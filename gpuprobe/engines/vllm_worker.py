@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from .downgrades import downgrades_in_log
 from .native import Recorder, recorder
 from .patching import DRAFT, Call, Patcher, name_and_version, positions_of
+from .pauses import watch_pauses
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -17,9 +20,11 @@ from .vllm_batch import (
     read_limits,
     reason_for,
 )
-from .vllm_config import ranks_in_all
+from .vllm_captures import CaptureHooks, captured_sizes
+from .vllm_config import observe_resolution, ranks_in_all, scheduling_facts
 
 _DECISION = "the dispatcher's choice"
+_CAUSES = "why the graph mode changed"
 _V1_DECISION_METHOD = "_determine_batch_execution_and_padding"
 _V2_INPUTS = "prepare_inputs"
 
@@ -41,6 +46,7 @@ class WorkerHooks:
         self.warm_up_is_marked = False
         self.undecided: Batch | None = None
         self.limits: GraphLimits | None = None
+        self.captures = CaptureHooks(native, self.patcher)
 
     def worker_created(self, call: Call) -> None:
         # The concrete class: a subclass may override a method without calling up.
@@ -55,6 +61,9 @@ class WorkerHooks:
             cls, "compile_or_warm_up_model", "warm_up", self.warm_up_begins, self.warm_up_ends
         )
         self.warming_up = self.warm_up_is_marked
+        # The mode is resolved in the second, and already in the first if that captures on trial.
+        for method in "determine_available_memory", "initialize_from_config":
+            self.patcher.observe_around(cls, method, _CAUSES, self.resolving)
         observe(
             cls, "execute_model", "steps", self.step_begins, self.forward_ends, "scheduler_output"
         )
@@ -97,6 +106,7 @@ class WorkerHooks:
         if self.patcher.observe_phase(cls, "capture_model", "capture", then=self.capture_ends):
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
         self.patcher.attempt(DRAFT, self.observe_drafter, call.owner)
+        self.captures.observe(type(call.owner), cls)
 
     def observe_drafter(self, worker: Any) -> None:
         config, runner = worker.vllm_config.speculative_config, worker.model_runner
@@ -111,9 +121,17 @@ class WorkerHooks:
         elif runner.speculator is not None:  # Only the last pipeline stage has one.
             self.patcher.observe_draft(type(runner.speculator), "propose")
 
+    def resolving(self, call: Call) -> AbstractContextManager[None]:
+        observe_resolution(self.native, self.patcher, call.owner.vllm_config.compilation_config)
+        return downgrades_in_log(self.native)
+
     def mode_resolved(self, call: Call) -> None:
+        self.patcher.attempt("the scheduler's limits", self.record_limits, call.owner)
         self.patcher.attempt("the effective graph mode", self.record_mode, call.owner)
         self.patcher.attempt("the attention backend", self.record_backend, call.owner)
+
+    def record_limits(self, worker: Any) -> None:
+        self.native.facts(engine=scheduling_facts(worker.vllm_config))
 
     def record_mode(self, worker: Any) -> None:
         compilation = worker.vllm_config.compilation_config
@@ -122,6 +140,10 @@ class WorkerHooks:
             engine={"effective_mode": compilation.cudagraph_mode.name, "capture_sizes": sizes}
         )
         self.limits = read_limits(worker.vllm_config)
+        # --enforce-eager turns compilation off too, and hides what would be possible without it.
+        if not self.limits.enforce_eager:
+            possible = "PIECEWISE" in self.limits.mode or compilation.mode.name == "VLLM_COMPILE"
+            self.native.facts(engine={"piecewise_possible": possible})
 
     def record_backend(self, worker: Any) -> None:
         layers = worker.model_runner.attn_groups
@@ -134,8 +156,8 @@ class WorkerHooks:
         if call.argument("profile_only") or runner.compilation_config.cudagraph_mode.name == "NONE":
             return
         self.native.facts(engine={"capture_finished": True, "captured_sizes": None})
-        sizes = self.patcher.attempt("the captured sizes", _captured_sizes, runner)
-        self.native.facts(engine={"captured_sizes": sizes})
+        if sizes := self.patcher.attempt("the captured sizes", captured_sizes, runner):
+            self.native.facts(engine=sizes)
 
     def warm_up_begins(self, call: Call) -> None:
         # V2 sends made-up requests through execute_model.
@@ -144,6 +166,7 @@ class WorkerHooks:
     def warm_up_ends(self, call: Call) -> None:
         self.warming_up = False
         self.mode_resolved(call)
+        self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:
         self.undecided = None
@@ -197,11 +220,3 @@ class WorkerHooks:
         batch, self.undecided = self.undecided or Batch(), None
         reason = reason_for(choice, batch, self.limits, cascade) if self.limits else None
         self.native.decide_step(PATH_OF_MODE[choice], padded_tokens, reason)
-
-
-def _captured_sizes(runner: Any) -> list[int]:
-    if hasattr(runner, "cudagraph_dispatcher"):
-        by_mode = runner.cudagraph_dispatcher.cudagraph_keys
-    else:
-        by_mode = runner.cudagraph_manager._capture_descs
-    return sorted({graph.num_tokens for graphs in by_mode.values() for graph in graphs})

@@ -95,6 +95,9 @@ def _joined(captures: Sequence[Worker]) -> Process:
         watched_until=min(filter(None, (p.watched_until for p in processes)), default=None),
         ends_early=any(process.ends_early for process in processes),
         resumed_at=[capture.first for capture in captures[1:]],
+        # Each capture repeats the facts so far.
+        pauses=max((process.pauses for process in processes), key=len),
+        pauses_left_out=any(process.pauses_left_out for process in processes),
         names=list(names),
         calls=Calls.concatenate(calls),
         operations=Operations.concatenate(operations),

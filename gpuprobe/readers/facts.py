@@ -5,9 +5,20 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuprobe.trace import Engine, Phase
+from gpuprobe.trace import Downgrade, Engine, Pause, Phase
 
 _Rank = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
+
+
+class CaptureSpan(msgspec.Struct):
+    """What the graphs captured in this time were for. A span within another says more."""
+
+    start_ns: int
+    duration_ns: int
+    tokens: int | None = None
+    draft: bool | None = None
+    piecewise: bool | None = None
+    discarded: bool | None = None
 
 
 class Facts(msgspec.Struct):
@@ -17,28 +28,39 @@ class Facts(msgspec.Struct):
     cupti_version: int | None = None
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)
+    pauses_left_out: bool = False
+    # Each document may add one of these, which are gathered in the lists below and in `engine`.
     phase: Phase | None = None
+    pause: Pause | None = None
+    capture: CaptureSpan | None = None
+    downgrade: Downgrade | None = None
     phases: list[Phase] = []
+    pauses: list[Pause] = []
+    captures: list[CaptureSpan] = []
 
 
 def merge_facts(documents: Iterable[str]) -> tuple[Facts, bool]:
     """Also whether all of them could be read."""
     merged: dict[str, Any] = {}
     engine: dict[str, Any] = {}
-    phases: dict[tuple[str, int], Phase] = {}
+    parts: list[Facts] = []
     whole = True
     for document in documents:
         try:
-            phase = msgspec.json.decode(document, type=Facts).phase
+            part = msgspec.json.decode(document, type=Facts)
             given = msgspec.json.decode(document, type=dict[str, Any])
         except msgspec.MsgspecError:
             whole = False
             continue
         engine |= given.get("engine", {})
         merged |= given
-        # A phase is written when it begins and again when it ends.
-        if phase:
-            phases[phase.name, phase.start_ns] = phase
+        parts.append(part)
     facts = msgspec.convert(merged | {"engine": engine}, Facts)
+    # A phase is written when it begins and again when it ends.
+    phases = {(part.phase.name, part.phase.start_ns): part.phase for part in parts if part.phase}
     facts.phases = list(phases.values())
+    facts.pauses = [part.pause for part in parts if part.pause]
+    facts.captures = [part.capture for part in parts if part.capture]
+    if downgrades := dict.fromkeys(part.downgrade for part in parts if part.downgrade):
+        facts.engine.downgrades = list(downgrades)
     return facts, whole

@@ -43,6 +43,7 @@ def adopt_hook_ranges(process: Process) -> Facts:
     known = _facts(process.names[facts.name[-1]]) if len(facts) else Facts()
     process.rank, process.group = known.rank, known.group
     process.phases = known.phases
+    process.pauses, process.pauses_left_out = known.pauses, known.pauses_left_out
     return known
 
 

@@ -23,6 +23,11 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
     ran = {process.pid: len(process.hook_steps) for process in trace.processes}
     if max(trace.starts.values(), default=1) > 1:
         capture.processes = [process for process in capture.processes if process.pid in ran]
+    recorded = {process.pid: process for process in trace.processes}
+    for process in capture.processes:
+        # The ranges hold only the facts that fit, and only up to the last step's start.
+        if own := recorded.get(process.pid):
+            process.pauses, process.pauses_left_out = own.pauses, own.pauses_left_out
     trace.processes = []
     trace.absorb(capture)
     trace.silence = [_NO_CUDA]

@@ -12,14 +12,13 @@ from gpuprobe.readers.recording_calls import (
     calls_from_counts,
     calls_from_records,
     correlation_keys,
-    known_contents,
 )
 from gpuprobe.readers.recording_damage import read_intact
 from gpuprobe.readers.recording_file import RecordingFile, Records
+from gpuprobe.readers.recording_graphs import capture_pauses, read_graphs
 from gpuprobe.record import format as layout
 from gpuprobe.trace import (
     Calls,
-    Graph,
     Markers,
     Operations,
     Process,
@@ -55,7 +54,7 @@ def read(path: Path) -> Trace:
     facts, facts_are_whole = merge_facts(texts[layout.TEXT_FACTS].values())
     name_ids = np.array(list(texts[layout.TEXT_NAME]), np.int64)
     watched = bool(header["watch"] == layout.WATCH_ATTACHED)
-    captures = file.records("capture")["succeeded"]
+    captures = file.records("capture")
     damaged = tables.damaged or file.damaged or not facts_are_whole
     watched_until = int(header["watched_until"]) or None
     if damaged and not watched_until:
@@ -85,15 +84,17 @@ def read(path: Path) -> Trace:
         ranges_are_steps=True,
         hook_steps=_hook_steps(steps[steps["range_name"] == 0], name_ids),
         phases=facts.phases,
+        pauses=facts.pauses + capture_pauses(captures),
+        pauses_left_out=facts.pauses_left_out,
         recording=Recording(
             timing=layout.TIMING_MODES[header["timing"]],
             cupti_version=facts.cupti_version,
-            captures=int((captures != 0).sum()) if watched else None,
-            failed_captures=int((captures == 0).sum()) if watched else None,
+            captures=int((captures["succeeded"] != 0).sum()) if watched else None,
+            failed_captures=int((captures["succeeded"] == 0).sum()) if watched else None,
             nccl_allreduce_calls=nccl_calls or None,
             nccl_allreduce_bytes=int(counts["nccl_allreduce_bytes"].sum()) if nccl_calls else None,
             discarded=discarded,
-            graphs=_graphs(tables.graphs),
+            graphs=read_graphs(tables.graphs, facts.captures, int(steps["start"].max(initial=0))),
         ),
     )
     trace = Trace(world_size=facts.world_size, engine=facts.engine, synthetic=facts.synthetic)
@@ -152,21 +153,3 @@ def _hook_steps(steps: Records, name_ids: Ints) -> Markers:
         traced=steps["traced"].astype(np.int64) - layout.TRACED_NO,
         reason=_names(steps["reason"], name_ids),
     )
-
-
-def _graphs(records: Records) -> list[Graph]:
-    columns = known_contents(records["contents"], records["sized"] != 0) | {
-        "id": records["id"],
-        "nodes": np.where(records["nodes"] > 0, records["nodes"].astype(np.int64), UNKNOWN),
-        "capture_ns": np.where(
-            records["capture_start"] != 0,
-            records["capture_end"] - records["capture_start"],
-            UNKNOWN,
-        ),
-        "replays": records["replays"],
-    }
-    graphs = []
-    for row in zip(*(column.tolist() for column in columns.values()), strict=True):
-        values: list[Any] = [None if value == UNKNOWN else value for value in row]
-        graphs.append(Graph(**dict(zip(columns, values, strict=True))))
-    return graphs

@@ -26,6 +26,7 @@ DEFAULTS = {
     "algorithm": "NONE",
     "draft_replays": True,
     "attention_dp": False,
+    "role": "null",  # in prefill-decode disaggregation
     **{"tp_size": 1, "pp_size": 1, "dp_size": 1, "tp_rank": 0, "pp_rank": 0, "dp_rank": None},
 }
 settings = Fields(**DEFAULTS)
@@ -73,22 +74,28 @@ def launch(kernels=0, graphs=()):
             settings.gpu.kernel()
 
 
-class DecodeGraphs:
+class DecodeCudaGraphRunner:
+    def capture_one_shape(self, size):
+        return capture(TARGET_KERNELS)
+
+
+class DecodeGraphs(DecodeCudaGraphRunner):
     capture_bs, max_bs, capture_hidden_mode = DECODE_SIZES, DECODE_SIZES[-1], 0
     is_encoder_decoder = disable_padding = enable_two_batch_overlap = False
     require_mlp_tp_gather = require_mlp_sync = False
 
-    def __init__(self):
+    def __init__(self, model_runner):
+        self.model_runner = Fields(is_draft_worker=model_runner.is_draft_worker)
         width = 1 if settings.algorithm == "NONE" else VERIFIED_TOKENS
         setattr(self, "num_tokens_per_bs" if settings.old else "captured_req_width", width)
-        self.graphs = [capture(TARGET_KERNELS)]
+        self.graphs = {size: self.capture_one_shape(size) for size in DECODE_SIZES}
 
     def accepts(self, batch):
         return batch.batch_size <= self.max_bs and not batch.refused
 
     def run(self, batch):
         self.bs = next(size for size in DECODE_SIZES if size >= batch.batch_size)
-        launch(graphs=self.graphs)
+        launch(graphs=[self.graphs[self.bs]])
 
 
 class PrefillGraphs:
@@ -112,6 +119,7 @@ class EagerRunner:
 
 class ModelRunner:
     prefill_attention_backend_str, decode_attention_backend_str = "fa3", "flashinfer"
+    device = "cuda"
 
     def __init__(self, server_args, is_draft_worker=False):
         self.server_args, self.is_draft_worker = server_args, is_draft_worker
@@ -121,7 +129,7 @@ class ModelRunner:
         pass
 
     def capture_decode(self):
-        self.for_decode = None if settings.decode == "disabled" else DecodeGraphs()
+        self.for_decode = None if settings.decode == "disabled" else DecodeGraphs(self)
         setattr(
             self, "graph_runner" if settings.old else "decode_cuda_graph_runner", self.for_decode
         )
@@ -193,8 +201,10 @@ class SpeculativeWorker(DraftWorker):
 
 class Scheduler:
     last_batch = chunked_req = draft_worker = None
+    max_running_requests, enable_overlap = 300, True
 
     def set_up(self, server_args):
+        self.server_args, self.disaggregation_mode = server_args, Fields(value=settings.role)
         self.spec_algorithm, self.running_batch = Algorithm[settings.algorithm], Fields(reqs=[])
         self.tp_worker = Fields(model_runner=ModelRunner(server_args))
         self.init_model_worker()
@@ -233,6 +243,8 @@ class Scheduler:
 
 class ServerArgs:
     model_path, cuda_graph_bs = "model", [*DECODE_SIZES, 512]
+    cuda_graph_bs_decode, disable_overlap_schedule = None, False
+    speculative_num_draft_tokens, pp_max_micro_batch_size = VERIFIED_TOKENS, 280
 
     def __init__(self):
         self.disable_cuda_graph = settings.flag
@@ -240,7 +252,10 @@ class ServerArgs:
             self.tp_size, self.pp_size = settings.tp_size, settings.pp_size
             self.dp_size, self.enable_dp_attention = settings.dp_size, settings.attention_dp
             self.enable_piecewise_cuda_graph = settings.prefill != "disabled"
-        self.__post_init__()
+        self.__post_init__() if settings.old else self.resolve_once()
+
+    def resolve_once(self):
+        pass
 
     def __post_init__(self):
         if settings.old:
@@ -254,7 +269,8 @@ def _graph_config(decode="full", prefill="breakable"):
 
 def _parallel():
     replicas, groups = (1, settings.dp_size) if settings.attention_dp else (settings.dp_size, 1)
-    return Fields(**vars(settings) | {"dp_size": replicas, "attn_dp_size": groups})
+    sizes = {"dp_size": replicas, "attn_dp_size": groups, "pp_max_micro_batch_size": 280}
+    return Fields(**vars(settings) | sizes)
 
 
 def _take_old_names():
@@ -296,9 +312,12 @@ MODULES = {
     "sglang.srt.server_args": {"ServerArgs": ServerArgs},
     "sglang.srt.managers.scheduler": {"Scheduler": Scheduler},
     "sglang.srt.model_executor.model_runner": {"ModelRunner": ModelRunner},
+    "sglang.srt.model_executor.cuda_graph_runner": {"DecodeCudaGraphRunner": DecodeCudaGraphRunner},
+    "sglang.srt.entrypoints.http_server": {"_wait_and_warmup": lambda request: request()},
     "sglang.srt.model_executor.cuda_graph_config": {"default_cuda_graph_config": _graph_config},
     "sglang.srt.runtime_context": {
         "get_parallel": _parallel,
+        "get_spec": lambda: ServerArgs,
         "get_exec": lambda: Fields(
             graph=Fields(cuda_graph_config=_graph_config(settings.decode, settings.prefill))
         ),

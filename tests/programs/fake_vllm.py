@@ -8,6 +8,8 @@ from types import SimpleNamespace as Fields
 
 Mode = Enum("Mode", "NONE PIECEWISE FULL FULL_DECODE_ONLY FULL_AND_PIECEWISE")
 SIZES = [1, 4, 8]
+# A test that wants graphs sets this. It is called with the model's name and the batch's descriptor.
+capture = Fields(graph=lambda model, descriptor: None)
 
 
 def scheduled(new=(), cached=(), drafts=0):
@@ -25,7 +27,30 @@ def scheduled(new=(), cached=(), drafts=0):
     )
 
 
+class GraphManager:
+    def __init__(self, model):
+        self.model = model
+        self._capture_descs = {
+            mode: [Fields(num_tokens=size, cg_mode=mode) for size in sizes]
+            for mode, sizes in ((Mode.PIECEWISE, SIZES), (Mode.FULL, SIZES[:2]))
+        }
+
+    def capture(self, create_forward_fn):
+        for descriptors in self._capture_descs.values():
+            for descriptor in descriptors:
+                create_forward_fn(descriptor)
+                create_forward_fn(descriptor)()
+
+
+class ModelGraphManager(GraphManager):
+    def capture(self):
+        super().capture(lambda descriptor: lambda: capture.graph(self.model, descriptor))
+
+
 class Speculator:
+    def capture(self):
+        ModelGraphManager("draft").capture()
+
     def propose(self, draft):
         draft()
 
@@ -35,11 +60,12 @@ class Runner:
         self.speculator = config.speculative_config and Speculator()
         self.compilation_config = config.compilation_config
         self.attn_groups = [[Fields(backend=Fields(get_name=lambda: "FLASH_ATTN"))]]
-        graphs = [Fields(num_tokens=size) for size in SIZES]
-        self.cudagraph_manager = Fields(_capture_descs={Mode.FULL: graphs})
+        self.cudagraph_manager = ModelGraphManager("target")
 
     def capture_model(self, *, profile_only=False):
-        pass
+        self.cudagraph_manager.capture()
+        if self.speculator:
+            self.speculator.capture()
 
     def prepare_inputs(self, scheduler_output, batch_req_state, batch_desc, num_active_loras):
         return Fields(num_tokens_after_padding=batch_desc.num_tokens)
@@ -60,7 +86,10 @@ class Worker:
         tensor, pipeline, replicas = sizes
         self.forward, self.sample, self.draft, self.rank = forward, sample, draft, rank
         self.vllm_config = Fields(
-            speculative_config=draft and Fields(method="eagle"),
+            speculative_config=draft and Fields(method="eagle", num_speculative_tokens=3),
+            scheduler_config=Fields(
+                max_num_seqs=8, max_num_batched_tokens=24, async_scheduling=True
+            ),
             lora_config=None,
             model_config=Fields(enforce_eager=False, is_encoder_decoder=False),
             compilation_config=Fields(

@@ -1,16 +1,19 @@
 """Asks SGLang's real graph runners about many batches, and gpuprobe for its reason on each.
 
 Runs in SGLang's environment. The runners are made without capturing, which needs a GPU. Prints a
-JSON list of [phase, whether the runner accepts the batch, gpuprobe's reason].
+JSON list of [phase, whether the runner accepts the batch, gpuprobe's reason]. Before that it does
+the work of advice.py, which would take as long again to import SGLang.
 """
 
 import importlib.util
 import itertools
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace as Fields
 
 import torch
+from advice import outcomes
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -106,4 +109,5 @@ def prefill_answers():
         yield "prefill", bool(runner.can_run_graph(batch)), reason
 
 
+print(json.dumps(outcomes(sys.argv[1])))
 print(json.dumps([*decode_answers(), *prefill_answers()]))

@@ -1,20 +1,21 @@
 """Drives vLLM's real V2 graph manager, which a server on the CPU never uses, through our hooks.
 
 Runs in the vLLM environment under `gpuprobe record`. Only the worker's methods are made up.
+Its argument is that of advice.py, which would take as long again to import vLLM.
 """
 
-from pathlib import Path
+import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from vllm.platforms import current_platform
+from advice import config_of, keep_graphs_on, print_outcomes
 
 
-def keep_graphs_on():
-    platform = type(current_platform)
-    platform.check_and_update_config = classmethod(lambda cls, config: None)
-    platform.support_static_graph_mode = classmethod(lambda cls: True)
-    platform.get_global_graph_pool = lambda self: None
+class Runner(SimpleNamespace):
+    def capture_model(self):
+        # Piecewise graphs are captured inside the model, so that loop needs no GPU.
+        self.cudagraph_manager.capture(lambda *_, **__: lambda mode: None)
 
 
 def main():
@@ -24,17 +25,10 @@ def main():
     from _gpuprobe_engines.native import recorder
     from _gpuprobe_engines.vllm_batch import Batch
     from _gpuprobe_engines.vllm_worker import WorkerHooks
-    from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    config = EngineArgs(
-        model=str(Path(__file__).with_name("model")),
-        skip_tokenizer_init=True,
-        max_model_len=256,
-        max_num_seqs=16,
-        max_num_batched_tokens=256,
-    ).create_engine_config()
+    config = config_of("--max-num-seqs", "16")
     compilation = config.compilation_config
     mode = compilation.resolve_cudagraph_mode_and_sizes(AttentionCGSupport.UNIFORM_BATCH, "Backend")
     cudagraph_utils.get_pp_group = lambda: SimpleNamespace(is_first_rank=True, is_last_rank=True)
@@ -44,7 +38,8 @@ def main():
 
     hooks = WorkerHooks(recorder())
     hooks.record_mode(SimpleNamespace(vllm_config=config))
-    runner = SimpleNamespace(compilation_config=compilation, cudagraph_manager=manager)
+    hooks.record_limits(SimpleNamespace(vllm_config=config))
+    runner = Runner(compilation_config=compilation, cudagraph_manager=manager, speculator=None)
     hooks.capture_ends(SimpleNamespace(owner=runner, argument=lambda name: None))
     for kind, requests, tokens in (("decode", 3, 3), ("mixed", 2, 20), ("mixed", 2, 99)):
         uniform = kind == "decode"
@@ -53,6 +48,17 @@ def main():
         chosen = manager.dispatch(requests, tokens, 1 if uniform else None, 0)
         hooks.decide(chosen.cg_mode.name, chosen.num_tokens, cascade=False)
     recorder().end_step()
+
+    cudagraph_utils.graph_capture = lambda *_, **__: nullcontext(SimpleNamespace(stream=None))
+    cudagraph_utils.is_global_first_rank = lambda: False
+    del manager._capture_descs[type(mode).FULL]
+    hooks.patcher.observe_around(Runner, "capture_model", "", hooks.captures.whole_capture)
+    runner.capture_model()
+
+    with hooks.resolving(SimpleNamespace(owner=SimpleNamespace(vllm_config=config))):
+        support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        compilation.resolve_cudagraph_mode_and_sizes(support, "FlashInferBackend", 4)
+    print_outcomes(sys.argv[1])
 
 
 main()

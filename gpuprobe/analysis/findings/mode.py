@@ -1,10 +1,155 @@
 """The engine runs in another graph mode than was asked for."""
 
+import re
 from collections.abc import Iterator
 
+import msgspec
+import numpy as np
+
 from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.trace import Downgrade, Engine
+from gpuprobe.vocabulary import StepPath
+
+_OFF, _PIECES, _WHOLE = range(3)
+_LONGEST_QUOTE = 110
+
+# Each completes "…, because". The engine means these, and they take nothing from a decode step.
+_INTENDED = {
+    "platform": "it has no CUDA graphs on the {} platform",
+    "prefill-server": "this server only prefills",
+    "decode-server": "this server only decodes",
+    "pooling": "a pooling model cannot use full graphs",
+}
+_BECAUSE = _INTENDED | {
+    "speculation-with-backend": "{} attention has no full graphs under speculative decoding",
+    "attention-backend": "{} attention does not support it",
+    "compilation-mode": "the compilation mode does not allow it",
+    "no-piecewise": "the model is not compiled in pieces",
+    "attention-fusion": "fuse_attn_quant rules out piecewise graphs",
+    "encoder-decoder": "an encoder-decoder model has graphs only for decode",
+    "kv-connector": "the KV connector {} needs piecewise graphs",
+    "dynamic-speculation": "the draft's length varies, which the V1 model runner cannot capture",
+    "deepep": "DeepEP's high-throughput kernels cannot be captured",
+}
+# Each completes "Compare one run".
+_COMPARE = {
+    "attention-fusion": "without `fuse_attn_quant`",
+    "kv-connector": "without `--kv-transfer-config`",
+    "dynamic-speculation": "with `VLLM_USE_V2_MODEL_RUNNER=1`",
+}
+# Triton's attention supports every graph mode, and can take the place of these.
+_REPLACEABLE = re.compile(r"(?i)(flashinfer|flashattention|flexattention|torch native|torch flex)$")
 
 
 def mode_downgraded(case: Case) -> Iterator[Finding]:
-    yield from ()
+    engine = case.engine
+    requested, effective = engine.requested_mode, engine.effective_mode
+    if not requested or not effective or requested == effective:
+        return
+    # Graphs that the user turned off are `eager-decode`'s.
+    if engine.enforce_eager or _decode_graphs(requested) == _OFF:
+        return
+    downgrade = _cause(engine, set(effective.split(",")) - set(requested.split(",")))
+    cause = downgrade.cause if downgrade else None
+    lost = _decode_graphs(effective) < _decode_graphs(requested) and cause not in _INTENDED
+    steps = case.decode.where(lambda rank: lost & (rank.steps["path"] != StepPath.FULL))
+    # What the driver saw outranks what the engine says.
+    harms_decode = lost and bool(steps.parts or not case.decode.parts)
+
+    name = case.settings.engine_name
+    message = f"{name} says that it runs {effective} in place of {requested}{_why(downgrade)}"
+    if _decode_graphs(effective) == _WHOLE:
+        message += " By its word, decode has full graphs."
+    elif lost and not harms_decode:
+        message += f" Yet every {case.noun} replayed a full graph."
+    if steps.parts:
+        cost = cost_of_lost_replay(case, steps)
+    elif harms_decode:
+        cost = unknown_cost(f"no {case.noun} was seen")
+    else:
+        cost = unknown_cost("only a run in the other mode can show it")
+    firsts = [int(np.min(indexes)) for indexes in steps.column("index")]
+    yield Finding(
+        id="mode-downgraded",
+        severity="warning" if harms_decode else "info",
+        rank=None,
+        message=message,
+        evidence={
+            "ranks": [rank.number for rank, _ in steps.parts],
+            "steps": steps.size,
+            "first_step": min(firsts, default=None),
+            "requested_mode": requested,
+            "effective_mode": effective,
+            "attention_backend": engine.attention_backend,
+            "downgrade": msgspec.to_builtins(downgrade),
+        },
+        advice=_advice(case, downgrade, harms_decode),
+        cost=cost,
+    )
+
+
+def _decode_graphs(mode: str) -> int:
+    """From vLLM's name for a mode, or SGLang's "decode=…,prefill=…"."""
+    decode = mode.partition(",")[0].removeprefix("decode=").lower()
+    if decode in ("none", "disabled"):
+        return _OFF
+    return _WHOLE if decode.startswith("full") else _PIECES
+
+
+def _cause(engine: Engine, changes: set[str]) -> Downgrade | None:
+    """Only one that led to the mode in force: an earlier change may have been overtaken."""
+    changes = {change for change in changes if change.startswith("decode=")} or changes
+    fitting = [found for found in engine.downgrades or () if found.mode in changes]
+    # With a platform that has no graphs, nothing else would have mattered.
+    return min(
+        fitting,
+        key=lambda d: (d.cause not in _INTENDED, d.cause not in _BECAUSE, d.message is None),
+        default=None,
+    )
+
+
+def _subject(downgrade: Downgrade) -> str:
+    return (downgrade.subject or "its").removesuffix("Backend")
+
+
+def _why(downgrade: Downgrade | None) -> str:
+    if downgrade and downgrade.cause in _BECAUSE:
+        return f", because {_BECAUSE[downgrade.cause].format(_subject(downgrade))}."
+    if downgrade and downgrade.message:
+        words = " ".join(downgrade.message.split())
+        cut = words if len(words) <= _LONGEST_QUOTE else f"{words[: _LONGEST_QUOTE - 1]}…"
+        return f'. It logged: "{cut}"'
+    return ". The cause is not known."
+
+
+def _advice(case: Case, downgrade: Downgrade | None, harms_decode: bool) -> str:
+    if downgrade and downgrade.cause == "platform":
+        return "To judge graph replay, record the server on an NVIDIA GPU."
+    if downgrade and downgrade.cause in (*_INTENDED, "encoder-decoder"):
+        return "Nothing needs changing: this server cannot use the other mode."
+    if downgrade is None:
+        return (
+            'Find the line about "CUDA graph" or "cudagraph" in the server\'s log, and compare '
+            "one run without the feature that it names."
+        )
+    condition = "Compare" if harms_decode else "If prefill or mixed steps are slow, compare"
+    return f"{condition} one run {_other_run(case, downgrade, harms_decode)}."
+
+
+def _other_run(case: Case, downgrade: Downgrade, harms_decode: bool) -> str:
+    cause, is_vllm = downgrade.cause, case.engine.name != "sglang"
+    if cause in ("attention-backend", "speculation-with-backend"):
+        if _REPLACEABLE.match(_subject(downgrade)):
+            return f"with `--attention-backend {'TRITON_ATTN' if is_vllm else 'triton'}`"
+        if cause == "speculation-with-backend":
+            return "without `--speculative-config`"
+        return "with another `--attention-backend`"
+    if cause in ("compilation-mode", "no-piecewise"):
+        flag = case.settings.full_decode_graphs() if harms_decode else None
+        return f"with {flag or 'the default compilation settings'}"
+    if cause == "deepep":
+        flag = "--all2all-backend deepep_low_latency" if is_vllm else "--deepep-mode auto"
+        return f"with `{flag}`"
+    return _COMPARE.get(cause, "without the feature that the engine names")

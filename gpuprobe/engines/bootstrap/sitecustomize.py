@@ -18,9 +18,12 @@ _PACKAGE = "_gpuprobe_engines"
 _HOOKS = {
     "torch.autograd.profiler": ("other_profilers", "hook_torch"),
     "triton.profiler.profile": ("other_profilers", "hook_proton"),
+    "torch._dynamo.callback": ("pauses", "hook_compiler"),
+    "triton.runtime.jit": ("pauses", "hook_compiler"),
     "vllm.config.vllm": ("vllm_config", "hook_config"),
     "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
     "sglang.srt.server_args": ("sglang_config", "hook_server_args"),
+    "sglang.srt.entrypoints.http_server": ("sglang_config", "hook_http_server"),
     "sglang.srt.managers.scheduler": ("sglang_scheduler", "hook_scheduler"),
     "sglang.srt.model_executor.model_runner": ("sglang_scheduler", "hook_runner"),
 }

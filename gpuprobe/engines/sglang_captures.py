@@ -1,0 +1,46 @@
+"""What SGLang captures each graph for: which size, and whether for the draft model."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from .captures import CAPTURES, capturing
+from .native import Recorder
+from .patching import Call, Patcher
+from .sglang_graphs import tokens_per_request
+
+_METHODS = ("capture_one_shape", "capture_one_batch_size")
+
+
+def observe_captures(native: Recorder, patcher: Patcher) -> None:
+    """Of every graph runner imported so far. A draft's are imported late, so this is repeated."""
+    for module_name, module in list(sys.modules.items()):
+        if not (module_name.startswith("sglang.srt.") and module_name.endswith("graph_runner")):
+            continue
+        for name, cls in list(vars(module).items()):
+            if name.endswith("GraphRunner") and isinstance(cls, type):
+                for method in vars(cls).keys() & _METHODS:
+                    patcher.observe_around(cls, method, CAPTURES, partial(_one_size, native))
+
+
+def _one_size(native: Recorder, call: Call) -> AbstractContextManager[None]:
+    graphs, size = call.owner, call.first_argument()
+    # Prefill runners count tokens, and the others requests.
+    for_prefill = hasattr(graphs, "capture_num_tokens")
+    backend = getattr(graphs, "backend", None)
+    return capturing(
+        native,
+        tokens=int(size if for_prefill else size * tokens_per_request(graphs)),
+        draft=_is_for_draft(graphs),
+        piecewise=for_prefill if backend is None else "Full" not in type(backend).__name__,
+    )
+
+
+def _is_for_draft(graphs: Any) -> bool | None:
+    if graphs.model_runner.is_draft_worker:
+        return True
+    # UNO drafts with the target's own model.
+    return None if ".speculative." in type(graphs).__module__ else False

@@ -1,0 +1,123 @@
+"""What vLLM captures each graph for: which size, and whether for the draft model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from .captures import CAPTURES, capturing
+from .native import Recorder
+from .patching import Around, Call, Method, Patcher, positions_of
+
+_FACTORY = "create_forward_fn"
+
+
+def captured_sizes(runner: Any) -> dict[str, list[int]]:
+    if hasattr(runner, "cudagraph_dispatcher"):
+        by_mode = runner.cudagraph_dispatcher.cudagraph_keys
+    else:
+        by_mode = runner.cudagraph_manager._capture_descs
+    sizes = {mode.name: {graph.num_tokens for graph in graphs} for mode, graphs in by_mode.items()}
+    return {
+        "captured_sizes": sorted(set().union(*sizes.values())),
+        "full_graph_sizes": sorted(sizes.get("FULL", ())),
+    }
+
+
+class CaptureHooks:
+    """Idle steps run some of the same methods, so those are observed only during a capture."""
+
+    def __init__(self, native: Recorder, patcher: Patcher) -> None:
+        self.native, self.patcher = native, patcher
+
+    def observe(self, worker: type, runner: type) -> None:
+        self.patcher.observe_around(worker, "determine_available_memory", CAPTURES, self.trial)
+        self.patcher.observe_around(runner, "capture_model", CAPTURES, self.whole_capture)
+
+    def trial(self, call: Call) -> AbstractContextManager[None]:
+        return capturing(self.native, discarded=True)
+
+    @contextmanager
+    def whole_capture(self, call: Call) -> Iterator[None]:
+        runner = call.owner
+        if call.argument("profile_only"):
+            yield
+            return
+        with ExitStack() as stack:
+
+            def observe(owner: Any, name: str, around: Around) -> None:
+                observed = self.patcher.within(getattr(type(owner), name), CAPTURES, around)
+                stack.enter_context(_replaced(type(owner), name, observed))
+
+            if hasattr(runner, "cudagraph_dispatcher"):
+                observe(runner, "_dummy_run", self.v1_run)
+                if hasattr(getattr(runner, "drafter", None), "dummy_run"):
+                    observe(runner.drafter, "dummy_run", self.draft)
+            else:
+                if (speculator := runner.speculator) is not None:
+                    name = "capture" if hasattr(speculator, "capture") else "capture_model"
+                    observe(speculator, name, self.draft)
+                # The draft's managers share this base class. 0.16's has no such method.
+                for cls in type(runner.cudagraph_manager).__mro__:
+                    if "capture" in vars(cls) and _FACTORY in positions_of(vars(cls)["capture"]):
+                        stack.enter_context(_replaced(cls, "capture", self.v2_loop(cls)))
+            with capturing(self.native, draft=False):
+                yield
+
+    def draft(self, call: Call) -> AbstractContextManager[None]:
+        return capturing(self.native, draft=True)
+
+    def v1_run(self, call: Call) -> AbstractContextManager[None]:
+        mode = call.argument("cudagraph_runtime_mode")
+        if mode is None or mode.name == "NONE":
+            return nullcontext()
+        return self.size(call.argument("num_tokens"), mode)
+
+    def size(self, tokens: int, mode: Any) -> AbstractContextManager[None]:
+        return capturing(self.native, tokens=int(tokens), piecewise=mode.name == "PIECEWISE")
+
+    def v2_loop(self, cls: type) -> Method:
+        """Its loop shows each size only to the factory that it is given, just before capturing."""
+        original = vars(cls)["capture"]
+        position = positions_of(original)[_FACTORY]
+
+        def capture(*args: Any, **kwargs: Any) -> Any:
+            create: Any = args[position] if position < len(args) else kwargs.get(_FACTORY)
+            current = ExitStack()
+            sizes: list[Any] = []
+
+            def begin(graph: Any) -> None:
+                if sizes[-1:] != [graph]:  # It is asked again after the warm-up.
+                    sizes.append(graph)
+                    current.close()
+                    current.enter_context(self.size(graph.num_tokens, graph.cg_mode))
+
+            def observed_create(*given: Any, **named: Any) -> Any:
+                self.patcher.attempt(CAPTURES, lambda: begin(given[0]))
+                return create(*given, **named)
+
+            if position < len(args):
+                args = (*args[:position], observed_create, *args[position + 1 :])
+            elif create is not None:
+                kwargs[_FACTORY] = observed_create
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.patcher.attempt(CAPTURES, current.close)
+
+        return capture
+
+
+@contextmanager
+def _replaced(cls: type, name: str, method: Method) -> Iterator[None]:
+    own = vars(cls).get(name)
+    setattr(cls, name, functools.wraps(getattr(cls, name))(method))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(cls, name)
+        else:
+            setattr(cls, name, own)

@@ -39,7 +39,8 @@ _TURNED_OFF = (
         "prefill=disabled",
         r"(?i)disabl(e|ing) (target )?(breakable |prefill |piecewise )+CUDA graph",
     ),
-    ("decode=disabled", r"(?i)^cuda graph (and server warmup are|is) disabled|without CUDA graph"),
+    ("decode=disabled", r"(?i)(^|, )cuda graph (and server warmup are|is) disabled"),
+    ("decode=disabled", r"backend without CUDA graph"),
 )
 # It only repeats that something else has turned them off.
 _NO_REASON = "because cuda_graph_config"

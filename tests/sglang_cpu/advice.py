@@ -11,7 +11,7 @@ from pathlib import Path
 from sglang.srt.server_args import ServerArgs
 
 MODEL = Path(__file__).resolve().parents[1] / "vllm_cpu/model"
-USUAL = ["--model-path", str(MODEL), "--device", "cpu", "--skip-tokenizer-init"]
+USUAL = ["--model-path", str(MODEL), "--device", "cuda", "--skip-tokenizer-init"]
 
 
 def outcome_of(parser, flags):

@@ -96,8 +96,8 @@ def _where(longest: Stall, rank: int, ranks: list[int], count: int) -> str:
     took = f"took {duration(pause.duration_ns)}" if pause.duration_ns else "was"
     on_rank = f" on rank {rank}" if len(ranks) > 1 else ""
     subject = "It" if count == 1 else "The longest" if pause.duration_ns else "One"
-    named = f", for {pause.name}," if pause.name else ""
-    return f", on {ranks_text(ranks)}. {subject}{named} {took}{on_rank} {step}"
+    named = f" ({pause.name})" if pause.name else ""
+    return f", on {ranks_text(ranks)}. {subject} {took}{on_rank} {step}{named}"
 
 
 def _cost(case: Case, stalls: list[Stall], left_out: bool) -> Cost:

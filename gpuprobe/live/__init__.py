@@ -1,0 +1,1 @@
+"""What a server is doing now: `status`, `wait` and metrics."""

@@ -1,0 +1,45 @@
+"""What a run folder's recordings show of each rank at this moment."""
+
+import msgspec
+
+from gpuprobe.trace import Engine, Phase
+
+
+class Pulse(msgspec.Struct):
+    """One rank of the latest start. Times are on the wall clock. What is not known is null."""
+
+    rank: int | None
+    pid: int
+    host: str | None
+    group: int | None  # ranks that share collectives
+    created_ns: int
+    phases: list[Phase]  # of start-up; one that is open has no duration
+    graphs_captured: int | None  # in the unit of `graphs_planned`
+    graphs_planned: int | None
+    # It rises with each step, launch, capture or phase. Two polls with one value saw nothing move.
+    moves: int
+    last_move: str | None  # in a few words
+    last_move_ns: int | None
+    steps_begun: int  # empty ones too; the ranks of a group count alike
+    step_open_since_ns: int | None
+    last_step_ns: int | None  # when the last step that had work ended
+    last_step_requests: int | None  # 0 if the last step was empty or a dummy
+    # Finished steps, by kind and then by path. `declared_steps` is the engine's word for them.
+    steps: dict[str, dict[str, int]]
+    declared_steps: dict[str, dict[str, int]]
+    graph_launches: int | None
+    kernel_launches: int | None
+    # Of the ten seconds before this poll, and of the latest decode steps.
+    steps_per_second: float
+    replayed_share: float | None
+    allreduce_ns_per_step: float | None  # in the decode steps of the last timing window
+    ends_early: bool  # its file is full or damaged, so its silence means nothing
+
+
+class RunPulse(msgspec.Struct):
+    engine: Engine
+    world_size: int | None
+    synthetic: bool
+    pids: list[int]  # of all of the latest start's recorded processes, its front end included
+    ranks: list[Pulse]
+    caveats: list[str]

@@ -153,3 +153,10 @@ def test_sglangs_captures_are_counted_in_tokens(record):
     program += "start(gpu=gpu, algorithm='NGRAM', prefill='disabled').serve(decode(1))"
     found = purposes(as_json("report", record(ON_GPU_CLOCK + program)))
     assert found[:4] == [(False, False, 4 * size, False) for size in (1, 4, 8, 256)]
+
+
+@pytest.mark.parametrize(("draft", "cause"), [(False, "graphs-never-replayed"), (True, None)])
+def test_only_the_targets_unused_graphs_explain_eager_decode(draft, cause):
+    served = Served(graphs=[graph(1, draft=draft)]).steps(9, "eager", draft="eager")
+    found = {finding.id: finding for finding in report_of(served, engine=vllm()).findings}
+    assert "graphs-never-replayed" in found and found["eager-decode"].explained_by == cause

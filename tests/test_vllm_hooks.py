@@ -68,7 +68,7 @@ def test_a_served_session(serve):
         *("kv_cache", "warm_up", "capture"),
     ]
     assert "could not record" not in " ".join(report["caveats"])
-    assert report["findings"] == []
+    assert as_json("verify", folder)["findings"] == []
 
 
 def test_a_trial_capture_is_not_the_capture(serve):

@@ -64,7 +64,11 @@ def _ranked(case: Case, rules: Sequence[Rule]) -> list[Finding]:
     # A rule names the cause that it sees, and that cause's own rule may have stayed quiet.
     for finding in found:
         cause = by_id.get(finding.explained_by or "")
-        finding.explained_by = (cause.explained_by or cause.id) if cause else None
+        if cause and cause.explained_by:
+            cause = by_id[cause.explained_by]
+        # Shown under a remark, a warning would be overlooked.
+        hides = cause and (cause.severity, finding.severity) == ("info", "warning")
+        finding.explained_by = cause.id if cause and not hides else None
     return sorted(found, key=_weight, reverse=True)
 
 

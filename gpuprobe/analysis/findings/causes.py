@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuprobe.analysis.findings.capture_limit import above_capture, limit_advice
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.declared import contradicted
+from gpuprobe.analysis.findings.unused_graphs import unused_by_target
 from gpuprobe.analysis.summary import Selection
 
 _EAGER_FLAG = re.compile(r"enforce[-_]eager|disable\S*cuda[-_]graph|cuda[-_]graph\S*\W+disabled")
@@ -51,6 +52,8 @@ def find_cause(case: Case, steps: Selection) -> Cause:
     if (above := steps.where(above_capture(case))).size * 2 > steps.size:
         text = "the batch is above the largest captured graph"
         return Cause(text, limit_advice(case, above), "batch-above-capture")
+    if steps.where(lambda rank: unused_by_target(rank, engine).steps).size * 2 > steps.size:
+        return Cause("graphs that fit were never launched", _OTHER_VERSION, "graphs-never-replayed")
     if steps.where(contradicted).size * 2 > steps.size:
         return Cause("the engine says that it chose a graph", _OTHER_VERSION, "declared-mismatch")
     if reason in ("graphs-off", "piecewise-mode"):

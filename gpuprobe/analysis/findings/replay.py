@@ -31,8 +31,6 @@ def eager_decode(case: Case) -> Iterator[Finding]:
         after_loss = steps.where(lambda rank: _after(rank, losses))
         if after_loss.size * 2 > steps.size:
             finding.explained_by = "graphs-lost"
-    elif not finding.explained_by and not case.decode.where(replayed).parts:
-        finding.explained_by = "graphs-never-replayed"
     yield finding
 
 

@@ -31,7 +31,7 @@ class Unused:
 
 
 def graphs_never_replayed(case: Case) -> Iterator[Finding]:
-    for model, find in ("target", _unused_by_target), ("draft", _unused_by_draft):
+    for model, find in ("target", unused_by_target), ("draft", _unused_by_draft):
         found = {rank.number: find(rank, case.engine) for rank in case.analysis.ranks}
         if any(unused.steps.any() for unused in found.values()):
             yield _finding(case, model, found)
@@ -53,7 +53,7 @@ def _unexcused(rank: Rank, engine: Engine) -> Bools:
     return real & (rank.steps["tokens"] > 0) & np.isin(rank.steps["reason"], [UNKNOWN, *ids])
 
 
-def _unused_by_target(rank: Rank, engine: Engine) -> Unused:
+def unused_by_target(rank: Rank, engine: Engine) -> Unused:
     graphs = [graph for graph in _served_with(rank) if not graph.draft]
     path, declared = rank.steps["path"], rank.steps["declared_path"]
     if not graphs:

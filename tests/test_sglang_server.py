@@ -132,19 +132,28 @@ def advised_flags(version):
 def asked():
     """What real SGLang makes of the advice, and of many batches."""
     script = [real_part("sglang") / "bin/python", ROOT / "tests/sglang_cpu/admission.py"]
-    output = isolated(*script, advised_flags("0.5.23"), env=environment())
-    return [json.loads(line) for line in output.splitlines()[-2:]]
+    variables = environment()
+    variables["PYTHONPATH"] += f":{ROOT}"
+    output = isolated(*script, advised_flags("0.5.23"), env=variables)
+    return [json.loads(line) for line in output.splitlines()[-3:]]
+
+
+def test_the_real_runners_captures_are_counted_in_tokens(asked):
+    assert table(asked[0], ["tokens", "draft", "piecewise"]) == [
+        (32, False, False),
+        (8, False, True),
+    ]
 
 
 def test_the_real_parser_takes_the_advice(asked):
-    raised, listed, eager, capped = asked[0]
+    raised, listed, eager, capped = asked[1]
     assert (max(raised["sizes"]), listed["sizes"]) == (67, [1, 3, 5])
     assert eager["backend"] == "disabled"
     assert (capped["backend"], capped["max_requests"]) == ("full", 32)
 
 
 def test_there_is_a_reason_exactly_when_the_real_graph_runners_refuse(asked):
-    answers = asked[1]
+    answers = asked[2]
     assert [answer for answer in answers if answer[1] != (answer[2] is None)] == []
     reasons = {(phase, reason) for phase, _, reason in answers}
     both = {None, "above-capture-size", "data-parallel", "input-embeddings"}

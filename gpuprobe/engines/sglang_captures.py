@@ -13,6 +13,7 @@ from .patching import Call, Patcher
 from .sglang_graphs import tokens_per_request
 
 _METHODS = ("capture_one_shape", "capture_one_batch_size")
+_PREFILL_RUNNERS = ("PrefillCudaGraphRunner", "PiecewiseCudaGraphRunner")
 
 
 def observe_captures(native: Recorder, patcher: Patcher) -> None:
@@ -29,7 +30,7 @@ def observe_captures(native: Recorder, patcher: Patcher) -> None:
 def _one_size(native: Recorder, call: Call) -> AbstractContextManager[None]:
     graphs, size = call.owner, call.first_argument()
     # Prefill runners count tokens, and the others requests.
-    for_prefill = hasattr(graphs, "capture_num_tokens")
+    for_prefill = any(cls.__name__ in _PREFILL_RUNNERS for cls in type(graphs).__mro__)
     backend = getattr(graphs, "backend", None)
     return capturing(
         native,

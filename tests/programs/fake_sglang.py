@@ -75,6 +75,8 @@ def launch(kernels=0, graphs=()):
 
 
 class DecodeCudaGraphRunner:
+    capture_num_tokens = None
+
     def capture_one_shape(self, size):
         return capture(TARGET_KERNELS)
 

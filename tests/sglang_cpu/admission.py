@@ -1,15 +1,15 @@
 """Asks SGLang's real graph runners about many batches, and gpuprobe for its reason on each.
 
 Runs in SGLang's environment. The runners are made without capturing, which needs a GPU. Prints a
-JSON list of [phase, whether the runner accepts the batch, gpuprobe's reason]. Before that it does
-the work of advice.py, which would take as long again to import SGLang.
+JSON list of [phase, whether the runner accepts the batch, gpuprobe's reason].
+Since importing SGLang is slow, two other lines come first: what the capture hooks saw, and the
+answers of advice.py.
 """
 
-import importlib.util
+import contextlib
 import itertools
 import json
 import sys
-from pathlib import Path
 from types import SimpleNamespace as Fields
 
 import torch
@@ -21,12 +21,12 @@ from sglang.srt.model_executor.forward_batch_info import (
 )
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-SOURCE = Path(__file__).resolve().parents[2] / "gpuprobe/engines/sglang_graphs.py"
-spec = importlib.util.spec_from_file_location("sglang_graphs", SOURCE)
-rules = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(rules)
+from gpuprobe.engines import sglang_graphs as rules
+from gpuprobe.engines.patching import Patcher
+from gpuprobe.engines.sglang_captures import observe_captures
 
 DECODE_SIZES, PREFILL_SIZES = [1, 4, 8], [4, 16, 64]
 
@@ -109,5 +109,22 @@ def prefill_answers():
         yield "prefill", bool(runner.can_run_graph(batch)), reason
 
 
+def capture_spans():
+    """What the hooks make of one turn of each runner's capture loop, which soon fails here."""
+    spans = []
+    native = Fields(span=lambda *_, **purpose: spans.append(purpose), problem=spans.append)
+    observe_captures(native, Patcher(native, "SGLang"))
+    full, target = object.__new__(FullCudaGraphBackend), Fields(is_draft_worker=False)
+    for cls, backend, rest in (
+        (DecodeCudaGraphRunner, full, [None]),
+        (PrefillCudaGraphRunner, Fields(), []),
+    ):
+        runner = uncaptured(cls, captured_req_width=4, backend=backend, model_runner=target)
+        with contextlib.suppress(Exception):
+            runner.capture_one_shape(8, *rest)
+    return spans
+
+
+print(json.dumps(capture_spans()))
 print(json.dumps(outcomes(sys.argv[1])))
 print(json.dumps([*decode_answers(), *prefill_answers()]))

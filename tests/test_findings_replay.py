@@ -105,6 +105,15 @@ def test_the_batch_outgrows_the_graphs():
     assert "Replay stopped" in render_report(report, whole=True)
 
 
+def test_a_batch_above_the_full_graphs_may_still_have_pieces():
+    engine = vllm(captured_sizes=[8, 64, 72], full_graph_sizes=[8, 64], max_requests=67)
+    found = findings_of(Served().steps(9, requests=64).steps(9, "piecewise", 66), engine=engine)
+    assert found["batch-above-capture"].message == (
+        "Decode has run piecewise since step 9: batch 66 is above the largest full graph, 64."
+    )
+    assert found["piecewise-decode"].explained_by == "batch-above-capture"
+
+
 def test_draft_tokens_count_against_the_largest_graph():
     def run(requests, path):
         return Served().steps(30, path, requests, tokens=4 * requests)

@@ -6,21 +6,26 @@ import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_in_all, cost_of_lost_replay
-from gpuprobe.analysis.findings.evidence import Affected, ran_eager
+from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import LATEST, Bools
+from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted
 
 _ID = "batch-above-capture"
-# Engines capture in strides, and a limit between two of them captures only the lower.
-_STRIDE, _WIDE_STRIDE, _WIDE_FROM = 8, 16, 256
 
 
 def above_capture(case: Case) -> Callable[[Rank], Bools]:
     largest = _largest_graph(case) or LATEST
-    return lambda rank: ran_eager(rank) & (rank.steps["tokens"].astype(np.int64) > largest)
+
+    def is_above(rank: Rank) -> Bools:
+        # Piecewise graphs may reach further than full ones.
+        fell_back = ran_eager(rank) | (path_of(rank) == StepPath.PIECEWISE)
+        return fell_back & (rank.steps["tokens"].astype(np.int64) > largest)
+
+    return is_above
 
 
 def batch_above_capture(case: Case) -> Iterator[Finding]:
@@ -41,7 +46,12 @@ def limit_advice(case: Case, steps: Selection) -> str:
 
 def _largest_graph(case: Case) -> int | None:
     """In tokens."""
-    return max(case.engine.captured_sizes or (), default=None)
+    return max(case.settings.decode_sizes, default=None)
+
+
+def _graph_noun(case: Case) -> str:
+    pieces_go_on = max(case.engine.captured_sizes or [0]) > (_largest_graph(case) or 0)
+    return "full graph" if pieces_go_on else "captured graph"
 
 
 def _width(case: Case) -> int:
@@ -55,10 +65,8 @@ def _batch_text(requests: int, tokens: int) -> str:
 
 
 def _advice(case: Case, tokens: int) -> str:
-    width, fitting = _width(case), (_largest_graph(case) or 0) // _width(case)
-    stride = width * (_STRIDE if tokens <= _WIDE_FROM else _WIDE_STRIDE)
-    raise_it = case.settings.capture_up_to(-(-tokens // stride) * stride)
-    cap = case.settings.admit_at_most(fitting)
+    fitting = (_largest_graph(case) or 0) // _width(case)
+    raise_it, cap = case.settings.capture_up_to(tokens), case.settings.admit_at_most(fitting)
     advice = f"Raise the capture limit{f' with {raise_it}' if raise_it else ''}"
     advice += ", which takes some memory from the KV cache"
     return advice + (f", or cap admission{f' with {cap}' if cap else ''}." if fitting else ".")
@@ -71,9 +79,10 @@ def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
     peak = rows[rank.steps["tokens"][rows].argmax()]
     requests, tokens = (int(rank.steps[name][peak]) for name in ("requests", "tokens"))
     since = case.decode.where(lambda rank: rank.steps["index"] >= affected.first_step)
-    when = f"{affected.counted} ran eager, from step {affected.first_step:,}"
+    how = "eager" if steps.mostly(ran_eager) else "piecewise"
+    when = f"{affected.counted} ran {how}, from step {affected.first_step:,}"
     if since.size == steps.size < affected.of and not affected.where:
-        when = f"decode has run eager since step {affected.first_step:,}"
+        when = f"decode has run {how} since step {affected.first_step:,}"
     varies = (rank.steps["tokens"][rows] < tokens).any()
     return Finding(
         id=_ID,
@@ -81,7 +90,7 @@ def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
         rank=affected.rank,
         message=affected.sentence(
             f"{when}: {'at its peak, ' * bool(varies)}{_batch_text(requests, tokens)} is above the "
-            f"largest captured graph, {largest:,}."
+            f"largest {_graph_noun(case)}, {largest:,}."
         ),
         evidence=affected.evidence(
             largest_graph_tokens=largest,
@@ -104,7 +113,7 @@ def _may_exceed(case: Case, largest: int) -> Finding:
         rank=None,
         message=(
             f"The engine may admit {_batch_text(requests, tokens).rstrip(',')}, and its largest "
-            f"captured graph is {largest:,}. Decode would run eager above that."
+            f"{_graph_noun(case)} is {largest:,}. Decode would lose its graph above that."
         ),
         evidence={
             "steps": 0,
@@ -113,5 +122,5 @@ def _may_exceed(case: Case, largest: int) -> Finding:
             "tokens_per_request": case.engine.tokens_per_request,
         },
         advice=_advice(case, tokens),
-        cost=cost_in_all(case, 0, 0, "No decode step here did.", is_bound=False),
+        cost=cost_in_all(case, 0, 0, "No decode step here was that large.", is_bound=False),
     )

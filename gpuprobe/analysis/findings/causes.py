@@ -50,7 +50,7 @@ def find_cause(case: Case, steps: Selection) -> Cause:
     if engine.enforce_eager or reason == "enforce-eager":
         return _eager_flag(case)
     if (above := steps.where(above_capture(case))).size * 2 > steps.size:
-        text = "the batch is above the largest captured graph"
+        text = "the batch is above the largest decode graph"
         return Cause(text, limit_advice(case, above), "batch-above-capture")
     if steps.where(lambda rank: unused_by_target(rank, engine).steps).size * 2 > steps.size:
         return Cause("graphs that fit were never launched", _OTHER_VERSION, "graphs-never-replayed")

@@ -11,6 +11,7 @@ _ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _NO_PIECES = ("compilation-mode", "no-piecewise", "attention-fusion", "encoder-decoder")
 _VLLM_REQUEST_LIST = "decode_cudagraph_capture_request_sizes"
 _VLLM_REQUEST_LIMIT = "max_decode_cudagraph_capture_requests"
+_VLLM_BY_REQUESTS = (_VLLM_REQUEST_LIST, _VLLM_REQUEST_LIMIT)
 _SGLANG_FLAGS_BY_PHASE = (0, 5, 14)
 
 
@@ -54,10 +55,7 @@ class Settings:
         option, requests = self.engine.capture_option or "", self._requests(tokens)
         if option.endswith(("_sizes", "graph_bs", "graph_bs_decode")):
             # A list that was given outranks any limit, or conflicts with it.
-            listed = self.engine.full_graph_sizes or self.engine.captured_sizes or []
-            if option == "cudagraph_capture_sizes":
-                listed = self.engine.capture_sizes or listed
-            return self.capture_sizes([*listed, *_doublings(max(listed, default=tokens), tokens)])
+            return self.capture_also(_doublings(max(self._listed, default=tokens), tokens))
         if self._name == "sglang":
             # 0.5.9 keeps only the sizes of its own grid.
             limit = requests if self._sglang_suffix else _on_grid(requests, 32)
@@ -70,13 +68,16 @@ class Settings:
         whole_requests = self._requests(_on_grid(tokens, 16)) * self._width
         return f"`--max-cudagraph-capture-size {_on_grid(whole_requests, 16)}`"
 
+    def capture_also(self, tokens: Sequence[int]) -> str | None:
+        return self.capture_sizes([*self._listed, *tokens])
+
     def capture_sizes(self, tokens: Sequence[int]) -> str | None:
         requests = sorted({self._requests(size) for size in tokens})
         if self._name == "sglang":
             return f"`--cuda-graph-bs{self._sglang_suffix} {_joined(requests)}`"
         if self._name != "vllm":
             return None
-        if self.engine.capture_option in (_VLLM_REQUEST_LIST, _VLLM_REQUEST_LIMIT):
+        if self.engine.capture_option in _VLLM_BY_REQUESTS:
             return f"""`-cc '{{"{_VLLM_REQUEST_LIST}":[{_joined(requests, ",")}]}}'`"""
         return f"`--cudagraph-capture-sizes {_joined(n * self._width for n in requests)}`"
 
@@ -108,6 +109,19 @@ class Settings:
             "vllm": """Run with `VLLM_GC_DEBUG='{"top_objects":5}'` to log what piles up.""",
             "sglang": "Once the server has taken some traffic, POST to its `/freeze_gc`.",
         }.get(self._name)
+
+    @property
+    def decode_sizes(self) -> list[int]:
+        """In tokens, of the best graphs that a decode step can have."""
+        return self.engine.full_graph_sizes or self.engine.captured_sizes or []
+
+    @property
+    def _listed(self) -> list[int]:
+        """What a new list replaces. vLLM's usual one also has the sizes of mixed batches."""
+        engine = self.engine
+        if self._name != "vllm" or engine.capture_option in _VLLM_BY_REQUESTS:
+            return self.decode_sizes
+        return engine.capture_sizes or engine.captured_sizes or []
 
     @property
     def _name(self) -> str:

@@ -1,0 +1,137 @@
+"""How the templates spell values. An input's text stays text."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from markupsafe import Markup
+
+from gpuprobe import words
+from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.render.compute_text import category_title
+from gpuprobe.render.terminal import milliseconds, plain
+
+_LONGEST_TEXT = 4_000
+_MOST_ITEMS = 200
+_NOT_KNOWN = Markup('<span class="unknown">not known</span>')
+
+
+def visible(value: Any) -> Any:
+    """Control characters, bidi marks and lone surrogates are spelled out, as in the terminal."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    rest = len(value) - _LONGEST_TEXT
+    return plain(value[:_LONGEST_TEXT]) + (f"… ({rest:,} more characters)" if rest > 0 else "")
+
+
+def with_code(text: str) -> Markup:
+    """What is in backticks is shown as code."""
+    pieces = re.split(r"`([^`]+)`", visible(text))
+    forms = (Markup("{}"), Markup("<code>{}</code>"))
+    return Markup("").join(forms[place % 2].format(piece) for place, piece in enumerate(pieces))
+
+
+def value_text(value: Any) -> str:
+    """Of a finding's evidence, or of what the engine says."""
+    if value is None:
+        return _NOT_KNOWN
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, str):
+        return value
+    value = msgspec.to_builtins(value)
+    if isinstance(value, list | tuple):
+        items = [item if isinstance(item, str) else json.dumps(item) for item in value]
+        return words.some_of(items, _MOST_ITEMS) or "none"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def size_text(size: float) -> str:
+    unit, scale = ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10) if size >= 2**10 else ("B", 1)
+    return f"{words.number(size / scale)} {unit}"
+
+
+def with_consequences(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[Finding]]]:
+    """Each cause, with the findings that it explains. No finding is left out."""
+    first = {finding.id: place for place, finding in reversed(list(enumerate(findings)))}
+
+    def root(place: int) -> int:
+        chain = [place]
+        while (cause := first.get(findings[chain[-1]].explained_by or "")) is not None:
+            if cause in chain:
+                return min(chain[chain.index(cause) :])
+            chain.append(cause)
+        return chain[-1]
+
+    families: dict[int, list[Finding]] = {}
+    for place, finding in enumerate(findings):
+        family = families.setdefault(root(place), [])
+        if root(place) != place:
+            family.append(finding)
+    return ((findings[place], families[place]) for place in sorted(families))
+
+
+def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
+    return {
+        "compute": "Compute",
+        "communication": "Communication",
+        "transfer": "Transfer",
+        "waiting": "Waiting",
+        "unsplit": "Communication, unsplit",
+        "launches": "Launches and waits" if dispatch_includes_waits else "Launches",
+        "gpu_gaps": "GPU gaps",
+        "host": "Host",
+        "not_visible": "Not visible",
+    }
+
+
+def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
+    """A spread is shown as its median."""
+    return lambda value: _NOT_KNOWN if value is None else show(getattr(value, "median", value))
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "ms": _if_known(milliseconds),
+    "duration": _if_known(words.duration),
+    "number": _if_known(words.number),
+    "percent": _if_known(words.percent),
+    "size": _if_known(size_text),
+    "counted": words.counted,
+    "ranks": words.ranks_text,
+    "shares": words.shares_text,
+    "category": category_title,
+    "code": with_code,
+    "value": value_text,
+    "command": shlex.join,
+    "fields": msgspec.structs.asdict,
+    "with_consequences": with_consequences,
+    "step_noun": lambda kind: "step" if kind in (None, "unknown") else f"{kind} step",
+}
+NAMES: dict[str, Any] = {
+    "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
+    "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
+    "EVIDENCE": {
+        "executed": "GPU records",
+        "launched": "calls that the driver accepted",
+        "declared": "the engine's word alone",
+    },
+    "REACH": {
+        "met": "Met",
+        "within_reach": "Within reach",
+        "out_of_reach": "Out of reach",
+        "unknown": "Cannot tell",
+    },
+    "MEANINGS": {
+        "compute": "kernels, copies and sets",
+        "communication": "collectives, where nothing else ran",
+        "launches": "idle while the host launched",
+        "gpu_gaps": "idle with work queued",
+        "host": "idle between steps",
+        "not_visible": "the input does not show it",
+    },
+}

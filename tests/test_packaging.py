@@ -111,6 +111,8 @@ def assert_works(tools, folder):
     verdicts = [report["verdict"]["verdict"] for report in json.loads(demo)["reports"].values()]
     assert verdicts == ["proven", "failed"]
     assert recorded_kinds(tools, folder, tools / "python", MARKS_STEPS) == ["prefill", "decode"]
+    page = call(tools / "gpuprobe", "report", "run", "--format", "html", cwd=folder)
+    assert 'id="chart-timeline"' in page and "plotly.js v" in page
 
 
 def assert_records_around(tools, folder, python):

@@ -133,7 +133,9 @@ class _Series:
             counts.append(lane.count)
             firsts.append(np.where(lane.count, lane.first(indexes) - edges[:-1], UNKNOWN))
         every, starts = Buckets(self.index, edges), self.rank.markers.start
-        since = every.first((starts[self.rank.places] - starts[0]) // 10**6)
+        since = every.first(
+            (starts[self.rank.places] - starts[self.rank.finished.argmax()]) // 10**6
+        )
         measures = (self._measures(group, edges) for group in (self.main, self.other))
         return RankLine(self.rank.number, since, every.count, counts, firsts, *measures)
 

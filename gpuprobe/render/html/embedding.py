@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from gpuprobe.errors import GpuprobeError
 
-_SCRIPTS = ("text.js", "plot.js", "timeline.js", "stack.js", "figures.js", "page.js")
+_SCRIPTS = ("text.js", "plot.js", "marks.js", "timeline.js", "stack.js", "figures.js", "page.js")
 
 
 class Embedded(NamedTuple):

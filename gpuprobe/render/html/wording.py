@@ -100,6 +100,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "duration": _if_known(words.duration),
     "number": _if_known(words.number),
     "percent": _if_known(words.percent),
+    "rate": "{:,.1f}".format,
     "size": _if_known(size_text),
     "counted": words.counted,
     "ranks": words.ranks_text,

@@ -27,7 +27,7 @@ function drawWaiting(element, { ranks, positions, positions_per_cell: per }) {
   const firsts = Array.from({ length: Math.ceil(positions / per) }, (_, cell) => cell * per);
   const waits = ranks.map((rank) => firsts.map((_, cell) => rank.wait_ns_by_position[cell] ?? UNKNOWN));
   const place = (cell) => between(firsts[cell], Math.min(firsts[cell] + per, positions) - 1);
-  const { communication, panel, ink } = page.colours;
+  const { communication, panel } = page.colours;
   const trace = {
     type: "heatmap",
     x: firsts.map((first) => first + (per - 1) / 2),
@@ -35,8 +35,8 @@ function drawWaiting(element, { ranks, positions, positions_per_cell: per }) {
     zmin: 0,
     zmax: waits.flat().reduce((a, b) => Math.max(a, b), 1) / 1e3,
     ygap: ranks.length > 32 ? 0 : 3,
-    colorscale: [[0, panel], [0.65, communication], [1, ink]],
-    colorbar: { title: { text: "Wait, µs" }, thickness: 10, outlinewidth: 0, len: 1, ypad: 0 },
+    colorscale: [[0, panel], [1, communication]],
+    colorbar: { title: { text: "Wait, µs", font: { size: 12 }, side: "right" }, nticks: 4, thickness: 10, outlinewidth: 0, len: 1, ypad: 0 },
     hovertext: waits.map((row, r) =>
       row.map((ns, cell) => `rank ${ranks[r].rank}, collective ${place(cell)}<br>${ns === UNKNOWN ? "not matched" : `waits ${duration(ns)}`}`)),
   };
@@ -58,6 +58,8 @@ function drawSizes(element, { sizes }) {
     x,
     y: sizes.map((size) => size.median_ns / 1e3),
     error_y: {
+      type: "data",
+      symmetric: false,
       array: sizes.map((size) => (size.p90_ns - size.median_ns) / 1e3),
       arrayminus: sizes.map((size) => (size.median_ns - size.p10_ns) / 1e3),
       thickness: 1,
@@ -107,7 +109,7 @@ function drawGraphs(element, { sizes }) {
     hovermode: "x",
     showlegend: false,
     margin: { l: 56, r: 12, t: 14, b: 50 },
-    xaxis: axis("Captured size, tokens", { type: "category", anchor: "y2" }),
+    xaxis: axis("Captured size, tokens", { type: "category", anchor: "y2", showgrid: false }),
     yaxis: axis("Steps replayed", { domain: [0.46, 1], range: [0, 1.15 * Math.max(...steps, 4)] }),
     yaxis2: axis("Padding, %", { domain: [0, 0.36], range: [0, 1.3 * Math.max(...padding, 10)] }),
   });

@@ -28,14 +28,14 @@ const PART_LOOKS = {
   not_visible: ["not_visible", "x"],
 };
 
-function partMarker(part) {
+function partMarker(part, outlined = true) {
   const [colour, shape] = PART_LOOKS[part];
   const { colours } = page;
   const pattern = { shape, size: 6, solidity: 0.25, fgopacity: 0.85, fgcolor: colours.page };
   return {
     color: colours[colour],
     pattern: { ...pattern, bgcolor: colours[colour] },
-    line: { width: 0.5, color: colours.page },
+    line: { width: outlined ? 0.5 : 0, color: colours.page },
   };
 }
 
@@ -69,8 +69,8 @@ function roundUp(value) {
 // From zero, unless the largest values would flatten the rest.
 function scaleFor(values) {
   const positive = values.filter((value) => value > 0);
-  const [low, high] = [Math.min(...positive), Math.max(...positive)];
-  if (!positive.length || high < 25 * low) return { type: "linear", range: [0, Math.max(high, 0) * 1.18 || 1] };
+  const [low, high] = [Math.min(...positive), Math.max(...positive, 0)];
+  if (!high || high < 10 * median(positive)) return { type: "linear", range: [0, high * 1.18 || 1] };
   const [bottom, top] = [Math.log10(low), Math.log10(high)];
   const tickvals = [];
   for (let power = Math.floor(bottom); power <= top + 1; power++) {
@@ -86,8 +86,8 @@ function draw(element, traces, layout) {
   const { colours } = page;
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: colours.soft };
   // A picture of one chart must say so too.
-  const stamp = { text: "SYNTHETIC", font: { size: 10 }, showarrow: false, xref: "paper", yref: "paper" };
-  const stamps = page.synthetic ? [{ ...stamp, x: 1, y: 0, xanchor: "right", yanchor: "top", yshift: -32 }] : [];
+  const stamp = { text: "SYNTHETIC", font: { size: 9 }, showarrow: false, xref: "paper", yref: "paper" };
+  const stamps = page.synthetic ? [{ ...stamp, x: 0, y: 0, xanchor: "right", yanchor: "top", yshift: -34 }] : [];
   const whole = {
     width: widthOf(element),
     font,
@@ -102,21 +102,6 @@ function draw(element, traces, layout) {
   };
   const shown = traces.map((trace) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace }));
   return Plotly.react(element, shown, whole, { displayModeBar: false, showTips: false, doubleClick: false });
-}
-
-// Joins neighbouring buckets until about `most` marks show from `low` to `high`.
-// Each mark is the numbers of its first bucket and of the one after its last.
-function marksInView(edges, [low, high], most) {
-  const width = roundUp((high - low) / most);
-  const marks = [];
-  for (let bucket = 0; bucket + 1 < edges.length; bucket++) {
-    if (edges[bucket + 1] - 0.5 <= low || edges[bucket] - 0.5 >= high) continue;
-    const last = marks.at(-1);
-    const joins = last && Math.floor(edges[last[0]] / width) === Math.floor((edges[bucket + 1] - 1) / width);
-    if (joins) last[1] = bucket + 1;
-    else marks.push([bucket, bucket + 1]);
-  }
-  return marks;
 }
 
 // A chart that is drawn afresh for each range of its x axis, so that zooming shows more.

@@ -1,22 +1,5 @@
 // The parts of each timed step, stacked.
 
-function stackMark(stack, [from, to]) {
-  const { edges } = stack;
-  const mark = { steps: edges[to] - edges[from], x: (edges[from] + edges[to] - 1) / 2, ns: {}, bound: {} };
-  let slowest = from;
-  for (let bucket = from; bucket < to; bucket++) {
-    const weight = (edges[bucket + 1] - edges[bucket]) / mark.steps;
-    for (const part in stack.mean_ns) {
-      mark.ns[part] = (mark.ns[part] ?? 0) + weight * stack.mean_ns[part][bucket];
-      mark.bound[part] ||= stack.lower_bound[part]?.[bucket] === 1;
-    }
-    mark.atEdge ||= stack.at_edge[bucket] === 1;
-    if (stack.slowest_ns[bucket] > stack.slowest_ns[slowest]) slowest = bucket;
-  }
-  const [first, last] = [stack.first_index[from], stack.last_index[to - 1]];
-  return { ...mark, first, last, slowestNs: stack.slowest_ns[slowest], slowestIndex: stack.slowest_index[slowest] };
-}
-
 function stackHover(mark) {
   const parts = Object.keys(mark.ns).filter((part) => mark.ns[part] || (mark.bound[part] && part !== "unsplit"));
   const one = mark.steps === 1;
@@ -40,7 +23,7 @@ function stackFigure(stack, range, width) {
       x,
       y: marks.map((mark) => mark.ns[part] / 1e6 || null),
       width: marks.map((mark) => mark.steps - gap),
-      marker: partMarker(part),
+      marker: partMarker(part, gap > 0),
     }));
   const widest = Math.max(...marks.map((mark) => mark.steps));
   traces.push({

@@ -15,7 +15,7 @@ function duration(ns) {
 }
 
 function elapsed(ms) {
-  if (ms < 1e5) return `+${ms / 1e3} s`;
+  if (ms < 1e5) return `+${Number((ms / 1e3).toFixed(ms < 1e4 ? 3 : 2))} s`;
   const seconds = Math.floor(ms / 1e3);
   const two = (value) => String(Math.floor(value) % 60).padStart(2, "0");
   return `+${Math.floor(seconds / 3600)}:${two(seconds / 60)}:${two(seconds)}`;

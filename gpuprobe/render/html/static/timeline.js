@@ -7,51 +7,12 @@ const PATH_COLOURS = {
   partial: "communication",
   eager: "communication",
 };
-const FEW_STEPS = 5;
+const FEW_MARKS = 5; // A lane with no more than these has its lone steps labelled.
+const STANDS_OUT = 1.5; // times the median mark
+const PANEL_GAP = 22;
 
 function laneName({ kind, path }) {
   return kind === "unknown" || kind === path ? path : `${kind} · ${path}`;
-}
-
-// The ranks are never added together: a mark gives the figures of the rank with the most steps.
-function laneMark(timeline, lines, lane, [from, to]) {
-  let [most, ranks] = [null, 0];
-  for (const line of lines) {
-    const own = { rank: line.rank, steps: 0, of: 0 };
-    for (let bucket = from; bucket < to; bucket++) {
-      const steps = line.lane_steps[lane][bucket];
-      if (steps) own.first ??= timeline.edges[bucket] + line.lane_first[lane][bucket];
-      own.steps += steps;
-      own.of += line.steps[bucket];
-    }
-    if (own.steps) ranks++;
-    if (own.steps > (most?.steps ?? 0)) most = own;
-  }
-  return most && { ...most, ranks };
-}
-
-function measureMark(lines, group, [from, to]) {
-  const mark = { least: null, most: null, slowest: null };
-  const means = [];
-  for (const line of lines) {
-    const series = line[group];
-    let [steps, ns] = [0, 0];
-    for (let bucket = from; bucket < to; bucket++) {
-      if (series.most_batch[bucket] !== UNKNOWN) {
-        mark.least = Math.min(mark.least ?? Infinity, series.least_batch[bucket]);
-        mark.most = Math.max(mark.most ?? 0, series.most_batch[bucket]);
-      }
-      if (!series.with_time[bucket]) continue;
-      steps += series.with_time[bucket];
-      ns += series.with_time[bucket] * series.mean_ns[bucket];
-      if (series.slowest_ns[bucket] > (mark.slowest?.ns ?? -1)) {
-        mark.slowest = { ns: series.slowest_ns[bucket], index: series.slowest_index[bucket], rank: line.rank };
-      }
-    }
-    if (steps) means.push(ns / steps);
-  }
-  means.sort((a, b) => a - b);
-  return { ...mark, mean: means[(means.length - 1) >> 1] ?? null };
 }
 
 function laneTraces(timeline, lines, marks, pixel) {
@@ -66,8 +27,8 @@ function laneTraces(timeline, lines, marks, pixel) {
       `<b>${laneName(lane)}</b><br>` +
       (steps === 1 ? `step ${integer(first)}` : `${integer(steps)} of ${counted(of, "step")} in ${between(mark.first, mark.last)}, from ${integer(first)}`) +
       `<br>rank ${rank}${ranks > 1 ? `, and seen on ${counted(ranks - 1, "other")}` : ""}`;
-    // The height gives the share of a mark's steps, and has a floor so that one step shows.
-    const heights = found.map(({ steps, of }) => 0.3 + (0.42 * steps) / of);
+    // A minority of a mark's steps is drawn lower, but never so low that one step would not show.
+    const heights = found.map(({ steps, of }) => Math.min(0.36 + (0.72 * steps) / of, 0.72));
     traces.push({
       type: "bar",
       name: laneName(lane),
@@ -76,10 +37,10 @@ function laneTraces(timeline, lines, marks, pixel) {
       width: found.map(({ mark, steps }) => Math.max(steps === 1 ? 1 : mark.last - mark.first + 1, 2 * pixel)),
       base: heights.map((height) => row - height / 2),
       y: heights,
-      marker: { color, line: pixel < 1 / 8 && found.every(({ of }) => of === 1) ? { width: 1, color: page.colours.page } : { width: 0.6, color } },
+      marker: { color, line: pixel < 1 / 8 && found.every(({ of }) => of === 1) ? { width: 1, color: page.colours.page } : { width: 0 } },
       hovertext: found.map(hover),
     });
-    if (pixel < 1 / 4 || found.length > FEW_STEPS) return;
+    if (pixel < 1 / 4 || found.length > FEW_MARKS) return;
     const lone = found.filter(({ steps }) => steps < 4 * pixel);
     const middle = (marks[0].first + marks.at(-1).last) / 2;
     const crowded = (one, place) => place > 0 && one.first - lone[place - 1].first < 130 * pixel;
@@ -111,63 +72,104 @@ function levels(marks, values, more) {
   };
 }
 
-function batchTraces(timeline, marks) {
-  const { compute, not_visible } = page.colours;
-  const hover = (group) => (mark) =>
-    `${stepsText(mark.first, mark.last)}<br>${between(mark[group].least, mark[group].most)} ${timeline.batch_unit}`;
-  const [main, other] = ["main", "other"].map((group) => marks.filter((mark) => mark[group].most !== null));
-  return [
-    {
-      type: "bar",
-      showlegend: false,
-      x: main.map((mark) => mark.middle),
-      width: main.map((mark) => mark.last - mark.first + 1),
-      base: main.map((mark) => mark.main.least),
-      y: main.map((mark) => mark.main.most - mark.main.least),
-      marker: { color: faded(compute, 0.25), line: { width: 0 } },
-    },
-    levels(marks, marks.map((mark) => mark.main.most), { name: "batch", line: { color: compute, width: 1.5 } }),
-    ...[[main, "main", { size: 1, color: compute }], [other, "other", { size: 5, color: not_visible, symbol: "square-open" }]].map(
-      ([own, group, marker]) => ({
-        mode: "markers",
-        showlegend: false,
-        x: own.map((mark) => mark.middle),
-        y: own.map((mark) => mark[group].most),
-        marker,
-        hovertext: own.map(hover(group)),
-      }),
-    ),
-  ].map((trace) => ({ ...trace, yaxis: "y2" }));
+function batchTraces(timeline, marks, range) {
+  const { compute, ink } = page.colours;
+  const { batch_unit: unit, largest_captured: captured } = timeline;
+  const known = marks.filter((mark) => mark.main.most !== null);
+  const x = known.map((mark) => mark.middle);
+  const band = {
+    type: "bar",
+    showlegend: false,
+    x,
+    width: known.map((mark) => mark.last - mark.first + 1),
+    base: known.map((mark) => mark.main.least),
+    y: known.map((mark) => mark.main.most - mark.main.least),
+    marker: { color: faded(compute, 0.25), line: { width: 0 } },
+  };
+  const largest = levels(marks, marks.map((mark) => mark.main.most), { name: "batch", line: { color: compute, width: 1.5 } });
+  const hovers = {
+    mode: "markers",
+    showlegend: false,
+    x,
+    y: known.map((mark) => mark.main.most),
+    marker: { size: 1, color: compute },
+    hovertext: known.map(({ first, last, main }) => `${stepsText(first, last)}<br>${between(main.least, main.most)} ${unit}`),
+  };
+  const line = { color: ink, width: 1, dash: "dash" };
+  const limit = captured && { name: `Largest captured size: ${integer(captured)}`, mode: "lines", x: range, y: [captured, captured], line };
+  return [band, largest, hovers, limit].filter(Boolean);
 }
 
-function timeTraces(timeline, marks, merged) {
-  const { compute, ink, not_visible } = page.colours;
-  const slowest = (group, name, marker) => {
-    const own = marks.filter((mark) => mark[group].slowest);
-    return {
-      name,
-      mode: "markers",
-      marker,
-      cliponaxis: false,
-      x: own.map((mark) => mark[group].slowest.index),
-      y: own.map((mark) => mark[group].slowest.ns / 1e6),
-      hovertext: own.map(({ first, last, [group]: { slowest: step, mean } }) =>
-        `<b>step ${integer(step.index)}</b>, rank ${step.rank}: ${duration(step.ns)}` +
-        (first === last ? "" : `<br>the slowest of ${stepsText(first, last)}, whose mean is ${duration(mean)}`)),
-    };
+function slowestTrace(timeline, marks, group, more) {
+  const known = marks.filter((mark) => mark[group].slowest);
+  const hover = ({ first, last, [group]: { slowest, mean, least, most } }) =>
+    `<b>step ${integer(slowest.index)}</b>, rank ${slowest.rank}: ${duration(slowest.ns)}` +
+    (first === last ? "" : `<br>the slowest of ${stepsText(first, last)}, whose mean is ${duration(mean)}`) +
+    (most === null ? "" : `<br>${between(least, most)} ${timeline.batch_unit}`);
+  return {
+    mode: "markers",
+    cliponaxis: false,
+    x: known.map((mark) => mark[group].slowest.index),
+    y: known.map((mark) => mark[group].slowest.ns / 1e6),
+    hovertext: known.map(hover),
+    ...more,
   };
-  const noun = timeline.main_is_decode ? "decode step" : "step";
-  const means = marks.map((mark) => mark.main.mean && mark.main.mean / 1e6);
-  return [
-    levels(marks, means, { name: `Mean ${noun}`, showlegend: merged, line: { color: compute, width: 1.5 } }),
-    slowest("main", merged ? `Slowest ${noun}` : `A ${noun}`, { size: marks.length > 80 ? 4 : 6, color: ink }),
-    slowest("other", merged ? "Largest or slowest other step" : "Another kind of step", { size: 5, color: not_visible, symbol: "square-open" }),
-  ].map((trace) => ({ ...trace, yaxis: "y3" }));
+}
+
+// The slowest step in view gets a ring and its index, if it stands out.
+function outlierTraces(slowest, [low, high]) {
+  const place = slowest.y.indexOf(Math.max(...slowest.y));
+  if (!(slowest.y[place] > STANDS_OUT * median(slowest.y))) return [];
+  const { ink } = page.colours;
+  const ring = {
+    name: "outlier",
+    mode: "markers+text",
+    showlegend: false,
+    cliponaxis: false,
+    x: [slowest.x[place]],
+    y: [slowest.y[place]],
+    text: [` step ${integer(slowest.x[place])} `],
+    textposition: slowest.x[place] > (low + high) / 2 ? "top left" : "top right",
+    textfont: { size: 11, color: ink },
+    marker: { size: 11, symbol: "circle-open", color: ink },
+  };
+  return [ring];
+}
+
+// Prefill has a panel of its own, or it would flatten decode and hide a slow decode step.
+function measurePanels(timeline, lines, marks, range, merged) {
+  const { compute, ink, not_visible } = page.colours;
+  const size = marks.length > 80 ? 3.5 : 6;
+  const hasTimes = (group) => lines.some((line) => line[group].with_time.some(Boolean));
+  const panels = [];
+  const add = (title, height, traces, values = traces.flatMap((trace) => trace.y)) =>
+    panels.push({ height, traces, axis: axis(title, { nticks: 5, ...scaleFor(values) }) });
+  const [batch, step] = timeline.main_is_decode ? ["Decode batch", "Decode step"] : ["Batch", "Step time"];
+  if (timeline.batch_unit) {
+    const sizes = [timeline.largest_captured, ...marks.flatMap(({ main }) => [main.least, main.most])];
+    add(`${batch},<br>${timeline.batch_unit}`, 110, batchTraces(timeline, marks, range), sizes);
+    if (Math.max(...sizes) < 5) panels[0].axis.dtick = 1;
+  }
+  if (hasTimes("main")) {
+    const means = marks.map(({ main }) => main.mean && main.mean / 1e6);
+    const slowest = slowestTrace(timeline, marks, "main", { name: "Slowest step", showlegend: merged, marker: { size, color: ink } });
+    add(`${step},<br>ms`, 120, [
+      levels(marks, means, { name: "Mean time", showlegend: merged, line: { color: compute, width: 1.5 } }),
+      slowest,
+      ...outlierTraces(slowest, range),
+    ]);
+  }
+  if (hasTimes("other")) {
+    const marker = { size, color: not_visible, symbol: "square" };
+    add("Other steps,<br>ms", 64, [slowestTrace(timeline, marks, "other", { name: "other", showlegend: false, marker })]);
+    panels.at(-1).axis.nticks = 3;
+  }
+  return panels;
 }
 
 // Under each index, the time since the first step, where a bucket begins there.
 function stepTicks(edges, line, [low, high], width) {
-  const apart = roundUp(((high - low) * 110) / width);
+  const apart = roundUp(((high - low) * 90) / width);
   const [tickvals, ticktext] = [[], []];
   for (let index = Math.abs(Math.ceil(low / apart)) * apart; index <= high; index += apart) {
     const since = line.since_first_ms[edges.indexOf(index)] ?? UNKNOWN;
@@ -178,32 +180,18 @@ function stepTicks(edges, line, [low, high], width) {
 }
 
 function timelineFigure(timeline, lines, range, width) {
-  const { edges, lanes, batch_unit: unit } = timeline;
+  const { edges, lanes } = timeline;
   const marks = marksInView(edges, range, Math.max(width / 2.5, 200)).map((buckets) => {
     const [first, last] = [edges[buckets[0]], edges[buckets[1]] - 1];
     const [main, other] = ["main", "other"].map((group) => measureMark(lines, group, buckets));
     return { buckets, first, last, middle: (first + last) / 2, main, other };
   });
   const widest = Math.max(...marks.map((mark) => mark.last - mark.first + 1));
-  const hasTimes = lines.some((line) => [line.main, line.other].some((group) => group.with_time.some(Boolean)));
-  const batches = unit ? batchTraces(timeline, marks) : [];
-  const times = hasTimes ? timeTraces(timeline, marks, widest > 1 || lines.length > 1) : [];
-
-  const [laneHeight, gap] = [24 * lanes.length, 22];
-  const [batchHeight, timeHeight] = [unit ? 120 : 0, hasTimes ? 140 : 0];
-  const height = laneHeight + batchHeight + timeHeight + gap * (Boolean(unit) + hasTimes);
-  const batchBottom = timeHeight + gap * hasTimes;
-  const captured = unit && timeline.largest_captured;
-  const sizes = marks.flatMap(({ main, other }) => [main.least, main.most, other.most]);
-  const batchScale = scaleFor([...sizes, captured]);
-  const title = `Step, and time since the first${timeline.lines.length > 1 ? ` on rank ${lines[0].rank}` : ""}`;
-  const layout = {
-    height: height + 96,
-    margin: { l: 124, r: 12, t: 30, b: 66 },
-    barmode: "overlay",
-    xaxis: axis(title, { range, fixedrange: false, anchor: "free", position: 0, ...stepTicks(edges, lines[0], range, width) }),
-    yaxis: axis("", {
-      domain: [1 - laneHeight / height, 1],
+  const pixel = (range[1] - range[0]) / Math.max(width - 136, 100);
+  const paths = {
+    height: 24 * lanes.length,
+    traces: laneTraces(timeline, lines, marks, pixel),
+    axis: axis("", {
       range: [lanes.length - 0.5, -0.5],
       tickvals: lanes.map((_, row) => row),
       ticktext: lanes.map((lane) => `${laneName(lane)} `),
@@ -211,23 +199,25 @@ function timelineFigure(timeline, lines, range, width) {
       showgrid: false,
     }),
   };
-  if (unit) {
-    layout.yaxis2 = axis(`Batch, ${unit}`, { domain: [batchBottom / height, (batchBottom + batchHeight) / height], ...batchScale });
-    if (batchScale.range[1] < 6 && batchScale.type === "linear") layout.yaxis2.dtick = 1;
-  }
-  if (hasTimes) {
-    layout.yaxis3 = axis("Step time, ms", { domain: [0, timeHeight / height], ...scaleFor(times.flatMap((trace) => trace.y)) });
-  }
-  if (captured) {
-    const line = { color: page.colours.ink, width: 1, dash: "dash" };
-    batches.push({ name: `Largest captured size: ${integer(captured)}`, mode: "lines", x: range, y: [captured, captured], yaxis: "y2", line });
-  }
-  const pixel = (range[1] - range[0]) / Math.max(width - 136, 100);
-  return {
-    traces: [...laneTraces(timeline, lines, marks, pixel), ...batches, ...times],
-    layout,
-    detail: widest > 1 ? `A mark covers up to ${integer(widest)} steps, and keeps their rare paths and slowest step.` : "Each mark is one step.",
+  const panels = [paths, ...measurePanels(timeline, lines, marks, range, widest > 1 || lines.length > 1)];
+  const height = panels.reduce((sum, panel) => sum + panel.height + PANEL_GAP, -PANEL_GAP);
+  const title = `Step, and time since the first${timeline.lines.length > 1 ? ` on rank ${lines[0].rank}` : ""}`;
+  const layout = {
+    height: height + 96,
+    margin: { l: 124, r: 12, t: 30, b: 66 },
+    barmode: "overlay",
+    showlegend: true,
+    xaxis: axis(title, { range, fixedrange: false, anchor: "free", position: 0, ...stepTicks(edges, lines[0], range, width - 136) }),
   };
+  let top = height;
+  const traces = panels.flatMap((panel, place) => {
+    const number = place ? place + 1 : "";
+    layout[`yaxis${number}`] = { ...panel.axis, domain: [(top - panel.height) / height, top / height] };
+    top -= panel.height + PANEL_GAP;
+    return panel.traces.map((trace) => ({ ...trace, yaxis: `y${number}` }));
+  });
+  const folded = `A mark covers up to ${integer(widest)} steps, and keeps their rare paths and slowest step.`;
+  return { traces, layout, detail: widest > 1 ? folded : "Each mark is one step." };
 }
 
 function timelineChart(timeline) {

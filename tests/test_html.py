@@ -1,0 +1,93 @@
+"""What the HTML report says, read with no browser."""
+
+import re
+
+import pytest
+
+from gpuprobe.analysis.steps import analyse
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.render.html import embedding
+from gpuprobe.trace import Trace
+from tests.commands import invoke
+from tests.long_runs import LongRun, trace_of
+from tests.pages import HOSTILE_AS_SHOWN, Sections, finding, hostile_page, page_of, series_of
+from tests.served import Served
+from tests.support import analysed, real_trace
+
+SECTIONS = [
+    *("verdict", "findings", "breakdown", "kinds", "compute", "timeline", "stack", "ranks"),
+    *("waiting", "sizes", "graphs", "startup", "caveats", "manifest"),
+]
+
+
+def untimed():
+    return analyse(Trace([Served().steps(5).build()]))
+
+
+def test_every_real_trace_gives_every_section():
+    paths = [*real_trace("nsys").iterdir(), *real_trace("kineto").iterdir()]
+    # A report is its export by another route, and needs nsys.
+    paths = [path for path in paths if path.suffix != ".nsys-rep"]
+    assert len(paths) > 20
+    for path in paths:
+        text = Sections(page_of(analysed(path), target=100)).text
+        assert list(text)[1:] == SECTIONS, path
+        assert not re.search(r"\b(None(?!\.)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
+
+
+def test_the_command_writes_the_page_of_what_was_chosen(tmp_path):
+    trace, output = real_trace("kineto/vllm-full-decode-rtx3090.json.gz"), tmp_path / "r.html"
+    invoke("report", trace, "-o", output, "--index", "4-9", "--target", "200")
+    page = output.read_text()
+    verdict = Sections(page).text["verdict"]
+    assert "Proven 6 of 6 decode steps" in verdict and "200 tokens/s is OUT OF REACH" in verdict
+    assert series_of(page)["timeline"]["edges"] == list(range(4, 11))
+
+
+def test_hidden_time_is_shown_as_not_known():
+    text = Sections(page_of(analysed(real_trace("nsys/mamba-graph-level.sqlite")))).text
+    assert re.search(r"Communication [a-z, ]+ not known hidden inside graphs", text["breakdown"])
+    assert re.search(r"Compute [a-z, ]+ ≥ 0\.06", text["breakdown"])
+    assert "--cuda-graph-trace=node" in text["waiting"]
+
+
+def test_a_section_without_data_says_how_to_get_it_and_draws_nothing():
+    page = page_of(untimed())
+    text = Sections(page).text
+    for name in ("breakdown", "compute", "stack", "startup", "manifest"):
+        assert "gpuprobe record" in text[name] and "0.00" not in text[name]
+    assert re.findall(r'id="chart-(\w+)"', page) == ["timeline", "graphs"]
+
+
+def test_findings_stand_under_their_cause_and_none_is_lost():
+    causes = {"b": "a", "a": None, "c": "b", "orphan": "absent", "x": "y", "y": "x", "me": "me"}
+    page = page_of(untimed(), findings=[finding(*pair) for pair in causes.items()])
+    shown = re.findall(r'class="finding( follows)? warning".*?<code>(\w+)', page, re.DOTALL)
+    assert [(name, bool(follows)) for follows, name in shown] == [
+        *(("a", False), ("b", True), ("c", True), ("orphan", False)),
+        *(("x", False), ("y", True), ("me", False)),
+    ]
+    assert page.count("Pass <code>--fast</code>.") == page.count("9.3 ms a step") == len(causes)
+
+
+def test_an_input_s_text_stays_text():
+    page = hostile_page()
+    sections = Sections(page)
+    for name in set(SECTIONS) - {"breakdown", "kinds", "stack", "ranks", "sizes", "graphs"}:
+        assert HOSTILE_AS_SHOWN in sections.text[name], name
+    assert "img" not in sections.tags and page.count("</script>") == 3
+    assert not set(page) & set("\u2028\u202e\ud800") and "<!--" not in page
+    assert "SYNTHETIC DATA" in sections.text[None]
+
+
+def test_the_page_stays_small_when_nothing_repeats():
+    """Both series are at their limit long before a million steps."""
+    processes = [LongRun.erratic(40_000, rank).process(rank, names=3000) for rank in range(8)]
+    assert len(page_of(analyse(trace_of(processes))).encode()) < 7_000_000
+
+
+def test_a_missing_chart_library_is_explained(monkeypatch):
+    monkeypatch.setattr(embedding, "find_spec", lambda _: None)
+    monkeypatch.setattr(embedding, "_plotly", embedding._plotly.__wrapped__)
+    with pytest.raises(GpuprobeError, match="pip install"):
+        page_of(untimed())

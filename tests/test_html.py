@@ -8,6 +8,7 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.html import embedding
 from gpuprobe.trace import Trace
+from gpuprobe.vocabulary import StepKind
 from tests.commands import invoke
 from tests.long_runs import LongRun, trace_of
 from tests.pages import HOSTILE_AS_SHOWN, Sections, finding, hostile_page, page_of, series_of
@@ -80,10 +81,30 @@ def test_an_input_s_text_stays_text():
     assert "SYNTHETIC DATA" in sections.text[None]
 
 
-def test_the_page_stays_small_when_nothing_repeats():
-    """Both series are at their limit long before a million steps."""
-    processes = [LongRun.erratic(40_000, rank).process(rank, names=3000) for rank in range(8)]
-    assert len(page_of(analyse(trace_of(processes))).encode()) < 7_000_000
+def test_the_page_stays_small_when_nothing_repeats_and_keeps_one_rank_s_rare_steps():
+    """Its series are folded long before a million steps, and then grow no more."""
+    runs = [LongRun.erratic(40_000, seed=rank) for rank in range(8)]
+    runs[5].kind[31_415] = StepKind.DUMMY
+    runs[6].kind[27_182], runs[6].period[27_182] = StepKind.DECODE, 5 * 10**9
+    page = page_of(analyse(trace_of([run.process(r, names=3000) for r, run in enumerate(runs)])))
+    assert len(page.encode()) < 7_000_000
+    timeline = series_of(page)["timeline"]
+    assert {27_182, 27_183, 31_415, 31_416} < set(timeline["edges"])
+    assert len(timeline["edges"]) < 10_000
+    text = Sections(page).text["timeline"]
+    assert "dummy · eager 1 31,415 31,415 rank 5" in text and "median 27,182 6 full" in text
+
+
+def test_a_recording_shows_its_graphs_and_its_command(record):
+    folder = record("""
+        graph = gpu.graph_of(5)
+        for _ in range(30):
+            with step("decode"):
+                gpu.replay(graph)
+        """)
+    text = Sections(page_of(analysed(folder))).text
+    assert "1 graph of which 0 never replayed" in text["graphs"]
+    assert "gpu.replay(graph)" in text["manifest"] and "exit code 0" in text["manifest"]
 
 
 def test_a_missing_chart_library_is_explained(monkeypatch):

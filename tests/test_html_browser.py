@@ -132,11 +132,14 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     wait_for_detail(browser, "timeline", "up to 100 steps")
     drag_across(browser, "stack", 20)
     wait_for_detail(browser, "stack", "Each bar is one step")
+    ActionChains(browser.driver, duration=0).double_click().perform()
+    wait_for_detail(browser, "stack", "up to 20 steps")
 
     # Each stands alone in its bucket, so its own figures show.
     browser.find("#timeline-step").send_keys("123457", Keys.ENTER)
     hovers = "document.querySelector('#chart-timeline').data.flatMap((t) => t.hovertext ?? [])"
     browser.until(f"return {hovers}.includes('<b>step 123,457</b>, rank 1: 45 ms<br>8 tokens')")
+    wait_for_detail(browser, "timeline", "report again with --index 123400-123499")
     browser.find("button[data-step='654321']").click()
     browser.until(f"return {hovers}.includes('step 654,321<br>8 tokens')")
     browser.find("#timeline-reset").click()

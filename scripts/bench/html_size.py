@@ -1,7 +1,7 @@
 """Measures the HTML report of long synthetic runs: its size, and the time to build, load and zoom.
 
 usage, from the repository root: python -m scripts.bench.html_size [STEPS]
-It needs the test extra and Chromium, and about 10 GB of memory for a million steps.
+It needs the test extra and Chromium, and about 7 GB of memory for a million steps.
 """
 
 import sys

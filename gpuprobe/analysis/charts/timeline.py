@@ -12,8 +12,8 @@ from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import StepKind, StepPath
 
-# Over all ranks. A number takes at most about four bytes of the page.
-_MOST_NUMBERS = 700_000
+# Over all ranks. A number takes up to about three bytes of the page.
+_MOST_NUMBERS = 1_200_000
 _NUMBERS_BESIDE_LANES = 15
 _SLOWEST_LISTED = 3
 _DRAFT = "draft"

@@ -1,6 +1,7 @@
 """How the templates spell values. An input's text stays text."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -90,6 +91,11 @@ def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
     }
 
 
+def _at_most(bound: float) -> str:
+    """Rounded up, so that it is still a bound."""
+    return f"{math.ceil(bound):,}" if bound >= 10 else f"{math.ceil(bound * 10) / 10:.1f}"
+
+
 def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
     """A spread is shown as its median."""
     return lambda value: _NOT_KNOWN if value is None else show(getattr(value, "median", value))
@@ -98,9 +104,10 @@ def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
 FILTERS: dict[str, Callable[..., Any]] = {
     "ms": _if_known(milliseconds),
     "duration": _if_known(words.duration),
-    "number": _if_known(words.number),
+    "number": _if_known(lambda value: "<0.1" if 0 < value < 0.05 else words.number(value)),
     "percent": _if_known(words.percent),
     "rate": "{:,.1f}".format,
+    "at_most": _at_most,
     "size": _if_known(size_text),
     "counted": words.counted,
     "ranks": words.ranks_text,

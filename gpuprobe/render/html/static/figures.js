@@ -27,7 +27,7 @@ function drawWaiting(element, { ranks, positions, positions_per_cell: per }) {
   const firsts = Array.from({ length: Math.ceil(positions / per) }, (_, cell) => cell * per);
   const waits = ranks.map((rank) => firsts.map((_, cell) => rank.wait_ns_by_position[cell] ?? UNKNOWN));
   const place = (cell) => between(firsts[cell], Math.min(firsts[cell] + per, positions) - 1);
-  const { communication, panel } = page.colours;
+  const { communication } = page.colours;
   const trace = {
     type: "heatmap",
     x: firsts.map((first) => first + (per - 1) / 2),
@@ -35,7 +35,8 @@ function drawWaiting(element, { ranks, positions, positions_per_cell: per }) {
     zmin: 0,
     zmax: waits.flat().reduce((a, b) => Math.max(a, b), 1) / 1e3,
     ygap: ranks.length > 32 ? 0 : 3,
-    colorscale: [[0, panel], [1, communication]],
+    // No wait at all is still tinted: only what was not matched is blank.
+    colorscale: [[0, faded(communication, 0.14)], [1, communication]],
     colorbar: { title: { text: "Wait, µs", font: { size: 12 }, side: "right" }, nticks: 4, thickness: 10, outlinewidth: 0, len: 1, ypad: 0 },
     hovertext: waits.map((row, r) =>
       row.map((ns, cell) => `rank ${ranks[r].rank}, collective ${place(cell)}<br>${ns === UNKNOWN ? "not matched" : `waits ${duration(ns)}`}`)),

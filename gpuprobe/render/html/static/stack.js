@@ -44,7 +44,7 @@ function stackFigure(stack, range, width) {
     barmode: "stack",
     hovermode: "x",
     showlegend: true,
-    xaxis: axis("Step", {
+    xaxis: axis(`Timed ${stack.kind === "unknown" ? "" : `${stack.kind} `}steps of rank ${stack.rank}, by index`, {
       range: [range[0] - spare, range[1] + spare],
       fixedrange: false,
       showgrid: false,

@@ -29,6 +29,8 @@ function laneTraces(timeline, lines, marks, pixel) {
       `<br>rank ${rank}${ranks > 1 ? `, and seen on ${counted(ranks - 1, "other")}` : ""}`;
     // A minority of a mark's steps is drawn lower, but never so low that one step would not show.
     const heights = found.map(({ steps, of }) => Math.min(0.36 + (0.72 * steps) / of, 0.72));
+    // Nor may a few steps somewhere in a wide mark pass for a stretch of them.
+    const opacity = ({ mark, steps, of }) => (steps > 1 && 2 * steps < of && mark.last - mark.first > 20 * pixel ? 0.45 : 1);
     traces.push({
       type: "bar",
       name: laneName(lane),
@@ -37,7 +39,7 @@ function laneTraces(timeline, lines, marks, pixel) {
       width: found.map(({ mark, steps }) => Math.max(steps === 1 ? 1 : mark.last - mark.first + 1, 2 * pixel)),
       base: heights.map((height) => row - height / 2),
       y: heights,
-      marker: { color, line: pixel < 1 / 8 && found.every(({ of }) => of === 1) ? { width: 1, color: page.colours.page } : { width: 0 } },
+      marker: { color, opacity: found.map(opacity), line: pixel < 1 / 8 && found.every(({ of }) => of === 1) ? { width: 1, color: page.colours.page } : { width: 0 } },
       hovertext: found.map(hover),
     });
     if (pixel < 1 / 4 || found.length > FEW_MARKS) return;
@@ -179,6 +181,13 @@ function stepTicks(edges, line, [low, high], width) {
   return { tickvals, ticktext, tickangle: 0 };
 }
 
+function detailText(marks, widest) {
+  if (widest === 1) return "Each mark is one step.";
+  const covers = `A mark covers up to ${integer(widest)} steps`;
+  if (marks.some(({ buckets: [from, to] }) => to - from > 1)) return `${covers}, and keeps their rare paths and slowest step.`;
+  return `${covers}. For more detail, report again with --index ${marks[0].first}-${marks.at(-1).last}.`;
+}
+
 function timelineFigure(timeline, lines, range, width) {
   const { edges, lanes } = timeline;
   const marks = marksInView(edges, range, Math.max(width / 2.5, 200)).map((buckets) => {
@@ -216,8 +225,7 @@ function timelineFigure(timeline, lines, range, width) {
     top -= panel.height + PANEL_GAP;
     return panel.traces.map((trace) => ({ ...trace, yaxis: `y${number}` }));
   });
-  const folded = `A mark covers up to ${integer(widest)} steps, and keeps their rare paths and slowest step.`;
-  return { traces, layout, detail: widest > 1 ? folded : "Each mark is one step." };
+  return { traces, layout, detail: detailText(marks, widest) };
 }
 
 function timelineChart(timeline) {

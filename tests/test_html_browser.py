@@ -132,7 +132,7 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     wait_for_detail(browser, "timeline", "up to 100 steps")
     drag_across(browser, "stack", 20)
     wait_for_detail(browser, "stack", "Each bar is one step")
-    ActionChains(browser.driver, duration=0).double_click().perform()
+    browser.find("#stack-reset").click()
     wait_for_detail(browser, "stack", "up to 20 steps")
 
     # Each stands alone in its bucket, so its own figures show.

@@ -35,7 +35,7 @@ function partMarker(part, outlined = true) {
   return {
     color: colours[colour],
     pattern: { ...pattern, bgcolor: colours[colour] },
-    line: { width: outlined ? 0.5 : 0, color: colours.page },
+    line: { width: outlined ? 1 : 0, color: colours.page },
   };
 }
 

@@ -1,12 +1,7 @@
 from collections.abc import Sequence
 
-from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.finding import Finding, with_effects
 from gpuprobe.render.terminal import wrap
-
-
-def leading(findings: Sequence[Finding]) -> list[Finding]:
-    """Those that no other explains."""
-    return [finding for finding in findings if finding.explained_by is None]
 
 
 def finding_lines(
@@ -15,8 +10,7 @@ def finding_lines(
     """Those not `shown` are only named, as are the effects of a cause unless `effects_too`."""
     lines: list[str] = []
     named: list[str] = []
-    for finding in leading(findings):
-        effects = [other for other in findings if other.explained_by == finding.id]
+    for finding, effects in with_effects(findings):
         if shown is not None and finding not in shown:
             named += (other.id for other in (finding, *effects))
             continue

@@ -13,7 +13,7 @@ from gpuprobe.render.breakdown_text import (
     median_text,
 )
 from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
-from gpuprobe.render.findings_text import finding_lines, leading
+from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
@@ -44,7 +44,8 @@ class _Shown(NamedTuple):
 
 def render_report(report: Report, whole: bool = False) -> str:
     """Unless `whole`, the least weighty parts give way until it fits a screen."""
-    findings, caveats = leading(report.findings), len(report.caveats)
+    findings = [finding for finding in report.findings if not finding.explained_by]
+    caveats = len(report.caveats)
     shown = _Shown(tuple(findings[:1]))
 
     def show_if_room(more: _Shown) -> bool:

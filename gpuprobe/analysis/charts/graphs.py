@@ -85,7 +85,8 @@ def captured_graphs(ranks: Sequence[Rank], engine: Engine) -> Graphs | None:
 
 
 def _graphs_of(rank: Rank) -> list[Graph]:
-    return rank.process.recording.graphs if rank.process.recording else []
+    recording = rank.process.recording
+    return [graph for graph in recording.graphs if not graph.discarded] if recording else []
 
 
 def _size_use(size: int, steps: int, tokens: int) -> SizeUse:

@@ -1,5 +1,6 @@
 """What a rule yields. The fields are the JSON names."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -27,4 +28,15 @@ class Finding(msgspec.Struct):
     evidence: dict[str, Any]
     advice: str  # one thing to try
     cost: Cost
-    explained_by: str | None = None  # the id of a finding that names its cause
+    explained_by: str | None = None  # the id of a finding that names its cause, and has none itself
+
+
+def with_effects(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
+    """Each that no other explains, with those that it does."""
+    families = [(finding, list[Finding]()) for finding in findings if not finding.explained_by]
+    # A draft's unused graphs share their id with the target's, and explain nothing.
+    causes = {f.id: effects for f, effects in families if f.evidence.get("model") != "draft"}
+    for finding in findings:
+        if finding.explained_by:
+            causes[finding.explained_by].append(finding)
+    return families

@@ -1,17 +1,16 @@
 """How the templates spell values. An input's text stays text."""
 
 import json
-import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from markupsafe import Markup
 
 from gpuprobe import words
-from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.terminal import milliseconds, plain
 
@@ -57,26 +56,6 @@ def size_text(size: float) -> str:
     return f"{words.number(size / scale)} {unit}"
 
 
-def with_consequences(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[Finding]]]:
-    """Each cause, with the findings that it explains. No finding is left out."""
-    first = {finding.id: place for place, finding in reversed(list(enumerate(findings)))}
-
-    def root(place: int) -> int:
-        chain = [place]
-        while (cause := first.get(findings[chain[-1]].explained_by or "")) is not None:
-            if cause in chain:
-                return min(chain[chain.index(cause) :])
-            chain.append(cause)
-        return chain[-1]
-
-    families: dict[int, list[Finding]] = {}
-    for place, finding in enumerate(findings):
-        family = families.setdefault(root(place), [])
-        if root(place) != place:
-            family.append(finding)
-    return ((findings[place], families[place]) for place in sorted(families))
-
-
 def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
     return {
         "compute": "Compute",
@@ -91,11 +70,6 @@ def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
     }
 
 
-def _at_most(bound: float) -> str:
-    """Rounded up, so that it is still a bound."""
-    return f"{math.ceil(bound):,}" if bound >= 10 else f"{math.ceil(bound * 10) / 10:.1f}"
-
-
 def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
     """A spread is shown as its median."""
     return lambda value: _NOT_KNOWN if value is None else show(getattr(value, "median", value))
@@ -107,7 +81,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "number": _if_known(lambda value: "<0.1" if 0 < value < 0.05 else words.number(value)),
     "percent": _if_known(words.percent),
     "rate": "{:,.1f}".format,
-    "at_most": _at_most,
+    "at_most": words.at_most,
     "size": _if_known(size_text),
     "counted": words.counted,
     "ranks": words.ranks_text,
@@ -117,8 +91,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "value": value_text,
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
-    "with_consequences": with_consequences,
-    "step_noun": lambda kind: "step" if kind in (None, "unknown") else f"{kind} step",
+    "with_effects": with_effects,
+    "step_noun": lambda kind: words.step_noun(kind or "unknown"),
 }
 NAMES: dict[str, Any] = {
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},

@@ -107,3 +107,16 @@ def in_lockstep(*ranks, transfer=10, allreduces=4, steps=8, name=ALLREDUCE, labe
                 line.ran(start, arrival).ran(arrival, now, name)
             free = [now] * len(ranks)
     return lines
+
+
+def windowed(inside):
+    """A recording whose timed steps wait for launches for all that they take beyond 8.5 ms."""
+    run = Served()
+    for _ in range(2):
+        run.steps(30)
+        for _ in range(10):
+            start = run.now
+            run.steps(1, "empty", declared_path="full", period=inside, traced=1)
+            run.call(start + 1, kind=CallKind.GRAPH).ran(start + (inside - 8500) * US, run.now)
+            run.calls[-1]["kernels"] = 1
+    return run.steps(30)

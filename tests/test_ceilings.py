@@ -7,7 +7,7 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.trace import Engine
 from tests.builder import PREFILL
 from tests.commands import give_input, invoke, json_of, text_of
-from tests.served import Served, in_lockstep, report_of
+from tests.served import Served, in_lockstep, report_of, windowed
 from tests.support import analysed, real_trace
 
 # 10 ms: 4 of compute, 3 of transfer, 2 of launches and 1 of host.
@@ -73,6 +73,25 @@ def test_no_bound_without_evidence(ranks, facts, why):
     report = report_of(*ranks(), target=100, **facts)
     assert report.ceilings is None
     assert report.target.verdict == "unknown" and why in report.target.message
+
+
+def test_the_bound_holds_when_another_host_is_late_in_each_step():
+    ranks = [RANK | {"host": [5000 * (step == n) for step in range(4)]} for n in range(4)]
+    bound = rates(report_of(*in_lockstep(*ranks, transfer=750, steps=9)))["host"]
+    assert bound == pytest.approx(1000 / 9, rel=1e-4)
+
+
+def test_choosing_a_rank_does_not_hide_its_slower_peer(monkeypatch):
+    give_input(monkeypatch, *in_lockstep(RANK, RANK | {"compute": 14_000}, transfer=750))
+    whole, one = (json_of("report", "x", "--target", 100, *more) for more in ((), ("--rank", 0)))
+    assert one["target"]["verdict"] == "out_of_reach" and one["ceilings"] == whole["ceilings"]
+
+
+def test_a_target_is_judged_on_untraced_steps_and_with_the_prefills_between_them():
+    assert report_of(windowed(inside=11_200), target=95).target.verdict == "met"
+    interrupted = windowed(inside=11_200).steps(20, "eager", kind="mixed", period=100_000)
+    target = report_of(interrupted, target=95).target
+    assert target.verdict == "unknown" and "prefills take 63% of the time" in target.message
 
 
 def test_hidden_communication_is_not_taken_for_none():

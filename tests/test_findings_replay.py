@@ -5,7 +5,7 @@ import pytest
 from gpuprobe.record.manifest import describe_run
 from gpuprobe.render.report_text import render_report
 from gpuprobe.trace import Engine
-from tests.served import Served, findings_of, report_of, vllm
+from tests.served import US, Served, findings_of, report_of, vllm
 from tests.support import unwrapped
 
 MS = 1e6
@@ -144,6 +144,59 @@ def test_graphs_lost_for_good_at_the_same_batch_has_a_measured_cost():
     )
     assert (finding.cost.kind, finding.cost.ns_per_step) == ("measured", 7 * MS)
     assert finding.evidence["came_back"] is False
+
+
+def timed_eager(run, count, requests, idle):
+    for _ in range(count):
+        start = run.now
+        run.steps(1, "empty", requests, declared_path="eager", traced=1)
+        run.call(start + idle * US).ran(start + idle * US + 1, run.now)
+    return run
+
+
+@pytest.mark.parametrize(("requests", "bound"), [(256, None), (1, pytest.approx(0.2 * MS, abs=2))])
+def test_a_larger_batchs_idle_time_bounds_nothing(requests, bound):
+    run = timed_eager(Served(), 30, requests, idle=200).steps(300, "eager")
+    assert findings_of(run, engine=EAGER)["eager-decode"].cost.ns_per_step == bound
+
+
+def test_the_bound_covers_the_largest_batches_too():
+    run = Served().steps(30, requests=32).steps(30, "eager", 40, period=12_000)
+    run.steps(21, "eager", 200, period=60_000)
+    cost = findings_of(run, engine=vllm())["batch-above-capture"].cost
+    assert cost.ns_per_step == pytest.approx((30 * 2 + 20 * 50) / 50 * MS)
+
+
+def test_a_later_cause_is_not_pinned_on_the_first_loss():
+    run = Served().steps(50, requests=8).steps(20, "eager", 8, reason="hidden-states")
+    found = findings_of(run.steps(60, "eager", 40, reason="above-capture-size"), engine=vllm())
+    assert "hidden states" in found["graphs-lost"].message
+    assert found["graphs-lost"].explained_by is None
+    assert "from step 50" in found["eager-decode"].message
+    assert "in 75% of them the batch is above" in found["eager-decode"].message
+    assert found["batch-above-capture"].message.startswith("60 of 130 decode steps ran eager")
+
+
+def test_a_larger_graph_is_not_advised_for_uneven_drafts():
+    run = Served().steps(30, "piecewise", 20, tokens=50, reason="not-uniform-decode")
+    found = findings_of(run, engine=vllm(captured_sizes=[32, 128], full_graph_sizes=[32]))
+    assert list(found) == ["piecewise-decode"]
+
+
+def test_following_a_replica_that_prefills_is_normal_and_its_prefill_is_not_the_cost():
+    run = Served().steps(50).steps(9, "eager", period=150_000, reason="data-parallel").steps(50)
+    found = findings_of(run, engine=vllm(data_parallel=2)).values()
+    assert {(f.severity, f.cost.total_ns) for f in found} == {("info", None)}
+
+
+@pytest.mark.parametrize(
+    ("path", "beside", "raised"),
+    [("eager", "decode", True), ("full", "decode", False), ("eager", "prefill", False)],
+)
+def test_an_idle_replica_that_lost_its_graph_is_named(path, beside, raised):
+    ranks = Served(0).steps(60, kind=beside), Served(1).steps(60, path, 0, kind="dummy")
+    found = findings_of(*ranks, engine=vllm(data_parallel=2))
+    assert [(f.id, f.rank) for f in found.values()] == [("eager-decode", 1)] * raised
 
 
 def test_graphs_that_come_back_and_are_lost_again():

@@ -10,7 +10,7 @@ from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.trace import Engine
 from tests.builder import Timeline
-from tests.served import US, Served, findings_of, in_lockstep, report_of, vllm
+from tests.served import US, Served, findings_of, in_lockstep, report_of, vllm, windowed
 from tests.support import ROOT, analysed, real_trace, unwrapped
 
 
@@ -123,19 +123,6 @@ def test_waits_for_other_stages_are_not_called_launch_cost():
 
     assert "launch-bound" in findings_of(stage())
     assert findings_of(stage(), engine=Engine(pipeline_parallel=2)) == {}
-
-
-def windowed(inside):
-    """A recording whose timed steps wait for launches for all that they take beyond 8.5 ms."""
-    run = Served()
-    for _ in range(2):
-        run.steps(30)
-        for _ in range(10):
-            start = run.now
-            run.steps(1, "empty", declared_path="full", period=inside, traced=1)
-            run.call(start + 1, kind=1).ran(start + (inside - 8500) * US, run.now)
-            run.calls[-1]["kernels"] = 1
-    return run.steps(30)
 
 
 def test_tracing_overhead_withholds_the_verdict_on_launches():

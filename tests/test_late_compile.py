@@ -39,7 +39,7 @@ def test_a_compilation_is_named_with_its_rank_step_and_duration():
         "Triton compiled a kernel while serving, on rank 1. It took 2.3 s in step 7 (fused_moe)."
     )
     assert (found.severity, found.rank) == ("warning", 1)
-    assert (found.cost.kind, found.cost.total_ns) == ("measured", 2300 * MS)
+    assert (found.cost.kind, found.cost.total_ns) == ("upper_bound", 2300 * MS)
 
 
 def test_ranks_that_pause_together_are_not_added_up():
@@ -50,7 +50,7 @@ def test_ranks_that_pause_together_are_not_added_up():
     assert (
         "2 times while serving, on ranks 0-2. The longest took 500.0 ms on rank 2" in found.message
     )
-    assert found.cost.total_ns == 320 * MS
+    assert found.cost.total_ns == 520 * MS
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,11 @@ import msgspec
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.columns import Bools
 from gpuprobe.kernel_names import Collective
-from gpuprobe.words import at_most, duration, number
+from gpuprobe.vocabulary import StepKind
+from gpuprobe.words import at_most, duration, number, percent
 
 _LAUNCHES_AND_COMMUNICATION = ("launches", "communication")
 Reach = Literal["met", "within_reach", "out_of_reach", "unknown"]
@@ -34,7 +37,8 @@ class Target(msgspec.Struct):
 
 
 def find_ceilings(case: Case) -> Ceilings | None:
-    if _why_none(case):
+    label, case = case.main_kind, case.with_peers
+    if _why_none(case) or case.main_kind != label:
         return None
     step = _Step(case)
     without = {name: step.ceiling((name,)) for name in HEADLINES if name != "not_visible"}
@@ -44,7 +48,7 @@ def find_ceilings(case: Case) -> Ceilings | None:
 
 def judge_target(case: Case, wanted: float) -> Target:
     """Whether launches and communication alone stand between the step and that rate."""
-    goal = f"{number(wanted)} tokens/s"
+    goal, case = f"{number(wanted)} tokens/s", case.with_peers
     if why := _why_none(case):
         return Target(wanted, "unknown", f"Whether {goal} is within reach cannot be told: {why}.")
     verdict, message = _reach(_Step(case), wanted, goal)
@@ -67,6 +71,11 @@ def _why_none(case: Case) -> str | None:
     return None
 
 
+def _holds_up_decode(rank: Rank) -> Bools:
+    kind, waiting = rank.steps["kind"], rank.markers.request_waiting[rank.places] == 1
+    return (kind == StepKind.MIXED) | ((kind == StepKind.PREFILL) & waiting)
+
+
 class _Step:
     """The median step of the main kind."""
 
@@ -78,6 +87,7 @@ class _Step:
         self.budget = self.kind.budget
         # What timing added may be in any share, and is gone from an untraced step anyway.
         self.overhead = case.overhead_ns
+        self.interrupted = (case.time_in(_holds_up_decode) or 0) / (case.serving_ns or 1)
         width = self.timed.spread_of_ratio("tokens", "requests")
         self.tokens = float(case.engine.tokens_per_request or (width.median if width else 1))
         self.assumption = None
@@ -110,25 +120,32 @@ class _Step:
 
 
 def _reach(step: _Step, wanted: float, goal: str) -> tuple[Reach, str]:
-    needed = 1e9 / wanted
-    proviso = f", {step.assumption}" if step.assumption and step.tokens == 1 else ""
-    if step.ns <= needed:
-        return "met", f"{goal} is met: a step takes {duration(step.ns)}{proviso}."
+    needed, now = 1e9 / wanted, step.ns - step.overhead
     left = step.ns - step.seen(_LAUNCHES_AND_COMMUNICATION)
     least = step.least_ns(_LAUNCHES_AND_COMMUNICATION)
     both = "launches and communication"
+    proviso = f", {step.assumption}" if step.assumption else ""
     if least > needed * step.tokens:
-        given = f", even {step.assumption}" if step.tokens > 1 else proviso
+        bound = at_most(step.tokens * 1e9 / least)
         return "out_of_reach", (
             f"{goal} is OUT OF REACH of {both} alone: with neither, a step would still take "
-            f"{duration(least)}, for at most {at_most(step.tokens * 1e9 / least)} tokens/s{given}."
+            f"{duration(least)}, for at most {bound} tokens/s{proviso}."
         )
-    if left <= needed:
+    proviso = ", even with no draft accepted" if step.tokens > 1 else proviso
+    # What prefills add to each decode step, which neither share would shorten.
+    room = needed - now * step.interrupted / max(1 - step.interrupted, 1e-9)
+    if now <= room:
+        return "met", f"{goal} is met: a step takes {duration(now)}{proviso}."
+    if left <= room:
         return "within_reach", (
             f"{goal} is WITHIN REACH of {both}, as a bound{proviso}: a step must lose "
-            f"{duration(step.ns - needed)} of the {duration(step.ns - left)} that they cost."
+            f"{duration(now - room)} of the {duration(step.ns - left)} that they cost."
         )
     why = "that rests on time which the input does not show, or which timing added"
-    if step.tokens > 1 and left <= needed * step.tokens:
+    if min(left, now) <= needed:
+        why = (
+            f"decode steps could give it, but prefills take {percent(step.interrupted)} of the time"
+        )
+    elif step.tokens > 1 and left <= needed * step.tokens:
         why = f"it needs {left / needed:.1f} tokens a step accepted even with no {both}"
     return "unknown", f"Whether {goal} is within reach cannot be told: {why}."

@@ -17,7 +17,11 @@ def gain_without(timed: Selection, columns: Sequence[str]) -> float:
     own: dict[int | None, list[float]] = defaultdict(list)
     with_waits: dict[int | None, list[float]] = defaultdict(list)
     for rank, mask in timed.parts:
-        for medians, names in ((own, columns), (with_waits, {*columns, "comm_wait_ns"})):
-            times = np.sum([rank.steps[name][mask] for name in names], axis=0)
-            medians[rank.process.group].append(float(np.median(times)))
+        times, and_waits = (
+            np.sum([rank.steps[name][mask] for name in names], axis=0)
+            for names in (columns, {*columns, "comm_wait_ns"})
+        )
+        # If another rank is late in each step, no rank's median shows it.
+        own[rank.process.group].append(max(np.median(times), times.mean()))
+        with_waits[rank.process.group].append(np.median(and_waits))
     return float(np.median([min(*with_waits[group], sum(own[group])) for group in own]))

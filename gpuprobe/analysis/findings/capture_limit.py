@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.costs import cost_in_all, cost_of_lost_replay
+from gpuprobe.analysis.findings.costs import cost_in_all, cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
@@ -15,17 +15,24 @@ from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted
 
 _ID = "batch-above-capture"
+# With any other reason, a larger graph would not have been used.
+_FOR_SIZE = ("above-capture-size", "no-graph-for-batch")
 
 
 def above_capture(case: Case) -> Callable[[Rank], Bools]:
     largest = _largest_graph(case) or LATEST
 
     def is_above(rank: Rank) -> Bools:
-        # Piecewise graphs may reach further than full ones.
-        fell_back = ran_eager(rank) | (path_of(rank) == StepPath.PIECEWISE)
-        return fell_back & (rank.steps["tokens"].astype(np.int64) > largest)
+        others = [i for i, reason in rank.words()["reason"].items() if reason not in _FOR_SIZE]
+        too_large = rank.steps["tokens"].astype(np.int64) > largest
+        return _fell_back(rank) & too_large & ~np.isin(rank.steps["reason"], others)
 
     return is_above
+
+
+def _fell_back(rank: Rank) -> Bools:
+    # Piecewise graphs may reach further than full ones.
+    return ran_eager(rank) | (path_of(rank) == StepPath.PIECEWISE)
 
 
 def batch_above_capture(case: Case) -> Iterator[Finding]:
@@ -36,7 +43,7 @@ def batch_above_capture(case: Case) -> Iterator[Finding]:
     steps = case.decode.where(above_capture(case))
     if steps.parts and not case.kinds_are_unknown:
         yield _exceeded(case, steps, largest)
-    elif (case.engine.max_requests or 0) * _width(case) > largest:
+    elif not any(case.analysis.choice) and (case.engine.max_requests or 0) * _width(case) > largest:
         yield _may_exceed(case, largest)
 
 
@@ -81,7 +88,8 @@ def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
     since = case.decode.where(lambda rank: rank.steps["index"] >= affected.first_step)
     how = "eager" if steps.mostly(ran_eager) else "piecewise"
     when = f"{affected.counted} ran {how}, from step {affected.first_step:,}"
-    if since.size == steps.size < affected.of and not affected.where:
+    is_all_since = since.size == steps.size == case.decode.where(_fell_back).size < affected.of
+    if is_all_since and not affected.where:
         when = f"decode has run {how} since step {affected.first_step:,}"
     varies = (rank.steps["tokens"][rows] < tokens).any()
     return Finding(
@@ -122,5 +130,9 @@ def _may_exceed(case: Case, largest: int) -> Finding:
             "tokens_per_request": case.engine.tokens_per_request,
         },
         advice=_advice(case, tokens),
-        cost=cost_in_all(case, 0, 0, "No decode step here was that large.", is_bound=False),
+        cost=(
+            cost_in_all(case, 0, 0, "No decode step here fell back for that.", is_bound=False)
+            if case.decode.parts and not case.kinds_are_unknown
+            else unknown_cost("no decode step was seen")
+        ),
     )

@@ -1,16 +1,18 @@
 """What the rules read. Each part is worked out once, when a rule first asks for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
-from gpuprobe.columns import UNKNOWN, Ints
+from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import StepKind
 
@@ -29,6 +31,16 @@ class Case:
     @cached_property
     def settings(self) -> Settings:
         return Settings(self.engine)
+
+    @cached_property
+    def with_peers(self) -> "Case":
+        """The same steps on every rank of the chosen ranks' groups, which set each other's pace."""
+        analysis = self.analysis
+        if not analysis.ranks_were_chosen:
+            return self
+        groups = {rank.process.group for rank in analysis.ranks}
+        peers = tuple(rank.number for rank in analysis.all_ranks if rank.process.group in groups)
+        return Case(choose(analysis, analysis.choice._replace(ranks=peers)))
 
     @cached_property
     def steps_by_kind(self) -> dict[str, KindSteps]:
@@ -77,8 +89,11 @@ class Case:
 
     @cached_property
     def serving_ns(self) -> float | None:
-        """The time spent in steps, on the median rank."""
-        times = [step_times(rank)[rank.not_empty].clip(min=0).sum() for rank in self.analysis.ranks]
+        return self.time_in(lambda rank: rank.not_empty)
+
+    def time_in(self, steps: Callable[[Rank], Bools]) -> float | None:
+        """On the median rank."""
+        times = [step_times(rank)[steps(rank)].clip(min=0).sum() for rank in self.analysis.ranks]
         return float(np.median(times)) or None if times else None
 
 

@@ -1,6 +1,7 @@
 """Why steps were not fully replayed, as far as the input shows, and what to try about it."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuprobe.analysis.findings.capture_limit import above_capture, limit_advice
@@ -8,7 +9,9 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.declared import contradicted
 from gpuprobe.analysis.findings.unused_graphs import unused_by_target
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.words import percent, shares_text
 
+NEARLY_ALL = 0.95
 _EAGER_FLAG = re.compile(r"enforce[-_]eager|disable\S*cuda[-_]graph|cuda[-_]graph\S*\W+disabled")
 _OTHER_VERSION = "Try another engine version."
 # The hooks' reasons that no setting of the graphs explains: the cause, and what to try.
@@ -19,7 +22,7 @@ _REASONS = {
     ),
     "cascade-attention": ("it chose cascade attention", "Pass `--disable-cascade-attn`."),
     "data-parallel": (
-        "another data-parallel rank could not replay",
+        "another data-parallel rank could not replay, as is usual while it prefills",
         "Look at the other ranks' steps with `gpuprobe steps`, dummy steps included.",
     ),
     "no-graph-for-batch": (
@@ -45,25 +48,41 @@ class Cause(NamedTuple):
 
 
 def find_cause(case: Case, steps: Selection) -> Cause:
-    engine = case.engine
-    reason = next((name for name, share in steps.reasons().items() if share > 0.5), None)
-    if engine.enforce_eager or reason == "enforce-eager":
-        return _eager_flag(case)
-    if (above := steps.where(above_capture(case))).size * 2 > steps.size:
+    """One that holds for only some of the steps says so, and leaves them their own finding."""
+    share, cause = next(found for found in _candidates(case, steps) if found[0] > 0.5)
+    if share >= NEARLY_ALL or cause.text is None:
+        return cause
+    return Cause(f"in {percent(share)} of them {cause.text}", cause.advice)
+
+
+def _candidates(case: Case, steps: Selection) -> Iterator[tuple[float, Cause]]:
+    """Each with the share of the steps that it holds for."""
+
+    def share_of(some: Selection) -> float:
+        return sum(map(len, some.column("index"))) / sum(map(len, steps.column("index")))
+
+    reasons = steps.reasons()
+    yield (1 if case.engine.enforce_eager else reasons.get("enforce-eager", 0)), _eager_flag(case)
+    if (above := steps.where(above_capture(case))).parts:
         text = "the batch is above the largest decode graph"
-        return Cause(text, limit_advice(case, above), "batch-above-capture")
-    if steps.where(lambda rank: unused_by_target(rank, engine).steps).size * 2 > steps.size:
-        return Cause("graphs that fit were never launched", _OTHER_VERSION, "graphs-never-replayed")
-    if steps.where(contradicted).size * 2 > steps.size:
-        return Cause("the engine says that it chose a graph", _OTHER_VERSION, "declared-mismatch")
-    if reason in ("graphs-off", "piecewise-mode"):
-        return _mode(case)
-    if reason in _REASONS:
-        text, advice = _REASONS[reason]
-        return Cause(f"the engine's reason is that {text}", advice)
-    if reason and reason != "graph-matches":
-        return Cause(f"the engine's reason is {reason}", _OTHER_VERSION)
-    return Cause(None, _how_to_learn_why(case))
+        yield share_of(above), Cause(text, limit_advice(case, above), "batch-above-capture")
+    unused = steps.where(lambda rank: unused_by_target(rank, case.engine).steps)
+    text = "graphs that fit were never launched"
+    yield share_of(unused), Cause(text, _OTHER_VERSION, "graphs-never-replayed")
+    text = "the engine says that it chose a graph"
+    yield share_of(steps.where(contradicted)), Cause(text, _OTHER_VERSION, "declared-mismatch")
+    for reason, share in reasons.items():
+        if reason in ("graphs-off", "piecewise-mode"):
+            yield share, _mode(case)
+        elif reason in _REASONS:
+            text, advice = _REASONS[reason]
+            yield share, Cause(f"the engine's reason is that {text}", advice)
+        elif reason != "graph-matches":
+            yield share, Cause(f"the engine's reason is {reason}", _OTHER_VERSION)
+    if len(reasons) > 1:
+        text = f"the engine's reasons are {shares_text(reasons)}"
+        yield 1, Cause(text, "Look at each kind in the `reason` of `gpuprobe steps INPUT`.")
+    yield 1, Cause(None, _how_to_learn_why(case))
 
 
 def _eager_flag(case: Case) -> Cause:

@@ -13,6 +13,8 @@ from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import duration
 
 _FEWEST_STEPS = 3
+_MOST_OF = 0.9
+_SIMILAR_BATCH = 1.25
 _NEAREST_STEPS = 200
 _MOST_BATCH_SIZES = 64
 
@@ -40,13 +42,16 @@ def cost_in_all(case: Case, ns: float, steps: int, description: str, is_bound: b
 
 def cost_of_share(case: Case, headline: str, how: str, part: float = 1) -> Cost:
     """A bound: that `part` of a headline, in the kind of step that the report breaks down."""
-    kind = case.steps_by_kind.get(case.main_kind or "")
-    shares = case.kinds[case.main_kind].headlines if case.main_kind else None
+    label, case = case.main_kind or "", case.with_peers
+    kind = case.steps_by_kind.get(label)
+    shares = case.kinds[label].headlines if kind else None
     if kind is None or shares is None:
         return unknown_cost("no step was timed")
-    if shares[headline].ns is None or shares[headline].lower_bound:
+    if (time := shares[headline].ns) is None or shares[headline].lower_bound:
         return unknown_cost("the input hides that part of a step")
     gain = gain_without(kind.basis, HEADLINES[headline])
+    if part == 1 and gain < _MOST_OF * time.median:
+        how = "since a late rank would still take the rest"
     return cost_per_step(case, part * gain, kind.steps_like_basis, how, is_bound=True)
 
 
@@ -56,17 +61,28 @@ def cost_of_lost_replay(case: Case, steps: Selection) -> Cost:
         return unknown_cost("no step has run that way yet")
     rank, lost = sorted(steps.parts, key=lambda part: part[1].sum())[(len(steps.parts) - 1) // 2]
     batches = _Batches(rank, lost)
-    if (extra := batches.extra_at_same_batch()) is not None:
-        how = "against replayed steps of the same batch"
-        return cost_per_step(case, max(extra, 0), steps.size, how, is_bound=False)
-    bounds = {"against the largest batch that was replayed": batches.extra_over_smaller_batch()}
+    bounds = {}
+    # A step that follows another rank also waits for that rank's larger batch.
+    if steps.reasons().get("data-parallel", 0) < 0.5:
+        like = "replayed steps of the same batch"
+        if (extra := batches.extra_at_same_batch()) is None:
+            bounds["against the largest batch that was replayed"] = (
+                batches.extra_over_smaller_batch()
+            )
+        elif extra > 0:
+            return cost_per_step(case, extra, steps.size, f"against {like}", is_bound=False)
+        else:
+            return cost_in_all(case, 0, steps.size, f"They were no slower than {like}.", False)
     timed = steps.where(lambda rank: (rank.steps["wall_ns"] != UNKNOWN) & (rank.steps["edge"] == 0))
+    if usual := steps.spread("requests"):
+        # A larger batch keeps the GPU busier, so its idle time bounds nothing.
+        timed = timed.where(lambda rank: rank.steps["requests"] <= _SIMILAR_BATCH * usual.median)
     if timed.parts:
         idle = gain_without(timed, (*HEADLINES["launches"], *HEADLINES["gpu_gaps"]))
         bounds["in which the GPU idles between launches"] = idle
     known = [(ns, how) for how, ns in bounds.items() if ns is not None]
     if not known:
-        return unknown_cost("no such step was timed, and none like them was replayed")
+        return unknown_cost("no step like most of them was timed or replayed")
     ns, how = min(known)
     return cost_per_step(case, ns, steps.size, how, is_bound=True)
 
@@ -109,7 +125,7 @@ class _Batches:
         largest = smaller[self.tokens[smaller] == self.tokens[smaller].max(initial=0)]
         if len(largest) < _FEWEST_STEPS:
             return None
-        extra = float(np.median(self.times[self.lost])) - self._time(largest, near=self.lost)
+        extra = float(self.times[self.lost].mean()) - self._time(largest, near=self.lost)
         return extra if extra > 0 else None
 
     def _time(self, rows: Ints, near: Ints) -> float:

@@ -1,6 +1,9 @@
 """Work that belongs to start-up, or to the garbage collector, done while serving."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, groupby
+from operator import attrgetter
 from statistics import median_low
 
 from gpuprobe.analysis.findings.case import Case
@@ -12,6 +15,7 @@ from gpuprobe.words import counted, duration, ranks_text
 # A warning needs one pause this long, or this much in all and this share of the time in steps.
 _NOTICEABLE_NS, _NOTICEABLE_SHARE = 100_000_000, 0.01
 _MOST_LISTED = 20
+_STEP = attrgetter("step")
 
 _WHAT = {
     "capture": "A CUDA graph was captured",
@@ -44,7 +48,7 @@ def _finding(case: Case, kind: str, by_rank: dict[int, list[Stall]]) -> Finding:
     listed.sort(key=lambda entry: -entry[1].pause.duration_ns)
     rank, longest = listed[0]
     ranks = list(by_rank)
-    typical = sorted(by_rank.values(), key=_stalled_ns)[(len(ranks) - 1) // 2]
+    typical = _of_median_group(case, by_rank)
     times = median_low(map(len, by_rank.values()))
     left_out = kind != "capture" and any(
         r.process.pauses_left_out for r in case.analysis.ranks if r.number in ranks
@@ -86,6 +90,17 @@ def _finding(case: Case, kind: str, by_rank: dict[int, list[Stall]]) -> Finding:
     )
 
 
+def _of_median_group(case: Case, by_rank: dict[int, list[Stall]]) -> list[Stall]:
+    """A pause on one rank stops its group, so each step counts the rank that paused longest."""
+    groups: dict[int | None, dict[int, list[Stall]]] = defaultdict(dict)
+    for rank in case.analysis.ranks:
+        for step, stalls in groupby(sorted(by_rank.get(rank.number, ()), key=_STEP), _STEP):
+            longest = groups[rank.process.group]
+            longest[step] = max(list(stalls), longest.get(step, []), key=_stalled_ns)
+    joined = ([*chain.from_iterable(steps.values())] for steps in groups.values())
+    return sorted(joined, key=_stalled_ns)[(len(groups) - 1) // 2]
+
+
 def _stalled_ns(stalls: list[Stall]) -> int:
     return sum(stall.stalled_ns for stall in stalls)
 
@@ -107,7 +122,9 @@ def _cost(case: Case, stalls: list[Stall], left_out: bool) -> Cost:
     if not total:
         return unknown_cost("the input does not say how long it took")
     amount = f"{'at least ' * left_out}{duration(total)}"
-    return cost_in_all(case, total, steps, f"That held requests up for {amount}.", is_bound=False)
+    # With work queued on the GPU, a request may feel less of it.
+    is_bound = not left_out and stalls[0].pause.kind != "capture"
+    return cost_in_all(case, total, steps, f"That held the server up for {amount}.", is_bound)
 
 
 def _advice(case: Case, kind: str) -> str:

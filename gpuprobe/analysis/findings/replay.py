@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.causes import Cause, find_cause
+from gpuprobe.analysis.findings.causes import NEARLY_ALL, Cause, find_cause
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay
 from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager, replayed
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.idle_replica import eager_while_idle
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection, spread
 from gpuprobe.columns import UNKNOWN, Bools, starts_of_runs
@@ -23,15 +24,24 @@ _IN_A_ROW, _IN_A_ROW_OF_UNKNOWN_KIND = 5, 50
 
 def eager_decode(case: Case) -> Iterator[Finding]:
     steps = case.decode.where(ran_eager)
-    if not steps.parts:
-        return
+    if steps.parts:
+        yield _eager(case, steps)
+    if not steps.parts or _follows_peer(steps):
+        yield from eager_while_idle(case)
+
+
+def _follows_peer(steps: Selection) -> bool:
+    return steps.reasons().get("data-parallel", 0) >= NEARLY_ALL
+
+
+def _eager(case: Case, steps: Selection) -> Finding:
     partly = steps.mostly(lambda rank: rank.steps["path"] == StepPath.PARTIAL)
     finding = _not_full(case, "eager-decode", steps, "ran mostly eager" if partly else "ran eager")
     if losses := _losses(case):
         after_loss = steps.where(lambda rank: _after(rank, losses))
-        if after_loss.size * 2 > steps.size:
+        if after_loss.size >= NEARLY_ALL * steps.size:
             finding.explained_by = "graphs-lost"
-    yield finding
+    return finding
 
 
 def piecewise_decode(case: Case) -> Iterator[Finding]:
@@ -50,13 +60,14 @@ def _not_full(case: Case, name: str, steps: Selection, deed: str) -> Finding:
         for kind in ("graph", "kernel")
     )
     text = f"{affected.counted} {deed}"
+    text += f", from step {affected.first_step:,}" * (affected.count < affected.of)
     if graphs and kernels:
         both = f"{counted(graphs.median, 'graph launch')} and " if graphs.median else ""
         text += f", at {both}{counted(kernels.median, 'kernel launch')} each"
     may_be_prefills = case.kinds_are_unknown and affected.count * 2 <= affected.of
     return Finding(
         id=name,
-        severity="info" if may_be_prefills else affected.severity,
+        severity="info" if may_be_prefills or _follows_peer(steps) else affected.severity,
         rank=affected.rank,
         message=affected.sentence(_with_cause(text, cause))
         + " Their kind is not known, so they may be prefills." * may_be_prefills,
@@ -111,9 +122,9 @@ def _losses(case: Case) -> dict[int, _Loss]:
     return {loss.rank.number: loss for loss in found if loss}
 
 
-def _after(rank: Rank, losses: dict[int, _Loss]) -> Bools:
+def _after(rank: Rank, losses: dict[int, _Loss], later: int = 0) -> Bools:
     rows = np.arange(len(rank.places))
-    return rows >= (losses[rank.number].first_lost if rank.number in losses else len(rows))
+    return rows >= (losses[rank.number].first_lost + later if rank.number in losses else len(rows))
 
 
 def graphs_lost(case: Case) -> Iterator[Finding]:
@@ -121,7 +132,8 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
     if not losses:
         return
     steps = case.decode.where(lambda rank: ran_eager(rank) & _after(rank, losses))
-    affected, cause = Affected(case, steps), find_cause(case, steps)
+    at_first = steps.where(lambda rank: ~_after(rank, losses, _IN_A_ROW))
+    affected, cause = Affected(case, steps), find_cause(case, at_first)
     loss = min(losses.values(), key=lambda loss: loss.rank.steps["index"][loss.first_lost])
     index, requests = loss.rank.steps["index"], loss.rank.steps["requests"]
     back = None if loss.back is None else int(index[loss.back])
@@ -135,7 +147,7 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
         text += f", where the batch {moved} {counted(after, 'request')}"
     yield Finding(
         id="graphs-lost",
-        severity=affected.severity if not loss.lasts else "warning",
+        severity="info" if _follows_peer(steps) else "warning" if loss.lasts else affected.severity,
         rank=affected.rank,
         message=f"{affected.sentence(_with_cause(text, cause))} {_sequel(loss, back, affected)}",
         evidence=affected.evidence(
@@ -149,7 +161,7 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
         ),
         advice=cause.advice,
         cost=cost_of_lost_replay(case, steps),
-        explained_by=cause.finding,
+        explained_by=cause.finding if cause.finding == find_cause(case, steps).finding else None,
     )
 
 

@@ -114,6 +114,12 @@ def test_a_batch_above_the_full_graphs_may_still_have_pieces():
     assert found["piecewise-decode"].explained_by == "batch-above-capture"
 
 
+def test_steps_that_fell_back_in_two_ways_are_not_all_said_to_be_one():
+    run = Served().steps(9).steps(9, "piecewise", 40).steps(8, "eager", 99)
+    engine = vllm(captured_sizes=[32, 64], full_graph_sizes=[32])
+    assert "eager or piecewise" in findings_of(run, engine=engine)["batch-above-capture"].message
+
+
 def test_draft_tokens_count_against_the_largest_graph():
     def run(requests, path):
         return Served().steps(30, path, requests, tokens=4 * requests)

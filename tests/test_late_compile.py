@@ -53,6 +53,11 @@ def test_ranks_that_pause_together_are_not_added_up():
     assert found.cost.total_ns == 520 * MS
 
 
+def test_a_pause_on_any_rank_stops_them_all():
+    ranks = [paused(Served(rank).steps(3 + rank), GC, 90).steps(3 - rank) for rank in range(3)]
+    assert (late(*ranks).severity, late(*ranks).cost.total_ns) == ("warning", 270 * MS)
+
+
 @pytest.mark.parametrize(
     ("pauses", "steps", "severity"), [(1, 3, "info"), (6, 3, "warning"), (6, 1300, "info")]
 )

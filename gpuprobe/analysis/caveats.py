@@ -72,6 +72,18 @@ def _ranks(analysis: Analysis) -> Iterator[str]:
         yield f"Processes that used a GPU and are not the engine's workers are left out: {pids}."
 
 
+def _start_up(analysis: Analysis) -> Iterator[str]:
+    unfinished = {
+        rank.number: phase.name
+        for rank in analysis.ranks
+        for phase in rank.process.phases
+        if phase.duration_ns is None and not len(rank.markers)
+    }
+    for name in dict.fromkeys(unfinished.values()):
+        ranks = ranks_text(number for number, own in unfinished.items() if own == name)
+        yield f"Start-up has not finished: on {ranks} the input ends in the {name} phase."
+
+
 def _choose_a_range(processes: list[Process]) -> str:
     names = range_names(processes)
     return f"Choose a range with --step, such as {names}." if names else ""
@@ -169,5 +181,14 @@ def _launch_time(analysis: Analysis) -> Iterator[str]:
         yield "Tracing slows launches down, so an untraced step may spend less time on them."
 
 
-_RULES = (_source, _ranks, _steps, _gpu_records, _outside_steps, _collectives, _launch_time)
+_RULES = (
+    _source,
+    _start_up,
+    _ranks,
+    _steps,
+    _gpu_records,
+    _outside_steps,
+    _collectives,
+    _launch_time,
+)
 _RULES_ON_TIMES = (_gpu_records, _collectives, _launch_time)

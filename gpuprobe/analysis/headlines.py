@@ -26,4 +26,6 @@ def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
         times |= {name: times[name] or None for name in NEED_KERNELS}
     if row["kernel_launches"] is None:
         times |= dict.fromkeys(NEED_CALLS)
+    if row["edge"]:  # The idle time before it is not explained.
+        times["host"] = times["host"] or None
     return times

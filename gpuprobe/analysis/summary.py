@@ -267,11 +267,14 @@ def _headlines(basis: Selection) -> dict[str, Headline]:
         any((values == UNKNOWN).any() for values in basis.column(name))
         for name in ("collectives", "kernel_launches")
     )
+    at_edge = basis.mostly(lambda rank: rank.steps["edge"] == 1)
     headlines = {}
     for name, part in spreads.items():
         lower_bound = hidden and name in NEED_KERNELS
         if lacks_calls and name in NEED_CALLS:
             headlines[name] = Headline(None, None, False, "the input has no calls")
+        elif name == "host" and at_edge and not (part and part.median):
+            headlines[name] = Headline(None, None, False, "no step before it")
         elif part is None or (lower_bound and not part.median):
             headlines[name] = Headline(None, None, lower_bound, "hidden inside graphs")
         else:

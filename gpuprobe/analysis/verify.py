@@ -241,5 +241,8 @@ def _why_unknown(
             f"there were only dummy steps{where}: the replica was idle. Send more load, or judge "
             "its steps too with --require any=graph."
         )
-    advice = f" Choose another kind, as in --require {next(iter(others), '')}={wanted.path}."
+    kind = next(iter(others), "")
+    advice = (
+        f" Choose another kind, as in --kind {kind}, or verify's --require {kind}={wanted.path}."
+    )
     return f"no {wanted.noun} launched anything{where}." + (advice if others else "")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
@@ -62,7 +62,14 @@ IndexOption = Annotated[
 ]
 FormatOption = Annotated[TextOrJson, typer.Option("--format", help="Output format.")]
 OutputOption = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")
+    Path | None,
+    typer.Option(
+        "-o",
+        "--output",
+        metavar="FILE",
+        callback=lambda path: None if str(path) == "-" else path,
+        help="Write here, not to stdout.",
+    ),
 ]
 
 
@@ -114,6 +121,25 @@ def protect_inputs(output: Path | None, inputs: Sequence[Path]) -> None:
         raise InputError(output, "it is part of the input", "choose another file with -o")
 
 
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """An earlier result is kept until the new one is whole."""
+    import tempfile
+
+    target = path.resolve()
+    may_replace = os.access(target.parent, os.W_OK) and os.access(target, os.W_OK)
+    # /dev/stdout may lead to a file that the shell holds open.
+    if not (target.is_file() and may_replace) or path.parts[1:2] in (("dev",), ("proc",)):
+        with path.open("wb") as file:
+            yield file
+        return
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gpuprobe-") as folder:
+        with (draft := Path(folder, target.name)).open("wb") as file:
+            yield file
+        draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+
+
 def emit(pieces: Iterable[Piece], output: Path | None = None) -> None:
     try:
         if output is None:
@@ -124,7 +150,7 @@ def emit(pieces: Iterable[Piece], output: Path | None = None) -> None:
                     sys.stdout.buffer.write(piece)
             sys.stdout.flush()
         else:
-            with output.open("wb") as file:
+            with _replacing(output) as file:
                 file.writelines(p.encode() if isinstance(p, str) else p for p in pieces)
     except OSError as error:
         if output is None:

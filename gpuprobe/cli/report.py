@@ -77,6 +77,7 @@ def report(
 
 def _format_of(output: Path | None) -> Format:
     suffix = output.suffix.lower() if output else ""
+    suffix = {".htm": ".html", ".perfetto-trace": ".pftrace"}.get(suffix, suffix)
     return next((form for form, own in _SUFFIXES.items() if own == suffix), Format.TEXT)
 
 

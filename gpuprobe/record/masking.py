@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 MASK = "***"
 
 _WORD = "(?:key|token|secret|password|passwd|credentials?)"
-_SECRET_NAME = re.compile(rf"(\S*[-_]|api)?{_WORD}", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"(\S*[-_]|api)?{_WORD}|\S*api[-_]?keys", re.IGNORECASE)
+_KEY_WITH_A_DASH = re.compile(r"-\w[\w-]{7,}")
 # Names of a model's own tokens, and figures such as "time per output token".
 _HARMLESS = "".join(
     f"(?<!{word}[-_ ])"
@@ -39,7 +40,8 @@ _AFTER_ITS_FLAG = re.compile(
     re.IGNORECASE,
 )
 _BY_ITS_LOOK = re.compile(
-    r"(Bearer |uthorization: Basic )[\w.~+/=-]{8,}|(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)"
+    r"(Bearer |uthorization[:=] ?Basic |[?&]sig=|[?&-][Ss]ignature=)[\w.~+/=%-]{8,}"
+    r"|(://[^\s/:@]{0,200}:|https?://(?=[^\s/:@]{16,200}@))[^\s/@]{1,200}(?=@)"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16}\b)"
 )
 # A shorter value, such as "1", would blot out ordinary text.
@@ -53,7 +55,8 @@ def _secret_arguments(command: Sequence[str]) -> dict[int, str]:
     for position, argument in enumerate(command):
         name, equals, value = argument.partition("=")
         is_secret = bool(_SECRET_NAME.fullmatch(name))
-        if argument.startswith("-"):
+        # A random key may begin with a dash, and no flag with one dash is that long.
+        if argument.startswith("-") and not (hiding and _KEY_WITH_A_DASH.fullmatch(argument)):
             # Up to the next flag, since --api-key takes several values.
             hiding = is_secret and not equals
         elif hiding:

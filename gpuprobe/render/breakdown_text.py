@@ -100,10 +100,10 @@ def _bar(headline: Headline) -> list[str]:
     if headline.ns is None:
         return [NOT_KNOWN, "", headline.why_unknown or ""]
     share = headline.share or 0
-    time = milliseconds(headline.ns.median)
+    time, part = milliseconds(headline.ns.median), percent(share)
     if headline.lower_bound:
-        time = f">={headline.ns.median / 1e6:,.2f}"
-    return [time, percent(share), ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
+        time, part = f">={headline.ns.median / 1e6:,.2f}", f">={int(100 * share)}%"
+    return [time, part, ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
 
 
 def allreduce_lines(report: Report, label: str) -> list[str]:

@@ -123,13 +123,16 @@ def _engine(engine: Engine) -> list[str]:
     return wrap(f"The engine says: {', '.join(facts)}.", "  ")
 
 
-def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
+def _paths(shares: dict[str, float], most: int) -> str:
+    return shares_text(dict(list(shares.items())[:most])) + ", ..." * (len(shares) > most)
+
+
+def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 3) -> list[str]:
     rows: list[tuple[str, ...]] = [
         ("", "", "", "", "graph", "kernel", "all-", "period", "step"),
         ("Kind", "steps", "path", "requests", "launches", "launches", "reduces", "ms", "ms"),
     ]
     for label, kind in kinds.items():
-        commonest = dict(list(kind.paths.items())[:paths_shown])
         allreduces = kind.allreduce.per_step if kind.allreduce else None
         counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
         wall = None if kind.timed_steps_are_atypical else kind.wall_ns
@@ -137,17 +140,27 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
         if label == "empty":
             times = ["", ""]
         rows.append(
-            (label, f"{kind.steps:,}", shares_text(commonest), *map(median_text, counts), *times)
+            (
+                label,
+                f"{kind.steps:,}",
+                _paths(kind.paths, paths_shown),
+                *map(median_text, counts),
+                *times,
+            )
         )
         if kind.draft_paths and label == "decode":
-            drafts = shares_text(dict(list(kind.draft_paths.items())[:paths_shown]))
+            drafts = _paths(kind.draft_paths, paths_shown)
             for name, paths, *launches in (
                 ("target", rows[-1][2], kind.target_graph_launches, kind.target_kernel_launches),
                 ("draft", drafts, kind.draft_graph_launches, kind.draft_kernel_launches),
             ):
                 rows.append((f"  {name}", "", paths, "", *map(median_text, launches), "", "", ""))
     lines = table(rows, left=(0, 2))
-    return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
+    return (
+        _kinds(kinds, paths_shown - 1)
+        if paths_shown > 1 and max(map(len, lines)) > WIDTH
+        else lines
+    )
 
 
 def _totals_in_brief(totals: Totals) -> list[str]:

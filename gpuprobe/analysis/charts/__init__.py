@@ -28,12 +28,14 @@ def build_charts(analysis: Analysis) -> Charts:
     case = Case(analysis)
     main = case.steps_by_kind[case.main_kind].basis.parts if case.main_kind else []
     matched = analysis.match_collectives()
+    # Steps that were not chosen may have used any size.
+    sizes = [] if analysis.choice.narrows_steps else case.engine.captured_sizes or []
     return Charts(
-        timeline=timeline(analysis.ranks, case.engine),
+        timeline=timeline(analysis.ranks, case.settings),
         stacks=step_stacks(case.steps_by_kind, case.main_kind),
         ranks=rank_stacks(main),
         waiting=waiting(main, matched),
         allreduce_sizes=allreduce_sizes(analysis.ranks, matched),
-        graphs=captured_graphs(analysis.ranks, case.engine),
+        graphs=captured_graphs(analysis.ranks, sizes),
         startup=startup(analysis.ranks),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.columns import UNKNOWN, sum_by
-from gpuprobe.trace import Engine, Graph
+from gpuprobe.trace import Graph
 from gpuprobe.vocabulary import StepPath
 
 _MOST_ROWS = 120
@@ -47,7 +47,8 @@ class Graphs(msgspec.Struct):
     groups_left_out: int
 
 
-def captured_graphs(ranks: Sequence[Rank], engine: Engine) -> Graphs | None:
+def captured_graphs(ranks: Sequence[Rank], captured_sizes: Sequence[int]) -> Graphs | None:
+    """Those of `captured_sizes` that no step was padded to are shown as unused."""
     if not ranks:
         return None
     rank = max(ranks, key=lambda rank: (len(_graphs_of(rank)), len(rank.places)))
@@ -58,7 +59,7 @@ def captured_graphs(ranks: Sequence[Rank], engine: Engine) -> Graphs | None:
     tokens, padded = np.minimum(tokens[sized], padded[sized]), padded[sized]
 
     # A size is known to be unused only if every replayed step has one.
-    unused = engine.captured_sizes or [] if len(path) and not unsized else []
+    unused = captured_sizes if len(path) and not unsized else []
     values = np.union1d(padded, np.array(unused, np.int64))
     place = np.searchsorted(values, padded)
     steps, real = sum_by(place, len(values)), sum_by(place, len(values), tokens)

@@ -96,6 +96,7 @@ def _bounded(rank: Rank, rows: Ints) -> dict[str, Bools]:
         name: hidden & (headline in NEED_KERNELS) | lacks_calls & (headline in NEED_CALLS)
         for name, (headline, _) in PARTS.items()
     }
+    bounded["host"] |= rank.steps["edge"][rows] == 1
     unsplit = rank.steps["comm_unsplit_ns"][rows] > 0
     return bounded | {name: bounded[name] | unsplit for name in ("transfer", "waiting")}
 

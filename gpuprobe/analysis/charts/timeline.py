@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
 from gpuprobe.analysis.findings.case import step_times
+from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.columns import UNKNOWN, Bools, Ints
-from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import StepKind, StepPath
 
 # Over all ranks. A number takes up to about three bytes of the page.
@@ -78,7 +78,7 @@ class Timeline(msgspec.Struct):
     slowest: list[SlowStep]
 
 
-def timeline(ranks: Sequence[Rank], engine: Engine) -> Timeline | None:
+def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
     ranks = [rank for rank in ranks if len(rank.places)]
     if not ranks:
         return None
@@ -91,9 +91,9 @@ def timeline(ranks: Sequence[Rank], engine: Engine) -> Timeline | None:
         key=lambda key: (_KINDS.index(key[0]), _PATHS.index(key[1])),
     )
     edges = _edges(series, keys)
-    largest = max(engine.captured_sizes or (), default=None)
+    largest = max(settings.decode_sizes, default=None)
     if largest and unit != "tokens":
-        largest = largest // (engine.tokens_per_request or 1)
+        largest = largest // (settings.engine.tokens_per_request or 1)
     return Timeline(
         edges=edges,
         lanes=[_lane(key, series) for key in keys],

@@ -37,7 +37,7 @@ def _fell_back(rank: Rank) -> Bools:
 
 def batch_above_capture(case: Case) -> Iterator[Finding]:
     largest = _largest_graph(case)
-    if largest is None:
+    if largest is None or case.engine.capture_finished is False:
         return
     # A step of unknown kind may be a prefill, which is often larger than any graph.
     steps = case.decode.where(above_capture(case))
@@ -86,7 +86,8 @@ def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
     peak = rows[rank.steps["tokens"][rows].argmax()]
     requests, tokens = (int(rank.steps[name][peak]) for name in ("requests", "tokens"))
     since = case.decode.where(lambda rank: rank.steps["index"] >= affected.first_step)
-    how = "eager" if steps.mostly(ran_eager) else "piecewise"
+    ways = {"eager": steps.where(ran_eager), "piecewise": steps.where(lambda r: ~ran_eager(r))}
+    how = " or ".join(way for way, some in ways.items() if some.parts)
     when = f"{affected.counted} ran {how}, from step {affected.first_step:,}"
     is_all_since = since.size == steps.size == case.decode.where(_fell_back).size < affected.of
     if is_all_since and not affected.where:

@@ -104,4 +104,6 @@ def step_times(rank: Rank) -> Ints:
     assumed = ~np.isin(kind, (StepKind.PREFILL, StepKind.EMPTY))
     follows_on = np.append(np.where(waiting == UNKNOWN, assumed, waiting == 1)[1:], False)
     period = np.where(follows_on[rank.places], rank.steps["period_ns"], UNKNOWN)
-    return np.where(rank.steps["wall_ns"] == UNKNOWN, period, rank.steps["wall_ns"])
+    # A step's own time holds the gap before it, so the gap after a window would be nobody's.
+    wall, next_is_timed = rank.steps["wall_ns"], np.append(rank.bounds.timed[1:], False)
+    return np.where((wall != UNKNOWN) & next_is_timed[rank.places], wall, np.maximum(wall, period))

@@ -53,7 +53,7 @@ function laneTraces(timeline, lines, marks, pixel) {
       cliponaxis: false,
       x: lone.map(({ first }) => first),
       y: lone.map(() => row),
-      text: lone.map((one, place) => (crowded(one, place) ? "" : ` step ${integer(one.first)} `)),
+      text: lone.map((one, place) => (crowded(one, place) ? "" : ` ${one.steps > 1 ? `${integer(one.steps)} steps from` : "step"} ${integer(one.first)} `)),
       textposition: lone.map(({ first }) => (first > middle ? "middle left" : "middle right")),
       textfont: { size: 11, color: page.colours.ink },
       marker: { color, size: 10, symbol: "diamond" },
@@ -98,7 +98,7 @@ function batchTraces(timeline, marks, range) {
     hovertext: known.map(({ first, last, main }) => `${stepsText(first, last)}<br>${between(main.least, main.most)} ${unit}`),
   };
   const line = { color: ink, width: 1, dash: "dash" };
-  const limit = captured && { name: `Largest captured size: ${integer(captured)}`, mode: "lines", x: range, y: [captured, captured], line };
+  const limit = captured && { name: `Largest decode graph: ${integer(captured)}`, mode: "lines", x: range, y: [captured, captured], line };
   return [band, largest, hovers, limit].filter(Boolean);
 }
 

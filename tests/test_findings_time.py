@@ -10,7 +10,7 @@ from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.trace import Engine
 from tests.builder import Timeline
-from tests.served import US, Served, findings_of, in_lockstep, report_of, vllm
+from tests.served import US, Served, findings_of, in_lockstep, report_of, vllm, windowed
 from tests.support import ROOT, analysed, real_trace, unwrapped
 
 
@@ -125,19 +125,6 @@ def test_waits_for_other_stages_are_not_called_launch_cost():
     assert findings_of(stage(), engine=Engine(pipeline_parallel=2)) == {}
 
 
-def windowed(inside):
-    """A recording whose timed steps wait for launches for all that they take beyond 8.5 ms."""
-    run = Served()
-    for _ in range(2):
-        run.steps(30)
-        for _ in range(10):
-            start = run.now
-            run.steps(1, "empty", declared_path="full", period=inside, traced=1)
-            run.call(start + 1, kind=1).ran(start + (inside - 8500) * US, run.now)
-            run.calls[-1]["kernels"] = 1
-    return run.steps(30)
-
-
 def test_tracing_overhead_withholds_the_verdict_on_launches():
     found = findings_of(windowed(inside=11_200))
     assert list(found) == ["tracing-overhead"]
@@ -199,7 +186,7 @@ def test_findings_that_do_not_fit_the_screen_are_named():
 
 def test_the_docs_list_every_finding_and_no_advice_forces_a_protocol():
     source = "".join(path.read_text() for path in ROOT.glob("gpuprobe/analysis/findings/*.py"))
-    documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)
-    assert len(set(documented)) == 19
-    assert all(f'"{name}"' in source for name in documented)
+    raised = re.findall(r'(?:id=|_ID = |finding\(\s*|_not_full\(case, )"([a-z-]+)"', source)
+    tables = (ROOT / "docs/findings.md").read_text().partition("## Graphs")[2].split("## Ceil")[0]
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", tables, re.M)) == {"id", *raised}
     assert "LL128" not in source

@@ -13,7 +13,7 @@ from gpuprobe.render.breakdown_text import (
     median_text,
 )
 from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
-from gpuprobe.render.findings_text import finding_lines, leading
+from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
@@ -44,7 +44,8 @@ class _Shown(NamedTuple):
 
 def render_report(report: Report, whole: bool = False) -> str:
     """Unless `whole`, the least weighty parts give way until it fits a screen."""
-    findings, caveats = leading(report.findings), len(report.caveats)
+    findings = [finding for finding in report.findings if not finding.explained_by]
+    caveats = len(report.caveats)
     shown = _Shown(tuple(findings[:1]))
 
     def show_if_room(more: _Shown) -> bool:
@@ -122,13 +123,16 @@ def _engine(engine: Engine) -> list[str]:
     return wrap(f"The engine says: {', '.join(facts)}.", "  ")
 
 
-def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
+def _paths(shares: dict[str, float], most: int) -> str:
+    return shares_text(dict(list(shares.items())[:most])) + ", ..." * (len(shares) > most)
+
+
+def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 3) -> list[str]:
     rows: list[tuple[str, ...]] = [
         ("", "", "", "", "graph", "kernel", "all-", "period", "step"),
         ("Kind", "steps", "path", "requests", "launches", "launches", "reduces", "ms", "ms"),
     ]
     for label, kind in kinds.items():
-        commonest = dict(list(kind.paths.items())[:paths_shown])
         allreduces = kind.allreduce.per_step if kind.allreduce else None
         counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
         wall = None if kind.timed_steps_are_atypical else kind.wall_ns
@@ -136,17 +140,27 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 2) -> list[str]:
         if label == "empty":
             times = ["", ""]
         rows.append(
-            (label, f"{kind.steps:,}", shares_text(commonest), *map(median_text, counts), *times)
+            (
+                label,
+                f"{kind.steps:,}",
+                _paths(kind.paths, paths_shown),
+                *map(median_text, counts),
+                *times,
+            )
         )
         if kind.draft_paths and label == "decode":
-            drafts = shares_text(dict(list(kind.draft_paths.items())[:paths_shown]))
+            drafts = _paths(kind.draft_paths, paths_shown)
             for name, paths, *launches in (
                 ("target", rows[-1][2], kind.target_graph_launches, kind.target_kernel_launches),
                 ("draft", drafts, kind.draft_graph_launches, kind.draft_kernel_launches),
             ):
                 rows.append((f"  {name}", "", paths, "", *map(median_text, launches), "", "", ""))
     lines = table(rows, left=(0, 2))
-    return _kinds(kinds, 1) if paths_shown > 1 and max(map(len, lines)) > WIDTH else lines
+    return (
+        _kinds(kinds, paths_shown - 1)
+        if paths_shown > 1 and max(map(len, lines)) > WIDTH
+        else lines
+    )
 
 
 def _totals_in_brief(totals: Totals) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gpuprobe import __version__
-from gpuprobe.cli import demo, env, record, report, selftest, steps, verify
+from gpuprobe.cli import demo, env, record, report, selftest, status, steps, verify, wait
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
 
@@ -24,7 +24,10 @@ app = typer.Typer(
 app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
     record.record
 )
-for command in (env.env, verify.verify, report.report, steps.steps, selftest.selftest, demo.demo):
+for command in (
+    *(env.env, verify.verify, report.report, steps.steps),
+    *(status.status, wait.wait, selftest.selftest, demo.demo),
+):
     app.command()(command)
 
 
@@ -42,7 +45,8 @@ def _overview(
 ) -> None:
     """Prove whether CUDA graphs are replayed, and see where each decode step's time goes.
 
-    Exit codes: 0 fine or proven, 1 a check failed, 2 bad usage or input, 3 cannot tell.
+    Exit codes: 0 fine or proven, 1 a check failed, 2 bad usage or input, 3 cannot tell,
+    4 stalled.
     """
 
 

@@ -3,17 +3,70 @@
 import msgspec
 
 from gpuprobe.live.pulse import Pulse
+from gpuprobe.logs.state import Failure
 from gpuprobe.phases import ServerPhase
+
+EXIT_CODES: dict[ServerPhase, int] = {"failed": 1, "unknown": 3, "stalled": 4}
 
 
 class RankStatus(msgspec.Struct):
     rank: int | None
     phase: ServerPhase
     recorded: Pulse | None
+    pid: int | None = None  # as the rank knows it
+    process: str | None = None  # running, stopped, zombie or gone
+    graphs_captured: int | None = None
+    graphs_planned: int | None = None
+    last_move: str | None = None
+    last_move_seconds: float | None = None  # ago
+
+
+class Usage(msgspec.Struct):
+    """Of the server's processes together. Rates are null until they have been seen twice."""
+
+    processes: int
+    memory_bytes: int
+    compilers: list[str]
+    cpu_cores: float | None = None
+    read_bytes_per_second: float | None = None
+    written_bytes_per_second: float | None = None
+    memory_growth_bytes_per_second: float | None = None
+
+
+class GpuLoad(msgspec.Struct):
+    gpu: int  # NVML's index
+    utilisation_percent: int | None
+    power_share: float | None  # of its limit
+    memory_used_bytes: int | None
+    spinning: bool  # busy at low power, in all of its latest samples
+
+
+class Cause(msgspec.Struct):
+    id: str  # stopped-process, gpus-spinning or build-lock
+    message: str
 
 
 class Status(msgspec.Struct):
+    """What is not known is null."""
+
     schema: int
     synthetic: bool
     phase: ServerPhase
     ranks: list[RankStatus]
+    summary: str = ""
+    phase_seconds: float | None = None
+    engine: str | None = None
+    engine_version: str | None = None
+    sources: list[str] = []  # of log, recording, processes, systemd and gpus
+    alive: bool | None = None
+    takes_requests: bool | None = None  # `wait` passes on true alone
+    restart_expected: bool = False  # systemd will start it again
+    exit_code: int | None = None
+    last_move: str | None = None
+    last_move_seconds: float | None = None  # ago
+    lagging_ranks: list[int] = []
+    causes: list[Cause] = []
+    failure: Failure | None = None
+    usage: Usage | None = None
+    gpus: list[GpuLoad] = []
+    caveats: list[str] = []

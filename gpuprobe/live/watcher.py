@@ -1,16 +1,87 @@
 """Looks at a server again and again."""
 
+import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
+from gpuprobe.live import targets
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.judging import judge
+from gpuprobe.live.processes import describe, environment_of
+from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
+from gpuprobe.live.systemd import Unit
+from gpuprobe.live.target import Target
+from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.record.masking import find_secrets, mask_text
+
+_DEFAULT = Patience(DEFAULT_STALL_SECONDS)
 
 
 class Watcher:
+    def __init__(self, find: Callable[[], Target | None], absent: str, patience: Patience) -> None:
+        self._find, self._absent, self._patience = find, absent, patience
+        self._secrets = set(find_secrets([], os.environ))
+        self._asked: set[int] = set()
+        self.target: Target | None = None
+        self.clock = time.time
+        self.is_final = False  # it reads a pipe alone, which has closed
+
     @classmethod
-    def of_path(cls, path: Path) -> "Watcher":
-        """A run folder or a log."""
-        raise NotImplementedError
+    def of_path(cls, path: Path, patience: Patience = _DEFAULT) -> "Watcher":
+        """A run folder or a log, which need not be there yet. `-` is stdin."""
+        us = describe(os.getpid())
+        since = us.started if us else time.time()
+        return cls(lambda: targets.of_path(path, since), f"{path} is not there yet.", patience)
+
+    @classmethod
+    def of_pid(cls, pid: int, log: Path | None = None, patience: Patience = _DEFAULT) -> "Watcher":
+        return cls(lambda: targets.PidTarget(pid, log), "", patience)
+
+    @classmethod
+    def of_unit(cls, name: str, user: bool = False, patience: Patience = _DEFAULT) -> "Watcher":
+        unit = Unit(name, user)
+        return cls(lambda: targets.UnitTarget(unit), "", patience)
 
     def look(self) -> Status:
         """It returns at once. What has moved is judged against earlier looks."""
-        raise NotImplementedError
+        seen = self._gather()
+        if self.target and self.target.replaced:
+            self.close()
+            seen = self._gather()
+        for proc in seen.living:
+            if proc.pid not in self._asked and (proc.front_end_of or proc.parent not in seen.procs):
+                self._asked.add(proc.pid)
+                self._secrets.update(find_secrets(proc.command, environment_of(proc.pid)))
+        status = self._masked(judge(seen, self._patience))
+        log = self.target.log if isinstance(self.target, targets.LogTarget) else None
+        self.is_final = bool(log and log.ended)
+        return status
+
+    def _gather(self) -> Evidence:
+        self.target = self.target or self._find()
+        now = self.clock()
+        return self.target.gather(now) if self.target else Evidence(now, self._absent)
+
+    def _masked(self, status: Status) -> Status:
+        secrets = sorted(self._secrets, key=len, reverse=True)
+
+        def mask(text: str) -> str:
+            return mask_text(text, secrets)
+
+        status.summary, status.caveats = mask(status.summary), list(map(mask, status.caveats))
+        status.last_move = status.last_move and mask(status.last_move)
+        if failure := status.failure:
+            lines = list(map(mask, failure.lines))
+            status.failure = msgspec.structs.replace(
+                failure, message=mask(failure.message), lines=lines
+            )
+        return status
+
+    def close(self) -> None:
+        if self.target:
+            self.target.close()
+            self.target = None

@@ -1,0 +1,87 @@
+import contextlib
+import math
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuprobe.cli.common import FormatOption, TextOrJson, emit
+from gpuprobe.cli.status import (
+    PidOption,
+    StallOption,
+    TargetArgument,
+    UnitOption,
+    UserOption,
+    ending_on_signals,
+    renderer,
+    watcher_of,
+)
+from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.phases import DEFAULT_STALL_SECONDS
+
+if TYPE_CHECKING:
+    from gpuprobe.live.status import Status
+
+_DEFAULT_TIMEOUT_SECONDS = 1800.0
+_CLEAR_LINE = "\r\x1b[K"
+_REMINDER_SECONDS = 30
+
+
+def wait(
+    target: TargetArgument = None,
+    pid: PidOption = None,
+    unit: UnitOption = None,
+    user: UserOption = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Seconds to wait at most; inf for no limit.")
+    ] = _DEFAULT_TIMEOUT_SECONDS,
+    stall_after: StallOption = DEFAULT_STALL_SECONDS,
+    output_format: FormatOption = TextOrJson.TEXT,
+) -> None:
+    """Wait until a server takes requests. Exits 0 ready, 1 failed, 3 timed out, 4 stalled."""
+    from gpuprobe.live.looking import TIMED_OUT, looks, outcome_of
+
+    if math.isnan(timeout) or timeout <= 0:
+        raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, as 600")
+    watcher = watcher_of(target, pid, unit, user, stall_after, goes_on=True)
+    with ending_on_signals(), looks(watcher, timeout) as results:
+        try:
+            exit_code, result = outcome_of(_shown(results), lambda: watcher.is_final)
+        finally:
+            _say(_CLEAR_LINE if sys.stderr.isatty() else "")
+        is_final = watcher.is_final
+    if exit_code == TIMED_OUT:
+        if is_final and target and not result.sources:
+            raise InputError(target, "no line of it is vLLM's or SGLang's", "give a server's log")
+        _say(f"gpuprobe: {'the log ended' if is_final else f'timed out after {timeout:g} s'}, ")
+        was_up = result.phase in ("ready", "serving")
+        _say("with no sign that it answers now\n" if was_up else "before it was ready\n")
+    emit([renderer(output_format.value)(result)])
+    raise typer.Exit(exit_code)
+
+
+def _shown(results: "Iterable[Status]") -> "Iterator[Status]":
+    """A line for each change. What last moved is redrawn below it, or told now and then."""
+    from gpuprobe.live.words import time_span
+    from gpuprobe.render.status_text import last_move_text, progress_line
+
+    on_terminal, shown = sys.stderr.isatty(), None
+    began = told = time.monotonic()
+    for result in results:
+        now, line, moved = time.monotonic(), progress_line(result), last_move_text(result)
+        stamp = f"[{time_span(now - began)}]"
+        if line != shown or (not on_terminal and now > told + _REMINDER_SECONDS):
+            news = f"{stamp} {line} {moved if line == shown else ''}".rstrip()
+            _say(f"{_CLEAR_LINE if on_terminal else ''}{news}\n")
+            shown, told = line, now
+        if on_terminal:
+            _say(_CLEAR_LINE + f"{stamp} {moved}"[: shutil.get_terminal_size().columns - 1])
+        yield result
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,59 @@
+"""All that one look has found, before it is judged. Times are seconds on the wall clock."""
+
+from dataclasses import dataclass, field
+
+from gpuprobe.live.activity import Activity, Move
+from gpuprobe.live.followed_log import LogView
+from gpuprobe.live.processes import Proc, with_descendants
+from gpuprobe.live.pulse import RunPulse
+from gpuprobe.live.status import GpuLoad
+from gpuprobe.logs.state import LogState
+
+
+@dataclass
+class Evidence:
+    now: float
+    pending: str | None = None  # why nothing can be said yet
+    log: LogView = field(default_factory=lambda: LogView(LogState()))
+    run: RunPulse | None = None
+    rank_moves: dict[tuple[str | None, int], Move] = field(default_factory=dict)  # by host and pid
+    procs: dict[int, Proc] = field(default_factory=dict)
+    # By the pid that the log or the recording gives. None: it is gone. Absent: that is not known.
+    named: dict[int, Proc | None] = field(default_factory=dict)
+    activity: Activity = field(default_factory=Activity)
+    gpus: list[GpuLoad] = field(default_factory=list)
+    gpu_moves: dict[int, Move] = field(default_factory=dict)  # by pid
+    alive: bool | None = None
+    shows_life: bool = False  # its processes are out of sight, but its output goes on
+    started: float | None = None
+    ended: float | None = None
+    exit_code: int | None = None
+    supervisor_says: str | None = None  # how it failed; empty for an ordinary stop
+    restart_expected: bool = False
+    port: int | None = None
+    listening: bool | None = None
+    sources: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+    @property
+    def living(self) -> list[Proc]:
+        return [proc for proc in self.procs.values() if proc.state != "zombie"]
+
+    @property
+    def engine(self) -> str | None:
+        names = [self.run and self.run.engine.name, self.log.state.engine.name]
+        names += (proc.engine for proc in self.procs.values())
+        return next((name for name in names if name in ("vllm", "sglang")), None)
+
+    @property
+    def stopped(self) -> list[Proc]:
+        """Of those that a request needs."""
+        return [
+            proc
+            for proc in self.procs.values()
+            if proc.state == "stopped"
+            and (proc.engine or proc in self.named.values() or proc.parent not in self.procs)
+        ]
+
+    def family(self, proc: Proc) -> set[int]:
+        return with_descendants([proc.pid], {p.pid: p.parent for p in self.procs.values()})

@@ -1,0 +1,192 @@
+"""From the evidence to a status."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuprobe.live.activity import Move, latest
+from gpuprobe.live.endings import Ending, ending_of
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.ranks import Rank, earliest, ranks_of
+from gpuprobe.live.stalls import OpenWork, Patience, causes_of, log_move, quietest_work, rank_move
+from gpuprobe.live.status import RankStatus, Status
+from gpuprobe.live.words import time_span
+from gpuprobe.phases import START_UP_PHASES, UP_PHASES, ServerPhase
+from gpuprobe.words import ranks_text
+
+_LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
+_LAG_SECONDS = 1  # Ranks are read one after another, so a moving server's always differ.
+
+
+class _Stage(NamedTuple):
+    phase: ServerPhase
+    summary: str
+    began: float | None = None
+
+
+def judge(seen: Evidence, patience: Patience) -> Status:
+    status = Status(1, bool(seen.run and seen.run.synthetic), "unknown", [], seen.pending or "")
+    status.restart_expected = seen.restart_expected
+    if seen.pending:
+        return status
+    ranks = ranks_of(seen)
+    status.caveats = [
+        *seen.caveats,
+        *seen.log.state.caveats,
+        *(seen.run.caveats if seen.run else ()),
+    ]
+    move = latest([*map(rank_move, ranks), log_move(seen)])
+    if ending := ending_of(seen, ranks):
+        stage = _end(status, seen, ranks, ending)
+    else:
+        stage, move = _go_on(status, seen, ranks, patience, move)
+
+    def ago(moment: float | None) -> float | None:
+        return None if moment is None else round(max(seen.now - moment, 0), 3)
+
+    status.phase, status.summary, status.phase_seconds = (
+        stage.phase,
+        stage.summary,
+        ago(stage.began),
+    )
+    if move:
+        status.last_move, status.last_move_seconds = move.what, ago(move.time)
+    for rank in ranks:
+        moved = (rank.move.what, ago(rank.move.time)) if rank.move else (None, None)
+        status.ranks.append(
+            RankStatus(
+                rank.number, rank.phase, rank.pulse, rank.pid, rank.process, *rank.graphs, *moved
+            )
+        )
+    engine = seen.run.engine if seen.run and seen.run.engine.name else seen.log.state.engine
+    status.engine, status.engine_version = engine.name or seen.engine, engine.version
+    status.sources, status.alive, status.exit_code = seen.sources, seen.alive, seen.exit_code
+    status.usage, status.gpus = seen.activity.usage, seen.gpus
+    return status
+
+
+def _end(status: Status, seen: Evidence, ranks: Sequence[Rank], ending: Ending) -> _Stage:
+    status.takes_requests = False
+    status.failure = seen.log.state.failure if ending.phase == "failed" else None
+    for rank in ranks:
+        if rank.number is not None and rank.number in ending.ranks:
+            rank.phase = "failed"
+        elif ending.phase == "stopped" or seen.alive is False:
+            rank.phase = "stopped" if any(n is not None for n in ending.ranks) else ending.phase
+    logged = seen.log.phase_began if seen.log.state.phase == ending.phase else None
+    return _Stage(ending.phase, ending.summary, seen.ended or logged)
+
+
+def _go_on(
+    status: Status, seen: Evidence, ranks: Sequence[Rank], patience: Patience, move: Move | None
+) -> tuple[_Stage, Move | None]:
+    stage = _stage(seen, ranks)
+    work = quietest_work(seen, ranks, stage.phase, _is_announced(seen), patience)
+    stall = None
+    if work:
+        move = work.move
+        if stage.phase == "ready" and not seen.stopped:
+            stage = _Stage("serving", "It has work.")
+        if work.quiet(seen.now) >= _LAG_SECONDS or stage.phase in START_UP_PHASES:
+            status.lagging_ranks = [rank.number for rank in work.lagging if rank.number is not None]
+        if work.quiet(seen.now) >= patience.stall_after:
+            stage = _after_silence(status, seen, stage, work)
+            stall = work if stage.phase == "stalled" else None
+    status.causes = causes_of(seen, ranks, stall)
+    for rank in ranks:
+        if stall and rank in stall.ranks:
+            rank.phase = "stalled"
+        elif stage.phase in UP_PHASES and not rank.hook and rank.phase != "unknown":
+            is_own = rank.pulse and rank.phase in UP_PHASES
+            rank.phase = rank.phase if is_own and not (work and rank in work.ranks) else stage.phase
+    status.takes_requests = _takes_requests(seen, stage.phase)
+    if stage.phase in UP_PHASES and seen.stopped:
+        stage = stage._replace(summary="It had come up, but one of its processes is stopped.")
+    return stage, move
+
+
+def _takes_requests(seen: Evidence, phase: ServerPhase) -> bool | None:
+    if phase not in UP_PHASES or seen.stopped:
+        return None if phase == "unknown" else False
+    return True if seen.alive or seen.shows_life else None
+
+
+def _after_silence(status: Status, seen: Evidence, stage: _Stage, work: OpenWork) -> _Stage:
+    silence = f"{work.what}, and nothing has moved for {time_span(work.quiet(seen.now))}."
+    if not seen.alive:
+        if any(rank.pulse for rank in work.ranks) and stage.phase in UP_PHASES:
+            return _Stage("unknown", f"{silence} It has stalled or ended.")
+        return stage
+    watched = seen.activity.watched_seconds
+    if watched < work.watch_for:
+        # One look cannot tell, and `wait` must not pass on it.
+        return _Stage("unknown", f"{work.what}, and quiet.") if stage.phase in UP_PHASES else stage
+    if stage.phase in START_UP_PHASES and watched < work.quiet(seen.now) / 2:
+        status.caveats.append(
+            f"Its processes were watched for {time_span(watched)} of that. Before then, only its "
+            "log and recordings are known to have been still."
+        )
+    if lagging := status.lagging_ranks:
+        others = len(work.ranks) > len(lagging)
+        silence += f" {'The others wait' if others else 'It waits'} for {ranks_text(lagging)}."
+    if seen.run and (seen.run.world_size or 0) > len(seen.run.ranks) > 0:
+        status.caveats.append("Some ranks are not recorded here, and may be what these wait for.")
+    return _Stage("stalled", silence, work.move and work.move.time)
+
+
+def _is_announced(seen: Evidence) -> bool:
+    """vLLM listens only when it is ready. SGLang does so earlier, and then warms up."""
+    log = seen.log.state
+    if log.was_ready or (seen.run and seen.run.engine.ready_ns and seen.run.ranks):
+        return True
+    return bool(seen.listening) and (seen.engine == "vllm" or not log.is_server_log)
+
+
+def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
+    log, recorded = seen.log, [rank for rank in ranks if rank.pulse and rank.phase != "unknown"]
+    slowest = earliest(recorded)
+    is_server = log.state.address or any(proc.front_end_of for proc in seen.living)
+    has_stepped = any(rank.pulse and rank.pulse.steps_begun for rank in ranks)
+    # A server that has no front end here, or a program that uses an engine as a library.
+    is_up = _is_announced(seen) or (has_stepped and not is_server and not slowest)
+    if is_up and not any(rank.hook for rank in recorded):
+        if seen.listening is False:
+            return _Stage("unknown", f"It said it was ready, but is not on port {seen.port}.")
+        return _up(seen, recorded)
+    compilers = seen.activity.usage and seen.activity.usage.compilers
+    if slowest and seen.engine:
+        if compilers and slowest.phase != "capturing":
+            began = slowest.began if slowest.phase == "compiling" else None
+            return _Stage("compiling", "Compilers are at work.", began)
+        summary = f"The workers are in {slowest.hook}." if slowest.hook else "It is starting up."
+        return _Stage(slowest.phase, summary, slowest.began)
+    if recorded and seen.engine:
+        began = max((rank.began or 0 for rank in recorded), default=0) or None
+        return _Stage("starting", "The workers are up; the front end has yet to say so.", began)
+    if compilers and log.state.phase not in ("compiling", "capturing"):
+        return _Stage("compiling", "Compilers are at work.")
+    if log.state.phase in START_UP_PHASES:
+        return _Stage(log.state.phase, "It is starting up.", log.phase_began)
+    if seen.listening is False and seen.run is None and log.written is None:
+        return _Stage("starting", f"It is not on port {seen.port} yet.", seen.started)
+    if seen.run is not None or seen.engine:
+        if any(rank.phase == "unknown" for rank in ranks):
+            return _Stage("unknown", "Its recordings end early.")
+        return _Stage("starting", "It has taken no step yet.", seen.started)
+    return _Stage("unknown", "No line of vLLM's or SGLang's has been seen.")
+
+
+def _up(seen: Evidence, recorded: Sequence[Rank]) -> _Stage:
+    log = seen.log
+    if any(rank.phase == "serving" for rank in recorded):
+        return _Stage("serving", "It has work.")
+    if recorded:
+        moments = [rank.began or 0 for rank in recorded]
+        moments += [log.phase_began or 0] if log.state.phase == "ready" else []
+        return _Stage("ready", "It is up, and has no work.", max(moments) or None)
+    is_recent = log.moved is None or seen.now - log.moved < _LOG_INTERVAL_SECONDS
+    if log.state.phase == "serving" and (is_recent or not seen.alive):
+        return _Stage("serving", "Its log last showed work.", log.phase_began)
+    if not log.state.was_ready:
+        return _Stage("ready", f"It listens on port {seen.port}. Whether it has work is not known.")
+    began = log.phase_began if log.state.phase == "ready" else log.moved
+    return _Stage("ready", "It has said that it is ready, and its log shows no work.", began)

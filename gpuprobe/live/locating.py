@@ -1,0 +1,112 @@
+"""Which of this host's processes belong to a log or a run folder.
+
+A pid alone never decides: it may have been reused, or be of another host or pid namespace.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import psutil
+
+from gpuprobe.live.processes import (
+    Proc,
+    describe,
+    environment_of,
+    open_files,
+    own_pid,
+    with_descendants,
+)
+from gpuprobe.record.manifest import MANIFEST, PROCESSES
+
+_RUN_VARIABLE = "GPUPROBE_RUN"
+_OUTPUTS = (1, 2)
+
+
+def _others() -> list[int]:
+    """The script that runs us may share the server's log and variables."""
+    ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    return [pid for pid in psutil.pids() if pid not in ours]
+
+
+def _described(pids: Iterable[int]) -> list[Proc]:
+    return [proc for proc in map(describe, pids) if proc]
+
+
+def writers_of(log: Path) -> tuple[list[Proc], list[Proc]]:
+    """Those that hold it open for writing, and all whose output may reach it, as through tee."""
+    try:
+        wanted, name = os.stat(log), os.path.realpath(log)
+    except OSError:
+        return [], []
+    files = {pid: open_files(pid) or {} for pid in _others()}
+    holders, sources = set(), set()
+    for pid, links in files.items():
+        for descriptor, link in links.items():
+            # In a container it has another name. Asking about every file could hang on NFS.
+            if link == name or (descriptor in _OUTPUTS and link.startswith("/")):
+                path = f"/proc/{pid}/fd/{descriptor}"
+                with contextlib.suppress(OSError):
+                    is_for_writing = os.lstat(path).st_mode & stat.S_IWUSR
+                    if is_for_writing and os.path.samestat(os.stat(path), wanted):
+                        holders.add(pid)
+                        sources |= {pid} if descriptor in _OUTPUTS else set()
+    pipes = {link for pid in holders if (link := files[pid].get(0, "")).startswith("pipe:")}
+    sources |= {pid for pid, links in files.items() if pipes & set(map(links.get, _OUTPUTS))}
+    return _described(holders), _described(with_descendants(sources) | holders)
+
+
+def server_behind(writers: Iterable[Proc], named: Collection[int], written: float) -> list[int]:
+    """Among a log's writers, or of another user, whose files we cannot see."""
+    found = [p.pid for p in writers if p.engine or (p.own_pid in named and p.started < written)]
+    hidden = _described(pid for pid in named if open_files(pid) is None)
+    return found + [proc.pid for proc in hidden if proc.engine and proc.started < written]
+
+
+def output_files(pid: int) -> list[Path]:
+    """Regular files alone: to read its pipe or terminal would take lines from their reader."""
+    found: dict[tuple[int, int], Path] = {}
+    for path in (Path(f"/proc/{pid}/fd/{descriptor}") for descriptor in _OUTPUTS):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((file := path.stat()).st_mode) and os.access(path, os.R_OK):
+                found.setdefault((file.st_dev, file.st_ino), path)
+    return list(found.values())
+
+
+def run_folder_of(pid: int) -> Path | None:
+    if named := environment_of(pid).get(_RUN_VARIABLE):
+        inside = Path(f"/proc/{pid}/root", named.lstrip("/"))
+        with contextlib.suppress(OSError):
+            if (inside / MANIFEST).is_file():
+                # The plain name goes on working when the process has ended.
+                return Path(named) if os.path.isdir(named) and inside.samefile(named) else inside
+    return None
+
+
+def started_for(folder: Path) -> list[Proc]:
+    def belongs(pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            return (found := run_folder_of(pid)) is not None and found.samefile(folder)
+        return False
+
+    return _described(filter(belongs, _others()))
+
+
+def recording_processes(folder: Path, own_pids: Collection[int]) -> dict[int, int | None]:
+    """By its own pid, the process that has a recording mapped; None where we may not look."""
+    found: dict[int, int | None] = {}
+    for pid in psutil.pids() if own_pids else ():
+        if (own := own_pid(pid)) in own_pids:
+            names = [os.fsencode(file.name) for file in folder.glob(f"{PROCESSES}/{own}-*")]
+            try:
+                maps = Path(f"/proc/{pid}/maps").read_bytes()
+            except PermissionError:
+                found.setdefault(own, None)
+            except OSError:
+                continue
+            else:
+                if any(name in maps for name in names):
+                    found[own] = pid
+    return found

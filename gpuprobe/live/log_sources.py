@@ -1,0 +1,137 @@
+"""Where a log's bytes come from. No read waits for a writer."""
+
+import os
+import select
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuprobe.errors import InputError
+
+_PIECE_BYTES = 1 << 20
+_REMEMBERED_BYTES = 256
+# A pipe that gives more than this in one turn is still replaying the past.
+_TRICKLE_BYTES = 32 << 10
+_PIPE_PAUSE_SECONDS = 0.05
+
+
+class LogSource:
+    behind = False  # there is more to read, so what has been read may be out of date
+    ended = False  # nothing more can come
+    is_open_stream = False
+    written: float | None = None  # when its last bytes were, on the wall clock
+    problem: str | None = None
+
+    def pieces(self, until: float) -> Iterator[bytes | None]:
+        """What is new, until that monotonic time. None stands for the start of another file."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class LogStream(LogSource):
+    """A pipe."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.is_open_stream = True
+        self._past_is_read = False
+
+    def pieces(self, until: float) -> Iterator[bytes | None]:
+        total = 0
+        while not self.ended and select.select([self._descriptor], [], [], _PIPE_PAUSE_SECONDS)[0]:
+            try:
+                data = os.read(self._descriptor, _PIECE_BYTES)
+            except BlockingIOError:
+                break
+            self.ended, self.is_open_stream = not data, bool(data)
+            total += len(data)
+            if data and self._past_is_read:
+                self.written = time.time()
+            yield data
+            if time.monotonic() > until:
+                break
+        self.behind = total > _TRICKLE_BYTES and not self.ended
+        self._past_is_read |= total > 0 and not self.behind
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class LogFile(LogSource):
+    """Follows a name, as `tail -F` does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        self._offset = 0
+        self._tail = b""
+
+    def pieces(self, until: float) -> Iterator[bytes | None]:
+        try:
+            if self._descriptor is not None:
+                yield from self._read(self._descriptor, until)
+            if not self.behind and (descriptor := self._successor()) is not None:
+                if self._descriptor is not None:
+                    self.close()
+                    yield None
+                self._descriptor, self._offset, self._tail = descriptor, 0, b""
+                yield from self._read(descriptor, until)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def _successor(self) -> int | None:
+        try:
+            named = os.stat(self.path)
+            if not stat.S_ISREG(named.st_mode):
+                return None
+            # While the new file is empty, the server may still be writing to the old one.
+            if self._descriptor is not None and (
+                os.path.samestat(named, os.fstat(self._descriptor)) or not named.st_size
+            ):
+                return None
+            return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            if self._descriptor is None and not isinstance(error, FileNotFoundError):
+                raise
+            return None
+
+    def _read(self, descriptor: int, until: float) -> Iterator[bytes | None]:
+        # The size cannot tell: a truncated file may have grown past its old end already.
+        if os.pread(descriptor, len(self._tail), self._offset - len(self._tail)) != self._tail:
+            self._offset, self._tail = 0, b""
+            yield None
+        self.behind = False
+        while not self.behind and (data := os.pread(descriptor, _PIECE_BYTES, self._offset)):
+            self._offset += len(data)
+            self._tail = (self._tail + data[-_REMEMBERED_BYTES:])[-_REMEMBERED_BYTES:]
+            yield data
+            self.behind = len(data) == _PIECE_BYTES and time.monotonic() > until
+        self.written = os.fstat(descriptor).st_mtime
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(path, f"cannot read it ({error.strerror})", "run as the server's user")
+
+
+def source_of(path: Path) -> LogSource:
+    """`-` is stdin."""
+    is_stdin = str(path) == "-"
+    try:
+        mode = (os.fstat(0) if is_stdin else os.stat(path)).st_mode
+        if stat.S_ISREG(mode):
+            return LogFile(Path("/proc/self/fd/0") if is_stdin else path)
+        if is_stdin and not os.isatty(0):
+            return LogStream(os.dup(0))
+        if stat.S_ISFIFO(mode):
+            return LogStream(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    raise InputError(path, "not a file or a pipe", "give a server's log, or pipe one into `-`")

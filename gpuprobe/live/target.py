@@ -1,0 +1,164 @@
+"""Gathers the evidence on one start of a server. Subclasses know where to find it."""
+
+import platform
+import time
+from pathlib import Path
+
+from gpuprobe.live.activity import Activity, Move
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.followed_log import FollowedLog, LogView
+from gpuprobe.live.gpus import GpuWatch
+from gpuprobe.live.locating import recording_processes, run_folder_of
+from gpuprobe.live.processes import Proc, ProcessTree, listens
+from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.logs.state import LogState
+
+_CLOCK_GRAIN_SECONDS = 0.05
+_SEARCH_SHARE = 0.1  # of the time, at most, on a host with very many processes
+
+
+class Target:
+    replaced = False  # another start has taken its place
+    gpu_samples: Path | None = None
+
+    def __init__(self) -> None:
+        self.log: FollowedLog | None = None
+        self.folder: Path | None = None
+        self.tree = ProcessTree()
+        self._run: RecordedRun | None = None
+        self._recorders: dict[int, int | None] = {}  # as from recording_processes
+        self._sought: set[int] = set()
+        self._seen: set[int] = set()
+        self._moves: dict[tuple[str | None, int], tuple[int, Move]] = {}
+        self._last_look: float | None = None
+        self._next_search = 0.0
+        self._activity = Activity()
+        self._gpus = GpuWatch()
+
+    def search(self, seen: Evidence) -> list[int]:
+        """Pids to add to the tree. It is not asked while a front end is there."""
+        return []
+
+    def conclude(self, seen: Evidence) -> None:
+        """Says whether it is alive, and how it ended."""
+        raise NotImplementedError
+
+    def writer_started(self, seen: Evidence) -> float | None:
+        """When the process that writes the log began, if it is no engine that we know."""
+        return None
+
+    def gather(self, now: float) -> Evidence:
+        # Processes first, so that the last words of one that is gone have been read.
+        seen = Evidence(now, procs=self.tree.snapshot(), activity=self._activity)
+        if self.log:
+            seen.log = self.log.read()
+            seen.caveats += [source.problem for source in self.log.sources if source.problem]
+            if self.log.behind:
+                seen.pending = f"Still reading the log: {self.log.bytes_read / 1e6:,.0f} MB so far."
+                return seen
+        if time.monotonic() >= self._next_search and not any(p.front_end_of for p in seen.living):
+            began = time.monotonic()
+            self._adopt(self.search(seen), seen)
+            self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
+        self._read_recordings(seen)
+        self._drop_earlier_starts(seen)
+        self._name_processes(seen)
+        self._activity.update(seen.procs, now)
+        self.conclude(seen)
+        self._find_listener(seen)
+        living = {proc.pid for proc in seen.living}
+        seen.gpus, seen.gpu_moves = self._gpus.look(self.gpu_samples, living, now), self._gpus.moves
+        found = {
+            "log": seen.log.state.is_server_log,
+            "recording": seen.run and seen.run.pids,
+            "processes": seen.procs,
+            "gpus": seen.gpus,
+        }
+        seen.sources += [name for name, there in found.items() if there]
+        self._last_look = now
+        return seen
+
+    def _adopt(self, pids: list[int], seen: Evidence) -> None:
+        if set(pids) - seen.procs.keys():
+            self.tree.adopt(pids)
+            seen.procs = self.tree.snapshot()
+
+    def _read_recordings(self, seen: Evidence) -> None:
+        if self.folder is None:
+            self.folder = next(filter(None, (run_folder_of(p.pid) for p in seen.living)), None)
+        if self.folder is None:
+            return
+        self._run = self._run or RecordedRun(self.folder)
+        seen.run = self._run.poll()
+        if new := {*seen.run.pids, *(pulse.pid for pulse in seen.run.ranks)} - self._sought:
+            self._sought |= new
+            self._recorders |= recording_processes(self.folder, new)
+            self._adopt([pid for own in new if (pid := self._recorders.get(own))], seen)
+        for pulse in seen.run.ranks:
+            seen.rank_moves[pulse.host, pulse.pid] = self._move_of(pulse, seen)
+
+    def _move_of(self, pulse: Pulse, seen: Evidence) -> Move:
+        """Another host's clock may differ from ours, so what we saw ourselves bounds its time."""
+        count, move = self._moves.get((pulse.host, pulse.pid), (None, None))
+        if move is None or count != pulse.moves:
+            moment = min((pulse.last_move_ns or pulse.created_ns) / 1e9, seen.now)
+            if move and self._last_look:
+                moment = max(moment, self._last_look)
+                seen.shows_life = True
+            move = Move(moment, pulse.last_move or "started")
+            self._moves[pulse.host, pulse.pid] = pulse.moves, move
+        return move
+
+    def _drop_earlier_starts(self, seen: Evidence) -> None:
+        """A new start may not have written to the log or the folder yet."""
+        fronts = [proc.started for proc in seen.living if proc.front_end_of]
+        seen.started = min(fronts or [proc.started for proc in seen.living], default=None)
+        log, writer = seen.log, min(fronts) if fronts else self.writer_started(seen)
+        is_older = writer and log.changed and log.changed < writer - _CLOCK_GRAIN_SECONDS
+        own_pids = {proc.own_pid for proc in seen.procs.values()}
+        names_others = fronts and log.state.pids and not own_pids.intersection(log.state.pids)
+        if log.state.is_server_log and (is_older or names_others):
+            seen.log = LogView(LogState(phase="starting"), log.written, phase_began=writer)
+            seen.caveats.append("The log's last start is an earlier one, and is left out.")
+        if seen.run and fronts:
+            seen.run.ranks = [
+                pulse
+                for pulse in seen.run.ranks
+                if pulse.host != platform.node()
+                or self._recorders.get(pulse.pid)
+                or pulse.created_ns / 1e9 > min(fronts)
+            ]
+
+    def _name_processes(self, seen: Evidence) -> None:
+        by_own_pid: dict[int, Proc] = {proc.own_pid: proc for proc in seen.procs.values()}
+        for pid in [*seen.log.state.pids, *(rank.pid for rank in seen.log.state.ranks if rank.pid)]:
+            if pid in by_own_pid or pid in self._seen:
+                seen.named[pid] = by_own_pid.get(pid)
+                self._seen.add(pid)
+        for pulse in seen.run.ranks if seen.run else ():
+            if found := self._recorders.get(pulse.pid):
+                seen.named[pulse.pid] = seen.procs.get(found)
+            elif pulse.pid in by_own_pid or self._surely_gone(pulse):
+                seen.named[pulse.pid] = by_own_pid.get(pulse.pid)
+
+    def _surely_gone(self, pulse: Pulse) -> bool:
+        if pulse.pid not in self._recorders and pulse.host == platform.node():
+            moved = self._moves[pulse.host, pulse.pid][1].time
+            if self._last_look is None or moved < self._last_look:
+                return True
+            self._recorders[pulse.pid] = None  # It moves, so it is in a namespace that we lack.
+        return False
+
+    def _find_listener(self, seen: Evidence) -> None:
+        ports = [proc.port for proc in seen.living if proc.port is not None]
+        address = seen.log.state.address
+        uses_socket_file = any("--uds" in " ".join(proc.command) for proc in seen.living)
+        if ports and not uses_socket_file and (address or not seen.log.state.was_ready):
+            seen.port = address[1] if address else ports[0]
+            seen.listening = listens(seen.living, seen.port) if seen.port else None
+
+    def close(self) -> None:
+        self._gpus.close()
+        if self.log:
+            self.log.close()

@@ -1,0 +1,255 @@
+"""The four ways to name a server: its log, its run folder, its pid and its unit."""
+
+import os
+import platform
+from datetime import datetime
+from pathlib import Path
+
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.live import locating
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.followed_log import FollowedLog
+from gpuprobe.live.log_sources import LogFile, source_of, unreadable
+from gpuprobe.live.processes import Proc, describe
+from gpuprobe.live.systemd import Journal, Unit
+from gpuprobe.live.target import Target
+from gpuprobe.phases import ENDED_PHASES
+from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
+
+# These pass on the output of a server that is not their child.
+_CLIENTS = frozenset(("docker", "docker-compose", "podman", "nerdctl", "kubectl", "ssh", "srun"))
+_LAUNCH_SECONDS = 5  # between the manifest and the command's first process
+
+
+class LogTarget(Target):
+    def __init__(self, path: Path, since: float) -> None:
+        super().__init__()
+        self._source = source_of(path)
+        self.log = FollowedLog([self._source])
+        self._since = since
+        self._writers: list[Proc] = []
+        self._was_seen = False
+
+    def search(self, seen: Evidence) -> list[int]:
+        if not isinstance(self._source, LogFile):
+            return []
+        self._writers, behind = locating.writers_of(self._source.path)
+        return locating.server_behind(behind, seen.log.state.pids, seen.log.written or 0)
+
+    def writer_started(self, seen: Evidence) -> float | None:
+        return min((proc.started for proc in self._writers), default=None)
+
+    def conclude(self, seen: Evidence) -> None:
+        self._was_seen |= bool(seen.procs)
+        is_fresh = (seen.log.changed or 0) >= self._since
+        seen.shows_life |= is_fresh or bool(self._writers) or self._source.is_open_stream
+        seen.shows_life &= not self._source.ended
+        if self._was_seen:
+            seen.alive = bool(seen.living)
+            seen.exit_code = next((p.exit_code for p in seen.procs.values()), None)
+        elif seen.log.state.phase not in ENDED_PHASES:
+            seen.caveats.append(
+                "This is the log's last word. Its server is not among the processes here, so the "
+                "log cannot show a stall, nor that the server is still alive: give --pid or --unit."
+            )
+
+
+class FolderTarget(Target):
+    def __init__(self, folder: Path, since: float) -> None:
+        super().__init__()
+        self._path, self._since = folder, since
+        self._manifest = self._read_manifest()
+        self._is_open = self._manifest is not None and not self._manifest.command
+        self._was_seen = False
+        self.folder = folder
+        if not self._is_open:
+            self.log = FollowedLog([LogFile(folder / OUTPUT)])
+            self.gpu_samples = folder / GPU_SAMPLES
+
+    def _read_manifest(self) -> Manifest | None:
+        try:
+            return read_manifest(self._path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise unreadable(self._path, error) from error
+
+    def gather(self, now: float) -> Evidence:
+        old, self._manifest = self._manifest, self._read_manifest()
+        if old and (not self._manifest or self._manifest.started != old.started):
+            self.replaced = True
+            return Evidence(now, "The run folder has been replaced.")
+        return super().gather(now)
+
+    def search(self, seen: Evidence) -> list[int]:
+        if self._manifest and self._manifest.ended:
+            return []
+        # A shell that has taken `env`'s variables hands them to all that it runs.
+        return [p.pid for p in locating.started_for(self._path) if p.engine or not self._is_open]
+
+    def conclude(self, seen: Evidence) -> None:
+        manifest, ranks = self._manifest, seen.run.ranks if seen.run else []
+        self._was_seen |= bool(seen.procs)
+        seen.shows_life |= (seen.log.changed or 0) >= self._since
+        if manifest is None:
+            seen.caveats.append("The manifest is damaged, so an exit code is not known.")
+        elif not self._is_open:
+            seen.started = _moment(manifest.started)
+        if manifest and manifest.ended:
+            seen.alive, seen.exit_code, seen.ended = (
+                False,
+                manifest.exit_code,
+                _moment(manifest.ended),
+            )
+        elif seen.living:
+            seen.alive = True
+            self._follow_front_end(seen)
+        elif self._is_open and not (seen.run and seen.run.pids) and not self._was_seen:
+            seen.pending = "No process has recorded into this folder yet."
+        elif self._is_out_of_sight(seen):
+            seen.caveats.append(
+                "The run's processes are out of sight: on another host, in another pid namespace "
+                "or of another user. Whether they are alive is not known."
+            )
+        elif ranks or self._is_open or seen.now > (seen.started or 0) + _LAUNCH_SECONDS:
+            seen.alive = False
+            seen.caveats.append(
+                "No process of the run is left on this host, and "
+                + ("`env` keeps no exit code." if self._is_open else "`record` noted no exit code.")
+            )
+
+    def _is_out_of_sight(self, seen: Evidence) -> bool:
+        if seen.run and seen.run.ranks:
+            return any(pulse.pid not in seen.named for pulse in seen.run.ranks)
+        if self._manifest is None or self._manifest.host != platform.node():
+            return not self._was_seen
+        is_anothers = os.geteuid() not in (0, self._path.stat().st_uid)
+        return is_anothers or bool(locating.writers_of(self._path / OUTPUT)[0])
+
+    def _follow_front_end(self, seen: Evidence) -> None:
+        """A folder of `env` has no log of its own."""
+        front = next((proc for proc in seen.living if proc.front_end_of), None)
+        if self._is_open and front and (not self.log or front.started > self._since):
+            self._since = front.started + 1
+            if self.log:
+                self.log.close()
+            self.log = _log_of_files(locating.output_files(front.pid))
+            seen.pending = "Reading the server's log." if self.log else None
+
+
+class PidTarget(Target):
+    def __init__(self, pid: int, log: Path | None) -> None:
+        super().__init__()
+        self._pid, self._given_log = pid, log
+        self._root = describe(pid)
+        self._exit_code: int | None = None
+        if self._root is None and not (log and log.is_file()):
+            raise self._not_there()
+        top = self._root
+        while top and top.engine and (parent := describe(top.parent)) and parent.engine:
+            top = parent
+        self.tree.adopt([top.pid] if top else [])
+
+    def _not_there(self) -> GpuprobeError:
+        return GpuprobeError(
+            f"--pid {self._pid}: there is no such process; if it has ended give its log, and for "
+            "one in a container give its pid on this host"
+        )
+
+    def gather(self, now: float) -> Evidence:
+        self.log = self.log or self._find_log()
+        return super().gather(now)
+
+    def _find_log(self) -> FollowedLog | None:
+        if self._given_log is None:
+            return _log_of_files(locating.output_files(self._pid))
+        is_there = str(self._given_log) == "-" or os.path.exists(self._given_log)
+        return FollowedLog([source_of(self._given_log)]) if is_there else None
+
+    def writer_started(self, seen: Evidence) -> float | None:
+        return seen.started if self._given_log is None else None
+
+    def conclude(self, seen: Evidence) -> None:
+        if self._root is None and seen.log.state.phase not in ENDED_PHASES:
+            raise self._not_there()
+        root = seen.procs.get(self._pid)
+        self._exit_code = seen.exit_code = root.exit_code if root else self._exit_code
+        # A launcher may leave its server behind and exit.
+        seen.alive = any(p.pid == self._pid or p.front_end_of for p in seen.living)
+        if self.log is None and self.folder and (self.folder / OUTPUT).is_file():
+            self.log, seen.pending = _log_of_files([self.folder / OUTPUT]), "Reading its log."
+        elif self.log is None:
+            seen.caveats.append(
+                f"{self._given_log} is not there yet."
+                if self._given_log
+                else "Its output goes to no file that we can read: give its log with --pid."
+            )
+        _allow_for_clients(seen)
+
+
+class UnitTarget(Target):
+    def __init__(self, unit: Unit) -> None:
+        super().__init__()
+        self._unit = unit
+        self._first = self._state = unit.state()
+        pid = self._state.pid
+        self.tree.adopt([pid] if pid else [])
+        files = _log_of_files(locating.output_files(pid) if pid else [])
+        self.log = files or FollowedLog([Journal(unit, self._state.invocation)])
+
+    def gather(self, now: float) -> Evidence:
+        state = self._state = self._unit.state()
+        has_new_pid = state.pid is not None and state.pid != self._first.pid
+        if has_new_pid or state.invocation not in ("", self._first.invocation):
+            self.replaced = True
+            return Evidence(now, "The unit has been started again.")
+        return super().gather(now)
+
+    def conclude(self, seen: Evidence) -> None:
+        state = self._state
+        seen.sources.append("systemd")
+        seen.restart_expected = state.start_is_due or state.restarts_on_failure
+        if state.has_ended or state.active == "deactivating":
+            seen.alive, seen.exit_code = False, state.exit_code
+            seen.supervisor_says = "" if state.result in ("", "success") else state.result
+            seen.restart_expected = state.start_is_due or (
+                state.restarts_on_failure and bool(seen.supervisor_says)
+            )
+        elif state.pid is None:
+            seen.pending = "systemd is preparing to start it."
+        elif seen.living:
+            seen.alive = True
+            _allow_for_clients(seen)
+        else:
+            seen.caveats.append(f"Its main process, {state.pid}, is out of sight.")
+            seen.shows_life = not seen.procs and state.active == "active"
+
+
+def of_path(path: Path, since: float) -> Target | None:
+    """None while nothing is there, or only the beginnings of a run folder."""
+    try:
+        if str(path) != "-" and path.is_dir():
+            return FolderTarget(path, since) if (path / MANIFEST).exists() else None
+        return LogTarget(path, since) if str(path) == "-" or path.exists() else None
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _allow_for_clients(seen: Evidence) -> None:
+    clients = [proc.name for proc in seen.living if proc.name in _CLIENTS]
+    if seen.alive and clients and not any(proc.engine for proc in seen.living):
+        seen.alive, seen.shows_life = None, True
+        seen.caveats.append(
+            f"The server runs behind {clients[0]}, so a stall cannot be seen: give its own pid."
+        )
+
+
+def _log_of_files(paths: list[Path]) -> FollowedLog | None:
+    return FollowedLog([LogFile(path) for path in paths]) if paths else None
+
+
+def _moment(text: str) -> float | None:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None

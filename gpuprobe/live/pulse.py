@@ -27,6 +27,7 @@ class Pulse(msgspec.Struct):
     # Finished steps, by kind and then by path. `declared_steps` is the engine's word for them.
     steps: dict[str, dict[str, int]]
     declared_steps: dict[str, dict[str, int]]
+    # In those steps. Null too while nothing shows that the program marks steps.
     graph_launches: int | None
     kernel_launches: int | None
     # Of the ten seconds before this poll, and of the latest decode steps.
@@ -34,6 +35,12 @@ class Pulse(msgspec.Struct):
     replayed_share: float | None
     allreduce_ns_per_step: float | None  # in the decode steps of the last timing window
     ends_early: bool  # its file is full or damaged, so its silence means nothing
+    rank_is_given: bool = True  # by the engine or the program; else it is by host and pid
+    watched: bool = False  # launches are being counted
+    # Since the process began, in steps or not.
+    all_graph_launches: int | None = None
+    all_kernel_launches: int | None = None
+    allreduce_timed_ns: int | None = None  # when the last of those timed steps ended
 
 
 class RunPulse(msgspec.Struct):

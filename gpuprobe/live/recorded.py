@@ -1,8 +1,26 @@
 """Follows a run folder's recordings."""
 
+import os
+import platform
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
-from gpuprobe.live.pulse import RunPulse
+import psutil
+
+from gpuprobe.analysis.steps import _rank_numbers
+from gpuprobe.errors import InputError
+from gpuprobe.live.pulse import Pulse, RunPulse
+from gpuprobe.live.recorded_process import RecordedProcess
+from gpuprobe.readers.merging import absorb_all
+from gpuprobe.readers.starts import latest_start
+from gpuprobe.readers.workers import Worker, creation_time, spells, workers_of
+from gpuprobe.record import format as layout
+from gpuprobe.record.manifest import PROCESSES, Manifest, read_manifest
+from gpuprobe.trace import Trace
+
+# A process writes its header just after it has made its file.
+_CREATION_NS = 2_000_000_000
 
 
 class RecordedRun:
@@ -10,6 +28,126 @@ class RecordedRun:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._started: str | None = None
+        self._processes: dict[Path, RecordedProcess] = {}
+        self._of_earlier_starts: set[Path] = set()
 
     def poll(self) -> RunPulse:
-        raise NotImplementedError
+        now, manifest = time.time_ns(), self._manifest()
+        files = self._outlines(now)
+        trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
+        kept = {id(process) for process in trace.processes}
+        self._of_earlier_starts = {
+            path
+            for path, file in files.items()
+            if file.processes and id(file.processes[0]) not in kept
+        }
+        latest = {path: file for path, file in files.items() if path not in self._of_earlier_starts}
+        return RunPulse(
+            engine=trace.engine,
+            world_size=trace.world_size,
+            synthetic=trace.synthetic,
+            pids=[process.pid for process in trace.processes if process.pid is not None],
+            ranks=self._ranks(latest, trace.engine.name is not None, now),
+            caveats=trace.caveats,
+        )
+
+    def _manifest(self) -> Manifest | None:
+        try:
+            manifest = read_manifest(self.folder)
+        except OSError:
+            return None
+        if manifest and manifest.started != self._started:  # Another run has taken the name.
+            self._started = manifest.started
+            self._processes = {path: p for path, p in self._processes.items() if path.exists()}
+        return manifest
+
+    def _paths(self) -> list[Path]:
+        """Oldest first: the front end knows the requested mode before the engine overwrites it."""
+        folder = self.folder / PROCESSES
+        try:
+            names = os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
+        found = {folder / n for n in names if n.endswith(layout.SUFFIX) and not n.startswith(".")}
+        return sorted(found | set(self._processes), key=lambda p: (creation_time(p) or 0, p))
+
+    def _outlines(self, now: int) -> dict[Path, Trace]:
+        try:
+            found = {path: self._outline(path, now) for path in self._paths()}
+        except PermissionError as error:
+            raise InputError(
+                self.folder, "its recordings may not be read", "run this as the folder's owner"
+            ) from error
+        return {path: outline for path, outline in found.items() if outline}
+
+    def _outline(self, path: Path, now: int) -> Trace | None:
+        process = self._processes.get(path) or RecordedProcess(path)
+        if path in self._of_earlier_starts:
+            return process.outline()
+        try:
+            process.catch_up(now)
+            process.lost = None
+        except PermissionError:
+            raise
+        except FileNotFoundError:
+            process.lost = "was deleted or moved"
+        except (InputError, OSError) as error:
+            cause = error.cause if isinstance(error, InputError) else error.strerror
+            process.lost = f"cannot be read ({cause})"
+        if process.header is not None:
+            self._processes[path] = process
+            return process.outline()
+        if abs(now - (creation_time(path) or 0)) < _CREATION_NS or not path.exists():
+            return None
+        note = f"The recording {path.name} {process.lost}, so a process is missing."
+        return Trace(lacks_processes=True, caveats=[note])
+
+    def _latest_start(self, files: Mapping[Path, Trace], made_by_env: bool) -> Trace:
+        workers = workers_of(files.items())
+        if restarted_at := _restart_under_way(files, workers):
+            files = _made_since(restarted_at, files)
+        try:
+            return latest_start(self.folder, files, made_by_env)
+        except InputError as error:
+            # A report refuses to guess. Here the latest processes are those of interest.
+            *earlier, _ = spells(workers)
+            quiet_from = max((worker.last for spell in earlier for worker in spell), default=0)
+            trace = Trace(caveats=[f"Only the latest processes are shown: {error.cause}."])
+            old = {worker.source for spell in earlier for worker in spell}
+            new = {worker.source for worker in workers} - old | set(_made_since(quiet_from, files))
+            absorb_all(trace, [file for path, file in files.items() if path in new])
+            return trace
+
+    def _ranks(self, files: Mapping[Path, Trace], is_engine: bool, now: int) -> list[Pulse]:
+        workers = {worker.source for worker in workers_of(files.items())}
+        processes = {path: file.processes[0] for path, file in files.items() if file.processes}
+        if is_engine and all(process.group is None for process in processes.values()):
+            # The engine has yet to name its workers, and its front end may have used a GPU.
+            workers = {path for path, p in processes.items() if p.phases or len(p.hook_steps)}
+        chosen = {path: process for path, process in processes.items() if path in workers}
+        numbers, renumbered = _rank_numbers(list(chosen.values()))
+        pulses = []
+        for number, (path, process) in zip(numbers, chosen.items(), strict=True):
+            pulse = self._processes[path].pulse(process, now)
+            pulse.rank_is_given = process.rank is not None and not renumbered
+            if process.rank is not None or pulse.steps_begun or not is_engine:
+                pulse.rank = number
+            pulses.append(pulse)
+        return sorted(pulses, key=lambda pulse: (pulse.rank is None, pulse.rank, pulse.pid))
+
+
+def _made_since(time_ns: int, files: Mapping[Path, Trace]) -> dict[Path, Trace]:
+    return {path: file for path, file in files.items() if (creation_time(path) or 0) > time_ns}
+
+
+def _restart_under_way(files: Mapping[Path, Trace], workers: list[Worker]) -> int | None:
+    """When the workers went quiet, if they are gone and a front end has begun since."""
+    here = platform.node()
+    if not workers or any(worker.process.host != here for worker in workers):
+        return None
+    quiet_from = max(worker.last for worker in workers)
+    if not any(file.engine.name for file in _made_since(quiet_from, files).values()):
+        return None
+    latest = spells(workers)[-1]
+    return None if any(psutil.pid_exists(w.process.pid or 0) for w in latest) else quiet_from

@@ -7,7 +7,7 @@ import msgspec
 
 from gpuprobe.trace import Downgrade, Engine, Pause, Phase
 
-_Rank = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
 
 class CaptureSpan(msgspec.Struct):
@@ -22,13 +22,16 @@ class CaptureSpan(msgspec.Struct):
 
 
 class Facts(msgspec.Struct):
-    rank: _Rank | None = None
-    world_size: _Rank | None = None
-    group: _Rank | None = None
+    rank: _Count | None = None
+    world_size: _Count | None = None
+    group: _Count | None = None
     cupti_version: int | None = None
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)
     pauses_left_out: bool = False
+    # Turns of the engine's capture loops for the target model, without trials.
+    graphs_planned: _Count | None = None
+    graphs_captured: _Count | None = None
     # Each document may add one of these, which are gathered in the lists below and in `engine`.
     phase: Phase | None = None
     pause: Pause | None = None

@@ -1,5 +1,6 @@
 """One process's file from `gpuprobe record`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpuprobe.readers.recording_calls import (
     calls_from_records,
     correlation_keys,
 )
-from gpuprobe.readers.recording_damage import read_intact
+from gpuprobe.readers.recording_damage import Tables, read_intact
 from gpuprobe.readers.recording_file import RecordingFile, Records
 from gpuprobe.readers.recording_graphs import capture_pauses, read_graphs
 from gpuprobe.record import format as layout
@@ -52,7 +53,6 @@ def read(path: Path) -> Trace:
     counts = np.concatenate((tables.counts, tables.draft_counts))
     texts, header = file.texts(), file.header()
     facts, facts_are_whole = merge_facts(texts[layout.TEXT_FACTS].values())
-    name_ids = np.array(list(texts[layout.TEXT_NAME]), np.int64)
     watched = bool(header["watch"] == layout.WATCH_ATTACHED)
     captures = file.records("capture")
     damaged = tables.damaged or file.damaged or not facts_are_whole
@@ -62,27 +62,12 @@ def read(path: Path) -> Trace:
     discarded = dict(zip(layout.LOSSES, header["losses"].tolist(), strict=True))
     nccl_calls = int(counts["nccl_allreduce_calls"].sum())
 
-    process = Process(
-        pid=int(header["pid"]),
-        host=header["host"].decode(errors="replace"),
-        device=int(header["device"]) if header["device"] >= 0 else None,
+    process = replace(
+        process_of(tables, header, texts[layout.TEXT_NAME]),
         rank=facts.rank,
         group=facts.group,
-        watched=watched,
         watched_until=watched_until,
         ends_early=damaged or discarded["file_full"] > 0,
-        names=list(texts[layout.TEXT_NAME].values()),
-        calls=Calls.concatenate(
-            [
-                calls_from_counts(tables.counts, draft=False),
-                calls_from_counts(tables.draft_counts, draft=True),
-                calls_from_records(tables.calls, tables.graphs),
-            ]
-        ),
-        operations=_operations(operations, name_ids),
-        ranges=_ranges(steps[steps["range_name"] != 0], name_ids),
-        ranges_are_steps=True,
-        hook_steps=_hook_steps(steps[steps["range_name"] == 0], name_ids),
         phases=facts.phases,
         pauses=facts.pauses + capture_pauses(captures),
         pauses_left_out=facts.pauses_left_out,
@@ -103,19 +88,48 @@ def read(path: Path) -> Trace:
             f"The recording {path.name} is damaged or truncated. Its intact part was read: "
             f"{counted(int((steps['end'] != 0).sum()), 'step')}."
         )
-    trace.caveats += texts[layout.TEXT_PROBLEM].values()
-    stop = _STOPS.get(int(header["stop"]), "a write failed")
-    trace.caveats += (
-        caveat.format(pid=process.pid, records=counted(discarded[loss], "record"), stop=stop)
-        for loss, caveat in _LOSS_CAVEATS.items()
-        if discarded[loss]
-    )
+    trace.caveats += [*texts[layout.TEXT_PROBLEM].values(), *loss_caveats(header)]
     if header["watch"] == layout.WATCH_REFUSED:
         trace.silence += [text for text in trace.caveats if "launches were not watched" in text]
     elif watched:
         trace.silence.append("A process initialised CUDA and launched nothing.")
     add_process(trace, process, operations["device"].astype(np.int64))
     return trace
+
+
+def process_of(tables: Tables, header: np.void, names: dict[int, str]) -> Process:
+    """With what the records say, and none of the hooks' facts."""
+    steps, name_ids = tables.steps, np.array(list(names), np.int64)
+    is_range = steps["range_name"] != 0
+    return Process(
+        pid=int(header["pid"]),
+        host=header["host"].decode(errors="replace"),
+        device=int(header["device"]) if header["device"] >= 0 else None,
+        watched=bool(header["watch"] == layout.WATCH_ATTACHED),
+        watched_until=int(header["watched_until"]) or None,
+        names=list(names.values()),
+        calls=Calls.concatenate(
+            [
+                calls_from_counts(tables.counts, draft=False),
+                calls_from_counts(tables.draft_counts, draft=True),
+                calls_from_records(tables.calls, tables.graphs),
+            ]
+        ),
+        operations=_operations(tables.operations, name_ids),
+        ranges=_ranges(steps[is_range], name_ids),
+        ranges_are_steps=True,
+        hook_steps=_hook_steps(steps[~is_range] if is_range.any() else steps, name_ids),
+    )
+
+
+def loss_caveats(header: np.void) -> list[str]:
+    discarded = dict(zip(layout.LOSSES, header["losses"].tolist(), strict=True))
+    stop = _STOPS.get(int(header["stop"]), "a write failed")
+    return [
+        caveat.format(pid=header["pid"], records=counted(discarded[loss], "record"), stop=stop)
+        for loss, caveat in _LOSS_CAVEATS.items()
+        if discarded[loss]
+    ]
 
 
 def _names(ids: Any, name_ids: Ints) -> Ints:

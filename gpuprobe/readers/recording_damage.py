@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.columns import LATEST, Bools, previous
+from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, previous
 from gpuprobe.readers.recording_file import RecordingFile, Records
 from gpuprobe.record import format as layout
 from gpuprobe.trace import CallKind, OperationKind
@@ -25,26 +25,42 @@ class Tables:
 def read_intact(file: RecordingFile) -> Tables:
     # In this order, so that in a live file all that a finished step refers to is read after it.
     names = ("step", "counts", "draft_counts", "call", "operation", "graph")
-    found = steps, counts, drafts, calls, operations, graphs = [*map(file.records, names)]
+    steps, counts, drafts, calls, operations, graphs = map(file.records, names)
+    found = Tables(steps, counts, drafts, calls, operations, graphs, file.damaged)
+    return intact_part(found, "call" in file.cut_short, file.header())
+
+
+def intact_part(found: Tables, calls_lost: bool, header: np.void, first_step: int = 0) -> Tables:
+    steps, counts, drafts, calls, operations, graphs = _tables(found)
     counts, drafts = (_until(table, _sound_counts(table)) for table in (counts, drafts))
     sound_calls = _sound_span(calls) & (calls["kind"] <= max(CallKind))
-    calls_lost = "call" in file.cut_short or not sound_calls.all()
+    calls_lost |= not sound_calls.all()
     calls = _until(calls, sound_calls)
-    operations = operations[_sound_span(operations) & (operations["kind"] <= OperationKind.MEMORY)]
+    sound = _sound_span(operations) & (operations["kind"] <= OperationKind.MEMORY)
+    operations = operations if sound.all() else operations[sound]
     graphs = graphs[_sound_contents(graphs["contents"])]
 
-    has_counts = np.isin(steps["start"], counts["start"])
-    has_counts &= (steps["drafted"] == 0) | np.isin(steps["start"], drafts["start"])
+    has_counts = _is_among(steps["start"], counts["start"])
+    has_counts &= (steps["drafted"] == 0) | _is_among(steps["start"], drafts["start"])
     if calls_lost:
         all_calls_in = steps["end"] <= calls["start"].max(initial=0)
         has_counts &= all_calls_in | (steps["traced"] == layout.TRACED_NO)
     # A step that is open, or came after counting stopped, claims no counts.
-    uncounted = (steps["end"] == 0) | (steps["end"] > (file.header()["watched_until"] or LATEST))
-    steps = _until(steps, _sound_steps(steps) & (has_counts | uncounted))
+    uncounted = (steps["end"] == 0) | (steps["end"] > (header["watched_until"] or LATEST))
+    steps = _until(steps, _sound_steps(steps, first_step) & (has_counts | uncounted))
 
     kept = [steps, counts, drafts, calls, operations, graphs]
-    dropped = any(len(part) < len(whole) for part, whole in zip(kept, found, strict=True))
-    return Tables(steps, counts, drafts, calls, operations, graphs, file.damaged or dropped)
+    dropped = any(len(part) < len(whole) for part, whole in zip(kept, _tables(found), strict=True))
+    return Tables(steps, counts, drafts, calls, operations, graphs, found.damaged or dropped)
+
+
+def _tables(of: Tables) -> tuple[Records, ...]:
+    return of.steps, of.counts, of.draft_counts, of.calls, of.operations, of.graphs
+
+
+def _is_among(times: Ints, ascending: Ints) -> Bools:
+    found: Bools = np.append(ascending, UNKNOWN)[np.searchsorted(ascending, times)] == times
+    return found
 
 
 def _until(records: Records, sound: Bools) -> Records:
@@ -55,10 +71,10 @@ def _sound_span(records: Records) -> Bools:
     return (records["start"] > 0) & (records["start"] <= records["end"]) & (records["end"] < LATEST)
 
 
-def _sound_steps(steps: Records) -> Bools:
+def _sound_steps(steps: Records, first: int) -> Bools:
     still_open = (steps["end"] == 0) & (steps["start"] > 0) & (steps["start"] < LATEST)
     return (
-        (steps["number"] == np.arange(len(steps)))
+        (steps["number"] == np.arange(first, first + len(steps)))
         & (_sound_span(steps) | still_open)
         & (steps["start"] > previous(np.maximum(steps["start"], steps["end"]), 0))
         & (steps["kind"] <= max(StepKind))

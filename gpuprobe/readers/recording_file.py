@@ -14,7 +14,7 @@ Records = NDArray[np.void]
 
 # Each thread that is killed while it writes leaves one slot empty. A lost page leaves more.
 _LONGEST_HARMLESS_HOLE_BYTES = 3072
-_BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
+BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
 
 
 class RecordingFile:
@@ -27,23 +27,8 @@ class RecordingFile:
         self.cut_short: set[str] = set()
 
     def header(self) -> np.void:
-        found = np.fromfile(self.path, layout.HEADER, count=1)
-        if not len(found):
-            raise DamagedFileError(self.path, "the recording is truncated")
-        header = found[0]
-        sizes = (header["header_bytes"], header["block_bytes"])
-        if header["magic"] == layout.MAGIC and header["version"] > layout.VERSION:
-            raise InputError(
-                self.path, f"recording format {header['version']} is too new", "upgrade gpuprobe"
-            )
-        if (
-            header["magic"] != layout.MAGIC
-            or sizes != (layout.HEADER_BYTES, layout.BLOCK_BYTES)
-            or header["timing"] >= len(layout.TIMING_MODES)
-            or header["watch"] > layout.WATCH_REFUSED
-        ):
-            raise DamagedFileError(self.path, "the recording is damaged")
-        return header
+        with self.path.open("rb") as file:
+            return checked_header(self.path, file.read(layout.HEADER.itemsize))
 
     def records(self, name: str) -> Records:
         """Those before the first damage."""
@@ -59,10 +44,7 @@ class RecordingFile:
         if ended is not None:
             records["end"] *= ended
 
-        longest_hole = _LONGEST_HARMLESS_HOLE_BYTES // dtype.itemsize
-        intact = _intact_slots(marks, records["committed"] == 0, longest_hole)
-        if intact < len(marks):
-            intact = max(intact - 1, 0)  # The damage may begin inside the record before.
+        intact = intact_slots(marks, records)
         self.damaged |= lost_blocks or intact < len(marks)
         if intact < len(marks) or (lost_blocks and marks[-1:].all()):
             self.cut_short.add(name)
@@ -75,33 +57,60 @@ class RecordingFile:
         count = len(body) // layout.BLOCK_BYTES
         blocks = body[: count * layout.BLOCK_BYTES].reshape(count, layout.BLOCK_BYTES)
         heads = np.array(blocks[:, : layout.BLOCK_HEADER.itemsize]).view(layout.BLOCK_HEADER)[:, 0]
-        good = _first(np.array([head not in _BLOCK_HEADERS for head in heads.tolist()], bool))
+        good = first_of(np.array([head not in BLOCK_HEADERS for head in heads.tolist()], bool))
         return blocks[:good], heads["type"][:good], good < promised
 
     def texts(self) -> dict[int, dict[int, str]]:
-        """For each kind of text, the complete ones by id, in the order written."""
-        parts: dict[tuple[int, int, int], list[tuple[int, bytes]]] = defaultdict(list)
-        for _, text_id, offset, total, kind, part in self.records("text").tolist():
-            parts[text_id, kind, total].append((offset, part))
-        texts: dict[int, dict[int, str]] = defaultdict(dict)
-        for (text_id, kind, total), pieces in sorted(parts.items()):
-            whole = b"".join(part for _, part in sorted(pieces))
-            if len(whole) >= total:
-                texts[kind][text_id] = whole[:total].decode(errors="replace")
-        return texts
+        return whole_texts(self.records("text"))
 
 
-def _first(flags: Bools) -> int:
+def checked_header(path: Path, head: bytes) -> np.void:
+    if len(head) < layout.HEADER.itemsize:
+        raise DamagedFileError(path, "the recording is truncated")
+    header: np.void = np.frombuffer(head, layout.HEADER, count=1)[0]
+    sizes = (header["header_bytes"], header["block_bytes"])
+    if header["magic"] == layout.MAGIC and header["version"] > layout.VERSION:
+        raise InputError(
+            path, f"recording format {header['version']} is too new", "upgrade gpuprobe"
+        )
+    if (
+        header["magic"] != layout.MAGIC
+        or sizes != (layout.HEADER_BYTES, layout.BLOCK_BYTES)
+        or header["timing"] >= len(layout.TIMING_MODES)
+        or header["watch"] > layout.WATCH_REFUSED
+    ):
+        raise DamagedFileError(path, "the recording is damaged")
+    return header
+
+
+def whole_texts(records: Records) -> dict[int, dict[int, str]]:
+    """For each kind of text, the complete ones by id, in the order written."""
+    parts: dict[tuple[int, int, int], list[tuple[int, bytes]]] = defaultdict(list)
+    for _, text_id, offset, total, kind, part in records.tolist():
+        parts[text_id, kind, total].append((offset, part))
+    texts: dict[int, dict[int, str]] = defaultdict(dict)
+    for (text_id, kind, total), pieces in sorted(parts.items()):
+        whole = b"".join(part for _, part in sorted(pieces))
+        if len(whole) >= total:
+            texts[kind][text_id] = whole[:total].decode(errors="replace")
+    return texts
+
+
+def first_of(flags: Bools) -> int:
     """The length if there is none."""
     return int(np.append(flags, True).argmax())
 
 
-def _intact_slots(marks: NDArray[np.uint32], still_empty: Bools, longest_hole: int) -> int:
+def intact_slots(marks: NDArray[np.uint32], records: Records) -> int:
     """Up to a mark that no writer makes, or a hole too long for writers to have left."""
-    intact = _first(marks > 1)
+    if (marks == 1).all():
+        return len(marks)
+    intact = first_of(marks > 1)
     written = np.flatnonzero(marks[:intact])
-    empty_so_far = np.cumsum(still_empty[:intact])[written]
-    after_hole = _first(np.diff(empty_so_far, prepend=0) > longest_hole)
-    if after_hole == len(written):
-        return intact
-    return int(written[after_hole - 1]) + 1 if after_hole else 0
+    empty_so_far = np.cumsum(records["committed"][:intact] == 0)[written]
+    longest_hole = _LONGEST_HARMLESS_HOLE_BYTES // records.itemsize
+    after_hole = first_of(np.diff(empty_so_far, prepend=0) > longest_hole)
+    if after_hole < len(written):
+        intact = int(written[after_hole - 1]) + 1 if after_hole else 0
+    # The damage may begin inside the record before.
+    return intact if intact == len(marks) else max(intact - 1, 0)

@@ -58,6 +58,19 @@ def wait_until_ready(server, url):
     raise SystemExit("the server did not become ready")
 
 
+def ask(command, *arguments):
+    """The exit code and the document of `gpuprobe status` or `gpuprobe wait`."""
+    line = [sys.executable, "-m", "gpuprobe", command, *map(str, arguments), "--format", "json"]
+    result = subprocess.run(line, stdout=subprocess.PIPE)
+    return result.returncode, json.loads(result.stdout)
+
+
+def wait_for(*target):
+    """The first request follows at once, so it tests that `wait` does not pass early."""
+    exit_code, status = ask("wait", *target, "--timeout", START_UP_SECONDS)
+    assert exit_code == 0, status
+
+
 def prompts_of(number, lengths):
     """They differ from their first token, so that the prefix cache never shortens a prefill."""
     return [[100 * number + i + 5] * length for i, length in enumerate(lengths)]
@@ -83,7 +96,7 @@ def recorded_server(command, folder, env):
     address = ["--host", "127.0.0.1", "--port", str(port)]
     server = subprocess.Popen([*record, *command, *address], env=env, start_new_session=True)
     try:
-        wait_until_ready(server, url)
+        wait_for(folder)
         yield url
         time.sleep(1)  # Only rank 0 answers, so another may still be in its last step.
         workers = worker_pids(folder)

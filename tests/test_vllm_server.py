@@ -18,6 +18,7 @@ from tests.vllm_cpu.serve import environment
 FIXTURE = ROOT / "tests/vllm_cpu"
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
+TOKENS_OF_A_STALL = 40  # of the request during which a rank is stopped
 
 
 @pytest.fixture
@@ -52,13 +53,14 @@ def serve(venv, folder, *flags, compilation=None, env=None, requests=REQUESTS):
 def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path, version, runner):
     folder = tmp_path / "run"
     env = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))} if version == "0.33" else {}
+    env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL)
     report = serve(vllm(version), folder, "-tp", "2", "--enforce-eager", env=env)
 
     rows = steps_of(folder)
     shape = ["index", "kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"]
     first, second = ([pick(row, shape) for row in rows if row["rank"] == rank] for rank in (0, 1))
     assert first == second
-    busy = [row for row in first if row["kind"] != "empty"]
+    busy = [row for row in first if row["kind"] != "empty"][: -2 * TOKENS_OF_A_STALL]
     assert [(row["kind"], row["requests"], row["tokens"]) for row in busy[:12]] == [
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
         *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],
@@ -104,6 +106,12 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
         phases = ["init_device", "load_model", "profile_and_compile", "kv_cache", "warm_up"]
         assert column(rank["phases"], "name") == phases
         assert all(phase["duration_ns"] > 0 for phase in rank["phases"])
+
+
+def test_status_and_wait_on_a_server_that_is_not_recorded(vllm, tmp_path):
+    program = [sys.executable, "-m", "tests.vllm_cpu.unrecorded", vllm("0.35"), tmp_path]
+    result = subprocess.run([*own_network(), *program], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
 
 
 @pytest.mark.parametrize(("version", "runner"), [("0.35", "V2"), ("0.33", "V1")])

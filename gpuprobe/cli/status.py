@@ -146,14 +146,15 @@ def _watch(watcher: "Watcher", output_format: StatusFormat) -> "Status":
     render, shown = renderer(output_format.value), None
     with looks(watcher, math.inf) as results:
         for result in results:
+            # A stall's summary counts the seconds.
+            state = result.phase if result.phase == "stalled" else progress_line(result)
             if output_format == StatusFormat.JSON:
                 emit([json.dumps(json.loads(render(result))), "\n"])
             elif sys.stdout.isatty():
                 emit([_REDRAW + render(result)])
-            elif output_format == StatusFormat.PROMETHEUS:
+            elif output_format == StatusFormat.PROMETHEUS or state != shown:
                 emit([render(result), "\n"])
-            elif shown != (shown := (result.phase == "stalled") or progress_line(result)):
-                emit([render(result), "\n"])
+            shown = state
             if watcher.is_final:
                 break
     return result

@@ -65,7 +65,8 @@ class Unit:
     def _find(self) -> None:
         """Among the system's units, and then the user's."""
         problem = None
-        for self.user in [True] if self.user else [False, True]:
+        for user in [True] if self.user else [False, True]:
+            self.user = user
             try:
                 if self._show().get("LoadState", "not-found") != "not-found":
                     self._found = True

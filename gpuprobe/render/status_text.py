@@ -118,8 +118,8 @@ def _cells(rank: RankStatus) -> dict[str, str | None]:
         "pid": None if rank.pid is None else str(rank.pid),
         "process": rank.process,
         "graphs": _graphs(rank),
-        "steps": pulse and number(pulse.steps_begun),
-        "steps/s": pulse and f"{pulse.steps_per_second:,.1f}",
+        "steps": number(pulse.steps_begun) if pulse else None,
+        "steps/s": f"{pulse.steps_per_second:,.1f}" if pulse else None,
         "replayed": None if share is None else percent(share),
         "last moved": None if moved is None else f"{time_span(moved)} ago",
     }

@@ -6,6 +6,7 @@ can be had: it then has loopback and nothing else.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.servers import (  # noqa: E402
     prompts_of,
     recorded_server,
 )
+from tests.vllm_cpu.stalling import stop_each_rank  # noqa: E402
 
 
 def environment():
@@ -39,16 +41,21 @@ def complete(url, number, prompt_lengths, new_tokens):
     assert usage["completion_tokens"] == new_tokens * len(prompts), usage
 
 
-def main(venv, folder, requests, *flags):
-    command = [
+def command_of(venv, *flags):
+    return [
         *(f"{venv}/bin/vllm", "serve", MODEL, "--served-model-name", "m"),
         *("--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "float32"),
         *("--max-model-len", "256", "--max-num-batched-tokens", "64", "--max-num-seqs", "8"),
         *flags,
     ]
-    with recorded_server(command, folder, environment()) as url:
+
+
+def main(venv, folder, requests, *flags):
+    with recorded_server(command_of(venv, *flags), folder, environment()) as url:
         for number, request in enumerate(json.loads(requests)):
             complete(url, number, *request)
+        if tokens := int(os.environ.get("TOKENS_OF_A_STALL", 0)):
+            stop_each_rank(Path(folder), lambda rank: complete(url, 5 + rank, [3], tokens))
 
 
 if __name__ == "__main__":

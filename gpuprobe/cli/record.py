@@ -45,6 +45,16 @@ def record(
     nvml_interval: Annotated[
         float, typer.Option(metavar="S", help="Seconds between samples of the GPUs; 0 for none.")
     ] = 2,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, max=65535, help="Serve Prometheus metrics; 0 picks a free port."
+        ),
+    ] = None,
+    metrics_host: Annotated[
+        str | None,
+        typer.Option(metavar="HOST", help="The address to serve them on.  [default: 127.0.0.1]"),
+    ] = None,
     nsys: Annotated[
         bool, typer.Option("--nsys", help="Let Nsight Systems trace a stretch of steps instead.")
     ] = False,
@@ -60,7 +70,7 @@ def record(
     ] = None,
 ) -> None:
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
-    from gpuprobe.record import environment, gpu_samples, launcher, manifest
+    from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
     from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
 
@@ -69,12 +79,17 @@ def record(
         raise GpuprobeError(f"--nvml-interval {nvml_interval:g}: give 0.1 to 3600 seconds, or 0")
     if not nsys and (nsys_skip, nsys_steps) != (None, None):
         raise GpuprobeError("--nsys-skip and --nsys-steps bound an nsys capture; add --nsys")
+    if metrics_port is None and metrics_host is not None:
+        raise GpuprobeError("--metrics-host says where metrics are served; add --metrics-port")
     folder = output or _unused_name()
     launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
     run.nsys = nsys
+    listener = None if metrics_port is None else metrics.listen(metrics_host, metrics_port)
     manifest.create_run_folder(folder, run)
     _tell(f"recording to {folder}")
+    if listener:
+        _tell(f"metrics at {metrics.url_of(listener)}")
     if environment.under_nsys(os.environ):
         _tell("stepping aside for nsys: it gets the launches, and our steps as NVTX ranges")
     elif not nsys:
@@ -84,7 +99,10 @@ def record(
     variables = environment.recording_environment(os.environ, folder, options)
     room = options.side_file_bytes
     try:
-        with gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room):
+        with (
+            gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room),
+            metrics.serving(listener, folder),
+        ):
             copy = OutputCopy(folder / manifest.OUTPUT, room, find_secrets(command, os.environ))
             run.exit_code = launcher.run(command, variables, copy, launch)
     except CommandNotRunError:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from .captures import CAPTURES, capturing
+from .captures import CAPTURES, PROGRESS, Progress, capturing
 from .native import Recorder
 from .patching import Call, Patcher
 from .sglang_graphs import tokens_per_request
@@ -15,7 +16,7 @@ from .sglang_graphs import tokens_per_request
 _METHODS = ("capture_one_shape", "capture_one_batch_size")
 
 
-def observe_captures(native: Recorder, patcher: Patcher) -> None:
+def observe_captures(native: Recorder, patcher: Patcher, progress: Progress) -> None:
     """Of every graph runner imported so far. A draft's are imported late, so this is repeated."""
     for module_name, module in list(sys.modules.items()):
         if not (module_name.startswith("sglang.srt.") and module_name.endswith("graph_runner")):
@@ -24,6 +25,21 @@ def observe_captures(native: Recorder, patcher: Patcher) -> None:
             if name.endswith("GraphRunner") and isinstance(cls, type):
                 for method in vars(cls).keys() & _METHODS:
                     patcher.observe_around(cls, method, CAPTURES, partial(_one_size, native))
+                    patcher.observe_around(cls, method, PROGRESS, partial(_one_turn, progress))
+
+
+@contextmanager
+def _one_turn(progress: Progress, call: Call) -> Iterator[None]:
+    """A runner settles its sizes as it is made, so the plan grows when a second one begins."""
+    graphs = call.owner
+    if _is_for_draft(graphs) is not False:
+        yield
+        return
+    sizes = getattr(graphs, "capture_num_tokens", None) or graphs.capture_bs
+    progress.plan(id(graphs), len(set(sizes)))
+    # A size may be captured in several variants, as with and without LoRA.
+    with progress.turn((id(graphs), call.first_argument())):
+        yield
 
 
 def _one_size(native: Recorder, call: Call) -> AbstractContextManager[None]:

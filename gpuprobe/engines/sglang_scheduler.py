@@ -7,7 +7,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from .captures import CAPTURES
+from .captures import CAPTURES, Progress
 from .downgrades import downgrades_in_log
 from .native import Recorder, recorder
 from .patching import DRAFT, Call, Patcher, name_and_version
@@ -50,6 +50,7 @@ class SchedulerHooks:
         self.native = native
         self.patcher = Patcher(native, "SGLang")
         self.steps = StepHooks(native, self.patcher)
+        self.progress = Progress(native)
         self.runner_observed = False
         self.ready = False
         self.device_phase: tuple[int, int] | None = None  # its start, on both clocks
@@ -107,7 +108,7 @@ class SchedulerHooks:
         self.find_runners(call)
 
     def find_runners(self, call: Call) -> None:
-        self.patcher.attempt(CAPTURES, observe_captures, self.native, self.patcher)
+        self.patcher.attempt(CAPTURES, observe_captures, self.native, self.patcher, self.progress)
 
     def device_ready(self, call: Call) -> None:
         if self.device_phase:

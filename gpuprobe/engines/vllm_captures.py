@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .captures import CAPTURES, capturing
+from .captures import CAPTURES, PROGRESS, Progress, capturing
 from .native import Recorder
 from .patching import Around, Call, Method, Patcher, positions_of
 
 _FACTORY = "create_forward_fn"
 
 
-def captured_sizes(runner: Any) -> dict[str, list[int]]:
+def _graphs_by_mode(runner: Any) -> Any:
     if hasattr(runner, "cudagraph_dispatcher"):
-        by_mode = runner.cudagraph_dispatcher.cudagraph_keys
-    else:
-        by_mode = runner.cudagraph_manager._capture_descs
+        return runner.cudagraph_dispatcher.cudagraph_keys
+    return runner.cudagraph_manager._capture_descs
+
+
+def captured_sizes(runner: Any) -> dict[str, list[int]]:
+    by_mode = _graphs_by_mode(runner)
     sizes = {mode.name: {graph.num_tokens for graph in graphs} for mode, graphs in by_mode.items()}
     return {
         "captured_sizes": sorted(set().union(*sizes.values())),
@@ -31,6 +34,7 @@ class CaptureHooks:
 
     def __init__(self, native: Recorder, patcher: Patcher) -> None:
         self.native, self.patcher = native, patcher
+        self.progress = Progress(native)
 
     def observe(self, worker: type, runner: type) -> None:
         self.patcher.observe_around(worker, "determine_available_memory", CAPTURES, self.trial)
@@ -45,6 +49,7 @@ class CaptureHooks:
         if call.argument("profile_only"):
             yield
             return
+        self.progress = Progress(self.native)
         with ExitStack() as stack:
 
             def observe(owner: Any, name: str, around: Around) -> None:
@@ -52,6 +57,7 @@ class CaptureHooks:
                 stack.enter_context(_replaced(type(owner), name, observed))
 
             if hasattr(runner, "cudagraph_dispatcher"):
+                self.patcher.attempt(PROGRESS, self.plan, runner)
                 observe(runner, "_dummy_run", self.v1_run)
                 if hasattr(getattr(runner, "drafter", None), "dummy_run"):
                     observe(runner.drafter, "dummy_run", self.draft)
@@ -62,9 +68,14 @@ class CaptureHooks:
                 # The draft's managers share this base class. 0.16's has no such method.
                 for cls in type(runner.cudagraph_manager).__mro__:
                     if "capture" in vars(cls) and _FACTORY in positions_of(vars(cls)["capture"]):
-                        stack.enter_context(_replaced(cls, "capture", self.v2_loop(cls)))
+                        self.patcher.attempt(PROGRESS, self.plan, runner)
+                        loop = self.v2_loop(cls, runner.cudagraph_manager)
+                        stack.enter_context(_replaced(cls, "capture", loop))
             with capturing(self.native, draft=False):
                 yield
+
+    def plan(self, runner: Any) -> None:
+        self.progress.plan("target", sum(map(len, _graphs_by_mode(runner).values())))
 
     def draft(self, call: Call) -> AbstractContextManager[None]:
         return capturing(self.native, draft=True)
@@ -75,10 +86,15 @@ class CaptureHooks:
             return nullcontext()
         return self.size(call.argument("num_tokens"), mode)
 
-    def size(self, tokens: int, mode: Any) -> AbstractContextManager[None]:
-        return capturing(self.native, tokens=int(tokens), piecewise=mode.name == "PIECEWISE")
+    @contextmanager
+    def size(self, tokens: int, mode: Any, of_target: bool = True) -> Iterator[None]:
+        with (
+            self.progress.turn(object()) if of_target else nullcontext(),
+            capturing(self.native, tokens=int(tokens), piecewise=mode.name == "PIECEWISE"),
+        ):
+            yield
 
-    def v2_loop(self, cls: type) -> Method:
+    def v2_loop(self, cls: type, targets_manager: Any) -> Method:
         """Its loop shows each size only to the factory that it is given, just before capturing."""
         original = vars(cls)["capture"]
         position = positions_of(original)[_FACTORY]
@@ -92,7 +108,8 @@ class CaptureHooks:
                 if sizes[-1:] != [graph]:  # It is asked again after the warm-up.
                     sizes.append(graph)
                     current.close()
-                    current.enter_context(self.size(graph.num_tokens, graph.cg_mode))
+                    of_target = args[0] is targets_manager
+                    current.enter_context(self.size(graph.num_tokens, graph.cg_mode, of_target))
 
             def observed_create(*given: Any, **named: Any) -> Any:
                 self.patcher.attempt(CAPTURES, lambda: begin(given[0]))

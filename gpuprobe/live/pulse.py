@@ -41,6 +41,7 @@ class Pulse(msgspec.Struct):
     all_graph_launches: int | None = None
     all_kernel_launches: int | None = None
     allreduce_timed_ns: int | None = None  # when the last of those timed steps ended
+    polled_ns: int = 0
 
 
 class RunPulse(msgspec.Struct):

@@ -112,7 +112,10 @@ class RecordedProcess:
         analysis = analyse(Trace([stretch.process(self._texts)]))
         if analysis.step_source not in ("hooks", "step_option"):
             return len(stretch.steps)  # Ranges whose names were lost.
-        again_from = self._tally.add(analysis.ranks[0], complete_until, now)
+        (rank,), steps = analysis.ranks, stretch.steps
+        ended = steps["end"][np.searchsorted(steps["start"], rank.markers.start[rank.places])]
+        # While there is more to read, no step has waited long enough.
+        again_from = self._tally.add(rank, ended, complete_until, 0 if stretch.has_sequel else now)
         return int(np.searchsorted(stretch.steps["start"], again_from))
 
     def _note_activity(self, stretch: Stretch, done: dict[str, int]) -> None:
@@ -214,6 +217,7 @@ class RecordedProcess:
             all_graph_launches=int(self._calls[CallKind.GRAPH]) if attached else None,
             all_kernel_launches=int(self._calls[CallKind.KERNEL]) if attached else None,
             allreduce_timed_ns=tally.allreduce_timed_ns(),
+            polled_ns=now,
         )
 
 

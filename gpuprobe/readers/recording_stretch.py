@@ -53,10 +53,10 @@ class Stretch:
         whole_until = min(counted_until, self._read_until("call"), self._operations_until())
         #: The steps that have ended, and whose records were all read.
         self.steps = sound[: first_of((sound["end"] == 0) | (sound["end"] > whole_until))]
-        if len(sound) < len(checked) or parts["step"].cut_short:
-            whole_until = min(whole_until, int(sound["end"].max(initial=0)))
-        later = (steps["start"][len(self.steps) :][:1], following["start"])
-        self._until = min(whole_until, int(np.concatenate(later).min(initial=LATEST)))
+        later = np.concatenate((steps["start"][len(self.steps) :][:1], following["start"]))
+        steps_are_lost = len(sound) < len(checked) or parts["step"].cut_short
+        until = 0 if steps_are_lost else int(later.min(initial=whole_until))
+        self._until = max(until, int(self.steps["end"].max(initial=0)))
 
     def _read_until(self, name: str) -> int:
         part = self._parts[name]
@@ -74,18 +74,20 @@ class Stretch:
         return int(np.minimum(called_at, ran_at).min(initial=LATEST))
 
     def process(self, texts: TextTail) -> Process:
-        """Of `steps`."""
-        tables, end = self.tables, self.steps["end"][-1]
+        """Of `steps` and then, as if open, the next: an engine's label owns all until then."""
+        tables, end = self.tables, self._until
+        steps = tables.steps[: _through_last(tables.steps["start"] <= end)].copy()
+        steps["end"][len(self.steps) :] = 0
         calls = _through_last(tables.calls["start"] < end)
         launched = (self._call_of != UNKNOWN) & (self._call_of < calls)
         tables = replace(
             tables,
-            steps=self.steps,
+            steps=steps,
             counts=tables.counts[: first_of(tables.counts["start"] >= end)],
             calls=tables.calls[:calls],
             operations=tables.operations[: _through_last(launched)],
         )
-        ids = np.concatenate((self.steps["range_name"], tables.operations["name"]), dtype=np.int64)
+        ids = np.concatenate((steps["range_name"], tables.operations["name"]), dtype=np.int64)
         texts.catch_up()
         return process_of(tables, self.header, texts.names(distinct(ids)))
 

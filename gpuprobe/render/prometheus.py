@@ -1,7 +1,133 @@
-"""A status in Prometheus's text format."""
+"""A status in Prometheus's text format. What is not known has no series."""
 
-from gpuprobe.live.status import Status
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.status import RankStatus, Status
+from gpuprobe.phases import PHASES
+from gpuprobe.vocabulary import StepKind, StepPath
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Each name follows `gpuprobe_`. Those that end in `_total` are counters, and the others gauges.
+METRICS = {
+    "phase": "1 for the server's phase, and 0 for each of the others.",
+    "phase_duration_seconds": "How long the server has been in its phase.",
+    "engine_info": "The engine's name and version.",
+    "rank_phase": "1 for the rank's phase, and 0 for each of the others.",
+    "rank_lagging": "1 if the other ranks wait for this one.",
+    "graphs_planned": "Graphs that the engine plans to capture for the target model.",
+    "graphs_captured": "Graphs captured so far.",
+    "recording_intact": "0 once the rank's recording is full or damaged, and its counters stop.",
+    "launches_watched": "1 while the rank's launches are counted, which a known path needs.",
+    "steps_total": "Finished steps, by kind and by the path that their launches show.",
+    "declared_steps_total": "Finished steps, by kind and by the path that the engine claims.",
+    "graph_launches_total": "Graph launches in finished steps.",
+    "kernel_launches_total": "Kernel launches in finished steps.",
+    "process_graph_launches_total": "Graph launches since the process began, in steps or not.",
+    "process_kernel_launches_total": "Kernel launches since the process began, in steps or not.",
+    "step_allreduce_seconds": "Median allreduce time of a decode step in the last timing window.",
+    "step_allreduce_age_seconds": "Time since the last of those timed steps.",
+    "last_step_age_seconds": "Time since the last step that had work ended.",
+    "open_step_age_seconds": "Time since the step that is still open began.",
+}
+# A counter that appears at 1 shows no increase, so these begin at 0.
+_KINDS_FROM_THE_START = (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED)
+_PATHS_FROM_THE_START = [
+    path for path in StepPath if path not in (StepPath.UNKNOWN, StepPath.EMPTY)
+]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\n"})
+
+
+class _Sample(NamedTuple):
+    metric: str
+    value: float | None
+    labels: dict[str, str]
 
 
 def render_prometheus(status: Status) -> str:
-    raise NotImplementedError
+    shared = {"synthetic": "true"} if status.synthetic else {}
+    lines: dict[str, list[str]] = {metric: [] for metric in METRICS}
+    for metric, value, labels in _samples(status):
+        if value is not None:
+            lines[metric].append(f"gpuprobe_{metric}{_braced(labels | shared)} {value + 0}\n")
+    return "".join(_heading(metric) + "".join(found) for metric, found in lines.items() if found)
+
+
+def _heading(metric: str) -> str:
+    kind = "counter" if metric.endswith("_total") else "gauge"
+    return f"# HELP gpuprobe_{metric} {METRICS[metric]}\n# TYPE gpuprobe_{metric} {kind}\n"
+
+
+def _braced(labels: dict[str, str]) -> str:
+    pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items())
+    return f"{{{pairs.encode(errors='replace').decode()}}}" if pairs else ""
+
+
+def _samples(status: Status) -> Iterator[_Sample]:
+    yield from (_Sample("phase", phase == status.phase, {"phase": phase}) for phase in PHASES)
+    yield _Sample("phase_duration_seconds", status.phase_seconds, {})
+    if status.engine:
+        version = {"version": status.engine_version} if status.engine_version else {}
+        yield _Sample("engine_info", 1, {"engine": status.engine} | version)
+    for rank in status.ranks:
+        identity = _identity(rank)
+        for metric, value, labels in _of_rank(rank, status):
+            yield _Sample(metric, value, identity | labels)
+
+
+def _identity(rank: RankStatus) -> dict[str, str]:
+    """A number that gpuprobe chose may pass to another process, whose counters are its own."""
+    labels = {} if rank.rank is None else {"rank": str(rank.rank)}
+    if rank.recorded and not (labels and rank.recorded.rank_is_given):
+        return labels | {"host": rank.recorded.host or "", "pid": str(rank.recorded.pid)}
+    return labels or {"pid": str(rank.pid)}
+
+
+def _of_rank(rank: RankStatus, status: Status) -> Iterator[_Sample]:
+    yield from (_Sample("rank_phase", phase == rank.phase, {"phase": phase}) for phase in PHASES)
+    yield _Sample("rank_lagging", rank.rank in status.lagging_ranks, {})
+    yield _Sample("graphs_planned", rank.graphs_planned, {})
+    yield _Sample("graphs_captured", rank.graphs_captured, {})
+    if rank.recorded:
+        yield from _of_recording(rank.recorded)
+
+
+def _of_recording(pulse: Pulse) -> Iterator[_Sample]:
+    def age(time_ns: int | None) -> float | None:
+        # A recording that has ended early knows nothing of later steps.
+        if time_ns is None or pulse.ends_early:
+            return None
+        return round(max(0, pulse.polled_ns - time_ns) / 1e9, 3)
+
+    allreduce_ns = pulse.allreduce_ns_per_step
+    plain = {
+        "recording_intact": not pulse.ends_early,
+        "launches_watched": pulse.watched,
+        "graph_launches_total": pulse.graph_launches,
+        "kernel_launches_total": pulse.kernel_launches,
+        "process_graph_launches_total": pulse.all_graph_launches,
+        "process_kernel_launches_total": pulse.all_kernel_launches,
+        "step_allreduce_seconds": None if allreduce_ns is None else allreduce_ns / 1e9,
+        "step_allreduce_age_seconds": age(pulse.allreduce_timed_ns),
+        "last_step_age_seconds": age(pulse.last_step_ns),
+        "open_step_age_seconds": age(pulse.step_open_since_ns),
+    }
+    yield from (_Sample(metric, value, {}) for metric, value in plain.items())
+    zeros = {
+        (kind.label, path.label): 0
+        for kind in _KINDS_FROM_THE_START
+        for path in _PATHS_FROM_THE_START
+        if pulse.watched and pulse.graph_launches is not None
+    }
+    for metric, counts in (
+        ("steps_total", zeros | _flat(pulse.steps)),
+        ("declared_steps_total", _flat(pulse.declared_steps)),
+    ):
+        for (kind, path), count in counts.items():
+            yield _Sample(metric, count, {"kind": kind, "path": path})
+
+
+def _flat(steps: dict[str, dict[str, int]]) -> dict[tuple[str, str], int]:
+    return {(kind, path): count for kind, paths in steps.items() for path, count in paths.items()}

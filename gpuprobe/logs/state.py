@@ -3,7 +3,7 @@
 import msgspec
 
 from gpuprobe.phases import ServerPhase
-from gpuprobe.trace import Engine
+from gpuprobe.trace import Engine, Phase
 
 
 class Failure(msgspec.Struct):
@@ -15,12 +15,36 @@ class Failure(msgspec.Struct):
     lines: list[str] = []  # around it
 
 
+class Capture(msgspec.Struct):
+    """Times count from the start's first line. Memory is in GiB, which SGLang prints as GB."""
+
+    name: str | None = None  # SGLang's, such as "target prefill"
+    start_ns: int | None = None
+    end_ns: int | None = None
+    finished: bool = False
+    trial: bool = False  # made to measure memory, and thrown away
+    free_before_gib: float | None = None
+    free_after_gib: float | None = None
+    took_gib: float | None = None
+
+
 class RankLog(msgspec.Struct):
     rank: int
-    phase: ServerPhase
+    phase: ServerPhase  # `unknown` where the engine logs a stage only on other ranks
     pid: int | None = None
     graphs_captured: int | None = None
-    graphs_planned: int | None = None
+    graphs_planned: int | None = None  # it rises as further progress bars begin
+    captures: list[Capture] = []
+    phases: list[Phase] = []  # counted from the start's first line
+
+
+class Resources(msgspec.Struct):
+    max_model_length: int | None = None
+    max_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    # On the rank that has least, and on the one that has most.
+    kv_cache_gib: float | None = None
+    weights_gib: float | None = None
 
 
 class LogState(msgspec.Struct):
@@ -37,9 +61,15 @@ class LogState(msgspec.Struct):
     moves: int = 0
     last_move: str | None = None  # in a few words
     last_move_time: float | None = None
+    # SGLang logs nothing when it falls idle, so its count is no sign that work is still open.
     running_requests: int | None = None
     pids: list[int] = []  # that its lines name, the front end's first
     ranks: list[RankLog] = []
     failure: Failure | None = None
     starts: int = 0
     caveats: list[str] = []
+    headless: bool = False  # a further node of a server: when ready, it takes no requests itself
+    resources: Resources = msgspec.field(default_factory=Resources)
+    # The start-up phases that the server went through, counted from the start's first line.
+    timeline: list[Phase] = []
+    ready_after_ns: int | None = None

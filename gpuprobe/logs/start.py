@@ -1,0 +1,150 @@
+"""What is known so far of one start of a server."""
+
+from dataclasses import dataclass, field
+from enum import Flag, auto
+
+from gpuprobe.logs.clock import seconds_of
+from gpuprobe.logs.failures import Fatal, Tracebacks
+from gpuprobe.logs.records import Record
+from gpuprobe.logs.state import Resources
+from gpuprobe.logs.statistics import Statistics
+from gpuprobe.logs.workers import Workers
+from gpuprobe.phases import START_UP_PHASES, ServerPhase
+from gpuprobe.trace import Downgrade, Engine
+
+_MOST_DOWNGRADES = 16
+_MOST_PIDS = 4096
+
+
+class Stage(Flag):
+    """Each has its own few messages that can change anything."""
+
+    UNKNOWN = auto()
+    START_UP = auto()
+    READY = auto()
+    ENDED = auto()
+    EARLY = UNKNOWN | START_UP
+    ALIVE = EARLY | READY
+    ANY = ALIVE | ENDED
+
+
+@dataclass
+class Start:
+    engine: Engine = field(default_factory=Engine)
+    resources: Resources = field(default_factory=Resources)
+    workers: Workers = field(default_factory=Workers)
+    statistics: Statistics = field(default_factory=Statistics)
+    tracebacks: Tracebacks = field(default_factory=Tracebacks)
+    looks_like: str | None = None  # the engine, by a header alone: SGLang may import vLLM
+    has_opening: bool = False  # the line that every start prints once
+    has_settings: bool = False
+    arguments: str | None = None  # those given to vLLM
+    mode: str | None = None  # in vLLM's settings, or as it has been changed since
+    backends: dict[str, str] = field(default_factory=dict)  # SGLang's, for decode and prefill
+    settled: set[str] = field(default_factory=set)  # those of them that are final
+    sizes: list[int] | None = None  # that SGLang's decode is to capture, in requests
+    is_initialised: bool = False  # the engine is past all that it captures
+    headless: bool = False
+    has_engine_core: bool = True
+    api_servers: int = 1
+    listening: dict[str, int] = field(default_factory=dict)  # how many have said so, in each way
+    address: tuple[str, int] | None = None
+    pids: dict[int, bool] = field(default_factory=dict)  # whether each is a front end
+    # Times are None before the first line that has one.
+    began: float | None = None
+    now: float | None = None
+    entered: dict[ServerPhase, float | None] = field(default_factory=dict)
+    fatal: Fatal | None = None
+    stop_is_certain: bool = False
+    moves: int = 0
+    last_move: str | None = None
+    last_move_time: float | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.engine.name or self.looks_like
+
+    @property
+    def phase(self) -> ServerPhase:
+        return next(reversed(self.entered), "unknown")
+
+    @property
+    def stage(self) -> Stage:
+        phase = self.phase
+        if phase == "failed" or self.stop_is_certain:
+            return Stage.ENDED
+        if "ready" in self.entered:
+            return Stage.READY
+        return Stage.UNKNOWN if phase == "unknown" else Stage.START_UP
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self.listening) or self.stage != Stage.START_UP
+
+    @property
+    def has_got_going(self) -> bool:
+        return self.has_settings or self.phase not in ("unknown", "starting")
+
+    def time_of(self, record: Record) -> float | None:
+        # Libraries inside vLLM have loggers of their own, which may use another zone.
+        is_vllms = self.name == "vllm"
+        if record.stamp is None or is_vllms != (record.header == "vllm"):
+            return None
+        return seconds_of(record.stamp, self.began)
+
+    def hear(self, record: Record) -> None:
+        if (time := self.time_of(record)) is not None:
+            self.now = time
+            self.began = self.began or time
+        if record.pid and not record.host and len(self.pids) < _MOST_PIDS:
+            is_front_end = (record.process or "").lower().startswith(("apiserver", "mainprocess"))
+            self.pids.setdefault(record.pid, is_front_end)
+
+    def enter(self, phase: ServerPhase) -> None:
+        """Start-up only goes forward: lines of slower ranks, or Ray's, come late."""
+        order = ("unknown", *START_UP_PHASES, "ready", "stopped", "failed")
+        if order.index(phase) > order.index(self.phase):
+            times = [time for time in (self.now, *self.entered.values()) if time is not None]
+            self.entered[phase] = max(times, default=None)
+
+    def backdate(self, phase: ServerPhase, seconds: float) -> None:
+        """vLLM logs much of its work only once that is over."""
+        if self.now is not None and phase == self.phase and (began := self.entered[phase]):
+            earlier = [time or 0 for other, time in self.entered.items() if other != phase]
+            self.entered[phase] = min(began, max([self.now - seconds, *earlier]))
+
+    def move(self, words: str, phase: ServerPhase = "starting") -> None:
+        self.enter(phase)
+        self.moves += 1
+        self.last_move, self.last_move_time = words, self.now
+
+    def read_statistics(self, lines: bytes, engine: str) -> None:
+        statistics = self.statistics
+        statistics.read(lines, engine, self.time_of)
+        # The line that announces readiness may be in an earlier file, or below the log level.
+        has_served = engine == "vllm" and statistics.moves and self.stage == Stage.START_UP
+        is_running = self.stage == Stage.UNKNOWN or (has_served and self.phase != "stopped")
+        if statistics.first_time and is_running:
+            self.entered["ready"] = statistics.first_time
+
+    def add_downgrade(self, downgrade: Downgrade) -> None:
+        known = self.engine.downgrades or []
+        if downgrade not in known and len(known) < _MOST_DOWNGRADES:
+            self.engine.downgrades = [*known, downgrade]
+
+    def fail(self, record: Record) -> None:
+        if self.fatal is None:
+            rank = self.workers.rank_of(record, self.engine)
+            phase = "starting" if self.phase == "unknown" else self.phase
+            if phase == "stopped":
+                del self.entered["stopped"]
+                phase = self.phase
+            if phase == "ready" and self.statistics.running:
+                phase = "serving"
+            self.fatal = self.tracebacks.fatal(record, phase, rank, self.workers.are_capturing)
+            self.enter("failed")
+
+    def stop(self, is_certain: bool = True) -> None:
+        """An engine core is also told to stop by a front end that is failing."""
+        self.enter("stopped")
+        self.stop_is_certain |= is_certain

@@ -1,0 +1,136 @@
+"""The statistics lines of a running server, which may be nearly all of a log.
+
+Only the last few matter, so a stretch of lines is searched from its end, and the rest are counted.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from gpuprobe.logs.records import Record, clean, split
+
+TimeOf = Callable[[Record], float | None]
+
+# Of lines that hold a sign and are something else, such as prompts, this many are looked at.
+_MOST_TRIES = 200
+_MOST_ENGINES = 256
+# SGLang logs every 40 decode steps, and nothing when idle.
+_SGLANG_QUIET_SECONDS = 60
+_STILL = b"Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 "
+_LAST_MOVE = rb"(?s).*Avg (?:prompt|generation) throughput: (?!0\.0 )"
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    line: re.Pattern[str]
+    count: bytes  # what stands before the number of running requests
+
+
+_DIALECTS = {
+    "vllm": _Dialect(
+        re.compile(r"(?P<engine>[\w ]*(?:: )?)Avg prompt throughput: .*?, Running: (\d{1,9}) "),
+        b", Running: ",
+    ),
+    "sglang": _Dialect(
+        re.compile(r"(?P<engine>)(?:Decode|Prefill) batch\b.*?#running-req: (\d{1,9}),"),
+        b"#running-req: ",
+    ),
+}
+
+
+def line_at(lines: bytes, at: int) -> tuple[int, int]:
+    """From its first byte to the one after its newline."""
+    return lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at) + 1 or len(lines)
+
+
+def records_from_end(lines: bytes, sign: bytes) -> Iterator[tuple[int, Record]]:
+    """Of the lines that hold `sign`, each with its line's position."""
+    end = len(lines)
+    while (at := lines.rfind(sign, 0, end)) >= 0:
+        end, line_end = line_at(lines, at)
+        for record in reversed(split(clean(lines[end : line_end - 1]), has_clients=True)):
+            yield end, record
+
+
+@dataclass
+class Statistics:
+    running: int | None = None
+    first_time: float | None = None
+    time: float | None = None  # of the last line
+    is_busy: bool | None = None  # by that line
+    since: float | None = None  # when it began to be so
+    moves: int = 0
+    move_time: float | None = None
+    _engines: dict[str, int] = field(default_factory=dict)  # vLLM logs all of them at once
+
+    def read(self, lines: bytes, engine: str, time_of: TimeOf) -> None:
+        dialect = _DIALECTS[engine]
+        found = _parsed(records_from_end(lines, dialect.count), engine, _MOST_ENGINES + _MOST_TRIES)
+        if (last := next(found, None)) is None:
+            self._take_answers(lines, 0, engine)
+            return
+        at, record, name, running = last
+        if self.first_time is None:
+            first = next(_parsed(_records_from(lines, 0, dialect.count), engine, _MOST_TRIES), last)
+            self.first_time = time_of(first[1])
+        time, engines = time_of(record), {name: running}
+        for _, other, name, count in found if engine == "vllm" else ():
+            if other.stamp != record.stamp or name in engines:
+                break
+            engines[name] = count
+        self._engines = (self._engines if time == self.time else {}) | engines
+        self._find_change(lines, engine, running > 0, time_of)
+        self.running, self.time = sum(self._engines.values()), time
+        self._count_moves(lines, engine, time_of)
+        self._take_answers(lines, at, engine)
+
+    def _find_change(self, lines: bytes, engine: str, is_busy: bool, time_of: TimeOf) -> None:
+        sign = _DIALECTS[engine].count
+        if is_busy:
+            opposite = lines.rfind(sign + b"0")
+        else:
+            found = re.compile(rb"(?s).*" + sign + rb"[1-9]").match(lines)
+            opposite = found.end() if found else -1
+        if opposite >= 0 or is_busy != self.is_busy:
+            after = line_at(lines, opposite)[1] if opposite >= 0 else 0
+            first = next(_parsed(_records_from(lines, after, sign), engine, _MOST_TRIES), None)
+            self.since = time_of(first[1]) if first else self.since
+        self.is_busy = is_busy
+
+    def _count_moves(self, lines: bytes, engine: str, time_of: TimeOf) -> None:
+        """vLLM goes on logging in a hang, with no tokens. SGLang logs only what it has done."""
+        sign = _DIALECTS[engine].count
+        moves = lines.count(sign) - (lines.count(_STILL) if engine == "vllm" else 0)
+        if moves <= 0:
+            return
+        self.moves += moves
+        self.move_time = self.time
+        if engine == "vllm" and (found := re.match(_LAST_MOVE, lines)):
+            start, end = line_at(lines, found.end())
+            self.move_time = time_of(split(clean(lines[start : end - 1]), has_clients=True)[-1])
+
+    def _take_answers(self, lines: bytes, at: int, engine: str) -> None:
+        """SGLang's last line of a request still counts it as running."""
+        if engine == "sglang" and self.running:
+            self.running = max(self.running - lines.count(b' - "POST /', at), 0)
+
+    def running_at(self, now: float | None, engine: str | None) -> int | None:
+        is_old = now and self.time and now - self.time > _SGLANG_QUIET_SECONDS
+        return None if engine == "sglang" and self.running and is_old else self.running
+
+
+def _records_from(lines: bytes, start: int, sign: bytes) -> Iterator[tuple[int, Record]]:
+    while (at := lines.find(sign, start)) >= 0:
+        at, start = line_at(lines, at)
+        for record in split(clean(lines[at : start - 1]), has_clients=True):
+            yield at, record
+
+
+def _parsed(
+    records: Iterator[tuple[int, Record]], engine: str, most: int
+) -> Iterator[tuple[int, Record, str, int]]:
+    for at, record in islice(records, most):
+        is_own = record.header == engine and not record.is_echo
+        if is_own and (found := _DIALECTS[engine].line.match(record.message)):
+            yield at, record, found["engine"], int(found[2])

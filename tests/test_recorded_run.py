@@ -25,7 +25,7 @@ COUNTED = ["steps", "declared_steps", "graph_launches", "kernel_launches"]
 
 @pytest.fixture
 def short_stretches(monkeypatch):
-    for name, most in zip(recording_stretch.MOST_RECORDS, (190, 1500, 300, 70, 900), strict=True):
+    for name, most in zip(recording_stretch.MOST_RECORDS, (190, 1500, 300, 200, 900), strict=True):
         monkeypatch.setitem(recording_stretch.MOST_RECORDS, name, most)
 
 
@@ -168,19 +168,21 @@ def test_a_step_with_more_records_than_a_stretch(record, short_stretches):
 
 
 @pytest.mark.parametrize("damage", [truncate, zero_page, garble_page])
-def test_damage_ends_the_counts_where_it_ends_the_steps(
-    finished, tmp_path, short_stretches, damage
-):
+def test_the_steps_before_damage_are_counted(finished, tmp_path, short_stretches, damage):
     folder = shutil.copytree(finished, tmp_path / "run")
     (file,) = folder.glob("processes/*.gprec")
     data, lengths = file.read_bytes(), set()
+    true_rows = steps_of(finished)
     for seed in range(12):
         file.write_bytes(damage(data, random.Random(seed)))
-        found, analysis = RecordedRun(folder).poll(), analysed(folder)
-        rows = rows_of(analysis)
-        lengths.add(len(rows))
-        assert [p.steps for p in found.ranks if p.steps] == [counts_in(rows)["steps"]][: len(rows)]
-        if len(rows) < 2500:
+        found = RecordedRun(folder).poll()
+        steps = found.ranks[0].steps if found.ranks else {}
+        length = sum(sum(paths.values()) for paths in steps.values())
+        lengths.add(length)
+        # `steps` also doubts what precedes damage in a file's unused room.
+        assert steps == counts_in(true_rows[:length])["steps"]
+        assert length >= sum(len(rank.places) for rank in analysed(folder).ranks)
+        if length < len(true_rows):
             assert all(pulse.ends_early for pulse in found.ranks)
             assert "damaged or truncated" in " ".join(found.caveats)
     assert len(lengths) > 2

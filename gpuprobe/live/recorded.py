@@ -21,6 +21,8 @@ from gpuprobe.trace import Trace
 
 # A process writes its header just after it has made its file.
 _CREATION_NS = 2_000_000_000
+_ONE_MOMENT_NS = 500_000_000
+_MOST_PASSES = 3
 
 
 class RecordedRun:
@@ -33,8 +35,13 @@ class RecordedRun:
         self._of_earlier_starts: set[Path] = set()
 
     def poll(self) -> RunPulse:
-        now, manifest = time.time_ns(), self._manifest()
-        files = self._outlines(now)
+        manifest = self._manifest()
+        # After a long read, the ranks that were read first would seem to lag behind the others.
+        for _ in range(_MOST_PASSES):
+            now = time.time_ns()
+            files = self._outlines(now)
+            if time.time_ns() - now < _ONE_MOMENT_NS:
+                break
         trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
         kept = {id(process) for process in trace.processes}
         self._of_earlier_starts = {

@@ -97,7 +97,7 @@ class RecordedProcess:
                 return
             # One step may hold more records than a stretch. No length gets past damage.
             scale = 1 if any(done.values()) else 2 * scale
-            self._stuck = self._damaged and scale > 2
+            self._stuck = self._damaged and scale > 4
 
     def _count_steps(self, stretch: Stretch, now: int) -> int:
         """Returns how many of them can no longer change."""

@@ -14,10 +14,10 @@ from gpuprobe.trace import Process
 
 # In the order of reading, so that all that a finished step refers to is read after it.
 MOST_RECORDS = {
-    "step": 1 << 15,
+    "step": 1 << 14,
     "operation": 1 << 18,
-    "counts": 1 << 16,
-    "draft_counts": 1 << 15,
+    "counts": 1 << 15,
+    "draft_counts": 1 << 14,
     "call": 1 << 16,
 }
 

@@ -13,8 +13,6 @@ from gpuprobe.live.processes import Proc
 from tests.live import finished_log, puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import column
 
-FATAL = "say('EngineCore failed to start.', 'EngineCore', 'ERROR')"
-
 
 @pytest.fixture
 def log(tmp_path):
@@ -132,7 +130,7 @@ def test_a_reused_pid_is_not_the_server(puppet, watch, log):
     assert (status.phase, status.alive) == ("loading", None)
 
 
-@pytest.mark.parametrize("act", ["come_up()", f"load(), {FATAL}"])
+@pytest.mark.parametrize("act", ["come_up()", "load(), crash()"])
 def test_an_earlier_start_in_the_log_is_not_the_new_ones(puppet, watch, log, act):
     server = puppet(finished_log(puppet, log, act))
     assert watch(log)().phase == "starting"
@@ -184,7 +182,7 @@ def test_a_zombie_gives_its_exit_code(puppet, watch, log, act, phase, code):
 
 def test_the_servers_own_key_is_masked_in_a_failure(puppet, watch, log):
     server = puppet(log, flags=["--api-key", "S3CR3TS3CR3T"])
-    server(f"load(), {FATAL}, say('ValueError: S3CR3TS3CR3T is wrong', 'EngineCore', 'ERROR')")
+    server("load(), crash('S3CR3TS3CR3T is wrong')")
     status = watch(log)()
     assert status.phase == "failed" and "*** is wrong" in " ".join(status.failure.lines)
     assert "S3CR3T" not in repr(status)

@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def variables(folder):
-    options = environment.Options("off", None)
+    options = environment.Options("off", None, 1 << 28)
     create_or_join(folder, options)
     return environment.recording_environment({"PYTHONPATH": str(ROOT)}, folder, options)
 

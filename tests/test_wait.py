@@ -111,9 +111,7 @@ def test_a_pipe_that_has_closed_shows_no_living_server(puppet, tmp_path):
 
 
 def test_a_failure_shows_its_lines_as_plain_text(puppet, tmp_path):
-    fatal = "EngineCore failed to start.", "ValueError: \x07 with api_key=S3CR3T"
-    acts = [f"say({line!r}, 'EngineCore', 'ERROR')" for line in fatal]
-    log = finished_log(puppet, tmp_path / "log", "load()", *acts)
+    log = finished_log(puppet, tmp_path / "log", "load(), crash('\\a with api_key=S3CR3T')")
     result = invoke("status", log)
     assert result.exit_code == 1 and result.stdout.startswith("FAILED")
     assert "api_key=***" in result.stdout

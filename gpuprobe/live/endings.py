@@ -25,7 +25,7 @@ def ending_of(seen: Evidence, ranks: Sequence[Rank]) -> Ending | None:
     if log.phase == "failed":
         cause = log.failure.message if log.failure else "The log has a fatal message."
         return Ending("failed", cause, [log.failure.rank] if log.failure else [])
-    if seen.alive is False:
+    if seen.alive is False or seen.lost_front_end:
         return _after_its_end(seen)
     if log.phase == "stopped":
         return Ending("stopped", "The log says that it shut down.")

@@ -25,6 +25,7 @@ class Evidence:
     gpu_moves: dict[int, Move] = field(default_factory=dict)  # by pid
     alive: bool | None = None
     shows_life: bool = False  # its processes are out of sight, but its output goes on
+    lost_front_end: bool = False  # one that we saw
     started: float | None = None
     ended: float | None = None
     exit_code: int | None = None

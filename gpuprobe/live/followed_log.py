@@ -30,7 +30,6 @@ class FollowedLog:
     def __init__(self, sources: Sequence[LogSource]) -> None:
         self.sources = sources
         self.bytes_read = 0
-        self.was_read = False
         self._log = ServerLog()
         self._view = LogView(LogState())
         self._held = [b""] * len(sources)
@@ -45,7 +44,6 @@ class FollowedLog:
 
     def read(self) -> LogView:
         until = time.monotonic() + _TURN_SECONDS
-        self.was_read = True
         for index, source in enumerate(self.sources):
             for piece in source.pieces(until):
                 if piece is not None:

@@ -34,7 +34,7 @@ def look_once(watcher: Watcher) -> Status:
             limit = _ENDLESS_PIPE_SECONDS if log.bytes_read else _SILENT_PIPE_SECONDS
             if now < heard + _QUIET_PIPE_SECONDS and now < began + limit:
                 continue
-        elif log and (log.behind or not log.was_read):
+        elif log and log.behind:
             continue
         if status.phase in ENDED_PHASES or status.usage is None:
             return status

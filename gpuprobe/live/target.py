@@ -31,6 +31,7 @@ class Target:
         self._sought: set[int] = set()
         self._seen: set[int] = set()
         self._moves: dict[tuple[str | None, int], tuple[int, Move]] = {}
+        self._front_end: int | None = None
         self._last_look: float | None = None
         self._next_search = 0.0
         self._activity = Activity()
@@ -41,7 +42,7 @@ class Target:
         return []
 
     def conclude(self, seen: Evidence) -> None:
-        """Says whether it is alive, and how it ended."""
+        """Says whether it is alive and how it ended. It may find a log only now."""
         raise NotImplementedError
 
     def writer_started(self, seen: Evidence) -> float | None:
@@ -65,7 +66,11 @@ class Target:
         self._drop_earlier_starts(seen)
         self._name_processes(seen)
         self._activity.update(seen.procs, now)
+        self._miss_front_end(seen)
+        log = self.log
         self.conclude(seen)
+        if self.log and self.log is not log:
+            return self.gather(now)
         self._find_listener(seen)
         living = {proc.pid for proc in seen.living}
         seen.gpus, seen.gpu_moves = self._gpus.look(self.gpu_samples, living, now), self._gpus.moves
@@ -126,7 +131,7 @@ class Target:
                 pulse
                 for pulse in seen.run.ranks
                 if pulse.host != platform.node()
-                or self._recorders.get(pulse.pid)
+                or self._recorders.get(pulse.pid) in seen.procs
                 or pulse.created_ns / 1e9 > min(fronts)
             ]
 
@@ -149,6 +154,15 @@ class Target:
                 return True
             self._recorders[pulse.pid] = None  # It moves, so it is in a namespace that we lack.
         return False
+
+    def _miss_front_end(self, seen: Evidence) -> None:
+        fronts = (proc for proc in seen.living if proc.front_end_of)
+        if oldest := min(fronts, key=lambda proc: proc.started, default=None):
+            self._front_end = oldest.pid
+        if self._front_end and all(proc.pid != self._front_end for proc in seen.living):
+            seen.lost_front_end = True
+            zombie = seen.procs.get(self._front_end)
+            seen.exit_code = zombie.exit_code if zombie else None
 
     def _find_listener(self, seen: Evidence) -> None:
         ports = [proc.port for proc in seen.living if proc.port is not None]

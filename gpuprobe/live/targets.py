@@ -46,7 +46,6 @@ class LogTarget(Target):
         seen.shows_life &= not self._source.ended
         if self._was_seen:
             seen.alive = bool(seen.living)
-            seen.exit_code = next((p.exit_code for p in seen.procs.values()), None)
         elif seen.log.state.phase not in ENDED_PHASES:
             seen.caveats.append(
                 "This is the log's last word. Its server is not among the processes here, so the "
@@ -61,6 +60,7 @@ class FolderTarget(Target):
         self._manifest = self._read_manifest()
         self._is_open = self._manifest is not None and not self._manifest.command
         self._was_seen = False
+        self._logging: int | None = None
         self.folder = folder
         if not self._is_open:
             self.log = FollowedLog([LogFile(folder / OUTPUT)])
@@ -129,12 +129,11 @@ class FolderTarget(Target):
     def _follow_front_end(self, seen: Evidence) -> None:
         """A folder of `env` has no log of its own."""
         front = next((proc for proc in seen.living if proc.front_end_of), None)
-        if self._is_open and front and (not self.log or front.started > self._since):
-            self._since = front.started + 1
+        if self._is_open and front and front.pid != self._logging:
+            self._logging = front.pid
             if self.log:
                 self.log.close()
             self.log = _log_of_files(locating.output_files(front.pid))
-            seen.pending = "Reading the server's log." if self.log else None
 
 
 class PidTarget(Target):
@@ -177,7 +176,7 @@ class PidTarget(Target):
         # A launcher may leave its server behind and exit.
         seen.alive = any(p.pid == self._pid or p.front_end_of for p in seen.living)
         if self.log is None and self.folder and (self.folder / OUTPUT).is_file():
-            self.log, seen.pending = _log_of_files([self.folder / OUTPUT]), "Reading its log."
+            self.log = _log_of_files([self.folder / OUTPUT])
         elif self.log is None:
             seen.caveats.append(
                 f"{self._given_log} is not there yet."

@@ -14,7 +14,7 @@ kept = []
 
 def say(text, who="APIServer", level="INFO"):
     stamp = time.strftime("%m-%d %H:%M:%S")
-    print(f"({who} pid={os.getpid()}) {level} {stamp} [made_up.py:1] {text}", flush=True)
+    print(f"({who} pid={os.getpid()}) {level} {stamp} [core.py:1] {text}", flush=True)
 
 
 def load():
@@ -43,6 +43,13 @@ def report(running):
         "Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 9.0 tokens/s, "
         f"Running: {running} reqs, Waiting: 0 reqs, GPU KV cache usage: 0.1%"
     )
+
+
+def crash(cause="it broke"):
+    frame = '  File "core.py", line 1, in run_engine_core'
+    lines = "EngineCore failed to start.", "Traceback (most recent call last):", frame
+    for line in (*lines, f"ValueError: {cause}"):
+        say(line, "EngineCore", "ERROR")
 
 
 def burn(seconds=0.15):

@@ -208,7 +208,7 @@ def test_all_that_the_manual_uses_is_served(recorded):
 
 def test_bad_clients_and_its_own_death_leave_the_command_alone(recorded):
     recorded.scrape_with("graphs_planned")
-    assert recorded.sockets == 0 and recorded.helper.nice() == 19
+    assert recorded.sockets == 0 and recorded.helper.nice() == min(os.nice(0) + 10, 19)
     own, *others = (
         {os.readlink(f"/proc/{pid}/fd/{descriptor}") for descriptor in range(3)}
         for pid in (recorded.helper.pid, recorded.pid, recorded.record.pid)

@@ -1,25 +1,32 @@
 """Answers GET /metrics for a run folder, on a socket that `record` hands over.
 
-One thread looks at the server and one answers clients, so no client can cause any reading.
+One thread looks at the server and one answers clients, so no number of clients can cause
+more reading than the first allows.
 """
 
 import asyncio
 import contextlib
+import math
 import os
 import socket
 import sys
 import time
 from http import HTTPStatus
 from pathlib import Path
-from threading import Thread
+from threading import Event, Thread
 from typing import NamedTuple
 
+from gpuprobe.live.watcher import Watcher
 from gpuprobe.record.signals import ignore_the_commands_signals
+from gpuprobe.render.prometheus import CONTENT_TYPE, render_prometheus
 
-LOOK_SECONDS = 1
-# After a look that took long it rests this many times as long, to use a tenth of a core at most.
-_REST_PER_WORK = 9
-_LONGEST_REST_SECONDS = 10
+_NICENESS = 10
+# It also looks when nobody asks, since a stall shows only over several looks.
+_UNASKED_SECONDS = 5
+_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 2
+_REST_PER_WORK = 4
+# How long a scrape waits for a new look: when it can fall back on the last, and when it cannot.
+_FRESH_SECONDS, _FIRST_SECONDS = 3, 8
 _STALE_SECONDS = 60
 _CLIENT_SECONDS = 5
 MOST_CLIENTS = 64
@@ -43,57 +50,64 @@ class Answer(NamedTuple):
         return head.encode() + body * with_body
 
 
+_NO_LOOK = Answer(HTTPStatus.SERVICE_UNAVAILABLE, "gpuprobe has no recent look at the run.\n")
+
+
 class Metrics:
     """The latest look. Old figures are never passed off as current."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._latest: tuple[Answer, float] | None = None
+        self._latest = _NO_LOOK, -math.inf  # and when it began
+        self._asked = Event()
 
     def keep_looking(self) -> None:
-        from gpuprobe.live.watcher import Watcher
-        from gpuprobe.render.prometheus import CONTENT_TYPE, render_prometheus
-
         watcher = None
         while True:
-            began = time.thread_time()
+            self._asked.clear()
+            began, worked = time.monotonic(), time.thread_time()
             try:
                 watcher = watcher or Watcher.of_path(self._folder)
                 answer = Answer(HTTPStatus.OK, render_prometheus(watcher.look()), CONTENT_TYPE)
             except Exception as error:
                 why = f"gpuprobe cannot read the run: {type(error).__name__}: {error}\n"
                 answer = Answer(HTTPStatus.INTERNAL_SERVER_ERROR, why)
-            self._latest = answer, time.monotonic()
-            rest = min(_REST_PER_WORK * (time.thread_time() - began), _LONGEST_REST_SECONDS)
-            time.sleep(max(LOOK_SECONDS, rest))
+            self._latest = answer, began
+            rest = _REST_PER_WORK * (time.thread_time() - worked)
+            time.sleep(min(max(rest, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS))
+            self._asked.wait(_UNASKED_SECONDS)
 
     async def answer(self, method: bytes, target: bytes) -> Answer:
         if target.partition(b"?")[0] != b"/metrics":
             return Answer(HTTPStatus.NOT_FOUND, "The metrics are at /metrics.\n")
         if method not in (b"GET", b"HEAD"):
             return Answer(HTTPStatus.METHOD_NOT_ALLOWED, "Use GET.\n")
-        give_up_at = time.monotonic() + _CLIENT_SECONDS - 1
-        while self._latest is None and time.monotonic() < give_up_at:
-            await asyncio.sleep(0.05)
-        if self._latest and time.monotonic() - self._latest[1] < _STALE_SECONDS:
-            return self._latest[0]
-        return Answer(HTTPStatus.SERVICE_UNAVAILABLE, "gpuprobe has no recent look at the run.\n")
+        asked = time.monotonic()
+        self._asked.set()
+        while True:
+            (answer, looked), now = self._latest, time.monotonic()
+            is_recent = now - looked < _STALE_SECONDS
+            if looked >= asked or now - asked > (_FRESH_SECONDS if is_recent else _FIRST_SECONDS):
+                return answer if is_recent else _NO_LOOK
+            await asyncio.sleep(0.02)
 
 
-async def _converse(client: socket.socket, metrics: Metrics) -> None:
+async def _request(client: socket.socket) -> list[bytes]:
+    """Its method and target."""
     loop, request = asyncio.get_running_loop(), b""
     while b"\r\n\r\n" not in request and b"\n\n" not in request:
         more = await loop.sock_recv(client, _LONGEST_REQUEST)
         if not more or len(request := request + more) > _LONGEST_REQUEST:
-            return
-    method, target, *_ = [*request.split(maxsplit=2), b"", b""]
-    answer = await metrics.answer(method, target)
-    await loop.sock_sendall(client, answer.encode(with_body=method != b"HEAD"))
+            raise ConnectionAbortedError
+    return [*request.split(maxsplit=2), b"", b""][:2]
 
 
 async def _attend(client: socket.socket, metrics: Metrics) -> None:
     with client, contextlib.suppress(OSError, asyncio.TimeoutError):
-        await asyncio.wait_for(_converse(client, metrics), _CLIENT_SECONDS)
+        method, target = await asyncio.wait_for(_request(client), _CLIENT_SECONDS)
+        answer = (await metrics.answer(method, target)).encode(with_body=method != b"HEAD")
+        sending = asyncio.get_running_loop().sock_sendall(client, answer)
+        await asyncio.wait_for(sending, _CLIENT_SECONDS)
 
 
 async def _serve(listener: socket.socket, metrics: Metrics) -> None:
@@ -117,10 +131,10 @@ def _end_with_record() -> None:
 
 
 def _yield_to_the_server() -> None:
-    os.nice(19)
+    os.nice(_NICENESS)
     # A session of its own may be scheduled as a group, whatever the priority of its processes.
     with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text("19")
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def _main(folder: str, descriptor: str) -> None:

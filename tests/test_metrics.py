@@ -38,7 +38,7 @@ SERVER = """
 import os, sys, time
 native = recorder()
 gpu.set_time(time.time_ns())
-native.facts(rank=0, group=0, engine={"name": "made up", "version": "1"})
+native.facts(rank=0, group=0, engine={"name": "vllm", "version": "1"})
 phase = {"name": "capture", "start_ns": gpu.time}
 native.facts(phase=phase, graphs_planned=2, graphs_captured=1)
 graph = gpu.graph_of(9)

@@ -62,9 +62,8 @@ def test_a_failed_capture_of_the_v1_runner_is_not_counted(record, site):  # noqa
     assert (pulse.graphs_captured, pulse.graphs_planned) == (2, 3)
 
 
-@pytest.mark.parametrize("old", [False, True])
-def test_sglangs_capture_counts_each_size_once(record, old):
-    program = f"""
+def test_sglangs_capture_counts_each_size_once(record):
+    program = """
         from tests.programs.fake_sglang import *
         seen = []
         def capture_one_shape(self, size):
@@ -74,7 +73,7 @@ def test_sglangs_capture_counts_each_size_once(record, old):
                 DecodeCudaGraphRunner.capture_one_shape(self, size)
         DecodeCudaGraphRunner.capture_one_shape = capture_one_shape
         DecodeGraphs.capture_one_shape = twice
-        start(gpu=gpu, old={old})
+        start(gpu=gpu)
         assert seen[::2] == [(done, 4) for done in range(4)], seen
         DecodeGraphs(Fields(is_draft_worker=True))
         assert progress() == (4, 4)

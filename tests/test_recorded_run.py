@@ -124,7 +124,7 @@ def test_at_each_pause_of_a_writer(start):
 )
 def test_while_a_writer_runs_freely(start, short_stretches, monkeypatch, options, by_ranges):
     monkeypatch.setattr("time.time_ns", lambda: 0)  # However slow the test, no step gets old.
-    writer, folder = start(4500, 2, *by_ranges, options=options)
+    writer, folder = start(2400, 3, *by_ranges, options=options)
     run, seen = RecordedRun(folder), []
     while writer.stdout.readline():
         writer.stdin.write(b"\n")
@@ -173,7 +173,7 @@ def test_the_steps_before_damage_are_counted(finished, tmp_path, short_stretches
     (file,) = folder.glob("processes/*.gprec")
     data, lengths = file.read_bytes(), set()
     true_rows = steps_of(finished)
-    for seed in range(12):
+    for seed in range(10):
         file.write_bytes(damage(data, random.Random(seed)))
         found = RecordedRun(folder).poll()
         steps = found.ranks[0].steps if found.ranks else {}

@@ -18,7 +18,8 @@ from tests.vllm_cpu.serve import environment
 FIXTURE = ROOT / "tests/vllm_cpu"
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
-TOKENS_OF_A_STALL = 40  # of the request during which a rank is stopped
+# Of the request during which a rank is stopped. V2's steps go through Triton's slow interpreter.
+TOKENS_OF_A_STALL = {"V1": 200, "V2": 4}
 
 
 @pytest.fixture
@@ -53,14 +54,14 @@ def serve(venv, folder, *flags, compilation=None, env=None, requests=REQUESTS):
 def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path, version, runner):
     folder = tmp_path / "run"
     env = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))} if version == "0.33" else {}
-    env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL)
+    env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL[runner])
     report = serve(vllm(version), folder, "-tp", "2", "--enforce-eager", env=env)
 
     rows = steps_of(folder)
     shape = ["index", "kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"]
     first, second = ([pick(row, shape) for row in rows if row["rank"] == rank] for rank in (0, 1))
     assert first == second
-    busy = [row for row in first if row["kind"] != "empty"][: -2 * TOKENS_OF_A_STALL]
+    busy = [row for row in first if row["kind"] != "empty"][: -2 * TOKENS_OF_A_STALL[runner]]
     assert [(row["kind"], row["requests"], row["tokens"]) for row in busy[:12]] == [
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
         *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],

@@ -19,7 +19,7 @@ def stop_each_rank(folder, request):
     run = RecordedRun(folder)
     for rank in range(len(run.poll().ranks)):
         worker = run.poll().ranks[rank]
-        under_way = worker.steps_begun + 3
+        under_way = worker.steps_begun + 2
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(request, rank)
             while run.poll().ranks[rank].steps_begun < under_way and not answer.done():

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from gpuprobe.columns import Bools, Columns, Ints
 from gpuprobe.gpu_readings import GpuReadings
 from gpuprobe.record.manifest import Manifest
+
+if TYPE_CHECKING:
+    from gpuprobe.logs.state import LogState
 
 
 class CallKind(IntEnum):
@@ -245,6 +248,14 @@ class Process:
         return self.recording is not None or len(self.hook_steps) > 0
 
 
+@dataclass(frozen=True)
+class LogInput:
+    name: str  # of its file
+    state: "LogState"
+    is_alone: bool  # there is no trace beside it
+    has_doubtful_draft: bool = False  # it alone tells of a draft model, and may be another run's
+
+
 @dataclass
 class Trace:
     processes: list[Process] = field(default_factory=list)
@@ -257,6 +268,11 @@ class Trace:
     silence: list[str] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     gpus: list[GpuReadings] = field(default_factory=list)
+    log: LogInput | None = None  # It is added once the traces have been merged.
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self.engine.has_draft_model and not (self.log and self.log.has_doubtful_draft)
 
     def absorb(self, other: "Trace") -> None:
         self.processes += other.processes

@@ -12,6 +12,7 @@ from gpuprobe.analysis.findings import list_findings, list_graph_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
+from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary
@@ -53,6 +54,7 @@ class Report(msgspec.Struct):
     ceilings: Ceilings | None  # of `main_kind`
     target: Target | None
     manifests: list[Manifest]  # one for each run folder
+    log: LogSummary | None
 
 
 class Verification(Verdict):
@@ -85,6 +87,7 @@ def build_report(analysis: Analysis, target: float | None = None) -> Report:
         ceilings=find_ceilings(case),
         target=None if target is None else judge_target(case, target),
         manifests=analysis.trace.manifests,
+        log=summarise_log(analysis.trace.log) if analysis.trace.log else None,
     )
 
 

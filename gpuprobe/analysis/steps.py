@@ -264,7 +264,7 @@ def _finish_rank(
         work=work,
         steps=steps,
         places=np.flatnonzero(closed),
-        has_draft_model=trace.engine.has_draft_model,
+        has_draft_model=trace.has_draft_model,
         markers=markers,
         bounds=bounds,
         identified=collectives.identified,

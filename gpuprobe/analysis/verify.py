@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from gpuprobe.analysis.inference.wording import Inference, why_none_match
+from gpuprobe.analysis.log import why_a_log_is_no_proof
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection, spread
@@ -34,7 +35,7 @@ class Check(msgspec.Struct):
     path: str
     verdict: Outcome
     message: str
-    evidence: dict[str, float]  # shares of the matching steps
+    evidence: dict[str, float]  # shares of the matching steps; a log is all `declared`
     ranks: list[RankResult]
 
 
@@ -95,6 +96,9 @@ def _check(
     inference: Inference | None,
 ) -> Check:
     results = [_judge(rank, wanted, min_share) for rank in analysis.ranks]
+    if (log := analysis.trace.log) and log.is_alone:
+        message = why_a_log_is_no_proof(log)
+        return Check(wanted.kind, wanted.path, "unknown", message, {"declared": 1.0}, results)
     outcome = _worst([result.verdict for result in results])
     culprits = [
         (rank, result)
@@ -206,9 +210,9 @@ def _why_unknown(
             f"{ran}, and may be the draft model's. Only the hooks' own steps tell it from the "
             "target, so "
             + (
-                "use `gpuprobe record`."
-                if analysis.step_source == INFERRED
-                else "leave out --step."
+                "leave out --step."
+                if analysis.step_source != INFERRED and any(r.process.was_recorded for r in ranks)
+                else "use `gpuprobe record`."
             )
         )
     if paths:

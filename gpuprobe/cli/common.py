@@ -32,7 +32,7 @@ Inputs = Annotated[
     typer.Argument(
         metavar="INPUT",
         help="Run folders, .nsys-rep files, nsys SQLite exports, nsys stats CSVs, torch profiler "
-        "traces, or folders of these.",
+        "traces, vLLM or SGLang logs, or folders of these.",
         readable=False,  # The reader's own error names the remedy.
     ),
 ]

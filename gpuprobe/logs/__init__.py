@@ -15,6 +15,11 @@ class ServerLog:
 
         self._decoder, self._scanner = Decoder(), Scanner()
 
+    @property
+    def is_recognised(self) -> bool:
+        """Whether a whole line so far was vLLM's or SGLang's."""
+        return self._scanner.is_recognised
+
     def feed(self, data: bytes) -> None:
         for lines in self._decoder.feed(data):
             self._scanner.scan(lines)

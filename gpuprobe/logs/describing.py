@@ -12,7 +12,7 @@ def describe(start: Start, starts: int) -> LogState:
     name = start.engine.name = start.name
     if name is None:
         return LogState()
-    statistics, failure = start.statistics, start.fatal and start.fatal.failure()
+    statistics, failure = start.statistics, start.fatal.failure() if start.fatal else None
     running = statistics.running_at(start.now, name) if start.phase == "ready" else None
     phase: ServerPhase = "serving" if running else start.phase
     began = start.entered.get(start.phase)

@@ -62,7 +62,7 @@ class Reader:
         if (rule := rule_for(record, self.start.stage)) is None:
             return None
         if not record.is_rejoined and self._begins_a_start(rule, record):
-            # Once starts have openings, only those are counted, as they are where lines are skipped.
+            # Once starts have openings, only those count, as they do where lines are skipped.
             self.earlier_starts += self.start.has_opening or not self._has_seen_opening
             self.start = Start(looks_like="vllm" if record.header == "vllm" else None)
         start = self.start

@@ -68,6 +68,10 @@ class Scanner:
     _interrupted: Record | None = None
     _skimmed: int = 0  # how much of the block being scanned
 
+    @property
+    def is_recognised(self) -> bool:
+        return self._reader.start.name is not None
+
     def state(self) -> LogState:
         """Nothing more may be scanned afterwards."""
         return describe(self._reader.start, self._reader.earlier_starts + 1)
@@ -89,7 +93,7 @@ class Scanner:
         start = self._reader.start
         if self._interrupted or start.tracebacks.want_every_line:
             return line_at(lines, at)
-        found = _finder_of(start.stage, start.name is not None).search(lines, at)
+        found = _finder_of(start.stage, self.is_recognised).search(lines, at)
         return line_at(lines, found.start()) if found else None
 
     def _read_line(self, text: str, lines: bytes, begin: int) -> None:

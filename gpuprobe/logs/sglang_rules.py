@@ -8,7 +8,6 @@ from gpuprobe.logs.rules import (
     Action,
     Rule,
     bar_in,
-    downgrade_in,
     fail,
     moves,
     number_in,
@@ -16,108 +15,19 @@ from gpuprobe.logs.rules import (
     show_bar,
     sizes,
     stop,
-    switch,
     whole_number,
+)
+from gpuprobe.logs.sglang_settings import (
+    read_default_backend,
+    read_mode_change,
+    read_settings,
+    resolve_mode,
 )
 from gpuprobe.logs.start import Stage, Start
 
-_DISABLED = "disabled"
 _CAPTURE = r"Capture (?P<title>[\w ]*?) ?(?i:cuda) graph "
 # SIGTERM to a whole process group may reach a child first.
 _SAME_SIGNAL_SECONDS = 2
-
-
-def _backends(text: str) -> dict[str, str]:
-    found = re.findall(
-        r"\b(decode|prefill)(?:=PhaseConfig\(backend=|': \{'backend': )'(\w+)'", text
-    )
-    if found or (is_off := switch(text, "disable_cuda_graph")) is None:
-        return dict(found)
-    has_pieces = switch(text, "enable_piecewise_cuda_graph") or (
-        switch(text, "disable_piecewise_cuda_graph") is False
-    )
-    return {
-        "decode": _DISABLED if is_off else "full",
-        "prefill": "piecewise" if has_pieces else _DISABLED,
-    }
-
-
-def _mode(backends: dict[str, str]) -> str | None:
-    is_known = {"decode", "prefill"} <= set(backends)
-    return "decode={decode},prefill={prefill}".format(**backends) if is_known else None
-
-
-def _settings(start: Start, record: Record) -> None:
-    text, engine = record.message, start.engine
-    start.move("read its arguments")
-    is_headless = bool(whole_number(text, "node_rank"))
-    if start.has_settings and is_headless and not record.is_rejoined:
-        return
-    start.has_settings, start.headless = True, is_headless
-    engine.tensor_parallel = whole_number(text, "tp_size")
-    engine.pipeline_parallel = whole_number(text, "pp_size")
-    replicas, groups = whole_number(text, "dp_size"), whole_number(text, "attn_dp_size") or 1
-    if switch(text, "enable_dp_attention") and groups == 1:
-        replicas, groups = 1, replicas or 1
-    engine.data_parallel = replicas and replicas * groups
-    engine.attention_groups = groups if replicas else None
-    general = setting(text, "attention_backend")
-    names = {
-        setting(text, f"{part}_attention_backend") or general for part in ("decode", "prefill")
-    }
-    engine.attention_backend = ", ".join(sorted(filter(None, names))) or engine.attention_backend
-    engine.speculative_method = (setting(text, "speculative_algorithm") or "").lower() or None
-    if engine.speculative_method:
-        engine.tokens_per_request = whole_number(text, "speculative_num_draft_tokens")
-    elif re.search(r"speculative_algorithm(?:=|': )None", text):
-        engine.tokens_per_request = 1
-    if (is_off := switch(text, "disable_overlap_schedule")) is not None:
-        engine.overlap_scheduling = not is_off
-    host, port = setting(text, "host"), whole_number(text, "port")
-    start.address = (host, port) if host and port and not is_headless else None
-    _read_modes(start, text)
-
-
-def _read_modes(start: Start, text: str) -> None:
-    """The printed settings are what the front end made of those that were given."""
-    engine, start.backends = start.engine, _backends(text)
-    defaults = {"decode": "full", "prefill": "breakable" if "graph_config" in text else "piecewise"}
-    requested = dict(start.backends)
-    changed = {(downgrade.mode or "").partition("=")[0] for downgrade in engine.downgrades or ()}
-    if "decode" in changed and "graph_config" in text:  # That turns both off.
-        changed.add("prefill")
-    for part in changed & set(requested):
-        if not switch(text, f"disable_{part}_cuda_graph"):
-            requested[part] = setting(text, f"cuda_graph_backend_{part}") or defaults[part]
-    engine.requested_mode = _mode(requested)
-    engine.enforce_eager = requested["decode"] == _DISABLED if "decode" in requested else None
-    start.settled |= {part for part, backend in start.backends.items() if backend == _DISABLED}
-    _resolve(start)
-
-
-def _resolve(start: Start) -> None:
-    if "decode" in start.settled and ("prefill" in start.settled or start.is_initialised):
-        start.engine.effective_mode = _mode(start.backends)
-
-
-def _mode_change(start: Start, record: Record) -> None:
-    downgrade = downgrade_in(record)
-    if downgrade is None or re.search(r"because --\S+ is (?:not )?set", record.message):
-        return
-    part = (downgrade.mode or "").partition("=")[0]
-    if part in ("decode", "prefill") and start.backends.get(part) != _DISABLED:
-        start.add_downgrade(downgrade)
-        start.move(f"turned {part} graphs off")
-        if start.has_settings:
-            start.backends[part] = _DISABLED
-            start.settled.add(part)
-            _resolve(start)
-
-
-def _default_backend(start: Start, record: Record) -> None:
-    if found := re.search(r"Use (\w+) backend", record.message):
-        start.engine.attention_backend = start.engine.attention_backend or found[1]
-    start.move("chose an attention backend")
 
 
 def _joins(start: Start, record: Record) -> None:
@@ -130,16 +40,14 @@ def _joins(start: Start, record: Record) -> None:
 
 
 def _loads(start: Start, record: Record) -> None:
-    worker = start.workers.of(record, start.engine)
-    worker.reach("loading")
+    worker = start.worker(record, "loading", "load_model")
     if not worker.open_span("load_model"):
         worker.begin("load_model", start.now)
     start.move("began to load weights", "loading")
 
 
 def _loaded(start: Start, record: Record) -> None:
-    worker, resources = start.workers.of(record, start.engine), start.resources
-    worker.reach("loading")
+    worker, resources = start.worker(record, "loading", "load_model"), start.resources
     span = worker.end("load_model", start.now, number_in("elapsed=N s", record.message))
     span.took = number_in("mem usage=N GB", record.message)
     # A draft model is loaded after the target.
@@ -149,8 +57,7 @@ def _loaded(start: Start, record: Record) -> None:
 
 
 def _captures(start: Start, record: Record) -> None:
-    worker, text = start.workers.of(record, start.engine), record.message
-    worker.reach("capturing")
+    worker, text = start.worker(record, "capturing", "capture"), record.message
     capture = worker.open_span("capture") if record.is_rejoined else None
     capture = capture or worker.begin("capture", start.now)
     found = re.match(_CAPTURE, text)
@@ -161,7 +68,7 @@ def _captures(start: Start, record: Record) -> None:
         usual = "full" if part == "decode" else "piecewise"
         start.backends[part] = setting(text, "backend") or start.backends.get(part, usual)
         start.settled.add(part)
-        _resolve(start)
+        resolve_mode(start)
         _sizes(start, record)
     start.move(f"began to capture {capture.title} graphs", "capturing")
 
@@ -189,10 +96,7 @@ def _capture_bar(start: Start, record: Record) -> None:
 
 
 def _captured(start: Start, record: Record) -> None:
-    worker, text = start.workers.of(record, start.engine), record.message
-    worker.reach("capturing")
-    if record.is_rejoined and worker.captures:
-        worker.captures[-1].is_open = True
+    worker, text = start.worker(record, "capturing", "capture"), record.message
     _sizes(start, record)
     capture = worker.end("capture", start.now, number_in("elapsed(?:=|: )N s", text))
     capture.took = number_in("mem usage=N GB", text)
@@ -207,13 +111,13 @@ def _initialised(start: Start, record: Record) -> None:
     resources.max_batched_tokens = whole_number(text, "chunked_prefill_size")
     start.engine.max_requests = whole_number(text, "max_running_requests")
     start.is_initialised = True
-    _resolve(start)
+    resolve_mode(start)
     start.move("the scheduler has warmed up")
 
 
 def _ready(start: Start, record: Record) -> None:
     start.is_initialised = True
-    _resolve(start)
+    resolve_mode(start)
     start.move("the server is ready", "ready")
 
 
@@ -241,16 +145,23 @@ _ARGUMENTS = r"server_args=(?:ServerArgs\(|\{'\w)"
 RULES = (
     # The lines of several nodes may be in one file, and only the first node's open a start.
     _rule(
-        _ARGUMENTS, _settings, Stage.ANY, comes_early=True, lead=r"(?=.*node_rank(?:=|': )[1-9])"
+        _ARGUMENTS,
+        read_settings,
+        Stage.ANY,
+        comes_early=True,
+        lead=r"(?=.*node_rank(?:=|': )[1-9])",
     ),
-    _rule(_ARGUMENTS, _settings, Stage.ANY, opens=True),
+    _rule(_ARGUMENTS, read_settings, Stage.ANY, opens=True),
     _rule(
-        r"Attention backend not (?:specified|set)", _default_backend, Stage.ANY, comes_early=True
+        r"Attention backend not (?:specified|set)",
+        read_default_backend,
+        Stage.ANY,
+        comes_early=True,
     ),
     _rule(
         r"[Cc]uda graph (?:and server warmup are|is) disabled|backend without CUDA graph"
         r"|[Dd]isabl(?:e|ing) (?:target )?(?:breakable |prefill |piecewise )+(?:CUDA|cuda) graph",
-        _mode_change,
+        read_mode_change,
         Stage.ANY,
         lead=".*?",
         comes_early=True,

@@ -8,7 +8,7 @@ from gpuprobe.logs.failures import Fatal, Tracebacks
 from gpuprobe.logs.records import Record
 from gpuprobe.logs.state import Resources
 from gpuprobe.logs.statistics import Statistics
-from gpuprobe.logs.workers import Workers
+from gpuprobe.logs.workers import Worker, Workers
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
 from gpuprobe.trace import Downgrade, Engine
 
@@ -100,6 +100,14 @@ class Start:
             is_front_end = (record.process or "").lower().startswith(("apiserver", "mainprocess"))
             self.pids.setdefault(record.pid, is_front_end)
 
+    def worker(self, record: Record, phase: ServerPhase, span: str) -> Worker:
+        """The one that logged this line about `span`, and has thereby reached `phase`."""
+        worker = self.workers.of(record, self.engine)
+        worker.reach(phase)
+        if record.is_rejoined:
+            worker.reopen(span, self.now)
+        return worker
+
     def enter(self, phase: ServerPhase) -> None:
         """Start-up only goes forward: lines of slower ranks, or Ray's, come late."""
         order = ("unknown", *START_UP_PHASES, "ready", "stopped", "failed")
@@ -135,7 +143,7 @@ class Start:
     def fail(self, record: Record) -> None:
         if self.fatal is None:
             rank = self.workers.rank_of(record, self.engine)
-            phase = "starting" if self.phase == "unknown" else self.phase
+            phase: ServerPhase = "starting" if self.phase == "unknown" else self.phase
             if phase == "stopped":
                 del self.entered["stopped"]
                 phase = self.phase

@@ -54,6 +54,11 @@ class Worker:
         self.spans = [*self.spans[-_MOST_SPANS:], Span(name, time)]
         return self.spans[-1]
 
+    def reopen(self, name: str, time: float | None) -> None:
+        """For a line that was interrupted, whose beginning may have ended the span already."""
+        if self.spans and (self.spans[-1].name, self.spans[-1].end) == (name, time):
+            self.spans[-1].is_open = True
+
     def end(self, name: str, time: float | None, seconds: float | None) -> Span:
         span = self.open_span(name) or self.begin(name, None)
         span.end, span.is_open = time, False
@@ -101,7 +106,7 @@ class Workers:
             worker.pid = None if record.host else record.pid
 
     def of(self, record: Record, engine: Engine) -> Worker:
-        """For a line that only a worker logs. With no prefix it is the first rank's, as bars are."""
+        """For a line that only a worker logs. With no prefix it is the first rank's."""
         rank = self.rank_of(record, engine) if record.process else 0
         key = record.speaker if rank is None else rank
         if key not in self.found and len(self.found) >= _MOST_WORKERS:

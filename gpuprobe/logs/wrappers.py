@@ -16,7 +16,7 @@ class _Entry(msgspec.Struct, gc=False):
     message: str | None = None
     levelname: str | None = None
     asctime: str = ""
-    processName: str = ""  # noqa: N815
+    processName: str = ""
     process: int = 0
 
 
@@ -52,7 +52,8 @@ class Unwrapper:
         return b""
 
     def _joined(self, lines: bytes) -> bytes:
-        pieces, at, scanned = [], 0, 0
+        pieces: list[bytes] = []
+        at = scanned = 0
         while scanned < len(lines):
             if not self._partial:
                 if not (found := _CRI_PARTIAL.search(lines, scanned)):
@@ -60,8 +61,7 @@ class Unwrapper:
                 scanned = lines.rfind(b"\n", 0, found.start()) + 1
             if line := _CRI_LINE.match(lines, scanned):
                 stream, tag, text = line.groups()
-                # A carriage return may be the file's, and not the line's.
-                text = text + b"\n" if tag == b"F" else text.removesuffix(b"\r")
+                text = text + b"\n" if tag == b"F" else text
                 pieces += lines[at:scanned], self._join(stream, text, tag == b"F")
                 at = scanned = line.end()
             else:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
-from gpuprobe.readers import csv_headers, nsys_sqlite, recording, torch_json
+from gpuprobe.readers import csv_headers, nsys_sqlite, recording, server_log, torch_json
 from gpuprobe.readers.compression import Content, compression_of
 
 
@@ -16,6 +16,7 @@ class Form(Enum):
     NSYS_EXPORT = auto()
     NSYS_REPORT = auto()
     NSYS_CSV = auto()
+    SERVER_LOG = auto()
 
 
 _HEAD_BYTES = 4096
@@ -29,6 +30,10 @@ _TRACE_NAME = re.compile(r"\.(json|sqlite3?|nsys-rep|qdrep|qdstrm|gprec|[ct]sv)(
 _OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
 _NAME_OF_A_RANK = re.compile(
     r"\.(trace\.json|sqlite3?|nsys-rep|qdrep|gprec)(\.(gz|zstd?|xz|bz2|lz4))?$"
+)
+_ACCEPTED = (
+    "give a run folder, a torch profiler trace, an nsys report, export or CSV, or the log of a "
+    "vLLM or SGLang server"
 )
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
 _OTHER_FORMS = (
@@ -63,20 +68,22 @@ def identify(path: Path) -> Form:
     if head.startswith(_REPORT_MAGIC):
         return Form.NSYS_REPORT
     _refuse_other_forms(path, head)
-    if torch_json.recognises(head):
+    if torch_json.recognises(head) and not server_log.may_be_json_lines(searched):
         return Form.TORCH_JSON
     if csv_headers.recognises(searched):
         return Form.NSYS_CSV
+    if server_log.recognises(path, head):
+        return Form.SERVER_LOG
     if content.compression:
         raise _unreadable(path, f"a {content.compression} file that holds no trace")
     raise _unreadable(path, "not a trace that gpuprobe reads")
 
 
 def _unreadable(path: Path, cause: str, remedy: str = "") -> InputError:
-    """A damaged rank must not be passed over as a log is."""
+    """A damaged rank must not be passed over as other files are."""
     if _NAME_OF_A_RANK.search(path.name):
         return AbsentTraceError(path, cause, remedy or "copy it again")
-    return ForeignFileError(path, cause, remedy)
+    return ForeignFileError(path, cause, remedy or _ACCEPTED)
 
 
 def names_a_trace(path: Path) -> bool:

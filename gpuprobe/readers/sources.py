@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, SecondRunError
-from gpuprobe.readers import cache, nsys_sqlite, recording, run_folder, torch_json
+from gpuprobe.readers import (
+    cache,
+    log_matching,
+    nsys_sqlite,
+    recording,
+    run_folder,
+    server_log,
+    torch_json,
+)
 from gpuprobe.readers.compression import Content, decompress
 from gpuprobe.readers.forms import Form
 from gpuprobe.readers.listing import Entry, identity, is_outdated
@@ -15,11 +23,12 @@ from gpuprobe.trace import Trace
 from gpuprobe.words import some_of
 
 if TYPE_CHECKING:
+    from gpuprobe.logs.state import LogState
     from gpuprobe.readers.csv_tables import Table
 
 
 def read_file(path: Path, form: Form) -> Trace:
-    """Of any form but CSV, whose files make a trace only together."""
+    """Of any form but logs and CSV, whose files make a trace only together."""
     if form == Form.RUN_FOLDER:
         return run_folder.read(path)
     if form == Form.TORCH_JSON:
@@ -46,6 +55,7 @@ class Sources:
         self._traces: dict[Path, Trace] = {}
         self._reports: list[Path] = []
         self._tables: list[Table] = []
+        self._logs: dict[Path, LogState] = {}
         self._unread: dict[tuple[int, int], InputError] = {}
         self._repeats: list[Path] = []
         self._caveats: list[str] = []
@@ -54,7 +64,7 @@ class Sources:
         read: list[Entry] = []
         failures: dict[Entry, InputError] = {}
         for entry in family:
-            if read and read[0].form != Form.NSYS_CSV:
+            if read and read[0].form != Form.NSYS_CSV and entry.form != Form.SERVER_LOG:
                 self._pass_over(entry, read[0])
                 continue
             try:
@@ -104,6 +114,13 @@ class Sources:
 
             self._tables += read_tables(entry.path, family)
             return
+        if entry.form == Form.SERVER_LOG:
+            # A copy, compressed or not, is no second log.
+            if (state := server_log.read(entry.path)) in self._logs.values():
+                self._repeats.append(entry.path)
+            else:
+                self._logs[entry.path] = state
+            return
         self._traces[entry.path] = read_file(entry.path, entry.form)
         if entry.form == Form.NSYS_REPORT:
             self._reports.append(entry.path)
@@ -121,8 +138,14 @@ class Sources:
     def merged(self) -> Trace:
         self._drop_reports_of_exports()
         self._adopt_tables()
-        merged = merge(self._traces)
         absent = [error for error in self._unread.values() if isinstance(error, AbsentTraceError)]
+        if self._traces or not self._logs:
+            merged = merge(self._traces)
+            log_matching.adopt(merged, self._logs)
+        elif absent:
+            raise absent[0]
+        else:
+            merged = server_log.trace_of(self._logs)
         foreign = [error.path.name for error in self._unread.values() if error not in absent]
         if absent:
             merged.lacks_processes = True

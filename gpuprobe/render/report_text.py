@@ -14,6 +14,7 @@ from gpuprobe.render.breakdown_text import (
 )
 from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
 from gpuprobe.render.findings_text import finding_lines, leading
+from gpuprobe.render.log_text import log_lines
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     WIDTH,
@@ -76,7 +77,8 @@ def render_report(report: Report, whole: bool = False) -> str:
 
 
 def _text(report: Report, shown: _Shown, whole: bool) -> str:
-    overview = _kinds(report.kinds) if report.kinds else _totals(report) if report.ranks else []
+    has_totals = report.ranks and not (report.log and report.log.is_alone)
+    overview = _kinds(report.kinds) if report.kinds else _totals(report) if has_totals else []
     if shown.totals and report.step_source == INFERRED and report.kinds:
         overview += _totals_in_brief(report.totals)
     breakdown, kernels, allreduce = [], [], []
@@ -95,12 +97,13 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         breakdown,
         kernels,
         allreduce,
+        log_lines(report.log),
         caveat_lines([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
     )
 
 
 def _engine(engine: Engine) -> list[str]:
-    if not (engine.version or engine.effective_mode):
+    if not (engine.version or engine.effective_mode or engine.requested_mode):
         return []
     facts = [f"{engine.name} {engine.version or ''}".strip()]
     if engine.tensor_parallel:

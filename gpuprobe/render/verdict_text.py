@@ -20,7 +20,9 @@ def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
         sources = [
             f"{_EVIDENCE[name]} for {percent(share)}" for name, share in check.evidence.items()
         ]
-        if sources:
+        if sources and not any(rank.steps for rank in check.ranks):
+            lines += wrap(f"Evidence: declared, which is {_EVIDENCE['declared']}.", "  ")
+        elif sources:
             lines += wrap(f"Evidence: {' and '.join(sources)} of those steps.", "  ")
     return lines
 

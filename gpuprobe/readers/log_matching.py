@@ -1,0 +1,92 @@
+"""Joins a server's log to a trace, and keeps another run's log out."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from gpuprobe.logs.state import LogState
+from gpuprobe.readers.server_log import of_first_nodes
+from gpuprobe.trace import LogInput, Trace
+from gpuprobe.words import counted, some_of
+
+_LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}
+_SHARED_FACTS = {
+    "name": "the engine",
+    "version": "the version",
+    "tensor_parallel": "the TP size",
+    "pipeline_parallel": "the PP size",
+}
+
+
+def adopt(trace: Trace, logs: Mapping[Path, LogState]) -> None:
+    """Fills in what the trace does not know, from the one log that may be of its run."""
+    fitting, notes = {}, []
+    for path, state in logs.items():
+        if difference := next(_differences(trace, state), None):
+            notes.append(f"{path.name} was not used: it is of another run, as {difference}.")
+        else:
+            fitting[path] = state
+    sure = {path: state for path, state in fitting.items() if _shares_a_pid(trace, state)}
+    chosen = of_first_nodes(sure or fitting)
+    if len(chosen) == 1:
+        _fill(trace, chosen[0].name, fitting.pop(chosen[0]), is_sure=bool(sure))
+    if fitting:
+        why = "as further logs" if len(chosen) == 1 else "as logs of which any may be of this run"
+        notes.append(f"Passed over, {why}: {some_of([path.name for path in fitting])}.")
+    trace.caveats += notes
+
+
+def _shares_a_pid(trace: Trace, state: LogState) -> bool:
+    return any(process.pid in state.pids for process in trace.processes)
+
+
+def _fill(trace: Trace, name: str, state: LogState, is_sure: bool) -> None:
+    """A log that only seems to be of this run has no say in the verdict."""
+    engine, had_draft = trace.engine, trace.engine.has_draft_model
+    for fact in engine.__struct_fields__:
+        if getattr(engine, fact) is None:
+            setattr(engine, fact, getattr(state.engine, fact))
+    doubtful_draft = not is_sure and engine.has_draft_model and not had_draft
+    trace.log = LogInput(name, state, is_alone=False, has_doubtful_draft=doubtful_draft)
+    if not is_sure:
+        note = f"{name} is taken to be of this run, though it names none of the trace's pids."
+        draft = " If it is, the graphs in a step may be those of its draft model."
+        trace.caveats.append(note + draft * doubtful_draft)
+    elif trace.world_size is None and _busy_gpus(trace) and engine.tensor_parallel:
+        trace.world_size = engine.tensor_parallel * (engine.pipeline_parallel or 1)
+    trace.caveats += state.caveats
+
+
+def _differences(trace: Trace, state: LogState) -> Iterator[str]:
+    said, is_sure = state.engine, _shares_a_pid(trace, state)
+    # Under the same pids, two modes are two readings of one run, and the hooks are right.
+    facts = _SHARED_FACTS | ({} if is_sure else {"effective_mode": "the effective mode"})
+    for name, words in facts.items():
+        ours, theirs = getattr(trace.engine, name), getattr(said, name)
+        if name == "name":
+            ours = ours or _engine_of_labels(trace)
+        if name == "version" and ours and theirs:
+            # A wheel's version may have a suffix, such as +cpu, that the log leaves out.
+            ours, theirs = (version.partition("+")[0] for version in (ours, theirs))
+        if None not in (ours, theirs) and ours != theirs:
+            yield f"{words} is {theirs} in it and {ours} in the trace"
+    if state.failure and not (state.was_ready or state.ranks or is_sure) and _busy_gpus(trace):
+        yield "its server failed before any worker started"
+    if said.tensor_parallel:
+        in_replica = said.tensor_parallel * (said.pipeline_parallel or 1)
+        in_all = in_replica * (said.data_parallel or 1) // (said.attention_groups or 1)
+        ranks = trace.world_size or _busy_gpus(trace)
+        lacks_some = is_sure and trace.world_size is None and ranks < in_all
+        if ranks and ranks not in (in_replica, in_all) and not lacks_some:
+            yield f"it has {counted(in_all, 'rank')} and the trace has {ranks}"
+
+
+def _busy_gpus(trace: Trace) -> int:
+    """A front end may use a GPU too, a little. Totals, which stand for all ranks, give 0."""
+    rows = [len(process.calls) + len(process.operations) for process in trace.processes]
+    return sum(10 * count > max(rows) for count in rows)
+
+
+def _engine_of_labels(trace: Trace) -> str | None:
+    names = {name for process in trace.processes for name in process.names}
+    return next((engine for engine, label in _LABELS.items() if any(map(label.match, names))), None)

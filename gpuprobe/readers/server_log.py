@@ -1,0 +1,93 @@
+"""A server's log as an input. All that it gives is the engine's word."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from gpuprobe.errors import InputError
+from gpuprobe.logs import ServerLog
+from gpuprobe.logs.state import LogState
+from gpuprobe.progress import stage
+from gpuprobe.readers.compression import Content
+from gpuprobe.trace import LogInput, Process, Trace
+from gpuprobe.words import some_of
+
+_BLOCK_BYTES = 1 << 22
+_FIRST_BYTES = 1 << 16
+# A job's log may begin with a good deal of other output.
+_SEARCHED_BYTES = 64 << 20
+_JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?["\[]')
+_PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
+_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
+_MOST_CONTROL_SHARE = 0.03
+
+
+def may_be_json_lines(head: bytes) -> bool:
+    """A torch profiler trace begins with a brace too."""
+    text = head.replace(b"\0", b"").decode(errors="ignore")
+    return bool(_JSON_ENTRY.match(text)) and "traceEvents" not in text.partition("\n")[0]
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
+    if controls > _MOST_CONTROL_SHARE * len(head) or _PAGE.match(head):
+        return False
+    log, searched = ServerLog(), 0
+    for block in _blocks(Content(path), _FIRST_BYTES):
+        log.feed(block)
+        searched += len(block)
+        if log.is_recognised or searched > _SEARCHED_BYTES:
+            break
+    return log.state().is_server_log
+
+
+def _blocks(content: Content, size: int) -> Iterator[bytes]:
+    path = content.path
+    if content.compression == "zstd":
+        yield from content
+        return
+    # ServerLog unpacks gzip itself, and keeps what comes before any damage.
+    with path.open("rb") as file, stage(f"Reading {path.name}", path.stat().st_size) as advance:
+        while block := file.read(size):
+            advance(len(block))
+            yield block
+
+
+def read(path: Path) -> LogState:
+    log, content = ServerLog(), Content(path)
+    for block in _blocks(content, _BLOCK_BYTES):
+        log.feed(block)
+    state = log.state()
+    if content.is_cut_off:
+        state.caveats.append("The zstd file is cut off, so the log's end is missing.")
+    return state
+
+
+def trace_of(logs: Mapping[Path, LogState]) -> Trace:
+    """With no trace beside them. Its ranks are those that the log names, and none was watched."""
+    chosen = of_first_nodes(logs)
+    path, *others = chosen
+    if others:
+        raise InputError(
+            others[0],
+            f"a second server log, beside {path}",
+            "give one at a time, or join rotated files with `cat`, oldest first",
+        )
+    state = logs[path]
+    processes = [
+        Process(rank.pid, rank=rank.rank, group=0, watched=False, phases=rank.phases)
+        for rank in state.ranks
+    ]
+    trace = Trace(processes, engine=state.engine, log=LogInput(path.name, state, is_alone=True))
+    trace.caveats += state.caveats
+    trace.caveats.append(
+        "A log holds no launches, steps or GPU times, and a line that is missing from it does not "
+        "show that anything ran eager."
+    )
+    if unread := [other.name for other in logs if other != path]:
+        trace.caveats.append(f"Passed over, as logs of headless nodes: {some_of(unread)}.")
+    return trace
+
+
+def of_first_nodes(logs: Mapping[Path, LogState]) -> list[Path]:
+    return [path for path, state in logs.items() if not state.headless] or list(logs)

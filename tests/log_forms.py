@@ -5,6 +5,16 @@ import json
 import re
 
 TIME = "2026-08-04T07:38:50.123456789Z"
+# Those that journalctl prints of any line from a service.
+JOURNAL_FIELDS = {
+    "__CURSOR": f"s={'0' * 32};i=1a2b;b={'0' * 32};m=1a2b3c;t=1a2b3c4d5e6f7;x={'0' * 16}",
+    "__REALTIME_TIMESTAMP": "1785829130123456",
+    "__MONOTONIC_TIMESTAMP": "1715004",
+    **dict.fromkeys(("_BOOT_ID", "_MACHINE_ID", "_STREAM_ID", "_SYSTEMD_INVOCATION_ID"), "0" * 32),
+    **dict.fromkeys(("_COMM", "SYSLOG_IDENTIFIER"), "vllm"),
+    **{"_TRANSPORT": "stdout", "_HOSTNAME": "gpu-1", "_SYSTEMD_UNIT": "llm.service"},
+    **{"_PID": "7", "_UID": "1000", "_GID": "1000", "PRIORITY": "6"},
+}
 
 
 def _lines(log):
@@ -48,11 +58,11 @@ def cri(log, size=16384):
     return b"".join(head + entry + b"\n" for line in _lines(log) for entry in entries(line))
 
 
-def journal_json(log, always_bytes=False):
+def journal_json(log, always_bytes=False, alone=False):
     def message(line):
         return list(line) if always_bytes or re.search(rb"[\x1b\r]", line) else line.decode()
 
-    fields = {"__CURSOR": "s=1;i=2", "_PID": "7", "_SYSTEMD_UNIT": "llm.service", "PRIORITY": "6"}
+    fields = {} if alone else JOURNAL_FIELDS
     return _json_lines(fields | {"MESSAGE": message(line)} for line in _lines(log))
 
 
@@ -71,6 +81,8 @@ FORMS = {
     "journal-short-iso": _prefixed("2026-08-04T07:38:50+0200 gpu-1 python3[7]: "),
     "journal-json": journal_json,
     "journal-json-bytes": lambda log: journal_json(log, always_bytes=True),
+    "journal-json-bytes-alone": lambda log: journal_json(log, always_bytes=True, alone=True),
+    "no-break-spaces": lambda log: log.replace(b", ", ",\N{NO-BREAK SPACE}".encode()),
     "docker-json": docker_json,
     "docker-compose": _prefixed("\x1b[36mllm-server-1  | \x1b[0m"),
     "docker-timestamps": docker_timestamps,

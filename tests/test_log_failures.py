@@ -119,6 +119,7 @@ def test_fatal_messages(log, engine, message):
         f"({API}) ERROR:    Exception in ASGI application\n{traceback('KeyError: 1')}\n",
         'Stack (most recent call last):\n  File "/bin/vllm", line 8, in <module>\nNote: none\n',
         vllm("EngineCore failed to start.", level="ERROR", source="exception.py"),
+        vllm("Shutting down FastAPI HTTP server.", level="ERROR", source="exception.py"),
     ],
 )
 def test_errors_that_are_not_fatal(lines):
@@ -128,7 +129,14 @@ def test_errors_that_are_not_fatal(lines):
 
 @pytest.mark.parametrize(
     "text",
-    [UP, FATAL, sglang(FIRED_UP), sglang("SIGQUIT received."), vllm("vLLM server version 1.0")],
+    [
+        UP,
+        FATAL,
+        "Cuda graph is disabled",
+        sglang(FIRED_UP),
+        sglang("SIGQUIT received."),
+        vllm("vLLM server version 1.0"),
+    ],
 )
 def test_a_prompt_is_not_the_engine_speaking(text):
     prompt = repr(text)
@@ -154,6 +162,13 @@ def test_what_follows_a_signal_is_no_failure():
     assert (
         state_of(SGLANG_READY + crash + sglang("SIGTERM received.", second=40)).phase == "stopped"
     )
+
+
+def test_the_lines_around_a_failure_hold_no_key_and_no_prompt():
+    private = vllm("non-default args: {'api_key': ['secret']}") + vllm("Received request: 'secret'")
+    lines = state_of(VLLM_READY + private + FATAL + private).failure.lines
+    assert sum("Received request" in line for line in lines) == 2
+    assert "secret" not in "".join(lines)
 
 
 def test_a_failing_front_end_stops_its_engine():

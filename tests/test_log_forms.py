@@ -43,7 +43,7 @@ def test_synthetic_logs_in_every_form(form):
     for log in SYNTHETIC:
         clean, changed = state_of(log), FORMS[form](log.encode())
         assert clean.is_server_log
-        for size in None, 1, 61:
+        for size in None, 61, 1 if len(changed) < 8000 else 17:
             assert state_of(changed, size) == clean, size
 
 

@@ -103,6 +103,8 @@ class _Lines:
 
     def feed(self, data: bytes) -> bytes:
         end = data.rfind(b"\n") + 1
+        if end == len(data) and not self._held:
+            return data
         lines = b""
         if len(data) - end + (0 if end else len(self._held)) > self._longest:
             # A progress bar may go on for ever with no newline.
@@ -135,8 +137,11 @@ class Decoder:
 
     def _lines_of(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         for block in filter(None, blocks):
+            text = self._unwrapper.feed(block)
+            if b"\xa0" in text:  # A log that was copied from a web page has no-break spaces.
+                text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")
             # Each state of a progress bar becomes a line. Empty lines mean nothing.
-            yield self._lines.feed(self._unwrapper.feed(block).replace(b"\r", b"\n"))
+            yield self._lines.feed(text.replace(b"\r", b"\n"))
 
     def caveats(self) -> list[str]:
         if self._gzip.is_damaged:

@@ -28,6 +28,11 @@ _IN_CAPTURE = re.compile(
     r"in (?:capture_model|_capture_cudagraphs|profile_cudagraph_memory|capture_one_\w+)$"
     r"|Capture (?:\w+ )?(?i:cuda) graph failed"
 )
+# A report is passed on, and what follows these may be an API key or a client's text.
+_PRIVATE = re.compile(
+    r"non-default args:|\] args:|server_args=|Received request|Generated response|details:"
+    r"|JSON body:|Receive(?: OpenAI)?:|Finish:|Dumping"
+)
 # Of a failed capture. The first that fits is taken, since it brings the later ones about.
 _CAUSES = {
     "out_of_memory": re.compile(r"(?i)out of memory|OutOfMemory|ALLOC_FAILED|MemoryAllocation"),
@@ -42,8 +47,9 @@ _CAUSES = {
 }
 
 
-def _shown(record: Record) -> str:
-    return record.text[:_LONGEST_LINE].rstrip()
+def _shown(line: str) -> str:
+    private = _PRIVATE.search(line)
+    return (f"{line[: private.end()]} …" if private else line)[:_LONGEST_LINE].rstrip()
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Crash:
         if not self.is_open:
             self._read_after_exception(record)
             return False
-        self.lines = [*self.lines[-_LINES_BEFORE:], _shown(record)]
+        self.lines = [*self.lines[-_LINES_BEFORE:], _shown(record.text)]
         self.in_capture |= bool(_IN_CAPTURE.search(message))
         if message.lstrip().startswith('File "'):
             self.last_file = message
@@ -86,7 +92,7 @@ class Crash:
         if record.message.startswith(_CHAINED):
             self.is_chained = True
         elif self.after <= _LINES_AFTER and record.message.strip():
-            self.lines.append(_shown(record))
+            self.lines.append(_shown(record.text))
             # Pydantic, which checks vLLM's settings, says what is wrong on a later line.
             if "validation error" in (self.message or "") and record.message.startswith("  "):
                 said = f"{self.message}: {record.message.strip()}"
@@ -111,7 +117,7 @@ class Fatal:
     after: int = 0
 
     def put_after(self, lines: list[str]) -> None:
-        shown = [line[:_LONGEST_LINE].rstrip() for line in lines if line.strip()]
+        shown = [_shown(line) for line in lines if line.strip()]
         self.lines[:0] = shown[-_LINES_BEFORE:]
 
     def failure(self) -> Failure:
@@ -147,13 +153,11 @@ class Tracebacks:
     def begin(self, record: Record) -> None:
         if record.level in ("DEBUG", "INFO", "WARNING") or len(self._reading) >= _MOST_SPEAKERS:
             return
-        # SGLang's logger gives only the first line a prefix.
-        speaker = (None,) if record.header == "sglang" else record.speaker
-        crash = self._reading.get(speaker)
+        crash = self._reading.get(record.speaker)
         if crash and crash.is_chained:
             crash.is_open, crash.is_chained = True, False
             return
-        crash = self._reading[speaker] = Crash(is_bare=record.header is None)
+        crash = self._reading[record.speaker] = Crash(is_bare=record.header is None)
         fatal = self._fatal
         if fatal and not fatal.crash and fatal.logger == (record.speaker, record.source or ""):
             fatal.crash = crash if fatal.after <= _LINES_AFTER_FATAL else None
@@ -163,7 +167,7 @@ class Tracebacks:
         if fatal := self._fatal:
             fatal.after += 1
             if fatal.after <= _LINES_AFTER:
-                fatal.lines.append(_shown(record))
+                fatal.lines.append(_shown(record.text))
         if TRACEBACK in record.message[:80]:
             self.begin(record)
             return None
@@ -184,8 +188,7 @@ class Tracebacks:
     def fatal(
         self, record: Record, phase: ServerPhase, rank: int | None, in_capture: bool
     ) -> Fatal:
-        speaker = (None,) if record.header == "sglang" else record.speaker
-        crash = self._reading.get(speaker)
+        crash = self._reading.get(record.speaker)
         # Its own has begun in this line, or has just ended in it.
         is_own = crash and (crash.length == 0 or (not crash.is_open and crash.after == 0))
         self._fatal = Fatal(
@@ -194,7 +197,7 @@ class Tracebacks:
             phase=phase,
             rank=rank,
             in_capture=in_capture and phase == "capturing",
-            lines=[_shown(record)],
+            lines=[_shown(record.text)],
             crash=crash if is_own else None,
             earlier=None if phase in ("ready", "serving") else self._latest,
         )

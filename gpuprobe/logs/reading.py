@@ -26,7 +26,9 @@ def rule_for(record: Record, stage: Stage) -> Rule | None:
     if record.is_echo:
         return None
     rules = _rules_of(stage, record.header)
-    return next((rule for rule in rules if rule.pattern.match(record.message)), None)
+    rule = next((rule for rule in rules if rule.pattern.match(record.message)), None)
+    is_error = record.header == "vllm" and record.level == "ERROR"
+    return None if rule and is_error and not rule.is_error else rule
 
 
 @dataclass

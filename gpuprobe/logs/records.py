@@ -68,7 +68,8 @@ class Record:
 
     @property
     def speaker(self) -> tuple[object, ...]:
-        return (self.pid, self.host) if self.pid else (self.process,)
+        """SGLang's label is no part of it, since only the first line of a message has that."""
+        return self.pid, self.host
 
 
 def clean(line: bytes) -> str:

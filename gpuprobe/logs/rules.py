@@ -28,6 +28,7 @@ class Rule:
     stages: Stage = Stage.EARLY
     lead: str = ""  # a pattern of what the message has before the sign
     engine: str | None = None  # that writes it, where the header does not tell
+    is_error: bool = False  # vLLM's other errors may quote a client, each line with a header
     opens: bool = False  # each start prints it once
     comes_early: bool = False  # after a server's end, it is another's
 

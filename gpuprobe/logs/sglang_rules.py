@@ -142,6 +142,10 @@ def _rule(sign: str, action: Action, stages: Stage = Stage.EARLY, **more: Any) -
 
 
 _ARGUMENTS = r"server_args=(?:ServerArgs\(|\{'\w)"
+_TURNED_OFF = (
+    r"[Cc]uda graph (?:and server warmup are|is) disabled|backend without CUDA graph"
+    r"|[Dd]isabl(?:e|ing) (?:target )?(?:breakable |prefill |piecewise )+(?:CUDA|cuda) graph"
+)
 RULES = (
     # The lines of several nodes may be in one file, and only the first node's open a start.
     _rule(
@@ -158,14 +162,8 @@ RULES = (
         Stage.ANY,
         comes_early=True,
     ),
-    _rule(
-        r"[Cc]uda graph (?:and server warmup are|is) disabled|backend without CUDA graph"
-        r"|[Dd]isabl(?:e|ing) (?:target )?(?:breakable |prefill |piecewise )+(?:CUDA|cuda) graph",
-        read_mode_change,
-        Stage.ANY,
-        lead=".*?",
-        comes_early=True,
-    ),
+    _rule(_TURNED_OFF, read_mode_change, Stage.ANY, comes_early=True),
+    _rule(_TURNED_OFF, read_mode_change, lead=".*?"),
     _rule(r"Init torch distributed (?:begin|end)", _joins),
     _rule(r"Load weight begin", _loads),
     _rule(r"Load weight end", _loaded),

@@ -127,7 +127,7 @@ RULES = (
     _rule(r"API server: HTTP server started|vLLM gRPC server started", listens),
     _rule(r"Avg prompt throughput", lambda *_: None, Stage.UNKNOWN, lead=r"[\w :]*"),
     # Once the server runs, this is also how a worker refuses a call, such as to load an adapter.
-    _rule(r"WorkerProc hit an exception", _fails),
+    _rule(r"WorkerProc hit an exception", _fails, is_error=True),
     _rule(
         r"EngineCore (?:failed to start|encountered a fatal|hit an exception)|WorkerProc failed"
         r"|(?:Worker|Engine core) proc \S+ died|MPClient: engine core exited unexpectedly"
@@ -136,6 +136,7 @@ RULES = (
         r"|Worker \S+ pid \d+ died|Exception occurred while running API servers",
         _fails,
         Stage.ALIVE,
+        is_error=True,
     ),
     _rule(
         r"API server: shutdown triggered|Shutting down (?:FastAPI|vLLM gRPC)"

@@ -93,7 +93,7 @@ class Workers:
         if is_core and (engine.tensor_parallel is None or tensor * stages > 1):
             return None
         if not (index or is_core):
-            return self.ranks.get(record.speaker)
+            return self.ranks.get(record.speaker) if record.pid else None
         # SGLang's data-parallel attention divides a TP group, and adds no ranks.
         replica = 0 if (engine.attention_groups or 1) > 1 else index.get("DP", 0)
         within = index.get("PP", 0) * tensor + index.get("TP", index.get("rank=", 0))

@@ -24,7 +24,9 @@ _ENTRIES = msgspec.json.Decoder(_Entry)
 _JSON_LINES = re.compile(rb"\n(\{[^\n]*(?:\n\{[^\n]*)*)")
 _CRI_TIME = rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)"
 _CRI_LINE = re.compile(_CRI_TIME + rb" (std(?:out|err)) ([FP]) ?([^\n]*)\n")
-_CRI_PARTIAL = re.compile(rb" std(?:out|err) P ")
+_CRI_TAG = re.compile(rb" std(?:out|err) [FP]")
+_CRI_PARTIAL = re.compile(rb"P (?<= std(?:out|err) P )")  # The rarest letter is sought first.
+_CRI_SAMPLE_BYTES = 1 << 15
 
 
 class Unwrapper:
@@ -52,6 +54,9 @@ class Unwrapper:
         return b""
 
     def _joined(self, lines: bytes) -> bytes:
+        # Every line of such a file has the tag, so its beginning tells whether to search.
+        if not (self._partial or _CRI_TAG.search(lines, 0, _CRI_SAMPLE_BYTES)):
+            return lines
         pieces: list[bytes] = []
         at = scanned = 0
         while scanned < len(lines):
@@ -85,6 +90,11 @@ class Unwrapper:
         whole = [entry.log for entry in entries if entry.log and entry.log[-1] == "\n"]
         if len(whole) == len(entries) and not self._partial:
             return "".join(whole).encode()
+        messages = [entry.MESSAGE for entry in entries if entry.MESSAGE is not None]
+        if len(messages) == len(entries):
+            with suppress(ValueError):
+                lines = [m.encode() if isinstance(m, str) else bytearray(m) for m in messages]
+                return b"\n".join([*lines, b""])
         return b"".join(map(self._line_of, entries))
 
     def _line_of(self, entry: _Entry) -> bytes:

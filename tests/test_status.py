@@ -11,7 +11,7 @@ import pytest
 
 from gpuprobe.live.processes import Proc
 from tests.live import finished_log, puppet_fixture, until, watch_fixture  # noqa: F401
-from tests.support import column
+from tests.support import column, in_own_namespaces
 
 
 @pytest.fixture
@@ -92,6 +92,7 @@ def test_running_requests_stall_even_while_the_cpu_spins(puppet, watch, log):
     server, look = puppet(log), watch(log)
     server("come_up(), report(running=1)")
     assert [look(seconds).phase for seconds in (0, 59)] == ["serving", "serving"]
+    assert look().takes_requests is None
     server("burn()")
     assert look(2).phase == "stalled"
     server("report(running=0)")
@@ -186,6 +187,20 @@ def test_the_servers_own_key_is_masked_in_a_failure(puppet, watch, log):
     status = watch(log)()
     assert status.phase == "failed" and "*** is wrong" in " ".join(status.failure.lines)
     assert "S3CR3T" not in repr(status)
+
+
+def test_sglangs_log_shows_the_rank_that_lags(watch, log):
+    lines = [f"TP{rank}] Init torch distributed begin." for rank in (0, 1)]
+    lines.append("TP0] Load weight begin. avail mem=9.00 GB")
+    log.write_text("".join(f"[2026-01-01 00:00:00 {line}\n" for line in lines))
+    assert watch(log)().lagging_ranks == [1]
+
+
+def test_a_server_in_a_pid_namespace_of_its_own_is_found(puppet, watch, log):
+    server = puppet(log, before=in_own_namespaces("--pid", "--fork"))
+    server("come_up()")
+    status = watch(log)()
+    assert (server.pid, status.alive, status.takes_requests) == (1, True, True)
 
 
 def test_front_ends_are_told_by_their_command_line():

@@ -46,7 +46,7 @@ def test_a_unit_is_followed_through_a_restart(systemd, puppet, watch, user):
     assert "has no lines of this start" in settled(look).caveats[0]
     journal = [("a", line.format(pid=first.pid)) for line in (LOADING, READY)]
     systemd(running, journal, user=user)
-    assert settled(look).takes_requests
+    assert until(lambda: look().takes_requests)
 
     first.kill()
     killed = {"MainPID": 0, "Result": "oom-kill", "ExecMainCode": 2, "ExecMainStatus": 9}
@@ -60,7 +60,7 @@ def test_a_unit_is_followed_through_a_restart(systemd, puppet, watch, user):
     for line, phase in (LOADING, "loading"), (READY, "ready"):
         journal.append(("b", line.format(pid=second.pid)))
         systemd(running, journal, user=user)
-        assert settled(look).phase == phase
+        assert until(lambda: settled(look).phase == phase)  # noqa: B023
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def ending_of(seen: Evidence, ranks: Sequence[Rank]) -> Ending | None:
     log = seen.log.state
     if log.phase == "failed":
         cause = log.failure.message if log.failure else "The log has a fatal message."
-        return Ending("failed", cause, [log.failure.rank] if log.failure else [])
+        dead = [rank.number for rank in _dead(ranks)] if seen.alive else []
+        return Ending("failed", cause, [log.failure.rank if log.failure else None, *dead])
     if seen.alive is False or seen.lost_front_end:
         return _after_its_end(seen)
     if log.phase == "stopped":
@@ -54,21 +55,14 @@ def _exit_text(code: int) -> str:
     return f"It exited with code {code}" + (f" ({names[code]})" if code in names else "")
 
 
+def _dead(ranks: Sequence[Rank]) -> list[Rank]:
+    return [rank for rank in ranks if rank.process in ("gone", "zombie")]
+
+
 def _dead_part(seen: Evidence, ranks: Sequence[Rank]) -> Ending | None:
-    dead = [rank for rank in ranks if rank.process in ("gone", "zombie")]
+    dead = _dead(ranks)
     # The workers of other programs may end one by one when their work is done.
-    is_missed = seen.engine or any(
-        rank.phase == "serving"
-        and rank.pulse
-        and mate.pulse
-        and rank.group is not None
-        and rank.group == mate.group
-        and rank.pulse.steps_begun > mate.pulse.steps_begun
-        for rank in ranks
-        if rank not in dead
-        for mate in dead
-    )
-    if dead and is_missed:
+    if dead and (seen.engine or any(_waits_for(rank, dead) for rank in ranks)):
         proc = dead[0].proc
         code = proc.exit_code if proc else None
         how = f" {_exit_text(code)}." if code else ""
@@ -78,6 +72,13 @@ def _dead_part(seen: Evidence, ranks: Sequence[Rank]) -> Ending | None:
     if log.phase in UP_PHASES and log.pids and _is_gone(log.pids[0], seen):
         return Ending("failed", "The front end has died, and has left its workers behind.")
     return None
+
+
+def _waits_for(rank: Rank, dead: Sequence[Rank]) -> bool:
+    is_in_step = rank.phase == "serving" and rank.process == "running" and rank.group is not None
+    return is_in_step and any(
+        mate.group == rank.group and mate.progress[:1] < rank.progress[:1] for mate in dead
+    )
 
 
 def _is_gone(pid: int, seen: Evidence) -> bool:

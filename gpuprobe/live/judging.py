@@ -98,15 +98,17 @@ def _go_on(
         elif stage.phase in UP_PHASES and not rank.hook and rank.phase != "unknown":
             is_own = rank.pulse and rank.phase in UP_PHASES
             rank.phase = rank.phase if is_own and not (work and rank in work.ranks) else stage.phase
-    status.takes_requests = _takes_requests(seen, stage.phase)
+    status.takes_requests = _takes_requests(seen, stage.phase, work)
     if stage.phase in UP_PHASES and seen.stopped:
         stage = stage._replace(summary="It had come up, but one of its processes is stopped.")
     return stage, move
 
 
-def _takes_requests(seen: Evidence, phase: ServerPhase) -> bool | None:
+def _takes_requests(seen: Evidence, phase: ServerPhase, work: OpenWork | None) -> bool | None:
     if phase not in UP_PHASES or seen.stopped:
         return None if phase == "unknown" else False
+    if work and work.quiet(seen.now) > _LOG_INTERVAL_SECONDS:
+        return None  # It may be on its way to a stall.
     return True if seen.alive or seen.shows_life else None
 
 
@@ -171,7 +173,8 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     if seen.run is not None or seen.engine:
         if any(rank.phase == "unknown" for rank in ranks):
             return _Stage("unknown", "Its recordings end early.")
-        return _Stage("starting", "It has taken no step yet.", seen.started)
+        summary = "It is starting up." if seen.engine else "It has taken no step yet."
+        return _Stage("starting", summary, seen.started)
     return _Stage("unknown", "No line of vLLM's or SGLang's has been seen.")
 
 

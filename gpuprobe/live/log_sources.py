@@ -12,7 +12,7 @@ from gpuprobe.errors import InputError
 _PIECE_BYTES = 1 << 20
 _REMEMBERED_BYTES = 256
 # A pipe that gives more than this in one turn is still replaying the past.
-_TRICKLE_BYTES = 32 << 10
+_TRICKLE_BYTES = 256 << 10
 _PIPE_PAUSE_SECONDS = 0.05
 
 

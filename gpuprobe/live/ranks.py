@@ -47,7 +47,7 @@ def ranks_of(seen: Evidence) -> list[Rank]:
     if seen.run and seen.run.ranks:
         ranks = [_recorded(pulse, seen.run.engine, seen) for pulse in seen.run.ranks]
     else:
-        ranks = [_logged(rank) for rank in seen.log.state.ranks]
+        ranks = [_logged(rank, seen.engine) for rank in seen.log.state.ranks]
     for rank in ranks:
         if rank.pid is not None and rank.pid in seen.named:
             rank.proc = seen.named[rank.pid]
@@ -55,9 +55,12 @@ def ranks_of(seen: Evidence) -> list[Rank]:
     return ranks
 
 
-def _logged(rank: RankLog) -> Rank:
-    # Many lines come from one rank alone, so the others' silence does not put them behind.
-    return Rank(rank.rank, rank.pid, rank.phase, (), (rank.graphs_captured, rank.graphs_planned))
+def _logged(rank: RankLog, engine: str | None) -> Rank:
+    # Many of vLLM's lines come from one rank alone, so the others' silence means nothing.
+    is_comparable = engine == "sglang" and rank.phase in START_UP_PHASES
+    progress = (PHASES.index(rank.phase if is_comparable else "ready"),)
+    graphs = rank.graphs_captured, rank.graphs_planned
+    return Rank(rank.rank, rank.pid, rank.phase, progress, graphs)
 
 
 def _recorded(pulse: Pulse, engine: Engine, seen: Evidence) -> Rank:

@@ -34,7 +34,7 @@ class OpenWork:
     @property
     def lagging(self) -> list[Rank]:
         """Ranks of no group need not keep pace with each other."""
-        if all(rank.group is not None for rank in self.ranks):
+        if all(rank.group is not None or not rank.pulse for rank in self.ranks):
             return behind(self.ranks)
         return [rank for rank in self.ranks if rank.process == "stopped"]
 

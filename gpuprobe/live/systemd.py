@@ -118,12 +118,13 @@ class Journal(LogSource):
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         self._held = b""
         self._heard = 0.0
+        self.behind = True
 
     def pieces(self, until: float) -> Iterator[bytes | None]:
         try:
             _, stream = self._reader = self._reader or self._start()
         except OSError as error:
-            self.problem = f"Cannot run journalctl ({error.strerror})."
+            self.problem, self.behind = f"Cannot run journalctl ({error.strerror}).", False
             return
         while True:
             for piece in filter(None, stream.pieces(until)):
@@ -133,8 +134,10 @@ class Journal(LogSource):
                 yield lines + end
             if stream.ended or time.monotonic() > until:
                 break
-        self.behind = not stream.ended and time.monotonic() - self._heard < ANSWER_SECONDS
-        if not self.behind:
+        goes_on = not stream.ended and time.monotonic() - self._heard < ANSWER_SECONDS
+        # A large journal is slow to answer every time, even with nothing new.
+        self.behind = goes_on and (self.behind or stream.behind)
+        if not goes_on:
             self._stop()
             self.problem = self._problem(stream.ended)
 

@@ -1,5 +1,6 @@
 """The four ways to name a server: its log, its run folder, its pid and its unit."""
 
+import contextlib
 import os
 import platform
 from datetime import datetime
@@ -175,6 +176,10 @@ class PidTarget(Target):
         self._exit_code = seen.exit_code = root.exit_code if root else self._exit_code
         # A launcher may leave its server behind and exit.
         seen.alive = any(p.pid == self._pid or p.front_end_of for p in seen.living)
+        if not seen.alive and seen.exit_code is None and self.folder:
+            with contextlib.suppress(OSError):
+                manifest = read_manifest(self.folder)
+                seen.exit_code = manifest.exit_code if manifest else None
         if self.log is None and self.folder and (self.folder / OUTPUT).is_file():
             self.log = _log_of_files([self.folder / OUTPUT])
         elif self.log is None:

@@ -10,6 +10,8 @@ from tests.servers import ask
 
 
 def assert_idle_is_ready(*target):
+    # Only one rank answers, so another may still be in its last step.
+    assert any(ask("status", *target)[1]["phase"] == "ready" for _ in range(20))
     exit_code, status = ask("status", *target, "--stall-after", 0.5)
     assert (exit_code, status["phase"], status["alive"]) == (0, "ready", True), status
 

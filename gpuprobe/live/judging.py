@@ -155,7 +155,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
             return _Stage("unknown", f"It said it was ready, but is not on port {seen.port}.")
         return _up(seen, recorded)
     compilers = seen.activity.usage and seen.activity.usage.compilers
-    if slowest and seen.engine:
+    if slowest and (seen.engine or slowest.hook):
         if compilers and slowest.phase != "capturing":
             began = slowest.began if slowest.phase == "compiling" else None
             return _Stage("compiling", "Compilers are at work.", began)

@@ -27,7 +27,10 @@ class ForeignFileError(InputError):
     """Not a trace at all, as opposed to a damaged one. In a folder it is passed over."""
 
     def __init__(self, path: Path, cause: str, remedy: str = "") -> None:
-        accepted = "give a run folder, a torch profiler trace, or an nsys report, export or CSV"
+        accepted = (
+            "give a run folder, a torch profiler trace, an nsys report, export or CSV, or the log "
+            "of a vLLM or SGLang server"
+        )
         super().__init__(path, cause, remedy or accepted)
 
 

@@ -150,7 +150,7 @@ class Analysis:
 def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analysis:
     source, all_markers = choose_markers(trace.processes, step_pattern)
     members, bystanders = _workers(list(zip(trace.processes, all_markers, strict=True)))
-    numbers, renumbered = _rank_numbers([process for process, _ in members])
+    numbers, renumbered = rank_numbers([process for process, _ in members])
     members = [members[index] for index in np.argsort(numbers)]
     numbers.sort()
     missing = sorted(set(range(trace.world_size or 0)) - set(numbers))
@@ -210,7 +210,7 @@ def _workers(
     return workers, bystanders
 
 
-def _rank_numbers(processes: list[Process]) -> tuple[list[int], bool]:
+def rank_numbers(processes: list[Process]) -> tuple[list[int], bool]:
     """Also whether the source's own numbers had to be set aside."""
     given = [process.rank for process in processes if process.rank is not None]
     clash = len(set(given)) < len(given)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.analysis.steps import _rank_numbers
+from gpuprobe.analysis.steps import rank_numbers
 from gpuprobe.errors import InputError
 from gpuprobe.live.pulse import Pulse, RunPulse
 from gpuprobe.live.recorded_process import RecordedProcess
@@ -133,7 +133,7 @@ class RecordedRun:
             # The engine has yet to name its workers, and its front end may have used a GPU.
             workers = {path for path, p in processes.items() if p.phases or len(p.hook_steps)}
         chosen = {path: process for path, process in processes.items() if path in workers}
-        numbers, renumbered = _rank_numbers(list(chosen.values()))
+        numbers, renumbered = rank_numbers(list(chosen.values()))
         pulses = []
         for number, (path, process) in zip(numbers, chosen.items(), strict=True):
             pulse = self._processes[path].pulse(process, now)

@@ -16,17 +16,25 @@ _CAUSES = {
 def log_lines(log: LogSummary | None) -> list[str]:
     if log is None:
         return []
+    lines = wrap(log_sentence(log))
+    for title, text in log_facts(log).items():
+        lines += wrap(text, f"  {title:<10}", " " * 12)
+    return lines
+
+
+def log_sentence(log: LogSummary) -> str:
+    which = f" (the last of {log.starts:,} starts)" if log.starts > 1 else ""
+    return f"By its log, {log.file}{which}, the server's last phase is {log.phase}."
+
+
+def log_facts(log: LogSummary) -> dict[str, str]:
     rows = {
         "Failure": log.failure and _failure(log.failure),
         "Start-up": _timeline(log),
         "Capture": log.capture and _capture(log.capture, len(log.ranks) > 1),
         "Capacity": _capacity(log.resources),
     }
-    which = f" (the last of {log.starts:,} starts)" if log.starts > 1 else ""
-    lines = wrap(f"By its log, {log.file}{which}, the server's last phase is {log.phase}.")
-    for title, text in rows.items():
-        lines += wrap(text, f"  {title:<10}", " " * 12) if text else []
-    return lines
+    return {title: text for title, text in rows.items() if text}
 
 
 def _seconds(ns: int) -> str:

@@ -1,6 +1,6 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.report import Verification
-from gpuprobe.analysis.verify import Verdict
+from gpuprobe.analysis.verify import Check, Verdict
 from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.terminal import bullets, paragraphs, wrap
 from gpuprobe.words import percent
@@ -17,14 +17,15 @@ def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
     lines = [SYNTHETIC] if synthetic else []
     for check in verdict.checks:
         lines += wrap(f"{_TITLES[check.verdict]}: {check.message}")
-        sources = [
-            f"{_EVIDENCE[name]} for {percent(share)}" for name, share in check.evidence.items()
-        ]
-        if sources and not any(rank.steps for rank in check.ranks):
-            lines += wrap(f"Evidence: declared, which is {_EVIDENCE['declared']}.", "  ")
-        elif sources:
-            lines += wrap(f"Evidence: {' and '.join(sources)} of those steps.", "  ")
+        lines += wrap(evidence_text(check), "  ")
     return lines
+
+
+def evidence_text(check: Check) -> str:
+    sources = [f"{_EVIDENCE[name]} for {percent(share)}" for name, share in check.evidence.items()]
+    if sources and not any(rank.steps for rank in check.ranks):
+        return f"Evidence: declared, which is {_EVIDENCE['declared']}."
+    return f"Evidence: {' and '.join(sources)} of those steps." if sources else ""
 
 
 def caveat_lines(caveats: list[str], most: int | None = None) -> list[str]:

@@ -12,7 +12,9 @@ from markupsafe import Markup
 from gpuprobe import words
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render.compute_text import category_title
+from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
+from gpuprobe.render.verdict_text import evidence_text
 
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
@@ -91,17 +93,15 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "value": value_text,
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
+    "evidence": evidence_text,
+    "log_sentence": log_sentence,
+    "log_facts": log_facts,
     "with_effects": with_effects,
     "step_noun": lambda kind: words.step_noun(kind or "unknown"),
 }
 NAMES: dict[str, Any] = {
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
-    "EVIDENCE": {
-        "executed": "GPU records",
-        "launched": "calls that the driver accepted",
-        "declared": "the engine's word alone",
-    },
     "REACH": {
         "met": "Met",
         "within_reach": "Within reach",

@@ -154,3 +154,9 @@ def test_a_trace_does_not_load_the_log_reader():
     loaded = run("verify", real_trace(TRACE), env=imports).stderr
     assert "gpuprobe.logs.state" in loaded
     assert "gpuprobe.logs.scanning" not in loaded
+
+
+def test_the_page_of_a_log_shows_its_failure_and_claims_no_steps():
+    page = gpuprobe.load(real_trace("logs/vllm-0.15-tp8.log")).report_html()
+    assert "RayChannelTimeoutError" in page and "KV cache 897,536 tokens" in page
+    assert "of those steps" not in page and "6 ranks" not in page

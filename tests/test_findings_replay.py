@@ -112,6 +112,7 @@ def test_a_batch_above_the_full_graphs_may_still_have_pieces():
         "Decode has run piecewise since step 9: batch 66 is above the largest full graph, 64."
     )
     assert found["piecewise-decode"].explained_by == "batch-above-capture"
+    assert "`--cudagraph-capture-sizes 8 64 67 72`" in found["batch-above-capture"].advice
 
 
 def test_steps_that_fell_back_in_two_ways_are_not_all_said_to_be_one():

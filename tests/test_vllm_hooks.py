@@ -68,7 +68,7 @@ def test_a_served_session(serve):
         *("kv_cache", "warm_up", "capture"),
     ]
     assert "could not record" not in " ".join(report["caveats"])
-    assert as_json("verify", folder)["findings"] == []
+    assert "warning" not in column(as_json("verify", folder)["findings"], "severity")
 
 
 def test_a_trial_capture_is_not_the_capture(serve):

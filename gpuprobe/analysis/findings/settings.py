@@ -64,6 +64,9 @@ class Settings:
             return None
         if option == _VLLM_REQUEST_LIMIT:
             return f"`-cc.{option}={requests}`"
+        if max(self.decode_sizes, default=0) < tokens <= max(self._listed, default=0):
+            # The limit is high enough, but no full graph is made above the admission limit.
+            return self.capture_also([max(tokens, (self.engine.max_requests or 0) * self._width)])
         # A size of vLLM's grid is rounded up to whole requests, and must still be within the limit.
         whole_requests = self._requests(_on_grid(tokens, 16)) * self._width
         return f"`--max-cudagraph-capture-size {_on_grid(whole_requests, 16)}`"

@@ -35,6 +35,8 @@ for kind in ("prefill", "decode"):
 
 def call(*command, cwd):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # Each install compiles the library again, and what is tested here is that it is there.
+    inherited["CXXFLAGS"] = f"{inherited.get('CXXFLAGS', '')} -O0"
     result = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout

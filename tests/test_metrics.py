@@ -77,7 +77,7 @@ def rendered(*pulses, **fields):
 def test_what_is_not_known_has_no_series():
     samples = rendered(replace(NOTHING_KNOWN, steps={"decode": {"unknown": 3}}))
     assert {s.name.removeprefix("gpuprobe_") for s in samples} == {
-        *("phase", "rank_phase", "rank_lagging", "recording_intact", "launches_watched"),
+        *("phase", "rank_phase", "recording_intact", "launches_watched"),
         "steps_total",
     }
     assert values(samples, "steps_total") == [3] and values(samples, "launches_watched") == [0]

@@ -207,8 +207,8 @@ def test_front_ends_are_told_by_their_command_line():
     cases = [
         {"line": "/env/bin/python3.12 /env/bin/vllm serve m --port 81", "port": 81},
         {"line": "python -u -m vllm.entrypoints.openai.api_server --port=82", "port": 82},
-        {"line": "python3 -m sglang.launch_server --model m", "port": 30000},
-        {"line": "vllm serve m", "port": 8000},
+        {"line": "python3 -m sglang.launch_server --model m --port 83", "port": 83},
+        {"line": "vllm serve m", "port": None},
         {"line": "python /env/bin/vllm bench serve", "port": None},
         {"line": "python -m gpuprobe record -- vllm serve m", "port": None},
         {"line": "docker run vllm/vllm-openai vllm serve m", "port": None},

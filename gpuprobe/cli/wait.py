@@ -47,12 +47,16 @@ def wait(
     if math.isnan(timeout) or timeout <= 0:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, as 600")
     watcher = watcher_of(target, pid, unit, user, stall_after, goes_on=True)
+
+    def has_told_all() -> bool:
+        return watcher.is_final or watcher.is_other_file
+
     with ending_on_signals(), looks(watcher, timeout) as results:
         try:
-            exit_code, result = outcome_of(_shown(results), lambda: watcher.is_final)
+            exit_code, result = outcome_of(_shown(results), has_told_all)
         finally:
             _say(_CLEAR_LINE if sys.stderr.isatty() else "")
-        is_final = watcher.is_final
+        is_final = has_told_all()
     if exit_code == TIMED_OUT:
         if is_final and target and not result.sources:
             raise InputError(target, "no line of it is vLLM's or SGLang's", "give a server's log")

@@ -31,7 +31,8 @@ class Evidence:
     exit_code: int | None = None
     supervisor_says: str | None = None  # how it failed; empty for an ordinary stop
     restart_expected: bool = False
-    port: int | None = None
+    place: str | None = None  # where it should listen, as "port 8000"
+    place_is_unknown: bool = False  # neither its command line nor its log gives it
     listening: bool | None = None
     sources: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)

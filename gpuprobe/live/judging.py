@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuprobe.live.activity import Move, latest
 from gpuprobe.live.endings import Ending, ending_of
 from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.ranks import Rank, earliest, ranks_of
+from gpuprobe.live.ranks import Rank, earliest, is_comparable, ranks_of
 from gpuprobe.live.stalls import OpenWork, Patience, causes_of, log_move, quietest_work, rank_move
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.live.words import time_span
@@ -43,6 +43,8 @@ def judge(seen: Evidence, patience: Patience) -> Status:
     def ago(moment: float | None) -> float | None:
         return None if moment is None else round(max(seen.now - moment, 0), 3)
 
+    if not ending and seen.alive is None and not (seen.run and seen.run.ranks):
+        stage = stage._replace(began=None)  # It may have left that phase, or died, long ago.
     status.phase, status.summary, status.phase_seconds = (
         stage.phase,
         stage.summary,
@@ -57,6 +59,7 @@ def judge(seen: Evidence, patience: Patience) -> Status:
                 rank.number, rank.phase, rank.pulse, rank.pid, rank.process, *rank.graphs, *moved
             )
         )
+        status.ranks[-1].comparable = not ending and is_comparable(rank, ranks, seen.engine)
     engine = seen.run.engine if seen.run and seen.run.engine.name else seen.log.state.engine
     status.engine, status.engine_version = engine.name or seen.engine, engine.version
     status.sources, status.alive, status.exit_code = seen.sources, seen.alive, seen.exit_code
@@ -99,6 +102,11 @@ def _go_on(
             is_own = rank.pulse and rank.phase in UP_PHASES
             rank.phase = rank.phase if is_own and not (work and rank in work.ranks) else stage.phase
     status.takes_requests = _takes_requests(seen, stage.phase, work)
+    if stage.phase in UP_PHASES and seen.engine == "sglang" and not _has_said_so(seen):
+        status.caveats.append(
+            "SGLang listens before it warms up, and whether it has done so is not known: give its "
+            "log with --pid."
+        )
     if stage.phase in UP_PHASES and seen.stopped:
         stage = stage._replace(summary="It had come up, but one of its processes is stopped.")
     return stage, move
@@ -122,6 +130,8 @@ def _after_silence(status: Status, seen: Evidence, stage: _Stage, work: OpenWork
     if watched < work.watch_for:
         # One look cannot tell, and `wait` must not pass on it.
         return _Stage("unknown", f"{work.what}, and quiet.") if stage.phase in UP_PHASES else stage
+    if work.may_be_done:
+        return _Stage("unknown", f"{silence} Its workers are at rest: it is idle, or has stalled.")
     if stage.phase in START_UP_PHASES and watched < work.quiet(seen.now) / 2:
         status.caveats.append(
             f"Its processes were watched for {time_span(watched)} of that. Before then, only its "
@@ -135,10 +145,15 @@ def _after_silence(status: Status, seen: Evidence, stage: _Stage, work: OpenWork
     return _Stage("stalled", silence, work.move and work.move.time)
 
 
+def _has_said_so(seen: Evidence) -> bool:
+    is_recorded = seen.run and seen.run.engine.ready_ns and seen.run.ranks
+    return seen.log.state.was_ready or bool(is_recorded)
+
+
 def _is_announced(seen: Evidence) -> bool:
     """vLLM listens only when it is ready. SGLang does so earlier, and then warms up."""
     log = seen.log.state
-    if log.was_ready or (seen.run and seen.run.engine.ready_ns and seen.run.ranks):
+    if _has_said_so(seen):
         return True
     return bool(seen.listening) and (seen.engine == "vllm" or not log.is_server_log)
 
@@ -152,7 +167,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     is_up = _is_announced(seen) or (has_stepped and not is_server and not slowest)
     if is_up and not any(rank.hook for rank in recorded):
         if seen.listening is False:
-            return _Stage("unknown", f"It said it was ready, but is not on port {seen.port}.")
+            return _Stage("unknown", f"It said it was ready, but is not on {seen.place}.")
         return _up(seen, recorded)
     compilers = seen.activity.usage and seen.activity.usage.compilers
     if slowest and (seen.engine or slowest.hook):
@@ -161,6 +176,9 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
             return _Stage("compiling", "Compilers are at work.", began)
         summary = f"The workers are in {slowest.hook}." if slowest.hook else "It is starting up."
         return _Stage(slowest.phase, summary, slowest.began)
+    is_told = log.state.is_server_log or log.state.phase in START_UP_PHASES
+    if seen.place_is_unknown and not (is_told or compilers):
+        return _Stage("unknown", "Its port is not known, so it may be up already: give its log.")
     if recorded and seen.engine:
         began = max((rank.began or 0 for rank in recorded), default=0) or None
         return _Stage("starting", "The workers are up; the front end has yet to say so.", began)
@@ -169,7 +187,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     if log.state.phase in START_UP_PHASES:
         return _Stage(log.state.phase, "It is starting up.", log.phase_began)
     if seen.listening is False and seen.run is None and log.written is None:
-        return _Stage("starting", f"It is not on port {seen.port} yet.", seen.started)
+        return _Stage("starting", f"It is not on {seen.place} yet.", seen.started)
     if seen.run is not None or seen.engine:
         if any(rank.phase == "unknown" for rank in ranks):
             return _Stage("unknown", "Its recordings end early.")
@@ -190,6 +208,6 @@ def _up(seen: Evidence, recorded: Sequence[Rank]) -> _Stage:
     if log.state.phase == "serving" and (is_recent or not seen.alive):
         return _Stage("serving", "Its log last showed work.", log.phase_began)
     if not log.state.was_ready:
-        return _Stage("ready", f"It listens on port {seen.port}. Whether it has work is not known.")
+        return _Stage("ready", f"It listens on {seen.place}. Whether it has work is not known.")
     began = log.phase_began if log.state.phase == "ready" else log.moved
     return _Stage("ready", "It has said that it is ready, and its log shows no work.", began)

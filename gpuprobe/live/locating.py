@@ -53,9 +53,20 @@ def writers_of(log: Path) -> tuple[list[Proc], list[Proc]]:
                     if is_for_writing and os.path.samestat(os.stat(path), wanted):
                         holders.add(pid)
                         sources |= {pid} if descriptor in _OUTPUTS else set()
-    pipes = {link for pid in holders if (link := files[pid].get(0, "")).startswith("pipe:")}
-    sources |= {pid for pid, links in files.items() if pipes & set(map(links.get, _OUTPUTS))}
+    readers = holders
+    while readers:
+        pipes = {link for pid in readers if (link := files[pid].get(0, "")).startswith("pipe:")}
+        feeders = {pid for pid, links in files.items() if pipes & set(map(links.get, _OUTPUTS))}
+        readers = feeders - sources
+        sources |= feeders
     return _described(holders), _described(with_descendants(sources) | holders)
+
+
+def has_hidden_source(holders: Iterable[Proc], behind: Iterable[Proc]) -> bool:
+    """One is a tee or a cat, and what writes into its pipe is out of sight."""
+    outputs = {(open_files(proc.pid) or {}).get(n) for proc in behind for n in _OUTPUTS}
+    inputs = [(open_files(p.pid) or {}).get(0, "") for p in holders if p.name in ("tee", "cat")]
+    return any(link.startswith(("pipe:", "socket:")) and link not in outputs for link in inputs)
 
 
 def server_behind(writers: Iterable[Proc], named: Collection[int], written: float) -> list[int]:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuprobe.errors import InputError
+from gpuprobe.live.pipes import FOLLOWERS, Feeder, feeder_of, leave
 
 _PIECE_BYTES = 1 << 20
 _REMEMBERED_BYTES = 256
 # A pipe that gives more than this in one turn is still replaying the past.
 _TRICKLE_BYTES = 256 << 10
 _PIPE_PAUSE_SECONDS = 0.05
+_TAIL_BEGINS_SECONDS = 1
 
 
 class LogSource:
@@ -58,6 +60,37 @@ class LogStream(LogSource):
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+class PipedLog(LogStream):
+    """A pipe that the user gave us."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self.feeder = feeder_of(descriptor)
+        self._opened = time.monotonic()
+        self._has_spoken = False
+
+    def pieces(self, until: float) -> Iterator[bytes | None]:
+        has_spoken = self._has_spoken
+        for piece in super().pieces(until):
+            self._has_spoken = True
+            yield piece
+        if self._has_spoken and not has_spoken:
+            self._look_again()
+        elif self.feeder is Feeder.TAIL and not self._has_spoken:
+            # Its file was empty, so there is no backlog.
+            self._past_is_read |= time.monotonic() > self._opened + _TAIL_BEGINS_SECONDS
+
+    def _look_again(self) -> None:
+        if not self.ended and self.feeder not in (Feeder.ENGINE, *FOLLOWERS):
+            self.feeder = feeder_of(self._descriptor)
+
+    def close(self) -> None:
+        self._look_again()
+        if not self.ended and (self._has_spoken or self.feeder is not Feeder.UNKNOWN):
+            leave(self._descriptor, self.feeder)
+        super().close()
 
 
 class LogFile(LogSource):
@@ -129,9 +162,9 @@ def source_of(path: Path) -> LogSource:
         if stat.S_ISREG(mode):
             return LogFile(Path("/proc/self/fd/0") if is_stdin else path)
         if is_stdin and not os.isatty(0):
-            return LogStream(os.dup(0))
+            return PipedLog(os.dup(0))
         if stat.S_ISFIFO(mode):
-            return LogStream(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            return PipedLog(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         raise unreadable(path, error) from error
     raise InputError(path, "not a file or a pipe", "give a server's log, or pipe one into `-`")

@@ -24,8 +24,6 @@ _FRONT_END = re.compile(
     r"(?:(vllm)(?: serve|\.entrypoints\.\S+)|(sglang)(?: serve|\.launch_server))(?: |$)"
 )
 _TITLE = re.compile(r"(vllm|sglang)::", re.IGNORECASE)
-_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000}
-_LISTENING = "0A"
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,7 @@ class Proc:
     def port(self) -> int | None:
         """That a front end's command line gives."""
         given = re.findall(r" --port[ =](\d{1,5})\b", " ".join(self.command))
-        engine = self.front_end_of
-        return None if engine is None else int(given[-1]) if given else _DEFAULT_PORTS[engine]
+        return int(given[-1]) if given and self.front_end_of else None
 
     def __str__(self) -> str:
         return f"process {self.pid} ({self.name})"
@@ -153,25 +150,7 @@ class ProcessTree:
         return {pid: proc for pid in self._members if (proc := describe(pid))}
 
 
-def listens(procs: Iterable[Proc], port: int) -> bool | None:
-    """From the kernel's table for their network namespace: no connection is made."""
-    pids = [proc.pid for proc in procs if proc.state != "zombie"]
-    sockets, readable = set(), False
-    for pid in {_link(f"/proc/{pid}/ns/net"): pid for pid in pids}.values():
-        for table in "tcp", "tcp6":
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/net/{table}") as rows:
-                readable = True
-                for row in map(str.split, rows):
-                    if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"):
-                        sockets.add(f"socket:[{row[9]}]")
-    if not sockets:
-        return False if readable else None
-    # Another server may have the port. For another user's processes that cannot be told.
-    held = [open_files(pid) for pid in pids]
-    return any(files is None or sockets & set(files.values()) for files in held)
-
-
-def _link(path: str) -> str:
+def link_of(path: str) -> str:
     try:
         return os.readlink(path)
     except OSError:
@@ -181,7 +160,7 @@ def _link(path: str) -> str:
 def open_files(pid: int) -> dict[int, str] | None:
     """By descriptor. None if we may not see them."""
     try:
-        return {int(n): _link(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd")}
+        return {int(n): link_of(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd")}
     except PermissionError:
         return None
     except OSError:

@@ -31,7 +31,7 @@ class Pulse(msgspec.Struct):
     graph_launches: int | None
     kernel_launches: int | None
     # Of the ten seconds before this poll, and of the latest decode steps.
-    steps_per_second: float
+    steps_per_second: float | None
     replayed_share: float | None
     allreduce_ns_per_step: float | None  # in the decode steps of the last timing window
     ends_early: bool  # its file is full or damaged, so its silence means nothing

@@ -115,6 +115,15 @@ def behind(ranks: Sequence[Rank]) -> list[Rank]:
     return last if len(last) < len(known) else []
 
 
+def is_comparable(rank: Rank, ranks: Sequence[Rank], engine: str | None) -> bool:
+    """We would know if the others waited for it."""
+    if rank.pulse is None:
+        return engine == "sglang" and all(other.phase in START_UP_PHASES for other in ranks)
+    mates = [other.pulse for other in ranks if other.pulse and other.group == rank.group]
+    keeps_pace = rank.group is not None or len(ranks) == 1
+    return keeps_pace and not any(pulse.ends_early for pulse in mates)
+
+
 def groups_of(ranks: Sequence[Rank]) -> list[list[Rank]]:
     groups = dict.fromkeys(rank.group for rank in ranks)
     return [[rank for rank in ranks if rank.group == group] for group in groups]

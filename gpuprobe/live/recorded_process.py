@@ -178,6 +178,7 @@ class RecordedProcess:
         attached = bool(self.header["watch"] == layout.WATCH_ATTACHED)
         is_engine = facts.engine.name is not None
         counts_steps = attached and (is_engine or self._steps_begun > 0)
+        knows_rate = (is_engine or self._steps_begun > 0) and not process.ends_early
         # An engine's turn may capture many graphs, or be a trial: only its hooks can count them.
         captured = self._captures if attached and not is_engine else facts.graphs_captured
         phase_moves = sum(1 + (phase.duration_ns is not None) for phase in facts.phases)
@@ -209,7 +210,7 @@ class RecordedProcess:
             declared_steps=tally.declared_steps(),
             graph_launches=tally.graph_launches if counts_steps else None,
             kernel_launches=tally.kernel_launches if counts_steps else None,
-            steps_per_second=tally.steps_per_second(now),
+            steps_per_second=tally.steps_per_second(now) if knows_rate else None,
             replayed_share=tally.replayed_share(),
             allreduce_ns_per_step=tally.allreduce_ns_per_step(),
             ends_early=process.ends_early,

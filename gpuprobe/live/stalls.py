@@ -7,11 +7,14 @@ from typing import NamedTuple
 from gpuprobe.live.activity import SHORTEST_STRETCH_SECONDS, Move, latest
 from gpuprobe.live.build_locks import BuildLock, abandoned_locks
 from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.processes import Proc
 from gpuprobe.live.ranks import Rank, behind, groups_of
 from gpuprobe.live.status import Cause
 from gpuprobe.live.words import time_span
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
 from gpuprobe.words import percent, some_of
+
+_AT_REST_SECONDS = 3
 
 
 class Patience(NamedTuple):
@@ -27,6 +30,7 @@ class OpenWork:
     ranks: Sequence[Rank]
     watch_for: float = SHORTEST_STRETCH_SECONDS
     locks: list[BuildLock] = field(default_factory=list)
+    may_be_done: bool = False  # only the log says that it is open, and the workers are at rest
 
     def quiet(self, now: float) -> float:
         return now - self.move.time if self.move else 0
@@ -82,9 +86,13 @@ def _start_up(
     in_a_phase = [rank.proc for rank in ranks if rank.proc and rank.hook]
     pids = {pid for proc in in_a_phase for pid in seen.family(proc)} or set(seen.procs)
     idle_since = seen.now - patience.stall_after
-    one_is_idle = any(
-        seen.activity.cpu.get(proc.pid, Move(0, "")).time < idle_since for proc in unfinished
-    )
+
+    def is_idle(proc: Proc) -> bool:
+        return seen.activity.cpu.get(proc.pid, Move(0, "")).time < idle_since
+
+    one_is_idle = any(map(is_idle, unfinished))
+    if not (one_is_idle or (not unfinished and any(map(is_idle, seen.living)))):
+        work.locks = []  # One that waits for a lock sleeps.
     all_spin = bool(seen.gpus) and all(gpu.spinning for gpu in seen.gpus)
     if not (seen.stopped or all_spin or (work.locks and one_is_idle)):
         work.move = latest([move, *map(seen.activity.cpu.get, pids)])
@@ -103,7 +111,9 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
         if is_vllm_server and seen.log.state.running_requests and not any(r.pulse for r in ranks):
             workers = {p.pid for p in seen.living if not p.front_end_of}
             move = latest([log_move(seen), *_work_of(seen, workers)])
-            yield OpenWork("Its log says that requests are running", move, ranks)
+            at_rest = _are_at_rest(seen, workers or set(seen.procs))
+            what = "Its log says that requests are running"
+            yield OpenWork(what, move, ranks, may_be_done=at_rest)
         return
     for group in groups_of(ranks):
         pulses = [rank.pulse for rank in group if rank.pulse]
@@ -120,6 +130,14 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
             continue
         pids = {pid for rank in group if rank.proc for pid in seen.family(rank.proc)}
         yield OpenWork(what, latest([*map(rank_move, group), *_work_of(seen, pids)]), group)
+
+
+def _are_at_rest(seen: Evidence, pids: set[int]) -> bool:
+    if any(proc.state == "stopped" for proc in seen.living):
+        return False
+    used = latest(map(seen.activity.cpu.get, pids))
+    uses_cpu = used and used.time > seen.now - _AT_REST_SECONDS
+    return not (uses_cpu or any(gpu.utilisation_percent for gpu in seen.gpus))
 
 
 def _stopped_while_idle(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
@@ -143,6 +161,7 @@ def causes_of(seen: Evidence, ranks: Sequence[Rank], stall: OpenWork | None) -> 
         causes.append(Cause("stopped-process", message))
     if stall is None:
         return causes
+    locks = [] if causes else stall.locks
     if spinning := [gpu for gpu in seen.gpus if gpu.spinning]:
         names = some_of([str(gpu.gpu) for gpu in spinning], 8)
         power = percent(max(gpu.power_share or 0 for gpu in spinning))
@@ -153,9 +172,7 @@ def causes_of(seen: Evidence, ranks: Sequence[Rank], stall: OpenWork | None) -> 
         if len(spinning) == len(seen.gpus) > 1 and not stall.lagging:
             message += " If every start ends so, try one with `NCCL_P2P_DISABLE=1`."
         causes.append(Cause("gpus-spinning", message))
-    if not stall.locks and not _compilers(seen):
-        stall.locks = abandoned_locks(seen.living)
-    for lock in stall.locks:
+    for lock in locks:
         message = (
             f"The build lock {lock.path} is {time_span(seen.now - lock.made)} old, and no compiler "
             "is alive. If no other host builds there, remove it and start again."

@@ -19,6 +19,7 @@ class RankStatus(msgspec.Struct):
     graphs_planned: int | None = None
     last_move: str | None = None
     last_move_seconds: float | None = None  # ago
+    comparable: bool = False  # with the others, so that it would be seen to lag
 
 
 class Usage(msgspec.Struct):

@@ -5,14 +5,18 @@ import time
 from pathlib import Path
 
 from gpuprobe.live.activity import Activity, Move
+from gpuprobe.live.authors import CLIENTS, may_be_a_new_start, may_have_announced
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.followed_log import FollowedLog, LogView
 from gpuprobe.live.gpus import GpuWatch
+from gpuprobe.live.listening import find_listener, listens
 from gpuprobe.live.locating import recording_processes, run_folder_of
-from gpuprobe.live.processes import Proc, ProcessTree, listens
+from gpuprobe.live.log_sources import LogFile
+from gpuprobe.live.processes import Proc, ProcessTree
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.recorded import RecordedRun
 from gpuprobe.logs.state import LogState
+from gpuprobe.phases import ENDED_PHASES
 
 _CLOCK_GRAIN_SECONDS = 0.05
 _SEARCH_SHARE = 0.1  # of the time, at most, on a host with very many processes
@@ -26,6 +30,10 @@ class Target:
         self.log: FollowedLog | None = None
         self.folder: Path | None = None
         self.tree = ProcessTree()
+        self.writers: list[Proc] = []  # whose output may reach the log, in the tree or not
+        self.has_hidden_source = False  # one of them passes on a pipe whose writer we cannot see
+        self._first_progress: tuple[int, int] | None = None  # of the log, at the first look
+        self._orphaned: tuple[int, int] | None = None  # likewise, when only wrappers were left
         self._run: RecordedRun | None = None
         self._recorders: dict[int, int | None] = {}  # as from recording_processes
         self._sought: set[int] = set()
@@ -123,7 +131,7 @@ class Target:
         is_older = writer and log.changed and log.changed < writer - _CLOCK_GRAIN_SECONDS
         own_pids = {proc.own_pid for proc in seen.procs.values()}
         names_others = fronts and log.state.pids and not own_pids.intersection(log.state.pids)
-        if log.state.is_server_log and (is_older or names_others):
+        if (log.state.is_server_log and (is_older or names_others)) or self._is_old_ending(seen):
             seen.log = LogView(LogState(phase="starting"), log.written, phase_began=writer)
             seen.caveats.append("The log's last start is an earlier one, and is left out.")
         if seen.run and fronts:
@@ -134,6 +142,19 @@ class Target:
                 or self._recorders.get(pulse.pid) in seen.procs
                 or pulse.created_ns / 1e9 > min(fronts)
             ]
+
+    def _is_old_ending(self, seen: Evidence) -> bool:
+        """The file's time cannot tell, since any line of a new start renews it."""
+        if self.log is None:
+            return False
+        log, procs = seen.log.state, [*seen.living, *self.writers]
+        self._first_progress = self._first_progress or _progress(log)
+        if log.phase not in ENDED_PHASES or _progress(log) != self._first_progress:
+            return False
+        if self._front_end and all(proc.pid != self._front_end for proc in seen.living):
+            return False
+        files = [source.path for source in self.log.sources if isinstance(source, LogFile)]
+        return may_be_a_new_start(procs, log, files, self.log.bytes_read)
 
     def _name_processes(self, seen: Evidence) -> None:
         by_own_pid: dict[int, Proc] = {proc.own_pid: proc for proc in seen.procs.values()}
@@ -165,14 +186,36 @@ class Target:
             seen.exit_code = zombie.exit_code if zombie else None
 
     def _find_listener(self, seen: Evidence) -> None:
-        ports = [proc.port for proc in seen.living if proc.port is not None]
-        address = seen.log.state.address
-        uses_socket_file = any("--uds" in " ".join(proc.command) for proc in seen.living)
-        if ports and not uses_socket_file and (address or not seen.log.state.was_ready):
-            seen.port = address[1] if address else ports[0]
-            seen.listening = listens(seen.living, seen.port) if seen.port else None
+        log = seen.log.state
+        if fronts := [proc for proc in seen.living if proc.front_end_of]:
+            self._orphaned = None
+            find_listener(seen, fronts)
+        elif log.was_ready and self._has_lost_its_announcer(seen):
+            port = log.address[1] if log.address else None
+            seen.place = f"port {port}" if port else "any port that we know of"
+            seen.listening = bool(port and listens([*seen.living, *self.writers], port))
+
+    def _has_lost_its_announcer(self, seen: Evidence) -> bool:
+        """A restart loop or a launch script may live on, and hold a dead server's log open."""
+        log, procs = seen.log, [*seen.living, *self.writers]
+        if not procs:
+            return self._orphaned == _progress(log.state)
+        log_bytes = self.log.bytes_read if self.log else 0
+        is_there = self.has_hidden_source or any(
+            proc.engine
+            or proc.name in CLIENTS
+            or proc in seen.named.values()
+            or may_have_announced(proc, log.state, log.changed, log_bytes)
+            for proc in procs
+        )
+        self._orphaned = None if is_there else _progress(log.state)
+        return not is_there
 
     def close(self) -> None:
         self._gpus.close()
         if self.log:
             self.log.close()
+
+
+def _progress(log: LogState) -> tuple[int, int]:
+    return log.starts, log.moves

@@ -8,18 +8,19 @@ from pathlib import Path
 
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.live import locating
+from gpuprobe.live.authors import CLIENTS, last_line_moments
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.followed_log import FollowedLog
-from gpuprobe.live.log_sources import LogFile, source_of, unreadable
+from gpuprobe.live.log_sources import LogFile, PipedLog, source_of, unreadable
+from gpuprobe.live.pipes import Feeder
 from gpuprobe.live.processes import Proc, describe
 from gpuprobe.live.systemd import Journal, Unit
 from gpuprobe.live.target import Target
 from gpuprobe.phases import ENDED_PHASES
 from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
 
-# These pass on the output of a server that is not their child.
-_CLIENTS = frozenset(("docker", "docker-compose", "podman", "nerdctl", "kubectl", "ssh", "srun"))
 _LAUNCH_SECONDS = 5  # between the manifest and the command's first process
+_OLD_SECONDS = 120
 
 
 class LogTarget(Target):
@@ -28,22 +29,28 @@ class LogTarget(Target):
         self._source = source_of(path)
         self.log = FollowedLog([self._source])
         self._since = since
-        self._writers: list[Proc] = []
+        self._holders: list[Proc] = []
+        self.is_other_file = False  # it is old, has no writer, and no line of it is a server's
         self._was_seen = False
 
     def search(self, seen: Evidence) -> list[int]:
         if not isinstance(self._source, LogFile):
             return []
-        self._writers, behind = locating.writers_of(self._source.path)
-        return locating.server_behind(behind, seen.log.state.pids, seen.log.written or 0)
+        self._holders, self.writers = locating.writers_of(self._source.path)
+        self.has_hidden_source = locating.has_hidden_source(self._holders, self.writers)
+        return locating.server_behind(self.writers, seen.log.state.pids, seen.log.written or 0)
 
     def writer_started(self, seen: Evidence) -> float | None:
-        return min((proc.started for proc in self._writers), default=None)
+        return min((proc.started for proc in self._holders), default=None)
 
     def conclude(self, seen: Evidence) -> None:
         self._was_seen |= bool(seen.procs)
         is_fresh = (seen.log.changed or 0) >= self._since
-        seen.shows_life |= is_fresh or bool(self._writers) or self._source.is_open_stream
+        seen.shows_life |= is_fresh or bool(self._holders) or self._pipe_shows_life(seen)
+        is_old = (seen.log.written or seen.now) < seen.now - _OLD_SECONDS
+        is_unused = isinstance(self._source, LogFile) and not (self._holders or self._was_seen)
+        has_text = bool(self.log and self.log.bytes_read)
+        self.is_other_file = is_old and is_unused and has_text and not seen.log.state.is_server_log
         seen.shows_life &= not self._source.ended
         if self._was_seen:
             seen.alive = bool(seen.living)
@@ -52,6 +59,21 @@ class LogTarget(Target):
                 "This is the log's last word. Its server is not among the processes here, so the "
                 "log cannot show a stall, nor that the server is still alive: give --pid or --unit."
             )
+
+    def _pipe_shows_life(self, seen: Evidence) -> bool:
+        source, log = self._source, seen.log.state
+        if not isinstance(source, PipedLog) or source.ended:
+            return False
+        if source.written or source.feeder in (Feeder.ENGINE, Feeder.PROGRAM, Feeder.CONTAINER_LOG):
+            return True
+        is_old = max(last_line_moments(log), default=seen.now) < self._since - _OLD_SECONDS
+        may_be_dead = is_old or source.feeder is Feeder.TAIL
+        if may_be_dead and log.was_ready:
+            seen.caveats.append(
+                "The pipe has given only earlier lines, and may stay open for a dead server: "
+                "give --pid."
+            )
+        return not may_be_dead
 
 
 class FolderTarget(Target):
@@ -240,7 +262,7 @@ def of_path(path: Path, since: float) -> Target | None:
 
 
 def _allow_for_clients(seen: Evidence) -> None:
-    clients = [proc.name for proc in seen.living if proc.name in _CLIENTS]
+    clients = [proc.name for proc in seen.living if proc.name in CLIENTS]
     if seen.alive and clients and not any(proc.engine for proc in seen.living):
         seen.alive, seen.shows_life = None, True
         seen.caveats.append(

@@ -19,32 +19,37 @@ from gpuprobe.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.record.masking import find_secrets, mask_text
 
 _DEFAULT = Patience(DEFAULT_STALL_SECONDS)
+_OPENING_SECONDS = 2  # for a server that is started along with us
 
 
 class Watcher:
-    def __init__(self, find: Callable[[], Target | None], absent: str, patience: Patience) -> None:
-        self._find, self._absent, self._patience = find, absent, patience
+    def __init__(
+        self, find: Callable[[], Target | None], path: Path | None, patience: Patience
+    ) -> None:
+        self._find, self._path, self._patience = find, path, patience
         self._secrets = set(find_secrets([], os.environ))
         self._asked: set[int] = set()
         self.target: Target | None = None
         self.clock = time.time
         self.is_final = False  # it reads a pipe alone, which has closed
+        self.is_other_file = False  # than a server's log, and no server has come to open it
+        self._first_look: float | None = None
 
     @classmethod
     def of_path(cls, path: Path, patience: Patience = _DEFAULT) -> "Watcher":
         """A run folder or a log, which need not be there yet. `-` is stdin."""
         us = describe(os.getpid())
         since = us.started if us else time.time()
-        return cls(lambda: targets.of_path(path, since), f"{path} is not there yet.", patience)
+        return cls(lambda: targets.of_path(path, since), path, patience)
 
     @classmethod
     def of_pid(cls, pid: int, log: Path | None = None, patience: Patience = _DEFAULT) -> "Watcher":
-        return cls(lambda: targets.PidTarget(pid, log), "", patience)
+        return cls(lambda: targets.PidTarget(pid, log), None, patience)
 
     @classmethod
     def of_unit(cls, name: str, user: bool = False, patience: Patience = _DEFAULT) -> "Watcher":
         unit = Unit(name, user)
-        return cls(lambda: targets.UnitTarget(unit), "", patience)
+        return cls(lambda: targets.UnitTarget(unit), None, patience)
 
     def look(self) -> Status:
         """It returns at once. What has moved is judged against earlier looks."""
@@ -59,12 +64,18 @@ class Watcher:
         status = self._masked(judge(seen, self._patience))
         log = self.target.log if isinstance(self.target, targets.LogTarget) else None
         self.is_final = bool(log and log.ended)
+        self._first_look = self._first_look or seen.now
+        is_other_file = isinstance(self.target, targets.LogTarget) and self.target.is_other_file
+        self.is_other_file = is_other_file and seen.now > self._first_look + _OPENING_SECONDS
         return status
 
     def _gather(self) -> Evidence:
         self.target = self.target or self._find()
         now = self.clock()
-        return self.target.gather(now) if self.target else Evidence(now, self._absent)
+        if self.target:
+            return self.target.gather(now)
+        is_folder = self._path and os.path.isdir(self._path)
+        return Evidence(now, f"{self._path} is not {'a run folder' if is_folder else 'there'} yet.")
 
     def _masked(self, status: Status) -> Status:
         secrets = sorted(self._secrets, key=len, reverse=True)

@@ -87,7 +87,8 @@ def _identity(rank: RankStatus) -> dict[str, str]:
 
 def _of_rank(rank: RankStatus, status: Status) -> Iterator[_Sample]:
     yield from (_Sample("rank_phase", phase == rank.phase, {"phase": phase}) for phase in PHASES)
-    yield _Sample("rank_lagging", rank.rank in status.lagging_ranks, {})
+    if rank.comparable or status.lagging_ranks:
+        yield _Sample("rank_lagging", rank.rank in status.lagging_ranks, {})
     yield _Sample("graphs_planned", rank.graphs_planned, {})
     yield _Sample("graphs_captured", rank.graphs_captured, {})
     if rank.recorded:

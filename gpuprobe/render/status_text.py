@@ -112,6 +112,7 @@ def _rank_table(ranks: list[RankStatus]) -> list[str]:
 def _cells(rank: RankStatus) -> dict[str, str | None]:
     pulse, moved = rank.recorded, rank.last_move_seconds
     share = pulse.replayed_share if pulse else None
+    rate = pulse.steps_per_second if pulse else None
     return {
         "Rank": None if rank.rank is None else str(rank.rank),
         "phase": rank.phase,
@@ -119,7 +120,7 @@ def _cells(rank: RankStatus) -> dict[str, str | None]:
         "process": rank.process,
         "graphs": _graphs(rank),
         "steps": number(pulse.steps_begun) if pulse else None,
-        "steps/s": f"{pulse.steps_per_second:,.1f}" if pulse else None,
+        "steps/s": None if rate is None else f"{rate:,.1f}",
         "replayed": None if share is None else percent(share),
         "last moved": None if moved is None else f"{time_span(moved)} ago",
     }

@@ -107,8 +107,6 @@ class RecordedProcess:
         # A window's records are all in before the first step after it begins.
         closed = begun["start"].max(initial=0, where=begun["traced"] == layout.TRACED_NO)
         complete_until = max(int(closed), int(begun["start"][-1]) - PATIENCE_NS)
-        if stretch.has_more_operations:
-            complete_until = LATEST
         analysis = analyse(Trace([stretch.process(self._texts)]))
         if analysis.step_source not in ("hooks", "step_option"):
             return len(stretch.steps)  # Ranges whose names were lost.

@@ -39,7 +39,6 @@ class Stretch:
         following = tail.read("step", parts["step"].slot_after(len(steps)), 1).records
         self.header = tail.header()
         self.has_sequel = any(part.more for part in parts.values())
-        self.has_more_operations = parts["operation"].more
 
         counted_until = min(self._read_until("counts"), self._read_until("draft_counts"))
         checked = steps[: _through_last(steps["start"] < counted_until)]
@@ -66,7 +65,7 @@ class Stretch:
 
     def _operations_until(self) -> int:
         """They arrive roughly in order, so the last quarter's calls may have more to come."""
-        if not self.has_more_operations:
+        if not self._parts["operation"].more:
             return LATEST
         last = slice(3 * len(self._call_of) // 4, None)
         ran_at = self._parts["operation"].records["start"][last]

@@ -111,14 +111,52 @@ def test_a_log_is_not_overwritten(tmp_path):
         invoke("report", tmp_path, "-o", saved(tmp_path, VLLM_READY))
 
 
-def test_a_log_beside_a_trace(tmp_path):
-    shutil.copy(real_trace(TRACE), tmp_path)
-    shutil.copy(real_trace("logs/vllm-0.25-downgraded.log"), tmp_path)
-    alone, both = json_of("report", real_trace(TRACE)), json_of("report", tmp_path)
+def test_a_log_beside_a_trace():
+    inputs = real_trace(TRACE), real_trace("logs/vllm-0.25-downgraded.log")
+    alone, both = json_of("report", inputs[0]), json_of("report", *inputs)
+    assert alone["ceilings"] and both["ceilings"] == alone["ceilings"]
+    assert "mode-downgraded" in [finding["id"] for finding in both["findings"]]
     assert (alone["log"], both["engine"]["version"]) == (None, "0.25.1")
     assert (both["verdict"], both["totals"]) == (alone["verdict"], alone["totals"])
     assert "names none of the trace's pids" in both["caveats"][0]
     assert "draft model" in both["caveats"][0]
+
+
+@pytest.mark.parametrize("trace", [TRACE, "kineto/torch-eager.json"])
+def test_a_stray_log_in_a_folder_changes_nothing(tmp_path, trace):
+    shutil.copy(real_trace(trace), tmp_path)
+    alone = json_of("report", tmp_path)
+    shutil.copy(real_trace("logs/vllm-0.25-downgraded.log"), tmp_path)
+    both = json_of("report", tmp_path)
+    (note,) = set(both.pop("caveats")) - set(alone.pop("caveats"))
+    assert "name it beside the trace" in note
+    assert both == alone
+
+
+def test_a_log_in_a_folder_is_used_if_the_trace_speaks_for_it(tmp_path):
+    shutil.copy(real_trace(TRACE), tmp_path)
+    log = VLLM_READY.replace("tensor_parallel_size=2", "tensor_parallel_size=1")
+    saved(tmp_path, log)
+    assert read_inputs([tmp_path]).engine.effective_mode == "FULL_AND_PIECEWISE"
+    path = saved(tmp_path, vllm_opening(tp=1, mode="0", eager=True))
+    assert read_inputs([tmp_path]).log is None
+    assert read_inputs([tmp_path, path]).log.name == path.name
+    trace = Trace([Process(pid=30)])
+    log_matching.adopt(trace, {path: state_of(VLLM_READY)}, found=[path])
+    assert trace.engine.name == "vllm"
+
+
+def test_a_table_does_not_make_a_log_a_csv(tmp_path):
+    path = saved(tmp_path, "gpu, free (MiB), load (%)\n0, 81000, 0\n" + VLLM_READY)
+    assert read_inputs([path]).log.state.phase == "ready"
+
+
+def test_a_clients_output_gives_way_to_the_servers_log(tmp_path):
+    saved(tmp_path, "INFO 08-04 07:00:00 [__init__.py:9] Found a platform.\n", "bench.log")
+    saved(tmp_path, VLLM_READY)
+    trace = read_inputs([tmp_path])
+    assert trace.log.name == "server.log"
+    assert "show no server: bench.log" in trace.caveats[-1]
 
 
 def test_the_same_runs_log_can_withhold_a_proof(tmp_path):

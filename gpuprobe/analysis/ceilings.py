@@ -89,11 +89,14 @@ class _Step:
         self.overhead = case.overhead_ns
         self.interrupted = (case.time_in(_holds_up_decode) or 0) / (case.serving_ns or 1)
         width = self.timed.spread_of_ratio("tokens", "requests")
-        self.tokens = float(case.engine.tokens_per_request or (width.median if width else 1))
+        declared, log = case.engine.tokens_per_request, case.analysis.trace.log
+        if log and "tokens_per_request" in log.state.doubtful_facts:
+            declared = None
+        self.tokens = float(declared or (width.median if width else 1))
         self.assumption = None
         if self.tokens > 1:
             self.assumption = f"if all {number(self.tokens)} tokens of each step are accepted"
-        elif label == "unknown" or not (width or case.engine.tokens_per_request):
+        elif label == "unknown" or not (width or declared):
             self.assumption = "if each step gives a request one token"
 
     def seen(self, names: tuple[str, ...]) -> float:

@@ -57,9 +57,25 @@ class Header:
     units: dict[str, str]
 
 
-def recognises(head: bytes) -> bool:
-    text = head.decode("utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig", "replace")
-    return any(BANNER.match(line) or is_a_header(line) for line in text.splitlines())
+def recognises(head: bytes, path: Path) -> bool:
+    """By nsys's banner, or by the header of a report that is read."""
+    try:
+        return any(
+            BANNER.match(line) or (is_a_header(line) and parse_header(line, path))
+            for line in _lines_of(head)
+        )
+    except InputError:  # Such a report, with a column missing.
+        return True
+
+
+def has_a_table(head: bytes) -> bool:
+    """It may be another of nsys's reports, or just as well what nvidia-smi printed into a log."""
+    return any(map(is_a_header, _lines_of(head)))
+
+
+def _lines_of(head: bytes) -> list[str]:
+    encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
+    return head.decode(encoding, "replace").splitlines()
 
 
 def is_a_header(line: str) -> bool:

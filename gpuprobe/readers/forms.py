@@ -70,10 +70,12 @@ def identify(path: Path) -> Form:
     _refuse_other_forms(path, head)
     if torch_json.recognises(head) and not server_log.may_be_json_lines(searched):
         return Form.TORCH_JSON
-    if csv_headers.recognises(searched):
+    if csv_headers.recognises(searched, path):
         return Form.NSYS_CSV
     if server_log.recognises(path, head):
         return Form.SERVER_LOG
+    if csv_headers.has_a_table(searched):
+        return Form.NSYS_CSV
     if content.compression:
         raise _unreadable(path, f"a {content.compression} file that holds no trace")
     raise _unreadable(path, "not a trace that gpuprobe reads")

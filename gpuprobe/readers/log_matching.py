@@ -1,12 +1,16 @@
 """Joins a server's log to a trace, and keeps another run's log out."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
+import msgspec
+
 from gpuprobe.logs.state import LogState
-from gpuprobe.readers.server_log import of_first_nodes
+from gpuprobe.readers.server_log import most_telling
 from gpuprobe.trace import LogInput, Trace
+from gpuprobe.vocabulary import StepKind, StepPath
 from gpuprobe.words import counted, some_of
 
 _LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}
@@ -18,22 +22,62 @@ _SHARED_FACTS = {
 }
 
 
-def adopt(trace: Trace, logs: Mapping[Path, LogState]) -> None:
-    """Fills in what the trace does not know, from the one log that may be of its run."""
-    fitting, notes = {}, []
+def adopt(trace: Trace, logs: Mapping[Path, LogState], found: Collection[Path] = ()) -> None:
+    """Fills in what the trace does not know, from the one log that may be of its run.
+
+    Those in `found` only lay in a folder, so the trace must speak for them.
+    """
+    fitting, strays, notes = {}, [], []
+    decode_paths = cache(lambda: _decode_paths(trace))
+
+    def is_plausible(state: LogState) -> bool:
+        engine = trace.engine.name or _engine_of_labels(trace)
+        return engine == state.engine.name and _explains(state, decode_paths())
+
     for path, state in logs.items():
         if difference := next(_differences(trace, state), None):
             notes.append(f"{path.name} was not used: it is of another run, as {difference}.")
-        else:
+        elif path not in found or _shares_a_pid(trace, state) or is_plausible(state):
             fitting[path] = state
+        else:
+            strays.append(path.name)
     sure = {path: state for path, state in fitting.items() if _shares_a_pid(trace, state)}
-    chosen = of_first_nodes(sure or fitting)
+    named = {path: state for path, state in fitting.items() if path not in found}
+    chosen = most_telling(sure or named or fitting)
     if len(chosen) == 1:
         _fill(trace, chosen[0].name, fitting.pop(chosen[0]), is_sure=bool(sure))
     if fitting:
         why = "as further logs" if len(chosen) == 1 else "as logs of which any may be of this run"
         notes.append(f"Passed over, {why}: {some_of([path.name for path in fitting])}.")
+    if strays:
+        notes.append(
+            f"Passed over, since the trace does not show it to be of this run: {some_of(strays)}. "
+            "To use a log, name it beside the trace."
+        )
     trace.caveats += notes
+
+
+def _decode_paths(trace: Trace) -> set[StepPath]:
+    """Those that the trace shows with no log's help."""
+    from gpuprobe.analysis.steps import analyse
+
+    paths: set[int] = set()
+    for rank in analyse(trace).ranks:
+        paths.update(rank.steps["path"][rank.steps["kind"] == StepKind.DECODE].tolist())
+    return set(map(StepPath, paths)) - {StepPath.UNKNOWN, StepPath.EMPTY}
+
+
+def _explains(state: LogState, paths: set[StepPath]) -> bool:
+    """Whether the mode that a log declares for decode would give these paths."""
+    mode = "none" if state.engine.enforce_eager else state.engine.effective_mode
+    if not (mode and paths):
+        return True
+    decode = mode.partition(",")[0].removeprefix("decode=").lower()
+    if decode in ("none", "disabled"):
+        return paths == {StepPath.EAGER}
+    if decode.startswith("full"):
+        return bool(paths - {StepPath.EAGER, StepPath.PIECEWISE})
+    return StepPath.FULL not in paths and paths != {StepPath.EAGER}
 
 
 def _shares_a_pid(trace: Trace, state: LogState) -> bool:
@@ -41,11 +85,12 @@ def _shares_a_pid(trace: Trace, state: LogState) -> bool:
 
 
 def _fill(trace: Trace, name: str, state: LogState, is_sure: bool) -> None:
-    """A log that only seems to be of this run has no say in the verdict."""
+    """A log that only seems to be of this run has no say in the verdict or the ceilings."""
     engine, had_draft = trace.engine, trace.engine.has_draft_model
-    for fact in engine.__struct_fields__:
-        if getattr(engine, fact) is None:
-            setattr(engine, fact, getattr(state.engine, fact))
+    lacking = [fact for fact in engine.__struct_fields__ if getattr(engine, fact) is None]
+    for fact in lacking:
+        setattr(engine, fact, getattr(state.engine, fact))
+    state = msgspec.structs.replace(state, doubtful_facts=[] if is_sure else lacking)
     doubtful_draft = not is_sure and engine.has_draft_model and not had_draft
     trace.log = LogInput(name, state, is_alone=False, has_doubtful_draft=doubtful_draft)
     if not is_sure:

@@ -65,7 +65,7 @@ def read(path: Path) -> LogState:
 
 def trace_of(logs: Mapping[Path, LogState]) -> Trace:
     """With no trace beside them. Its ranks are those that the log names, and none was watched."""
-    chosen = of_first_nodes(logs)
+    chosen = most_telling(logs)
     path, *others = chosen
     if others:
         raise InputError(
@@ -84,10 +84,14 @@ def trace_of(logs: Mapping[Path, LogState]) -> Trace:
         "A log holds no launches, steps or GPU times, and a line that is missing from it does not "
         "show that anything ran eager."
     )
-    if unread := [other.name for other in logs if other != path]:
-        trace.caveats.append(f"Passed over, as logs of headless nodes: {some_of(unread)}.")
+    for is_headless, why in (True, "logs of headless nodes"), (False, "logs that show no server"):
+        unread = [p.name for p, log in logs.items() if p != path and log.headless == is_headless]
+        if unread:
+            trace.caveats.append(f"Passed over, as {why}: {some_of(unread)}.")
     return trace
 
 
-def of_first_nodes(logs: Mapping[Path, LogState]) -> list[Path]:
-    return [path for path, state in logs.items() if not state.headless] or list(logs)
+def most_telling(logs: Mapping[Path, LogState]) -> list[Path]:
+    """A client that imports vLLM logs in its format too, and never reaches a phase."""
+    servers = [path for path, state in logs.items() if state.phase != "unknown"] or list(logs)
+    return [path for path in servers if not logs[path].headless] or servers

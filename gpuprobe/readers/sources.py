@@ -56,6 +56,7 @@ class Sources:
         self._reports: list[Path] = []
         self._tables: list[Table] = []
         self._logs: dict[Path, LogState] = {}
+        self._named_logs: list[LogState] = []
         self._unread: dict[tuple[int, int], InputError] = {}
         self._repeats: list[Path] = []
         self._caveats: list[str] = []
@@ -120,6 +121,7 @@ class Sources:
                 self._repeats.append(entry.path)
             else:
                 self._logs[entry.path] = state
+            self._named_logs += [state] * entry.is_named
             return
         self._traces[entry.path] = read_file(entry.path, entry.form)
         if entry.form == Form.NSYS_REPORT:
@@ -141,7 +143,8 @@ class Sources:
         absent = [error for error in self._unread.values() if isinstance(error, AbsentTraceError)]
         if self._traces or not self._logs:
             merged = merge(self._traces)
-            log_matching.adopt(merged, self._logs)
+            found = [path for path, log in self._logs.items() if log not in self._named_logs]
+            log_matching.adopt(merged, self._logs, found)
         elif absent:
             raise absent[0]
         else:

@@ -43,6 +43,18 @@ def uncaught(exception, file="/env/bin/vllm"):
             "ValueError: no",
         ),
         (traceback("KeyError: 3"), None, "KeyError: 3"),
+        (traceback(AFTERMATH), None, AFTERMATH),
+        (traceback("OSError: /opt/triton/a.so"), None, "OSError: /opt/triton/a.so"),
+        *(
+            (traceback("KeyError: 3", file=file), cause, "KeyError: 3")
+            for file, cause in (
+                ("/opt/my-backend/vllm/worker.py", None),
+                ("/opt/triton/model.py", None),
+                ("/vllm/nccl/site-packages/torch/a.py", None),
+                ("/vllm/env/dist-packages/flashinfer/a.py", "backend"),
+                ("/src/vllm/v1/attention/backends/a.py", "backend"),
+            )
+        ),
     ],
 )
 def test_a_failed_capture(printed, cause, message):
@@ -128,6 +140,68 @@ def test_errors_that_are_not_fatal(lines):
 
 
 @pytest.mark.parametrize(
+    "words",
+    [
+        "Fatal Python error: Bus error",
+        "terminate called after throwing an instance of 'std::runtime_error'",
+        "[rank1]:[E804 07:01:00.5 ProcessGroupNCCL.cpp:9] [Rank 1] "
+        "Watchdog caught collective operation timeout: WorkNCCL()",
+    ],
+)
+def test_a_death_outside_python(words):
+    for log in VLLM_CAPTURING, VLLM_READY, SGLANG_READY:
+        assert state_of(log + words).failure.message in words
+    for signal in "API server: shutdown triggered", "EngineCore: trigger received signal":
+        assert state_of(VLLM_READY + vllm(signal) + words).phase == "stopped"
+    assert not state_of(words).is_server_log
+
+
+def test_sglangs_quiet_ends():
+    printed = traceback(OOM, "run_scheduler_process", "/a/sglang/srt/managers/scheduler.py")
+    failure = state_of(SGLANG_CAPTURING + sglang(printed, "TP1")).failure
+    assert (failure.phase, failure.cause, failure.rank) == ("capturing", "out_of_memory", 1)
+    failed = SGLANG_READY + sglang(printed)
+    kill = sglang("kill_process_tree called: parent_pid=7, include_parent=True, pid=7")
+    assert state_of(failed + kill).phase == "failed"
+    assert state_of(SGLANG_READY + kill).phase == "stopped"
+    assert state_of(SGLANG_READY + kill.replace("True", "False")).phase == "ready"
+
+
+@pytest.mark.parametrize(
+    ("message", "phase"),
+    [
+        (f"INFO:     {FIRED_UP}", "ready"),
+        ("ERROR:    Scheduler hit an exception: x", "failed"),
+        ("WARNING:  SIGTERM received.", "stopped"),
+    ],
+)
+def test_sglang_in_uvicorns_format(message, phase):
+    assert state_of(SGLANG_LISTENING + sglang(message, second=200)).phase == phase
+
+
+@pytest.mark.parametrize("file", ["benchmark/serve.py", "openai.py"])
+def test_a_clients_error_is_not_the_servers(file):
+    printed = uncaught(f'  File "/a/vllm/entrypoints/cli/{file}", line 2, in cmd\nOSError: refused')
+    assert state_of(VLLM_READY + printed).phase == "ready"
+    # The server imports the same files.
+    assert state_of(printed.replace("in cmd", "in <module>")).phase == "failed"
+    for size in None, 50:
+        state = state_of(SGLANG_READY * 2 + "vllm: error: no such flag\n" * 4, size)
+        assert (state.phase, state.starts) == ("ready", 2)
+
+
+def test_a_failure_after_the_warm_up_is_not_in_a_phase_that_ended():
+    assert state_of(VLLM_WARM + FATAL).failure.phase == "starting"
+    assert state_of(SGLANG_LISTENING + sglang("SIGQUIT received.")).failure.phase == "starting"
+
+
+def test_a_header_alone_makes_no_server_ready():
+    log = "INFO 08-04 07:00:00 [train.py:1] epoch 1\nINFO:     Application startup complete.\n"
+    assert state_of(log).phase == "unknown"
+    assert state_of(UP).phase == "ready"
+
+
+@pytest.mark.parametrize(
     "text",
     [
         UP,
@@ -167,8 +241,26 @@ def test_what_follows_a_signal_is_no_failure():
 def test_the_lines_around_a_failure_hold_no_key_and_no_prompt():
     private = vllm("non-default args: {'api_key': ['secret']}") + vllm("Received request: 'secret'")
     lines = state_of(VLLM_READY + private + FATAL + private).failure.lines
-    assert sum("Received request" in line for line in lines) == 2
+    assert sum(line.endswith("[core.py:1] …") for line in lines) == 2
     assert "secret" not in "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "+ HF_TOKEN=hidden vllm serve m --api-key hidden\n",
+        "+ serve --apikey hidden --api-keys hidden --api_keys=hidden\n",
+        f"{'x' * 380} --api-key 'hidden{'x' * 30}'\n",
+        vllm("Request 7 prompt: 'hidden'"),
+        vllm("ValueError: bad message 'hidden'", level="ERROR", source="serving_chat.py"),
+        f'({API}) INFO:     [::1]:5 - "GET /v1/models?a=hidden HTTP/1.1" 200 OK\n',
+    ],
+)
+def test_secrets_are_masked_in_a_failure(line):
+    fatal = vllm("EngineCore failed to start: --api-key hidden", CORE, "ERROR")
+    failure = state_of(VLLM_READY + line + fatal + line).failure
+    assert failure.message.endswith("--api-key ***")
+    assert "hidden" not in "".join(failure.lines)
 
 
 def test_a_failing_front_end_stops_its_engine():

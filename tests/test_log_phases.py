@@ -221,7 +221,7 @@ def test_sglang_says_nothing_when_it_falls_idle():
 @pytest.mark.parametrize("count", [2, 3, 9])
 @pytest.mark.parametrize("size", [None, 700])
 def test_the_last_of_several_starts(count, size):
-    earlier = [VLLM_READY, SGLANG_READY, "vllm: error: unrecognized arguments: -x\n"] * 3
+    earlier = [SGLANG_READY, VLLM_READY, "vllm: error: unrecognized arguments: -x\n"] * 3
     state = state_of("".join(earlier[: count - 1]) + VLLM_LOADED, size)
     assert state.caveats == [f"The log holds {count} starts, and only the last was read."]
     assert msgspec.structs.replace(state, starts=1, caveats=[]) == state_of(VLLM_LOADED)

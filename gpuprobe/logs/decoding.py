@@ -4,6 +4,8 @@ import codecs
 import zlib
 from collections.abc import Iterable, Iterator
 
+import re2  # type: ignore[import-untyped]
+
 from gpuprobe.logs.wrappers import Unwrapper
 
 BLOCK_BYTES = 1 << 22
@@ -13,6 +15,9 @@ _LONGEST_WRAPPED_LINE = 8 * LONGEST_LINE
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_INPUT_BYTES = 1 << 18
 _SAMPLE_BYTES = 64
+# A shell may write a header in UTF-16, to which the server adds UTF-8.
+_TELLING_BYTES = 16
+_END_OF_UTF16 = re2.compile(rb"\n\x00?[\t-\r\x1b -~]{%d}" % _TELLING_BYTES)
 
 
 class _Gzip:
@@ -69,6 +74,7 @@ class _Utf8:
     def __init__(self) -> None:
         self._sample: bytes | None = b""
         self._utf16: codecs.IncrementalDecoder | None = None
+        self._held = b""
 
     def feed(self, data: bytes, is_last: bool = False) -> bytes:
         if self._sample is not None:
@@ -79,8 +85,14 @@ class _Utf8:
             if encoding := _utf16_of(data[:_SAMPLE_BYTES]):
                 self._utf16 = codecs.getincrementaldecoder(encoding)("ignore")
             data = data.removeprefix(codecs.BOM_UTF8)
-        if self._utf16:
-            return self._utf16.decode(data).encode()
+        if utf16 := self._utf16:
+            data = self._held + data
+            if found := _END_OF_UTF16.search(data):
+                self._utf16, end = None, found.end() - _TELLING_BYTES
+                return utf16.decode(data[:end]).encode() + b"\n" + self.feed(data[end:])
+            end = len(data) if is_last else max(len(data) - _TELLING_BYTES - 1, 0)
+            self._held = data[end:]
+            return utf16.decode(memoryview(data)[:end]).encode()
         # A file that was truncated under its writer begins with a hole.
         return data.translate(None, b"\0") if b"\0" in data else data
 

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from gpuprobe.logs.records import Record
+from gpuprobe.logs.causes import CAUSES, causes_in
+from gpuprobe.logs.excerpts import masked, said, shown
+from gpuprobe.logs.records import Record, split
 from gpuprobe.logs.state import Failure
 from gpuprobe.phases import ServerPhase
 
@@ -14,8 +16,12 @@ ENTRY_FRAME = re.compile(
     r' *File "[^"]*(?:bin/(?P<script>vllm|sglang)|(?P<package>vllm)/entrypoints/[\w/]+\.py'
     r'|sglang/(?:launch_server|cli/main)\.py)", line \d+, in <module>'
 )
+# These catch an exception only to log it and end the server. Early releases log nothing else.
+SGLANG_PROCESS = r"run_(?:scheduler|detokenizer|data_parallel_controller)_process"
+SGLANG_PROCESS_FRAME = re.compile(rf' *File "[^"]*sglang/srt/[^"]*", line \d+, in {SGLANG_PROCESS}')
+# `vllm bench`, `chat` and `complete`. A server imports these files too, and calls no `cmd` of them.
+_CLIENT_FRAME = re.compile(r'entrypoints/cli/(?:benchmark/\w+|openai)\.py", line \d+, in cmd\b')
 _LINES_AFTER = 3
-_LONGEST_LINE = 400
 _LONGEST_TRACEBACK = 2000
 _MOST_SPEAKERS = 64
 _LINES_AFTER_FATAL = 12  # within which its traceback begins
@@ -26,30 +32,8 @@ _SECOND_HAND = re.compile(
 )
 _IN_CAPTURE = re.compile(
     r"in (?:capture_model|_capture_cudagraphs|profile_cudagraph_memory|capture_one_\w+)$"
-    r"|Capture (?:\w+ )?(?i:cuda) graph failed"
+    r"|Capture (?:\w+ )?(?i:cuda|npu) graph failed"
 )
-# A report is passed on, and what follows these may be an API key or a client's text.
-_PRIVATE = re.compile(
-    r"non-default args:|\] args:|server_args=|Received request|Generated response|details:"
-    r"|JSON body:|Receive(?: OpenAI)?:|Finish:|Dumping"
-)
-# Of a failed capture. The first that fits is taken, since it brings the later ones about.
-_CAUSES = {
-    "out_of_memory": re.compile(r"(?i)out of memory|OutOfMemory|ALLOC_FAILED|MemoryAllocation"),
-    "unsupported_operation": re.compile(
-        r"(?i)when stream is capturing|during (?:CUDA graph |stream )?capture|StreamCapture"
-        r"|STREAM_CAPTURE|capturing (?:blocking )?stream"
-    ),
-    "backend": re.compile(
-        r"(?i)attention/backends/|attention/\w+_backend\.py|\bbackend\b|flashinfer|flash_attn"
-        r"|flash_?mla|deep_?gemm|deep_?ep|cutlass|cublas|nccl|triton|ninja"
-    ),
-}
-
-
-def _shown(line: str) -> str:
-    private = _PRIVATE.search(line)
-    return (f"{line[: private.end()]} …" if private else line)[:_LONGEST_LINE].rstrip()
 
 
 @dataclass
@@ -57,9 +41,11 @@ class Crash:
     """A traceback, with those chained to it."""
 
     is_bare: bool  # printed by the interpreter, and not through a logger
+    process: str | None  # that its first line names
     is_open: bool = True
     is_chained: bool = False
     is_uncaught: bool = False
+    is_clients: bool = False  # of a client that writes to the server's log
     in_capture: bool = False
     length: int = 0
     lines: list[str] = field(default_factory=list)  # its last frame, and what follows
@@ -74,17 +60,18 @@ class Crash:
         if not self.is_open:
             self._read_after_exception(record)
             return False
-        self.lines = [*self.lines[-_LINES_BEFORE:], _shown(record.text)]
+        self.lines = [*self.lines[-_LINES_BEFORE:], shown(record)]
         self.in_capture |= bool(_IN_CAPTURE.search(message))
         if message.lstrip().startswith('File "'):
-            self.last_file = message
+            self.last_file = message.split('"')[1]
             self.is_uncaught |= self.is_bare and bool(ENTRY_FRAME.match(message))
+            self.is_uncaught |= bool(SGLANG_PROCESS_FRAME.match(message))
+            self.is_clients |= bool(_CLIENT_FRAME.search(message))
         if not _EXCEPTION.match(message):
             return False
-        self.is_open, self.after, self.message = False, 0, message[:_LONGEST_LINE].rstrip()
-        for cause, sign in _CAUSES.items():
-            if sign.search(message) or (cause == "backend" and sign.search(self.last_file)):
-                self.causes.setdefault(cause, self.message)
+        self.is_open, self.after, self.message = False, 0, said(record)
+        for cause in causes_in(message, self.last_file):
+            self.causes.setdefault(cause, self.message)
         return True
 
     def _read_after_exception(self, record: Record) -> None:
@@ -92,11 +79,11 @@ class Crash:
         if record.message.startswith(_CHAINED):
             self.is_chained = True
         elif self.after <= _LINES_AFTER and record.message.strip():
-            self.lines.append(_shown(record.text))
+            self.lines.append(shown(record))
             # Pydantic, which checks vLLM's settings, says what is wrong on a later line.
             if "validation error" in (self.message or "") and record.message.startswith("  "):
-                said = f"{self.message}: {record.message.strip()}"
-                self.message = said.replace("validation error", "error")[:_LONGEST_LINE].rstrip()
+                both = f"{self.message}: {said(record).lstrip()}"
+                self.message = both.replace("validation error", "error")
 
     @property
     def wants_more(self) -> bool:
@@ -117,10 +104,15 @@ class Fatal:
     after: int = 0
 
     def put_after(self, lines: list[str]) -> None:
-        shown = [_shown(line) for line in lines if line.strip()]
-        self.lines[:0] = shown[-_LINES_BEFORE:]
+        last = [line for line in lines if line.strip()][-_LINES_BEFORE:]
+        self.lines[:0] = ["".join(map(shown, split(line, has_clients=True))) for line in last]
 
     def failure(self) -> Failure:
+        failure = self._unmasked()
+        failure.message, failure.lines = masked(failure.message), list(map(masked, failure.lines))
+        return failure
+
+    def _unmasked(self) -> Failure:
         crash = self.crash if self.crash and self.crash.message else None
         if self.earlier and _SECOND_HAND.search((crash and crash.message) or self.message):
             crash = self.earlier
@@ -131,7 +123,7 @@ class Fatal:
         in_capture = self.phase not in ("ready", "serving") and (
             self.in_capture or crash.in_capture
         )
-        if in_capture and (cause := next((c for c in _CAUSES if c in crash.causes), None)):
+        if in_capture and (cause := next((c for c in CAUSES if c in crash.causes), None)):
             message = crash.causes[cause]
         lines = list(dict.fromkeys([*self.lines, *crash.lines]))
         return Failure(message, "capturing" if in_capture else self.phase, cause, self.rank, lines)
@@ -157,7 +149,7 @@ class Tracebacks:
         if crash and crash.is_chained:
             crash.is_open, crash.is_chained = True, False
             return
-        crash = self._reading[record.speaker] = Crash(is_bare=record.header is None)
+        crash = self._reading[record.speaker] = Crash(record.header is None, record.process)
         fatal = self._fatal
         if fatal and not fatal.crash and fatal.logger == (record.speaker, record.source or ""):
             fatal.crash = crash if fatal.after <= _LINES_AFTER_FATAL else None
@@ -167,7 +159,7 @@ class Tracebacks:
         if fatal := self._fatal:
             fatal.after += 1
             if fatal.after <= _LINES_AFTER:
-                fatal.lines.append(_shown(record.text))
+                fatal.lines.append(shown(record))
         if TRACEBACK in record.message[:80]:
             self.begin(record)
             return None
@@ -193,11 +185,11 @@ class Tracebacks:
         is_own = crash and (crash.length == 0 or (not crash.is_open and crash.after == 0))
         self._fatal = Fatal(
             logger=(record.speaker, record.source),
-            message=record.message[:_LONGEST_LINE].rstrip(),
+            message=said(record),
             phase=phase,
             rank=rank,
             in_capture=in_capture and phase == "capturing",
-            lines=[_shown(record.text)],
+            lines=[shown(record)],
             crash=crash if is_own else None,
             earlier=None if phase in ("ready", "serving") else self._latest,
         )

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from gpuprobe.logs import sglang_rules, vllm_rules
-from gpuprobe.logs.failures import ENTRY_FRAME, TRACEBACK
+from gpuprobe.logs.failures import ENTRY_FRAME, SGLANG_PROCESS_FRAME, TRACEBACK, Crash
 from gpuprobe.logs.records import Record
 from gpuprobe.logs.rules import SHARED_RULES, Rule
 from gpuprobe.logs.start import Stage, Start
@@ -18,14 +18,14 @@ LinesBefore = Callable[[], list[str]]
 
 
 @cache
-def _rules_of(stage: Stage, header: str | None) -> list[Rule]:
-    return [rule for rule in RULES if stage in rule.stages and rule.header == header]
+def _rules_of(stage: Stage, headers: tuple[str | None, ...]) -> list[Rule]:
+    return [rule for rule in RULES if stage in rule.stages and rule.header in headers]
 
 
 def rule_for(record: Record, stage: Stage) -> Rule | None:
     if record.is_echo:
         return None
-    rules = _rules_of(stage, record.header)
+    rules = _rules_of(stage, record.headers)
     rule = next((rule for rule in rules if rule.pattern.match(record.message)), None)
     is_error = record.header == "vllm" and record.level == "ERROR"
     return None if rule and is_error and not rule.is_error else rule
@@ -45,11 +45,12 @@ class Reader:
         if rule:
             start.engine.name = start.engine.name or rule.engine_name
             start.hear(record)
-        if not record.is_rejoined and self._ends_the_program(record, rule, before):
+        if not record.is_rejoined and (crash := self._deadly_crash(record, rule, before)):
             if record.message.startswith("KeyboardInterrupt"):
                 start.stop()
             else:
-                start.fail(record)
+                # SGLang labels only the first line of a traceback.
+                start.fail(replace(record, process=record.process or crash.process))
         elif rule:
             rule.action(start, record)
         if start.fatal and not had_failed:
@@ -63,6 +64,8 @@ class Reader:
     def _rule_for(self, record: Record) -> Rule | None:
         if (rule := rule_for(record, self.start.stage)) is None:
             return None
+        if self._is_another_programs(rule):
+            return None
         if not record.is_rejoined and self._begins_a_start(rule, record):
             # Once starts have openings, only those count, as they do where lines are skipped.
             self.earlier_starts += self.start.has_opening or not self._has_seen_opening
@@ -73,6 +76,12 @@ class Reader:
         is_late = rule.comes_early and start.stage not in Stage.EARLY
         is_foreign = rule.engine_name and start.engine.name not in (None, rule.engine_name)
         return None if is_late or is_foreign else rule
+
+    def _is_another_programs(self, rule: Rule) -> bool:
+        """One engine's command may be a client of the other's server, and refuse its arguments."""
+        start = self.start
+        is_running = start.stage in Stage.START_UP | Stage.READY and start.phase != "stopped"
+        return bool(rule.engine and is_running and start.engine.name not in (None, rule.engine))
 
     def _begins_a_start(self, rule: Rule, record: Record) -> bool:
         start = self.start
@@ -86,20 +95,22 @@ class Reader:
         # Further engines and nodes of a server that has an opening say the same things.
         return not start.has_opening
 
-    def _ends_the_program(self, record: Record, rule: Rule | None, before: LinesBefore) -> bool:
-        """Follows tracebacks. This is true for the last line of one that nothing caught."""
+    def _deadly_crash(self, record: Record, rule: Rule | None, before: LinesBefore) -> Crash | None:
+        """Follows tracebacks, and gives one that ends the server when its last line is read."""
         start, tracebacks = self.start, self.start.tracebacks
         is_alive = start.stage != Stage.ENDED
         # Outside start-up, a traceback is looked at only from the program's first frame on.
-        entry = ENTRY_FRAME.match(record.message) if is_alive and not record.header else None
+        entry = None
+        if is_alive and not record.header:
+            entry = ENTRY_FRAME.match(record.message) or SGLANG_PROCESS_FRAME.match(record.message)
         if entry and not tracebacks.is_reading(record):
             heads = [text.rstrip() for text in before() if "(most recent call" in text]
             if heads and heads[-1].endswith(TRACEBACK):
                 tracebacks.begin(record)
         if entry and tracebacks.is_reading(record):
-            start.engine.name = start.engine.name or entry["script"] or entry["package"] or "sglang"
+            start.engine.name = start.engine.name or next(filter(None, entry.groups()), "sglang")
         may_begin = start.stage == Stage.START_UP or (rule is not None and is_alive)
         if not (tracebacks.want_every_line or (may_begin and TRACEBACK in record.message)):
-            return False
+            return None
         crash = tracebacks.read(record)
-        return is_alive and crash is not None and crash.is_uncaught
+        return crash if is_alive and crash and crash.is_uncaught and not crash.is_clients else None

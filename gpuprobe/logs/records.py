@@ -13,13 +13,16 @@ _COLOURS = re.compile(r"(?:\x1b|#033)\[[0-9;?]*[A-Za-z]|\ufeff")  # rsyslog spel
 _CLOCK = r"\d\d:\d\d:\d\d"
 _FRACTION = r"(?:[.,]\d+)?"
 _ZONE = r"(?:Z|[+-]\d\d:?\d\d)"
-_UNIT = r"[\w.-]+ [\w.@/-]+(?:\[\d+\])?: ?"
+# Where a host or a zone's offset is lacking, only the pid tells a unit from "ValueError: ".
+_UNIT_WITH_PID = r"(?:[\w.-]+ )?[\w.@/-]+\[\d+\]: ?"
+_UNIT = rf"(?:{_UNIT_WITH_PID}|[\w.-]+ [\w.@/-]+: ?)"
 # What something other than the engine puts before each line.
 _OUTER = re.compile(
     "(?:"
     r"\[pod/[^\]]+\] ?"  # kubectl --prefix
     r"|[\w.-]+ +\|(?: |$)"  # docker compose
     rf"|\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}[+-]\d\d:?\d\d {_UNIT}"  # journalctl -o short-iso
+    rf"|\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}Z {_UNIT_WITH_PID}"
     rf"|\d{{4}}-\d\d-\d\d[T ]{_CLOCK}{_FRACTION}{_ZONE}?(?: std(?:out|err) [FP]| \|)?(?: |$)"
     rf"|\[\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}{_ZONE}?\] "
     rf"|(?:\w{{3}} [ \d]\d {_CLOCK}{_FRACTION}|\[ *\d+\.\d+\]|\d{{10}}\.\d+) {_UNIT}"  # journalctl
@@ -41,6 +44,8 @@ _HEADER = (
 )
 _UVICORN = r"(?:INFO: {5}|ERROR: {4})"
 _AT_PROCESS, _AT_HEADER, _AT_UVICORN = map(re.compile, (_PROCESS, _HEADER, _UVICORN))
+# Some releases of SGLang log everything in uvicorn's format, after their own stamp.
+_AT_OTHER_LEVEL = re.compile(r"DEBUG: {4}|WARNING: {2}|CRITICAL: ")
 _NEXT = re.compile(f"{_PROCESS}|{_HEADER}|{_UVICORN}")
 # These hold a client's text, which reaches to the end of the line.
 _ECHO = re.compile(
@@ -65,6 +70,12 @@ class Record:
     host: str | None = None  # under Ray, of a process on another node
     is_echo: bool = False
     is_rejoined: bool = False  # its beginning was given before, as a record of its own
+
+    @property
+    def headers(self) -> tuple[str | None, ...]:
+        """Of the loggers whose message it may be."""
+        is_stamped = self.header == "uvicorn" and self.stamp
+        return ("uvicorn", "sglang") if is_stamped else (self.header,)
 
     @property
     def speaker(self) -> tuple[object, ...]:
@@ -123,7 +134,8 @@ def _read_head(text: str, at: int) -> tuple[Record, int]:
         record.level, record.source = found["level"], found["source"]
         record.stamp = found[record.header]
         record.process = record.process or (found["label"] or "").strip() or None
-    if record.header != "vllm" and (found := _AT_UVICORN.match(text, at)):
+    found = _AT_OTHER_LEVEL.match(text, at) if record.header == "sglang" else None
+    if record.header != "vllm" and (found := found or _AT_UVICORN.match(text, at)):
         record.header, record.level, at = "uvicorn", found[0].strip(": "), found.end()
     record.is_echo = bool(_ECHO.match(text, at) or _ECHOING_SOURCE.search(record.source or ""))
     return record, at

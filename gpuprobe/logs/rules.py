@@ -110,13 +110,24 @@ def _loading_bar(start: Start, record: Record) -> None:
             start.move(words, "loading")
 
 
+def _is_an_engine(start: Start, record: Record) -> bool:
+    """Any program may run uvicorn, and log in vLLM's format too."""
+    return bool(start.engine.name or (record.process or "").lower().startswith("apiserver"))
+
+
+def _dies(start: Start, record: Record) -> None:
+    # Processes often abort as they are torn down.
+    if start.phase != "stopped":
+        start.fail(record)
+
+
 def listens(start: Start, record: Record) -> None:
     """SGLang warms itself up after this. vLLM's API servers share a port, so all must be up."""
-    if record.is_rejoined or not (name := start.name):
+    if record.is_rejoined or not _is_an_engine(start, record):
         return
     way = record.header or ""
     start.listening[way] = start.listening.get(way, 0) + 1
-    is_ready = name == "vllm" and start.listening[way] >= start.api_servers
+    is_ready = start.name == "vllm" and start.listening[way] >= start.api_servers
     start.move("the HTTP server started", "ready" if is_ready else "starting")
 
 
@@ -132,16 +143,28 @@ def _front_end(start: Start, record: Record) -> None:
 
 
 def _of_an_engine(action: Action) -> Action:
-    """Any program may run uvicorn."""
-
     def guarded(start: Start, record: Record) -> None:
-        if start.name:
+        if _is_an_engine(start, record):
             action(start, record)
 
     return guarded
 
 
 SHARED_RULES = (
+    # The last words of a process that dies outside Python.
+    Rule(
+        r"Fatal Python error: |terminate called (?:after throwing|without an active)",
+        _of_an_engine(_dies),
+        None,
+        Stage.ALIVE,
+    ),
+    Rule(
+        r"Watchdog caught collective operation timeout|watchdog thread terminated with exception",
+        _of_an_engine(_dies),
+        None,
+        Stage.ALIVE,
+        lead=r"\[E[\d :.]*ProcessGroupNCCL\.cpp:\d+\] (?:\[[^\]]*\] )*(?:Process group |NCCL )?",
+    ),
     Rule(r"(?:checkpoint|loading) shards[: ]", _loading_bar, None, lead=r"[\w -]*"),
     Rule(r"Started server process \[", _of_an_engine(_front_end), "uvicorn"),
     Rule(r"Application startup complete", listens, "uvicorn"),

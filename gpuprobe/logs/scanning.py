@@ -10,7 +10,7 @@ import re2  # type: ignore[import-untyped]
 
 from gpuprobe.logs.decoding import LONGEST_LINE
 from gpuprobe.logs.describing import describe
-from gpuprobe.logs.failures import TRACEBACK
+from gpuprobe.logs.failures import SGLANG_PROCESS, TRACEBACK
 from gpuprobe.logs.reading import RULES, VLLM_PROCESS, Reader, rule_for
 from gpuprobe.logs.records import Record, begins_a_record, clean, split
 from gpuprobe.logs.rules import bar_in
@@ -37,7 +37,7 @@ def _finder(signs: list[str]) -> Any:
 def _finder_of(stage: Stage, is_recognised: bool) -> Any:
     signs = [rule.sign for rule in RULES if stage in rule.stages]
     if stage != Stage.ENDED:
-        signs.append(", in <module>")
+        signs.append(f", in (?:<module>|{SGLANG_PROCESS})")
     if stage == Stage.START_UP:
         signs += re.escape(TRACEBACK), _INTERLEAVED
     return _finder(signs if is_recognised else [*signs, _VLLM_LINE])
@@ -133,11 +133,15 @@ class Scanner:
 
     def _skip_starts(self, lines: bytes, at: int) -> int:
         """A server that keeps crashing fills a block with starts, which need only be counted."""
-        openings, position = [], at
+        openings, position, engine = [], at, self._reader.start.name
         while found := _finder_of_openings().search(lines, position):
             begin, position = line_at(lines, found.start())
             for record in split(clean(lines[begin : position - 1]), has_clients=True):
                 if (rule := rule_for(record, Stage.ENDED)) and rule.opens:
+                    # The other engine's refusal of its arguments may be a client's.
+                    if rule.engine not in (None, engine):
+                        return at
+                    engine = rule.engine_name
                     openings.append(begin)
         if len(openings) < 3:
             return at

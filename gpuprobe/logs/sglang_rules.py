@@ -25,7 +25,7 @@ from gpuprobe.logs.sglang_settings import (
 )
 from gpuprobe.logs.start import Stage, Start
 
-_CAPTURE = r"Capture (?P<title>[\w ]*?) ?(?i:cuda) graph "
+_CAPTURE = r"Capture (?P<title>[\w ]*?) ?(?i:cuda|npu) graph "
 # SIGTERM to a whole process group may reach a child first.
 _SAME_SIGNAL_SECONDS = 2
 
@@ -168,11 +168,11 @@ RULES = (
     _rule(r"Load weight begin", _loads),
     _rule(r"Load weight end", _loaded),
     _rule(r"Memory pool end", moves("allocated the KV cache")),
-    _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda) graph begin", _captures),
+    _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda|NPU|npu) graph begin", _captures),
     _rule(r"Capture cuda graph bs", _sizes),
     Rule(r"Capturing (?:batches|num tokens|prefill shape)", _capture_bar, None),
     Rule(r"Compiling num tokens", moves("compiled a size"), None, Stage.START_UP),
-    _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda) graph end", _captured),
+    _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda|NPU|npu) graph end", _captured),
     _rule(r"max_total_num_tokens=", _initialised),
     _rule(r"The server is fired up and ready", _ready),
     _rule(r"Dummy health check server (?:started|scheduled)", _node_ready),
@@ -189,6 +189,7 @@ RULES = (
     ),
     _rule(r"SIGTERM received", _terminated, Stage.ANY),
     _rule(r"Gracefully exiting", stop, Stage.ALIVE),
+    _rule(r"kill_process_tree called: parent_pid=\w+, include_parent=True", stop, Stage.ALIVE),
     Rule(
         r"(?:sglang(?: serve)?|launch_server(?:\.py)?): error: ",
         fail,

@@ -147,6 +147,9 @@ class Start:
             if phase == "stopped":
                 del self.entered["stopped"]
                 phase = self.phase
+            # Another replica may still be capturing.
+            if self.is_initialised and phase in START_UP_PHASES and not self.workers.are_capturing:
+                phase = "starting"
             if phase == "ready" and self.statistics.running:
                 phase = "serving"
             self.fatal = self.tracebacks.fatal(record, phase, rank, self.workers.are_capturing)

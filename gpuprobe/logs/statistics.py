@@ -131,6 +131,6 @@ def _parsed(
     records: Iterator[tuple[int, Record]], engine: str, most: int
 ) -> Iterator[tuple[int, Record, str, int]]:
     for at, record in islice(records, most):
-        is_own = record.header == engine and not record.is_echo
+        is_own = engine in record.headers and not record.is_echo
         if is_own and (found := _DIALECTS[engine].line.match(record.message)):
             yield at, record, found["engine"], int(found[2])

@@ -37,6 +37,8 @@ class Unwrapper:
         self._partial: dict[bytes, bytes] = {}  # by stream
 
     def feed(self, lines: bytes) -> bytes:
+        if b"\x1e" in lines:  # `journalctl -o json-seq` begins each entry with it.
+            lines = lines.replace(b"\x1e", b"")
         # A search for one byte is many times as fast as one for two.
         if b"{" in lines and (lines.startswith(b"{") or b"\n{" in lines):
             return self._without_json(lines)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 MASK = "***"
 
 _WORD = "(?:key|token|secret|password|passwd|credentials?)"
+_API_KEYS = "(?:(?<=api)|(?<=api[-_]))keys"
 _SECRET_NAME = re.compile(rf"(\S*[-_]|api)?{_WORD}|\S*api[-_]?keys", re.IGNORECASE)
 _KEY_WITH_A_DASH = re.compile(r"-\w[\w-]{7,}")
 # Names of a model's own tokens, and figures such as "time per output token".
@@ -30,12 +31,14 @@ _HARMLESS = "".join(
 _HARMLESS += r"(?!token: \d{1,9}\b[,\s])(?!token: \d{1,9}$)"
 _VALUE = r"""(?:\[[^\]\n]{0,2000}\]|\\?"[^"\n]{0,2000}"|'[^'\n]{0,2000}'|[^\s,;&"')\]}]+)"""
 _AFTER_ITS_NAME = re.compile(
-    rf"""(?=[ktspc]){_HARMLESS}({_WORD}\\?["']?[ \t]{{0,8}}[=:][ \t]{{0,8}})"""
+    rf"""(?=[ktspc]){_HARMLESS}((?:{_WORD}|{_API_KEYS})"""
+    r"""\\?["']?[ \t]{0,8}[=:][ \t]{0,8})"""
     rf"(?!(?:none|null|true|false)\b){_VALUE}",
     re.IGNORECASE,
 )
 _AFTER_ITS_FLAG = re.compile(
-    rf"""(--(?:[a-z_-]{{0,40}}[-_])?{_WORD}(?:["'], |(?:[ \t]|\\\n)+))"""
+    rf"""(--(?:[a-z_-]{{0,40}}[-_])?(?:api)?(?:{_WORD}|{_API_KEYS})"""
+    r"""(?:["'], |(?:[ \t]|\\\n)+))"""
     rf"""(?!["']?-|\\\n){_VALUE}""",
     re.IGNORECASE,
 )

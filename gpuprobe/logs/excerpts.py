@@ -1,0 +1,33 @@
+"""What is quoted of a log. A report is passed on, so keys and clients' text are kept out."""
+
+import re
+
+from gpuprobe.logs.records import Record
+from gpuprobe.record.masking import mask_text
+
+_LONGEST_LINE = 400
+# A secret that was cut in two would not be recognised, so more is kept until it is masked.
+_LONGEST_KEPT = 2500
+# What follows these may be an API key or a client's text.
+_PRIVATE = re.compile(
+    r"non-default args:|\] args:|server_args=|Received request|Generated response|details:"
+    r"|JSON body:|Receive(?: OpenAI)?:|Finish:|Dumping"
+)
+
+
+def shown(record: Record) -> str:
+    if record.is_echo:
+        return f"{record.text.removesuffix(record.message)}…"
+    line = record.text[:_LONGEST_KEPT]
+    private = _PRIVATE.search(line)
+    return f"{line[: private.end()]} …" if private else line
+
+
+def said(record: Record) -> str:
+    """An exception about a request may quote it."""
+    message = record.message[:_LONGEST_KEPT].rstrip()
+    return message.partition(":")[0] if record.is_echo else message
+
+
+def masked(text: str) -> str:
+    return mask_text(text)[:_LONGEST_LINE].rstrip()

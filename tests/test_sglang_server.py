@@ -139,7 +139,9 @@ def asked():
 
 
 def test_the_real_runners_captures_are_counted_in_tokens(asked):
-    assert table(asked[0], ["tokens", "draft", "piecewise"]) == [
+    # Both turns fail here, so neither counts as captured.
+    assert table(asked[0][::2], ["graphs_planned", "graphs_captured"]) == [(2, 0), (4, 0)]
+    assert table(asked[0][1::2], ["tokens", "draft", "piecewise"]) == [
         (32, False, False),
         (8, False, True),
     ]

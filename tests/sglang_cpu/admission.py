@@ -25,6 +25,7 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from gpuprobe.engines import sglang_graphs as rules
+from gpuprobe.engines.captures import Progress
 from gpuprobe.engines.patching import Patcher
 from gpuprobe.engines.sglang_captures import observe_captures
 
@@ -113,13 +114,15 @@ def capture_spans():
     """What the hooks make of one turn of each runner's capture loop, which soon fails here."""
     spans = []
     native = Fields(span=lambda *_, **purpose: spans.append(purpose), problem=spans.append)
-    observe_captures(native, Patcher(native, "SGLang"))
+    native.facts = lambda **progress: spans.append(progress)
+    observe_captures(native, Patcher(native, "SGLang"), Progress(native))
     full, target = object.__new__(FullCudaGraphBackend), Fields(is_draft_worker=False)
     for cls, backend, rest in (
         (DecodeCudaGraphRunner, full, [None]),
         (PrefillCudaGraphRunner, Fields(), []),
     ):
         runner = uncaptured(cls, captured_req_width=4, backend=backend, model_runner=target)
+        runner.capture_bs = [1, 8]
         with contextlib.suppress(Exception):
             runner.capture_one_shape(8, *rest)
     return spans

@@ -178,7 +178,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
         return _Stage(slowest.phase, summary, slowest.began)
     is_told = log.state.is_server_log or log.state.phase in START_UP_PHASES
     if seen.place_is_unknown and not (is_told or compilers):
-        return _Stage("unknown", "Its port is not known, so it may be up already: give its log.")
+        return _Stage("unknown", "No log says yet whether it is starting or up, or on which port.")
     if recorded and seen.engine:
         began = max((rank.began or 0 for rank in recorded), default=0) or None
         return _Stage("starting", "The workers are up; the front end has yet to say so.", began)

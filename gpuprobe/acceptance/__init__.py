@@ -1,0 +1,1 @@
+"""`gpuprobe accept`: fixed workloads against a server, with its answers, paths and latency."""

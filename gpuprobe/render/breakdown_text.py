@@ -17,19 +17,25 @@ from gpuprobe.render.terminal import (
 from gpuprobe.words import at_most, counted, number, percent, step_noun
 
 _BAR_CELLS = 20
-_HEADLINE_NAMES = {
-    "compute": "Compute",
-    "communication": "Communication",
-    "launches": "Launches",
-    "gpu_gaps": "GPU gaps",
-    "host": "Host",
-    "not_visible": "Not visible",
-}
 _COMMUNICATION_PARTS = {
     "comm_transfer_ns": "transfer",
     "comm_wait_ns": "waiting",
     "comm_unsplit_ns": "unsplit",
 }
+
+
+def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
+    return {
+        "compute": "Compute",
+        "communication": "Communication",
+        "transfer": "Transfer",
+        "waiting": "Waiting",
+        "unsplit": "Communication, unsplit",
+        "launches": "Launches and waits" if dispatch_includes_waits else "Launches",
+        "gpu_gaps": "GPU gaps",
+        "host": "Host",
+        "not_visible": "Not visible",
+    }
 
 
 def median_text(spread: Spread | None, show: Callable[[float], str] = number) -> str:
@@ -60,7 +66,7 @@ def breakdown_lines(report: Report, label: str) -> list[str]:
     rows = [["", "ms", "", "", "tok/s without", "p10-p90 steps", "range of ranks"]]
     for key, headline in kind.headlines.items():
         waits = key == "launches" and report.dispatch_includes_waits
-        name = "Launches+waits" if waits else _HEADLINE_NAMES[key]
+        name = "Launches+waits" if waits else part_names(False)[key]
         rows.append([f"  {name}", *_bar(headline), _ceiling(ceilings, key), *_ranges(headline.ns)])
         if key == "communication":
             parts = {text: kind.budget[column] for column, text in _COMMUNICATION_PARTS.items()}

@@ -1,13 +1,48 @@
 """What a comparison needs of some steps. It is small enough to keep, without the trace."""
 
-import msgspec
+from typing import Literal, get_args
 
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.findings.case import step_times
+from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection, Spread
+from gpuprobe.columns import UNKNOWN, Bools, Ints, order_by, previous, starts_of_runs
 from gpuprobe.vocabulary import Evidence, StepPath
 from gpuprobe.words import shares_text
 
+# A path as far as it is proven. Graphs of unknown size are told apart by their number.
+Standing = Literal["unknown", "full", "piecewise", "eager", "partial", "one-graph", "graphs"]
+_STANDINGS: tuple[Standing, ...] = get_args(Standing)  # The first five are numbered as StepPath.
 
-class StepSample(msgspec.Struct, kw_only=True):
+
+class Tally(msgspec.Struct, array_like=True):
+    rank: int
+    requests: int  # here and in a series, -1 is not known
+    tokens: int
+    standing: Standing
+    steps: int
+
+
+class Series(msgspec.Struct):
+    """One rank's steps, in order."""
+
+    rank: int
+    requests: list[int]
+    tokens: list[int]
+    step_ns: list[int]
+    parts_ns: dict[str, list[int]] = {}  # the headlines that the input shows, and `waiting`
+
+    def __post_init__(self) -> None:
+        columns = (self.requests, self.tokens, self.step_ns, *self.parts_ns.values())
+        if len(set(map(len, columns))) > 1 or not self.step_ns:
+            raise ValueError("a series has columns of unequal length, or no steps")
+
+
+class StepSummary(msgspec.Struct, kw_only=True):
     steps: int  # on the median rank
     requests: Spread | None
     tokens: Spread | None
@@ -27,6 +62,17 @@ class StepSample(msgspec.Struct, kw_only=True):
         return "not known"
 
 
+class StepSample(StepSummary, kw_only=True):
+    tallies: list[Tally] = []
+    draft_tallies: list[Tally] = []
+    timed: list[Series] = []  # for each rank
+    untraced: Series | None = None  # periods outside timing windows
+
+    @property
+    def summary(self) -> StepSummary:
+        return StepSummary(**{name: getattr(self, name) for name in StepSummary.__struct_fields__})
+
+
 def sample_steps(steps: Selection) -> StepSample:
     """Give the steps inside timing windows too: they are kept apart from the others here."""
     return StepSample(
@@ -38,4 +84,76 @@ def sample_steps(steps: Selection) -> StepSample:
         declared_paths=steps.shares("declared_path", StepPath, skip=StepPath.UNKNOWN),
         evidence=steps.shares("evidence", Evidence, skip=Evidence.NONE),
         reasons=steps.reasons(),
+        tallies=[tally for part in steps.parts for tally in _tallies(*part, "any")],
+        draft_tallies=[tally for part in steps.parts for tally in _tallies(*part, "draft")],
+        timed=[series for part in steps.parts if (series := _timed(*part))],
+        untraced=next(filter(None, (_untraced(*part) for part in steps.parts)), None),
     )
+
+
+def _standings(rank: Rank, kind: str) -> Ints:
+    """By the rules of `verify`."""
+    replays = Requirement(kind, "graph")
+    path = rank.steps[replays.path_field]
+    unsized = np.where(
+        replays.launches(rank, "graph") == 1,
+        _STANDINGS.index("one-graph"),
+        _STANDINGS.index("graphs"),
+    )
+    proven = replays.met(rank) | replays.failed(rank)
+    return np.where(proven, np.where(path == StepPath.GRAPH, unsized, path), StepPath.UNKNOWN)
+
+
+def _tallies(rank: Rank, chosen: Bools, kind: str) -> list[Tally]:
+    chosen = chosen & Requirement(kind, "graph").matching(rank)
+    if not chosen.any():
+        return []
+    columns = (rank.steps["requests"], rank.steps["tokens"], _standings(rank, kind))
+    keys = np.stack([column[chosen] for column in columns])
+    if (order := order_by(*keys)) is not None:
+        keys = keys[:, order]
+    firsts = np.flatnonzero(np.any([starts_of_runs(key) for key in keys], axis=0))
+    counts = np.diff(firsts, append=keys.shape[1])
+    return [
+        Tally(rank.number, requests, tokens, _STANDINGS[standing], count)
+        for requests, tokens, standing, count in np.vstack((keys[:, firsts], counts)).T.tolist()
+    ]
+
+
+def _series(rank: Rank, chosen: Bools, times: Ints, parts: dict[str, Ints]) -> Series | None:
+    if not chosen.any():
+        return None
+    return Series(
+        rank=rank.number,
+        requests=rank.steps["requests"][chosen].tolist(),
+        tokens=rank.steps["tokens"][chosen].tolist(),
+        step_ns=times[chosen].tolist(),
+        parts_ns={name: values[chosen].tolist() for name, values in parts.items()},
+    )
+
+
+def _timed(rank: Rank, chosen: Bools) -> Series | None:
+    steps = rank.steps
+    chosen = chosen & (steps["wall_ns"] != UNKNOWN) & (steps["edge"] == 0)
+    hidden = {"not_visible"}
+    if (steps["collectives"][chosen] == UNKNOWN).any():
+        hidden.update(NEED_KERNELS)
+    if (steps["kernel_launches"][chosen] == UNKNOWN).any():
+        hidden.update(NEED_CALLS)
+    parts = {
+        name: np.sum([steps[column] for column in columns], axis=0)
+        for name, columns in HEADLINES.items()
+        if name not in hidden
+    }
+    if "communication" in parts and not steps["comm_unsplit_ns"][chosen].any():
+        parts["waiting"] = steps["comm_wait_ns"]
+    return _series(rank, chosen, steps["wall_ns"], parts)
+
+
+def _untraced(rank: Rank, chosen: Bools) -> Series | None:
+    steps, times = rank.steps, step_times(rank)
+    # The host may run a step ahead of the GPU, so a period is a step's own only among its like.
+    kind = np.where((steps["traced"] == 1) | (steps["wall_ns"] != UNKNOWN), UNKNOWN, steps["kind"])
+    follows_its_like = (kind != UNKNOWN) & (kind == previous(kind, UNKNOWN))
+    steady = follows_its_like & np.append(follows_its_like[1:], False)
+    return _series(rank, chosen & steady & (times > 0), times, {})

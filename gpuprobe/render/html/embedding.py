@@ -41,8 +41,11 @@ def embed(data: dict[str, Any]) -> Embedded:
     # Unlike msgspec, json can write a lone surrogate.
     builtins = msgspec.to_builtins(data, enc_hook=lambda array: array.tolist())
     series = _packed(json.dumps(builtins, separators=(",", ":")).encode(), level=4)
-    style = Markup(_static("page.css"))
-    return Embedded(Markup(policy), style, Markup(script), library, notice, series)
+    return Embedded(Markup(policy), page_style(), Markup(script), library, notice, series)
+
+
+def page_style() -> Markup:
+    return Markup(_static("page.css"))
 
 
 def _static(name: str) -> str:

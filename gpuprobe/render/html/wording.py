@@ -58,20 +58,6 @@ def size_text(size: float) -> str:
     return f"{words.number(size / scale)} {unit}"
 
 
-def part_names(dispatch_includes_waits: bool) -> dict[str, str]:
-    return {
-        "compute": "Compute",
-        "communication": "Communication",
-        "transfer": "Transfer",
-        "waiting": "Waiting",
-        "unsplit": "Communication, unsplit",
-        "launches": "Launches and waits" if dispatch_includes_waits else "Launches",
-        "gpu_gaps": "GPU gaps",
-        "host": "Host",
-        "not_visible": "Not visible",
-    }
-
-
 def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
     """A spread is shown as its median."""
     return lambda value: _NOT_KNOWN if value is None else show(getattr(value, "median", value))

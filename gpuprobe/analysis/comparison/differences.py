@@ -1,0 +1,116 @@
+"""The settings that differ, and which of them somebody chose."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gpuprobe.analysis.setup import Setup
+
+# Where a server listens does not change what it does.
+_IDLE_FLAGS = ("--host", "--port", "--api-key", "--uds")
+_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
+_CHOSEN_OF_ENGINE = (
+    *("tensor_parallel", "pipeline_parallel", "data_parallel", "enforce_eager"),
+    *("requested_mode", "speculative_method"),
+)
+_RESOLVED_BY_ENGINE = (
+    *("effective_mode", "attention_backend", "model_runner", "captured_sizes"),
+    *("full_graph_sizes", "max_requests", "tokens_per_request", "overlap_scheduling"),
+)
+
+
+class Difference(msgspec.Struct):
+    section: str  # version, hardware, flag, environment, setting or argument
+    name: str
+    old: Any  # null is unset. What either run does not show is never listed.
+    new: Any
+    chosen: bool  # as against following from what was chosen
+
+
+def list_differences(old: Setup, new: Setup) -> list[Difference]:
+    """What was chosen comes first."""
+    found = [
+        *_between("version", _versions(old), _versions(new)),
+        *_between("hardware", _hardware(old), _hardware(new)),
+        *_between("flag", _flags(old), _flags(new), whole=True),
+        *_between("environment", old.environment, new.environment, whole=True),
+    ]
+    # A log has no command, and a wrapper script hides its flags.
+    flags_are_seen = all(
+        setup.command and _FLAG.search(" ".join(setup.command)) for setup in (old, new)
+    )
+    settings = _between("setting", _settings(old), _settings(new), not (flags_are_seen and found))
+    resolved = _between("setting", _resolved(old), _resolved(new), chosen=False)
+    told = {difference.name for difference in settings}
+    settings += [difference for difference in resolved if difference.name not in told]
+    arguments = _between("argument", old.arguments, new.arguments, chosen=False)
+    arguments = [d for d in arguments if not any(_repeats(d, other) for other in settings)]
+    return sorted([*found, *settings, *arguments], key=lambda difference: not difference.chosen)
+
+
+def _repeats(argument: Difference, setting: Difference) -> bool:
+    same_name = argument.name.rpartition(".")[2] == setting.name
+    return same_name and (argument.old, argument.new) == (setting.old, setting.new)
+
+
+def _between(
+    section: str,
+    old: Mapping[str, Any] | None,
+    new: Mapping[str, Any] | None,
+    chosen: bool = True,
+    whole: bool = False,
+) -> list[Difference]:
+    """In a `whole` section a name that is left out was not set; elsewhere it is not known."""
+    if old is None or new is None:
+        return []
+    names = [name for name in {**old, **new} if whole or (name in old and name in new)]
+    return [
+        Difference(section, name, old.get(name), new.get(name), chosen)
+        for name in names
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _known(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _versions(setup: Setup) -> dict[str, Any]:
+    engine = setup.engine
+    own = {engine.name: engine.version} if engine.name and engine.version else {}
+    return _known(engine=engine.name) | own | (setup.versions or {})
+
+
+def _hardware(setup: Setup) -> dict[str, Any]:
+    """The number of GPUs follows from the parallel sizes."""
+    return _known(gpus=sorted(set(setup.gpus)) if setup.gpus else None)
+
+
+def _settings(setup: Setup) -> dict[str, Any]:
+    of_engine = _known(**{name: getattr(setup.engine, name) for name in _CHOSEN_OF_ENGINE})
+    return of_engine | (setup.settings or {})
+
+
+def _resolved(setup: Setup) -> dict[str, Any]:
+    of_engine = {name: getattr(setup.engine, name) for name in _RESOLVED_BY_ENGINE}
+    return _known(**of_engine, kv_capacity_tokens=setup.kv_capacity_tokens)
+
+
+def _flags(setup: Setup) -> dict[str, Any] | None:
+    """Each flag with the words after it, or true. The model is among the settings."""
+    if not setup.command:
+        return None
+    words: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in setup.command[1:]:
+        if _FLAG.fullmatch(word):
+            name, equals, value = word.partition("=")
+            values = words[name.replace("_", "-")] = [value] if equals else []
+        else:
+            values.append(word)
+    flags = {name: " ".join(given) or True for name, given in words.items()}
+    model = _known(model=(setup.settings or {}).get("model"))
+    unlisted = (*_IDLE_FLAGS, *(("--model", "--model-path") if model else ()))
+    return model | {name: value for name, value in flags.items() if name not in unlisted}

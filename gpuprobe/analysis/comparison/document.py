@@ -1,0 +1,172 @@
+"""The document that `diff` prints. Its fields are the JSON names."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from gpuprobe.acceptance.agreement import Agreement, compare_answers
+from gpuprobe.acceptance.result import Outcome
+from gpuprobe.analysis.comparison.allowing import Allow, most_lenient
+from gpuprobe.analysis.comparison.differences import Difference, list_differences
+from gpuprobe.analysis.comparison.noise import CONFIDENCE
+from gpuprobe.analysis.comparison.rows import Gate, Judgement, Row, compare_row, worst
+from gpuprobe.analysis.comparison.sides import Pair, Side, pair_rows
+from gpuprobe.analysis.comparison.warnings import list_warnings
+from gpuprobe.analysis.report import SCHEMA
+from gpuprobe.analysis.setup import Setup
+from gpuprobe.words import counted, some_of
+
+EXIT_CODES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 3}
+
+
+class Run(msgspec.Struct):
+    name: str
+    synthetic: bool
+    warm: bool | None
+    correctness: Outcome | None  # null where no answer was asked for
+    dispatch_includes_waits: bool
+    setup: Setup
+    caveats: list[str]
+
+
+class Comparison(msgspec.Struct):
+    schema: int
+    synthetic: bool
+    verdict: Outcome
+    message: str
+    same_run: bool
+    max_regression_percent: float
+    confidence: float
+    old: Run
+    new: Run
+    rows: list[Row]
+    judgements: list[Judgement]  # of the runs as wholes
+    agreement: list[Agreement]
+    differences: list[Difference]
+    warnings: list[str]
+
+
+def compare(
+    old: Side,
+    new: Side,
+    max_regression_percent: float,
+    allows: Sequence[Allow] = (),
+    same_input: bool = False,
+) -> Comparison:
+    pairs = pair_rows(old, new)
+    widths = {side.setup.engine.tokens_per_request for side in (old, new)} - {None}
+    limit = max_regression_percent / 100
+    rows = [compare_row(p, Gate(limit, most_lenient(allows, p), len(widths) < 2)) for p in pairs]
+    agreement = compare_answers(old.answers, new.answers) if old.answers and new.answers else []
+    judgements = [*_answers(new, agreement), *_wholeness(old, new)]
+    same_run = same_input or old.holds_the_run_of(new)
+    verdict, message = _decide(pairs, rows, judgements, same_run)
+    differences = list_differences(old.setup, new.setup)
+    unused = [
+        f"--allow {allow} matches no row of these runs."
+        for allow in allows
+        if not any(map(allow.covers, pairs))
+    ]
+    return Comparison(
+        schema=SCHEMA,
+        synthetic=old.synthetic or new.synthetic,
+        verdict=verdict,
+        message=message,
+        same_run=same_run,
+        max_regression_percent=max_regression_percent,
+        confidence=CONFIDENCE,
+        old=_run(old),
+        new=_run(new),
+        rows=rows,
+        judgements=judgements,
+        agreement=agreement,
+        differences=differences,
+        warnings=[*list_warnings(old, new, pairs, rows, differences), *unused],
+    )
+
+
+def _run(side: Side) -> Run:
+    return Run(**{name: getattr(side, name) for name in Run.__struct_fields__})
+
+
+def _answers(new: Side, agreement: Sequence[Agreement]) -> Iterator[Judgement]:
+    if new.correctness is None:
+        return
+    faults = [f"{a.name}: {a.reason}" for a in new.answers if a.verdict == "failed"]
+    faults += [f"{a.name}: {a.message}" for a in agreement if a.outcome == "differs"]
+    agreeing = {a.name for a in agreement if a.outcome in ("same", "noise")}
+    # An answer that nothing else can judge is as good as the baseline's, if it is the same.
+    unjudged = [a.name for a in new.answers if a.verdict == "unknown" and a.name not in agreeing]
+    if faults:
+        listed = some_of([fault.rstrip(".") for fault in faults], 3)
+        yield Judgement("answers", "failed", f"Answers failed. {listed}.")
+    elif unjudged:
+        yield Judgement("answers", "unknown", f"Answers could not be judged: {some_of(unjudged)}.")
+    else:
+        noisy = sum(a.outcome == "noise" for a in agreement)
+        apart = f", {noisy} of them until floating-point noise parts them" if noisy else ""
+        agree = f"{len(agreeing)} agree with the old run's{apart}"
+        yield Judgement(
+            "answers",
+            "passed",
+            f"None of {counted(len(new.answers), 'answer')} failed, and "
+            f"{agree if agreeing else 'the old run has none to compare them with'}.",
+        )
+
+
+def _wholeness(old: Side, new: Side) -> Iterator[Judgement]:
+    for run, side in (("old", old), ("new", new)):
+        if side.lacks:
+            yield Judgement("input", "unknown", f"The {run} input lacks {side.lacks}.")
+
+
+def _decide(
+    pairs: Sequence[Pair], rows: Sequence[Row], whole: Sequence[Judgement], same_run: bool
+) -> tuple[Outcome, str]:
+    """Any row can fail. Only workloads and decode must pass: a trace's few prefills never could."""
+    needed = [
+        all(side.load for side in pair.rows) or pair.kind in ("decode", "unknown") for pair in pairs
+    ]
+    counting = [("", judgement) for judgement in whole]
+    for row, is_needed in zip(rows, needed, strict=True):
+        counts = is_needed or not any(needed)
+        counting += [(row.name, j) for j in row.judgements if counts or j.verdict == "failed"]
+    verdict = worst([judgement.verdict for _, judgement in counting])
+    if same_run and verdict != "failed":
+        return "passed", "both inputs hold the same run, so nothing differs."
+    if verdict == "passed":
+        waived = [row.name for row in rows if row.allowed]
+        allowed = f", apart from the fallback allowed in {some_of(waived)}" if waived else ""
+        if left := [row.name for row in rows if row.verdict != "passed"]:
+            passed = some_of([row.name for row in rows if row.verdict == "passed"])
+            return verdict, (
+                f"path and time held in {passed}{allowed}. Not fully compared: {some_of(left)}."
+            )
+        return verdict, f"no path got worse, and time stayed within the limit{allowed}."
+    subjects: dict[str, list[str]] = {}
+    for name, judgement in counting:
+        if judgement.verdict == verdict:
+            subjects.setdefault(judgement.subject, []).append(name)
+    return verdict, "; ".join(
+        _SUMMARIES[subject][verdict == "unknown"]
+        + (f" in {_rows(names, rows)}" if any(names) else "")
+        for subject, names in subjects.items()
+    ) + "."
+
+
+_SUMMARIES = {
+    "workload": ("the workload failed", "there is nothing to compare"),
+    "path": ("the path got worse", "the path is not proven to have held"),
+    "draft-path": ("the draft's path got worse", "the draft's path is not proven to have held"),
+    "time": ("time regressed", "time could not be held to the limit"),
+    "answers": ("an answer failed", "answers could not be judged"),
+    "input": ("", "an input is incomplete"),
+}
+
+
+def _rows(names: Sequence[str], rows: Sequence[Row]) -> str:
+    names = list(dict.fromkeys(names))
+    if names in (["unknown"], ["run"]):
+        return "these runs"
+    alone = " alone" if len(names) == 1 < len(rows) else ""
+    return f"the {some_of(names)} row{'s' * (len(names) > 1)}{alone}"

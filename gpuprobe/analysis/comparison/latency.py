@@ -1,0 +1,37 @@
+"""The change in what a client sees. Its noise is that between repeats of the workload."""
+
+import msgspec
+import numpy as np
+
+from gpuprobe.acceptance.latency import Distribution, Latency
+from gpuprobe.analysis.comparison.noise import Change, Estimate, change_between, mean_of_independent
+from gpuprobe.analysis.comparison.sides import SideRow
+
+
+class LatencyChange(msgspec.Struct):
+    ttft_ms: Change | None
+    tpot_ms: Change | None
+    itl_ms: Change | None
+    output_throughput: Change | None
+
+
+def compare_latency(old: SideRow, new: SideRow) -> LatencyChange | None:
+    if not (old.latency and new.latency):
+        return None
+    changes = {}
+    for name in LatencyChange.__struct_fields__:
+        before, after = (_estimate(row.repeats or [row.latency], name) for row in (old, new))
+        changes[name] = change_between(before, after) if before and after else None
+    return LatencyChange(**changes)
+
+
+def _estimate(repeats: list[Latency | None] | list[Latency], name: str) -> Estimate | None:
+    figures = [figure for repeat in repeats if (figure := getattr(repeat, name)) is not None]
+    if not figures:
+        return None
+    if not isinstance(first := figures[0], Distribution):
+        return mean_of_independent(np.array(figures, float))
+    if len(figures) == 1 and first.std:
+        # Requests that share a batch share its luck, so a lone pass counts as one request.
+        return Estimate(first.mean, first.std**2)
+    return mean_of_independent(np.array([figure.mean for figure in figures]))

@@ -1,0 +1,93 @@
+"""Means with intervals that allow for neighbouring steps being alike."""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# A row has a whole and up to five parts. At this level about one row in twenty misleads.
+CONFIDENCE = 0.99
+FEWEST_STEPS = 5
+# Few enough that a block outlasts most drift, and enough to measure the blocks' own spread.
+_BLOCKS = 24
+_MOST_CORRELATION = 0.95
+
+
+class Estimate(NamedTuple):
+    mean: float
+    variance: float | None = None  # of the mean
+    freedom: float = math.inf
+
+
+class Change(msgspec.Struct):
+    """New minus old, in the unit that its field names."""
+
+    old: float
+    new: float
+    change: float
+    low: float | None  # null where the noise could not be measured
+    high: float | None
+
+    @property
+    def is_measurable(self) -> bool:
+        if self.low is None or self.high is None:
+            return False
+        # Sums of equal numbers in another order differ in their last bits.
+        rounding = 1e-9 * max(abs(self.old), abs(self.new))
+        return self.low > rounding or self.high < -rounding
+
+    def relative(self, value: float | None) -> float | None:
+        return None if value is None or not self.old else value / self.old
+
+
+def change_between(old: Estimate, new: Estimate) -> Change:
+    change = new.mean - old.mean
+    if old.variance is None or new.variance is None:
+        return Change(old.mean, new.mean, change, None, None)
+    variance = old.variance + new.variance
+    # Welch's degrees of freedom.
+    doubt = old.variance**2 / old.freedom + new.variance**2 / new.freedom
+    margin = student(variance**2 / doubt if doubt else math.inf) * math.sqrt(variance)
+    return Change(old.mean, new.mean, change, change - margin, change + margin)
+
+
+def mean_of_independent(values: Floats) -> Estimate:
+    if len(values) < 2:
+        return Estimate(float(values[0]))
+    return Estimate(float(values.mean()), float(values.var(ddof=1)) / len(values), len(values) - 1)
+
+
+def mean_of_series(values: Floats, strata: NDArray[np.intp], weights: Floats) -> Estimate:
+    """The weighted sum of each stratum's mean. `values` are in the order of time."""
+    counts = np.bincount(strata)
+    means = np.bincount(strata, values) / counts
+    mean, spare = float(weights @ means), len(values) - len(counts)
+    if spare < FEWEST_STEPS - 1:
+        return Estimate(mean)
+    # What each step adds to the error of the mean.
+    errors = (values - means[strata]) * (weights / counts)[strata]
+    blocks = min(_BLOCKS, len(values))
+    sums = np.add.reduceat(errors, np.arange(blocks) * len(values) // blocks)
+    if not (squares := float(sums @ sums)):
+        return Estimate(mean, 0)
+    # Blocks are still alike where drift is slow. A short series understates that (Kendall's bias).
+    seen = float(sums[1:] @ sums[:-1]) / squares
+    correlation = min(max(seen + (1 + 3 * seen) / blocks, 0), _MOST_CORRELATION)
+    independent = max(blocks * (1 - correlation) / (1 + correlation), 2)
+    # Each stratum's own mean took up some of the noise.
+    restored = (len(values) - 1) / spare
+    variance = squares * restored * blocks / (independent - 1)
+    return Estimate(mean, variance, min(independent - 1, spare))
+
+
+def student(freedom: float) -> float:
+    """The half-width, in standard errors, of Student's interval. scipy is too large for this."""
+    freedom = min(max(freedom, 1), 1000)
+    # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
+    edges = np.linspace(0, math.pi / 2, 4001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))

@@ -1,0 +1,164 @@
+"""One side of a comparison, from any input, and which of its rows stand beside the other's."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from gpuprobe.acceptance.latency import Latency
+from gpuprobe.acceptance.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
+from gpuprobe.analysis.caveats import SYNTHETIC, list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.comparison.sample import StepSample, sample_steps
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.setup import Setup, describe_setup
+from gpuprobe.analysis.steps import Analysis
+from gpuprobe.analysis.summary import Selection
+from gpuprobe.vocabulary import StepKind
+from gpuprobe.words import ranks_text
+
+# The one row of an input with no steps.
+WHOLE_RUN = "run"
+_KINDS = ("decode", "unknown", "mixed", "prefill")
+
+
+@dataclass(frozen=True)
+class SideRow:
+    name: str
+    kind: str | None
+    steps: StepSample | None = None
+    load: Load | None = None  # only where the workload is known
+    latency: Latency | None = None
+    repeats: list[Latency] = field(default_factory=list)
+    status: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    rows: list[SideRow]
+    setup: Setup
+    synthetic: bool
+    caveats: list[str]
+    lacks: str | None = None  # what is missing from it, so that it can pass for nothing
+    dispatch_includes_waits: bool = False
+    warm: bool | None = None
+    correctness: Outcome | None = None  # null where no answer was asked for
+    answers: list[Answer] = field(default_factory=list)
+
+    def holds_the_run_of(self, other: "Side") -> bool:
+        """Two runs never agree in every time."""
+        samples = [row.steps for row in self.rows if row.steps]
+        has_times = any(s.timed or s.untraced for s in samples) or any(r.latency for r in self.rows)
+        return has_times and (self.rows, self.answers) == (other.rows, other.answers)
+
+
+def side_of_analysis(name: str, analysis: Analysis) -> Side:
+    rows = []
+    for kind in _KINDS:
+        steps = Selection(analysis.ranks, Requirement(kind, "graph").matching)
+        if steps.size:
+            rows.append(SideRow(kind, kind, sample_steps(steps)))
+    setup = msgspec.structs.replace(describe_setup(analysis), engine=Case(analysis).engine)
+    return Side(
+        name=name,
+        rows=rows,
+        setup=setup,
+        synthetic=analysis.trace.synthetic,
+        caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
+        lacks=_what_is_missing(analysis),
+        dispatch_includes_waits=waits_for_other_ranks(analysis),
+    )
+
+
+def _what_is_missing(analysis: Analysis) -> str | None:
+    if not analysis.ranks_were_chosen:
+        if analysis.missing_ranks:
+            return f"{ranks_text(analysis.missing_ranks)} (choose with --rank)"
+        if analysis.lacks_processes:
+            return "a process's recording"
+    cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
+    return f"the end of {ranks_text(cut_short)}" if cut_short else None
+
+
+def side_of_result(name: str, result: Acceptance) -> Side:
+    rows = [
+        SideRow(
+            name=row.name,
+            kind=KIND_OF_ROW.get(row.name),
+            steps=row.steps if row.steps and row.steps.steps else None,
+            load=row.load,
+            latency=row.latency,
+            repeats=row.repeats,
+            status=row.status,
+            reason=row.reason,
+        )
+        for row in result.rows
+    ]
+    return Side(
+        name=name,
+        rows=rows,
+        setup=result.setup,
+        synthetic=result.synthetic,
+        caveats=[caveat for caveat in result.caveats if caveat != SYNTHETIC],
+        dispatch_includes_waits=result.setup.engine.has_several_groups,
+        warm=result.warm,
+        correctness=result.correctness if result.answers else None,
+        answers=result.answers,
+    )
+
+
+class Pair(NamedTuple):
+    name: str
+    old: SideRow | None
+    new: SideRow | None
+
+    @property
+    def rows(self) -> list[SideRow]:
+        return [row for row in (self.old, self.new) if row]
+
+    @property
+    def kind(self) -> str | None:
+        kinds = [row.kind for row in self.rows if row.kind]
+        return min(kinds, key=_KINDS.index, default=None)
+
+    @property
+    def had_one_load(self) -> bool:
+        """Another seed gives other words, and the same work."""
+        if not (self.old and self.old.load and self.new and self.new.load):
+            return False
+        old, new = (msgspec.structs.replace(row.load, seed=None) for row in self.rows if row.load)
+        return old == new
+
+
+def pair_rows(old: Side, new: Side) -> list[Pair]:
+    """A trace's kind of step stands beside every workload of that kind."""
+    pairs = []
+    for row in new.rows:
+        for partner in _partners(row, new, old) or [None]:
+            name = partner.name if partner and _says_more(partner, row) else row.name
+            pairs.append(Pair(name, partner, row))
+    paired = {id(pair.old) for pair in pairs}
+    pairs += [Pair(row.name, row, None) for row in old.rows if id(row) not in paired]
+    return pairs or [Pair(WHOLE_RUN, None, None)]
+
+
+def _says_more(row: SideRow, other: SideRow) -> bool:
+    return bool(row.load and not other.load) or other.name == StepKind.UNKNOWN.label
+
+
+def _partners(row: SideRow, own: Side, other: Side) -> list[SideRow]:
+    if named := [candidate for candidate in other.rows if candidate.name == row.name]:
+        return named
+    return [
+        candidate
+        for candidate in other.rows
+        if Pair("", row, candidate).had_one_load
+        or (not (row.load and candidate.load) and _kind(row, own) == _kind(candidate, other))
+    ]
+
+
+def _kind(row: SideRow, side: Side) -> str | None:
+    """As for `verify`, steps count as decode where none has a known kind."""
+    return "decode" if row.kind == "unknown" and len(side.rows) == 1 else row.kind

@@ -1,0 +1,84 @@
+"""What makes a comparison unfair, or easy to misread."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuprobe.analysis.comparison.differences import Difference
+from gpuprobe.analysis.comparison.rows import Row
+from gpuprobe.analysis.comparison.sides import Pair, Side
+from gpuprobe.words import number, percent, some_of
+
+_LIKE_BATCH = 1.25
+
+
+def list_warnings(
+    old: Side, new: Side, pairs: Sequence[Pair], rows: Sequence[Row], found: Sequence[Difference]
+) -> list[str]:
+    warnings = [*_of_settings(old, new, found), *_of_eager(old, new, rows)]
+    for pair, row in zip(pairs, rows, strict=True):
+        warnings += _of_load(pair, row)
+    return list(dict.fromkeys(warnings))
+
+
+def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[str]:
+    if len(chosen := [difference.name for difference in found if difference.chosen]) > 1:
+        yield (
+            f"Several settings moved together ({some_of(chosen, 6)}), so no change here can be put "
+            "on one of them. Change one at a time."
+        )
+    if bool(old.warm) != bool(new.warm):
+        yield (
+            f"Only the {'old' if old.warm else 'new'} server is known to have been warm. Its "
+            "caches, clocks and memory may differ from a fresh start's."
+        )
+    if old.synthetic != new.synthetic:
+        yield f"Only the {'old' if old.synthetic else 'new'} run is synthetic."
+
+
+def _of_eager(old: Side, new: Side, rows: Sequence[Row]) -> Iterator[str]:
+    engines = old.setup.engine, new.setup.engine
+    flags = [engine.enforce_eager for engine in engines]
+    if any(engine.name == "sglang" for engine in engines) or flags[0] is flags[1] is not None:
+        return
+    all_eager = [
+        [list(cell.steps.paths) == ["eager"] for cell in (row.old, row.new) if cell and cell.steps]
+        for row in rows
+        if row.kind in ("decode", "unknown")
+    ]
+    if set(flags) == {True, False} or any(set(sides) == {True, False} for sides in all_eager):
+        yield (
+            "vLLM's --enforce-eager also turns off compilation, so a run with it lacks fused "
+            """kernels as well as graphs. `-cc '{"cudagraph_mode":"NONE"}'` drops the graphs """
+            "alone."
+        )
+
+
+def _of_load(pair: Pair, row: Row) -> Iterator[str]:
+    if not (pair.old and pair.new):
+        return
+    whole = row.step_time.whole if row.step_time else None
+    if pair.old.load and pair.new.load and not pair.had_one_load:
+        changes = [
+            f"{name.replace('_', ' ')} {getattr(pair.old.load, name)} to {getattr(pair.new.load, name)}"
+            for name in pair.old.load.__struct_fields__
+            if name != "seed" and getattr(pair.old.load, name) != getattr(pair.new.load, name)
+        ]
+        listed = ", ".join(changes).replace("None", "none")
+        yield f"The loads differ in {pair.name} ({listed}), so its latency is not judged."
+    elif not pair.had_one_load:
+        batches = [side.steps.requests for side in pair.rows if side.steps]
+        medians = [batch.median for batch in batches if batch]
+        if len(medians) == 2 and max(medians) > _LIKE_BATCH * min(medians):
+            like = f" Times rest on the {percent(whole.coverage)} of like batch." if whole else ""
+            yield (
+                f"The loads differ: the median {pair.name} step had {number(medians[0])} requests "
+                f"before, and has {number(medians[1])} now.{like}"
+            )
+    if whole and whole.unit is None:
+        yield "An input does not show batch sizes, so steps are compared as if the loads were equal."
+    if {side.kind for side in pair.rows} == {"decode", "unknown"}:
+        yield "One input's steps have no known kind, and were taken for decode steps."
+    if row.latency and min(len(side.repeats) for side in pair.rows) < 2:
+        yield (
+            "A run has one pass of its workload, so the spread of its requests stands in for that "
+            "between passes."
+        )

@@ -1,0 +1,166 @@
+"""The sentences of a comparison."""
+
+from collections.abc import Sequence
+
+from gpuprobe.analysis.comparison.allowing import Allowance
+from gpuprobe.analysis.comparison.measure import Measure
+from gpuprobe.analysis.comparison.noise import FEWEST_STEPS, Change
+from gpuprobe.analysis.comparison.paths import Fallback, PathChange
+from gpuprobe.analysis.comparison.sample import StepSample
+from gpuprobe.analysis.comparison.sides import Pair, SideRow
+from gpuprobe.analysis.comparison.step_time import Attribution, StepTime
+from gpuprobe.words import counted, duration, percent, ranks_text, shares_text
+
+_CAUSES = {"gpu_gaps": "GPU gaps", "host": "the host", "not_visible": "what the inputs hide"}
+
+
+def signed_percent(share: float) -> str:
+    return f"{share:+.1%}" if abs(share) < 1 else f"{share:+,.0%}"
+
+
+def signed_duration(ns: float) -> str:
+    return ("-" if ns < 0 else "+") + duration(abs(ns))
+
+
+def relative_change(change: Change) -> str:
+    """For example "+12.0% (+10.1% to +13.9%)"."""
+    if not change.old:
+        return "from zero"
+    low, high = change.relative(change.low), change.relative(change.high)
+    ends = (
+        "no interval"
+        if low is None or high is None
+        else " to ".join(map(signed_percent, (low, high)))
+    )
+    return f"{signed_percent(change.change / change.old)} ({ends})"
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+
+def not_run(run: str, row: SideRow) -> str:
+    what = "failed" if row.status == "failed" else "was not exercised"
+    return _sentence(f"it {what} in the {run} run" + (f": {row.reason}" if row.reason else ""))
+
+
+def no_steps(pair: Pair) -> str:
+    lacking = [
+        run for run, row in (("old", pair.old), ("new", pair.new)) if not (row and row.steps)
+    ]
+    subject = "Neither input has" if len(lacking) == 2 else f"The {lacking[0]} input has no"
+    return f"{subject} steps, so no path is proven. `gpuprobe accept` and `record` keep them."
+
+
+def path(change: PathChange, old: StepSample, new: StepSample, is_draft: bool) -> str:
+    subject = "The draft's path" if is_draft else "The path"
+    before, after = (shares_text(s.draft_paths) if is_draft else s.path_text for s in (old, new))
+    if fallback := change.fallback:
+        lost = "Replay was lost. " if fallback.new_path == "eager" else ""
+        reasons = {} if is_draft else {k: v for k, v in new.reasons.items() if k != "graph-matches"}
+        why = f" The engine's reason: {', '.join(reasons)}." if reasons else ""
+        went = f"{fallback.old_path} to {fallback.new_path}"
+        if len(old.paths) == len(new.paths) == 1 and not is_draft:
+            went = f"{before} to {after}"
+        elif "graph" in old.paths | new.paths:
+            went = f"({before}) to ({after})"
+        return f"{lost}{subject} fell from {went} in {_scope(fallback)}.{why}"
+    both = f"{after} in both runs" if before == after else f"{before} before, and {after} now"
+    if change.outcome == "better":
+        return f"{subject} got better: {both}."
+    if change.outcome == "same":
+        return f"{subject} is {both}" + ("." if before == after else ": no worse at like batches.")
+    if change.doubt == "unlike-batches":
+        return (
+            f"{subject} is {both}, but at batches that the old run never had. Give both one load."
+        )
+    return f"{subject} cannot be compared: it is {both}." + (
+        " A graph's size is hidden; trace with --cuda-graph-trace=node."
+        if "graph" in old.paths | new.paths
+        else ""
+    )
+
+
+def _scope(fallback: Fallback) -> str:
+    text = f"{percent(fallback.share)} of steps ({fallback.steps:,})"
+    if fallback.unit and (batches := fallback.batches):
+        lowest = f"{batches[0]:,} to " if len(batches) > 1 else ""
+        text += f", at {lowest}{counted(batches[-1], fallback.unit[:-1])}"
+    return text + (f", on {ranks_text(fallback.ranks)}" if fallback.ranks != [0] else "")
+
+
+def allowed(allowance: Allowance) -> str:
+    costs = []
+    if step := allowance.step_cost_ns:
+        costs.append(f"{signed_duration(step.change)} a step there, {relative_change(step)}")
+    if tpot := allowance.tpot_cost_ms:
+        costs.append(f"TPOT {relative_change(tpot)}")
+    cost = f"Its cost: {'; '.join(costs)}." if costs else "Its cost could not be measured."
+    return f"Allowed by --allow {allowance.allow}. {cost}"
+
+
+def _listed(measures: Sequence[Measure]) -> str:
+    return ", ".join(f"{m.name} {relative_change(m.change)}" for m in measures)
+
+
+def _cause(attribution: Attribution | None) -> str:
+    if not (attribution and attribution.cause and (part := attribution.parts[attribution.cause])):
+        return ""
+    name = _CAUSES.get(attribution.cause, attribution.cause)
+    text = f" The largest change is in {name}: {signed_duration(part.change)} a step"
+    waiting = attribution.waiting if attribution.cause == "communication" else None
+    if waiting and waiting.is_measurable and waiting.change / part.change > 0.5:
+        text += ", mostly waiting for a late rank"
+    return text + "."
+
+
+def regressed(failed: Sequence[Measure], limit: float, attribution: Attribution | None) -> str:
+    return f"Slower by more than {limit * 100:g}%: {_listed(failed)}.{_cause(attribution)}"
+
+
+def within(measures: Sequence[Measure], limit: float, attribution: Attribution | None) -> str:
+    moved = [measure for measure in measures if measure.change.is_measurable]
+    if (cause := _cause(attribution)) or moved:
+        faster = moved and all(measure.loss(measure.change.change) < 0 for measure in moved)
+        head = "Faster" if faster else f"Within {limit * 100:g}%"
+        text = f"{head}: {_listed(moved or measures[:1])}.{cause}"
+    else:
+        text = f"No measurable change in time: {_listed(measures[:2])}."
+    open_ended = [m.name for m in measures if not m.stays_within(limit)]
+    return text + (
+        f" Too noisy to hold to the limit: {', '.join(open_ended)}." if open_ended else ""
+    )
+
+
+def why_time_is_unknown(
+    measures: Sequence[Measure],
+    limit: float,
+    step_time: StepTime | None,
+    pair: Pair,
+    steps_are_alike: bool,
+) -> str:
+    if usable := [m for m in measures if m.can_pass and m.change.low is not None]:
+        moved = any(measure.change.is_measurable for measure in usable)
+        return (
+            f"{'Time changed' if moved else 'No measurable change in time'}, but the noise leaves "
+            f"room for more than {limit * 100:g}%: {_listed(usable)}. Measure for longer."
+        )
+    if step_time and not steps_are_alike:
+        why = (
+            "speculation differs, so a step yields another number of tokens. Use `gpuprobe accept`"
+        )
+    elif step_time and step_time.basis == "unlike":
+        why = "one run's steps were traced and the other's were not. Record both alike"
+    elif step_time and step_time.whole and step_time.whole.ns.low is None:
+        why = f"an interval takes {FEWEST_STEPS} steps of like batch on each side"
+    elif step_time and step_time.whole:
+        why = (
+            f"only {percent(step_time.whole.coverage)} of steps have a like batch in the other run"
+        )
+    elif step_time and step_time.why_unknown:
+        why = step_time.why_unknown
+    elif all(row.latency for row in pair.rows):
+        why = "one pass gives no interval" if pair.had_one_load else "the loads differ"
+    else:
+        why = "the inputs have no kind of time in common"
+    return f"Time cannot be judged: {why}."

@@ -1,0 +1,140 @@
+import math
+import os
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuprobe.cli.common import (
+    IndexOption,
+    KindOption,
+    OutputOption,
+    RankOption,
+    StepOption,
+    choice_of,
+    load,
+    protect_inputs,
+    showing_progress,
+)
+from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.options import Choice
+
+if TYPE_CHECKING:
+    from gpuprobe.analysis.comparison.document import Comparison
+    from gpuprobe.analysis.comparison.sides import Side
+
+
+class Format(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    HTML = "html"
+
+
+_BY_SUFFIX = {
+    ".json": Format.JSON,
+    ".md": Format.MARKDOWN,
+    ".html": Format.HTML,
+    ".htm": Format.HTML,
+}
+
+
+def diff(
+    old: Annotated[
+        Path,
+        typer.Argument(
+            metavar="OLD",
+            readable=False,
+            help="What `accept` or `vllm bench serve` wrote, or anything that `report` takes.",
+        ),
+    ],
+    new: Annotated[Path, typer.Argument(metavar="NEW", readable=False, help="Likewise.")],
+    max_regression: Annotated[
+        str, typer.Option(metavar="PERCENT", help="Fail if time grows by more than this.")
+    ] = "5%",
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROW=PATH",
+            help="Accept a fallback and its cost, as in mixed=piecewise. May be repeated.",
+        ),
+    ] = None,
+    output_format: Annotated[
+        Format | None,
+        typer.Option(
+            "--format", help="Output format.  [default: text, or by -o's suffix: .json, .md, .html]"
+        ),
+    ] = None,
+    output: OutputOption = None,
+    whole: Annotated[bool, typer.Option("--all", help="Print every setting and caveat.")] = False,
+    step: StepOption = None,
+    rank: RankOption = None,
+    kind: KindOption = None,
+    index: IndexOption = None,
+) -> None:
+    """Did the path, the answers or the time get worse? Exits 0 no, 1 yes, 3 cannot tell."""
+    from gpuprobe.analysis.comparison.allowing import Allow
+    from gpuprobe.analysis.comparison.document import EXIT_CODES, compare
+
+    form = output_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.TEXT)
+    if form == Format.HTML and output is None and sys.stdout.isatty():
+        raise GpuprobeError("--format html is not for a terminal; add -o diff.html")
+    limit, allows = _percent(max_regression), [Allow.parse(text) for text in allow or []]
+    choice = choice_of(rank, kind, index)
+    protect_inputs(output, [old, new])
+    with showing_progress(output) as write:
+        sides = [_side(path, step, choice) for path in (old, new)]
+        comparison = compare(*sides, limit, allows, same_input=old.samefile(new))
+        write([_render(comparison, form, whole)])
+    raise typer.Exit(EXIT_CODES[comparison.verdict])
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise GpuprobeError(f"--max-regression {text}: give a percentage, such as 5%")
+    if 0 < value < 1 and not text.endswith("%"):
+        raise GpuprobeError(
+            f"--max-regression {text} may mean {value:g}% or {100 * value:g}%; add the % sign"
+        )
+    return value
+
+
+def _side(path: Path, step: str | None, choice: Choice) -> "Side":
+    from gpuprobe.analysis.comparison.sides import side_of_analysis, side_of_result
+    from gpuprobe.readers.results import read_result
+
+    name = os.fsencode(path).decode(errors="replace")
+    if (result := read_result(path)) is None:
+        try:
+            return side_of_analysis(name, load([path], step, choice))
+        except InputError:
+            raise
+        except GpuprobeError as error:  # Say which of the two it is about.
+            raise GpuprobeError(f"{path}: {error}") from error
+    if step or any(choice):
+        raise InputError(
+            path,
+            "it holds results, whose rows are already chosen",
+            "leave out --step, --rank, --kind and --index",
+        )
+    return side_of_result(name, result)
+
+
+def _render(comparison: "Comparison", form: Format, whole: bool) -> str | bytes:
+    if form == Format.HTML:
+        from gpuprobe.render.html.comparison import render_comparison_html
+
+        return render_comparison_html(comparison).encode()
+    from gpuprobe.render.comparison_markdown import render_markdown
+    from gpuprobe.render.comparison_text import render_comparison
+    from gpuprobe.render.json_text import render_document
+
+    if form == Format.JSON:
+        return render_document(comparison)
+    return (render_markdown if form == Format.MARKDOWN else render_comparison)(comparison, whole)

@@ -1,0 +1,210 @@
+"""A comparison as titled tables and lists of plain text, for each output to lay out."""
+
+import json
+from typing import Any, NamedTuple
+
+from gpuprobe.acceptance.latency import Distribution
+from gpuprobe.analysis.comparison.differences import Difference
+from gpuprobe.analysis.comparison.document import Comparison, Run
+from gpuprobe.analysis.comparison.noise import Change
+from gpuprobe.analysis.comparison.rows import Cell, Row
+from gpuprobe.analysis.comparison.wording import relative_change
+from gpuprobe.render.breakdown_text import part_names
+from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
+from gpuprobe.trace import Engine
+from gpuprobe.words import counted, number, percent
+
+TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}
+_ROW_NAMES = {"unknown": "steps"}
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[str]]
+    left: tuple[int, ...]  # the columns that hold words
+    notes: list[str]
+    changes: list[Change | None] | None = None  # one for each row, for a chart
+
+
+class Line(NamedTuple):
+    subject: str
+    verdict: str
+    text: str
+    is_row: bool = False
+
+
+def row_name(row: Row) -> str:
+    return _ROW_NAMES.get(row.name, row.name)
+
+
+def run_text(run: Run) -> str:
+    engine = run.setup.engine
+    facts = [" ".join(filter(None, (engine.name, engine.version)))]
+    facts += ["warm"] * bool(run.warm) + ["synthetic"] * run.synthetic
+    return run.name + (f" ({', '.join(filter(None, facts))})" if any(facts) else "")
+
+
+def judgement_lines(comparison: Comparison) -> list[Line]:
+    """Answers come before speed."""
+    lines = [Line(j.subject, j.verdict, j.message) for j in comparison.judgements]
+    lines += [
+        Line(row_name(r), j.verdict, j.message, True) for r in comparison.rows for j in r.judgements
+    ]
+    return [line for line in lines if not comparison.same_run or line.verdict == "failed"]
+
+
+def caveats(comparison: Comparison) -> list[str]:
+    old, new = comparison.old.caveats, comparison.new.caveats
+    return [
+        *(f"Both: {caveat}" for caveat in old if caveat in new),
+        *(f"Old: {caveat}" for caveat in old if caveat not in new),
+        *(f"New: {caveat}" for caveat in new if caveat not in old),
+    ]
+
+
+def path_table(comparison: Comparison) -> Table:
+    has_latency = any(c and c.latency for row in comparison.rows for c in (row.old, row.new))
+    head = ["Row", "run", "requested", "observed", "captures", "answers", "step ms"]
+    head += ["TPOT ms"] * has_latency
+    rows = []
+    for row in comparison.rows:
+        whole = row.step_time.whole if row.step_time else None
+        for side, run, cell in (("old", comparison.old, row.old), ("new", comparison.new, row.new)):
+            cells = [
+                row_name(row) if side == "old" else "",
+                side,
+                run.setup.engine.requested_mode or NOT_KNOWN,
+                _observed(cell, has_peer=bool(row.old or row.new)),
+                _captures(run.setup.engine),
+                _answers(comparison, side, run),
+                milliseconds(getattr(whole.ns, side) if whole else None),
+                _mean(cell.latency.tpot_ms if cell and cell.latency else None),
+            ]
+            rows.append(cells[: len(head)])
+    notes = []
+    if any("(declared)" in cells[3] for cells in rows):
+        notes.append("(declared): the engine's word, and not proven.")
+    if any(NOT_KNOWN in cells for cells in rows):
+        notes.append(f"{NOT_KNOWN}: not known.")
+    return Table("Paths", head, rows, tuple(range(6)), [" ".join(notes)] if notes else [])
+
+
+def _observed(cell: Cell | None, has_peer: bool) -> str:
+    if cell is None:
+        return "no such row" if has_peer else NOT_KNOWN
+    if cell.status in ("failed", "not-exercised"):
+        return cell.status.replace("-", " ")
+    if not cell.steps:
+        return NOT_KNOWN
+    draft = next(iter(cell.steps.draft_paths), "unknown")
+    text = cell.steps.path_text.replace("declared, not proven", "declared")
+    return text + (f" + draft {draft}" if draft != "unknown" else "")
+
+
+def _captures(engine: Engine) -> str:
+    if sizes := engine.captured_sizes:
+        return f"{len(sizes)} up to {max(sizes)}"
+    if engine.capture_finished:
+        return "none" if sizes == [] else "finished"
+    if engine.effective_mode == "NONE" or engine.enforce_eager:
+        return "none"
+    return "unfinished" if engine.capture_finished is False else NOT_KNOWN
+
+
+def _answers(comparison: Comparison, side: str, run: Run) -> str:
+    outcomes = {agreement.outcome for agreement in comparison.agreement if side == "new"}
+    if run.correctness != "failed" and "differs" in outcomes:
+        return "differ"
+    if run.correctness == "unknown":
+        return "agree" if outcomes and "not-compared" not in outcomes else NOT_KNOWN
+    return run.correctness or "not asked"
+
+
+def _mean(distribution: Distribution | None) -> str:
+    return NOT_KNOWN if distribution is None else _figure(distribution.mean)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{2 if abs(value) < 100 else 0}f}"
+
+
+def latency_table(comparison: Comparison) -> Table | None:
+    names = {"ttft_ms": "TTFT ms", "tpot_ms": "TPOT ms", "itl_ms": "ITL ms"}
+    names["output_throughput"] = "output tok/s"
+    rows = []
+    for row in comparison.rows:
+        changes = [(t, c) for name, t in names.items() if (c := getattr(row.latency, name, None))]
+        for place, (title, change) in enumerate(changes):
+            figures = [_figure(change.old), _figure(change.new), relative_change(change)]
+            rows.append(["" if place else row_name(row), title, *figures, _remark(change)])
+    head = ["Row", "mean", "old", "new", f"change ({percent(comparison.confidence)} interval)", ""]
+    return Table("Latency, over the repeats", head, rows, (0, 1, 5), []) if rows else None
+
+
+def _remark(change: Change) -> str:
+    return "no measurable change" if change.low is not None and not change.is_measurable else ""
+
+
+def attribution_table(comparison: Comparison, row: Row) -> Table | None:
+    if not (row.step_time and (found := row.step_time.attribution)):
+        return None
+    waits = comparison.old.dispatch_includes_waits or comparison.new.dispatch_includes_waits
+    names, parts = part_names(waits), []
+    for name, change in found.parts.items():
+        if name != "not_visible" or (change and (change.old or change.new)):
+            parts.append((names[name], change))
+        if name == "communication" and found.transfer:
+            parts += [("  transfer", found.transfer), ("  waiting", found.waiting)]
+    parts.append(("Whole step", found.whole.ns))
+    whole = found.whole
+    like = f" of like batch, by {whole.unit}" if whole.unit else ""
+    notes = [
+        f"Means of {number(whole.old_steps)} old and {counted(whole.new_steps, 'new timed step')}{like}."
+    ]
+    if row.step_time.basis == "untraced":
+        notes.append("The gate goes by the untraced steps of the path table.")
+    head = ["ms", "old", "new", "change", f"{percent(comparison.confidence)} interval", ""]
+    return Table(
+        f"Where the time moved{'' if len(comparison.rows) == 1 else ': ' + row_name(row)}",
+        head,
+        [[name, *_part(change)] for name, change in parts],
+        (0, 5),
+        [" ".join(notes)],
+        [change for _, change in parts],
+    )
+
+
+def _part(change: Change | None) -> list[str]:
+    if change is None:
+        return [*[NOT_KNOWN] * 4, "hidden by an input"]
+    ends = (change.low, change.high)
+    interval = (
+        " to ".join(f"{end / 1e6:+,.3f}" for end in ends if end is not None) or "too few steps"
+    )
+    times = [f"{change.old / 1e6:,.3f}", f"{change.new / 1e6:,.3f}", f"{change.change / 1e6:+,.3f}"]
+    return [*times, interval, _remark(change)]
+
+
+def time_tables(comparison: Comparison) -> list[Table]:
+    tables = [attribution_table(comparison, row) for row in comparison.rows]
+    return [table for table in (latency_table(comparison), *tables) if table]
+
+
+def settings_table(differences: list[Difference], most: int | None = None) -> Table:
+    """`most` limits those that follow from what was chosen."""
+    chosen = [difference for difference in differences if difference.chosen]
+    shown = chosen + differences[len(chosen) :][:most]
+    rows = [
+        [d.section if d.chosen else "resolved", d.name, _value(d.old), _value(d.new)] for d in shown
+    ]
+    notes = [] if differences else ["None, of those that both inputs show."]
+    if rest := len(differences) - len(shown):
+        notes.append(f"And {rest:,} more, listed by --all.")
+    return Table("Settings that differ", ["", "name", "old", "new"], rows, (0, 1, 2, 3), notes)
+
+
+def _value(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)

@@ -26,6 +26,8 @@ class Load(msgspec.Struct, kw_only=True):
     input_tokens: int | None  # of each request
     output_tokens: int | None
     seed: int | None
+    # Each of the first requests waits until the one before it has streamed this many tokens.
+    stagger_tokens: int | None = None
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -49,6 +51,17 @@ class Answer(msgspec.Struct, kw_only=True):
     # For each token, the likeliest ones at that place and their log-probabilities.
     alternatives: list[dict[str, float]] | None = None
     greedy: bool = True
+    random_weights: bool = False  # so what it says means nothing
+
+
+class Agreement(msgspec.Struct, kw_only=True):
+    name: str
+    # `noise` is a divergence that rounding explains, and passes.
+    outcome: Literal["same", "noise", "differs", "not-compared"]
+    first_difference: int | None = None  # the token's index, from 0; without tokens, the word's
+    old_token: str | None = None  # null where that answer had ended
+    new_token: str | None = None
+    message: str
 
 
 class Acceptance(msgspec.Struct, kw_only=True):
@@ -63,6 +76,7 @@ class Acceptance(msgspec.Struct, kw_only=True):
     rows: list[Row]
     correctness: Outcome
     answers: list[Answer]
+    agreements: list[Agreement] | None = None  # with --baseline
     required: Verdict | None = None  # of --require
     setup: Setup
     caveats: list[str] = []

@@ -34,6 +34,17 @@ class ForeignFileError(InputError):
         super().__init__(path, cause, remedy or accepted)
 
 
+class ResultFileError(ForeignFileError):
+    """Figures that were measured from outside the server, with no trace behind them."""
+
+    def __init__(self, path: Path, maker: str) -> None:
+        super().__init__(
+            path,
+            f"a result of {maker}, which holds no trace",
+            "compare two with `gpuprobe diff OLD NEW`, or give a run folder",
+        )
+
+
 class AbsentTraceError(InputError):
     """It stands where a trace should be. The rest of its folder is read, and proves nothing."""
 

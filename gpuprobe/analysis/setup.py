@@ -9,7 +9,7 @@ from gpuprobe.trace import Engine
 
 
 class Setup(msgspec.Struct, kw_only=True):
-    """A null section, or a name left out of one, is not known. A null value is known to be unset."""
+    """A null section, or a name left out of one, is not known. A null value means unset."""
 
     engine: Engine = msgspec.field(default_factory=Engine)
     command: list[str] | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 from gpuprobe.readers import run_folder
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.listing import families, files_in
@@ -43,8 +43,8 @@ def _is_a_trace(file: Path) -> bool:
     try:
         if identify(file) == Form.TORCH_JSON:
             read_file(file, Form.TORCH_JSON)
-    except ForeignFileError:
-        return False
+    except ForeignFileError as error:
+        return isinstance(error, ResultFileError)
     except AbsentTraceError:
         pass
     return True

@@ -4,9 +4,10 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
+from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 from gpuprobe.readers import csv_headers, nsys_sqlite, recording, server_log, torch_json
 from gpuprobe.readers.compression import Content, compression_of
+from gpuprobe.readers.result_forms import result_form
 
 
 class Form(Enum):
@@ -35,6 +36,7 @@ _ACCEPTED = (
     "give a run folder, a torch profiler trace, an nsys report, export or CSV, or the log of a "
     "vLLM or SGLang server"
 )
+_MAKERS = {"acceptance": "`gpuprobe accept`", "benchmark": "a serving benchmark"}
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
 _OTHER_FORMS = (
     (rb"\x89HDF", "an HDF5 file", _AS_SQLITE),
@@ -68,6 +70,8 @@ def identify(path: Path) -> Form:
     if head.startswith(_REPORT_MAGIC):
         return Form.NSYS_REPORT
     _refuse_other_forms(path, head)
+    if result := result_form(path, searched):
+        raise ResultFileError(path, _MAKERS[result])
     if torch_json.recognises(head) and not server_log.may_be_json_lines(searched):
         return Form.TORCH_JSON
     if csv_headers.recognises(searched, path):

@@ -1,10 +1,94 @@
 """Inputs that hold results and no trace: `accept`'s, and those of `vllm bench serve`."""
 
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from gpuprobe.acceptance.result import Acceptance
+import msgspec
+
+from gpuprobe.acceptance.result import RESULT, Acceptance
+from gpuprobe.errors import InputError
+from gpuprobe.readers.benchmarks import Benchmark, as_acceptance
+from gpuprobe.readers.compression import Content
+from gpuprobe.readers.json_events import UTF16_MARKS
+from gpuprobe.readers.result_forms import ResultForm, result_form
+
+_SEARCHED_BYTES = 1 << 20
+_SCHEMA = 1
+_COPY_AGAIN = "copy it again, or repeat the run"
+# What `vllm bench serve` may write beside a result.
+_BY_PRODUCTS = (".pytorch.json", ".timeline.html", ".dataset_stats.png")
+_CONTENT = re.compile(r"\S")
 
 
 def read_result(path: Path) -> Acceptance | None:
     """Of a file, or of the folder that `accept` wrote. None if it is some other input."""
-    return None
+    try:
+        if (path / RESULT).is_file():
+            return _read_acceptance(path / RESULT)
+        if _form(path) == "acceptance":
+            return _read_acceptance(path)
+        files = _files_in(path) if path.is_dir() else [path]
+        if not files or any(_form(file) != "benchmark" for file in files):
+            return None
+        return as_acceptance(path, [result for file in files for result in _benchmarks(file)])
+    except OSError as error:
+        cause = (error.strerror or "cannot be read").lower()
+        raise InputError(Path(error.filename or path), cause, "check the path") from error
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(folder.iterdir())
+        if not (file.name.startswith(".") or file.name.endswith(_BY_PRODUCTS))
+    ]
+
+
+def _form(path: Path) -> ResultForm | None:
+    return result_form(path, Content(path).head(_SEARCHED_BYTES)) if path.is_file() else None
+
+
+def _documents(path: Path) -> Iterator[tuple[int, Any]]:
+    """With the line of each. The benchmarks write Infinity and NaN, which only `json` reads."""
+    content = Content(path)
+    data = b"".join(content)
+    if content.is_cut_off:
+        raise InputError(path, f"the {content.compression} file is truncated", _COPY_AGAIN)
+    text = data.decode("utf-16" if data.startswith(UTF16_MARKS) else "utf-8-sig", errors="replace")
+    end = 0
+    while start := _CONTENT.search(text, end):
+        line = text.count("\n", 0, start.start()) + 1
+        try:
+            document, end = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            cause = f"the result is cut off or damaged at line {getattr(error, 'lineno', line)}"
+            raise InputError(path, cause, _COPY_AGAIN) from error
+        yield line, document
+
+
+def _read_acceptance(path: Path) -> Acceptance:
+    documents = [document for _, document in _documents(path)]
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        cause = "it is not one result of `gpuprobe accept`" if documents else "the file is empty"
+        raise InputError(path, cause, _COPY_AGAIN)
+    schema = documents[0].get("schema")
+    if isinstance(schema, int) and schema > _SCHEMA:
+        cause = f"it has schema {schema}, and this gpuprobe reads up to {_SCHEMA}"
+        raise InputError(path, cause, "upgrade gpuprobe")
+    try:
+        # As strict JSON, in which a figure that is not finite becomes null.
+        return msgspec.json.decode(msgspec.json.encode(documents[0]), type=Acceptance)
+    except (ValueError, OverflowError, msgspec.MsgspecError) as error:
+        raise InputError(path, f"the result is damaged ({error})", _COPY_AGAIN) from error
+
+
+def _benchmarks(path: Path) -> Iterator[Benchmark]:
+    for line, document in _documents(path):
+        try:
+            yield msgspec.convert(document, Benchmark, strict=False)
+        except (ValueError, msgspec.MsgspecError) as error:
+            cause = f"the result at line {line} is damaged ({error})"
+            raise InputError(path, cause, _COPY_AGAIN) from error

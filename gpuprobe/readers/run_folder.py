@@ -6,6 +6,7 @@ from pathlib import Path
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
+from gpuprobe.readers.result_forms import RESULT
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
@@ -37,7 +38,7 @@ def owns(file: Path) -> bool:
     is_of_nsys = f"{file.parent.name}/{file.name}" in (NSYS_REPORT, NSYS_EXPORT, NSYS_LOG)
     if is_of_nsys or file.parent.name == PROCESSES:
         return recognises(file.parent.parent)
-    return file.name in (MANIFEST, OUTPUT, GPU_SAMPLES) and recognises(file.parent)
+    return file.name in (MANIFEST, OUTPUT, GPU_SAMPLES, RESULT) and recognises(file.parent)
 
 
 def _is_begun(path: Path) -> bool:

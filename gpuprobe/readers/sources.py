@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, SecondRunError
+from gpuprobe.errors import (
+    AbsentTraceError,
+    ForeignFileError,
+    InputError,
+    ResultFileError,
+    SecondRunError,
+)
 from gpuprobe.readers import (
     cache,
     log_matching,
@@ -131,9 +137,10 @@ class Sources:
         errors = [self._unread[key] for key in map(identity, files) if key in self._unread]
         if len(errors) < len(files) or not given.is_dir():
             return
-        for error in errors:
-            if isinstance(error, AbsentTraceError):
-                raise error
+        for kind in AbsentTraceError, ResultFileError:
+            for error in errors:
+                if isinstance(error, kind):
+                    raise error
         held = f"only {some_of([error.path.name for error in errors])}" if errors else "nothing"
         raise ForeignFileError(given, f"the folder holds no trace, {held}")
 

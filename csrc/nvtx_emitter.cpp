@@ -10,6 +10,8 @@ namespace gpuprobe {
 namespace {
 
 constexpr size_t kMaxFactsBytes = 32 * 1024;
+// The engine's arguments are longer, and would leave no room for later facts.
+constexpr size_t kMaxDocumentBytes = 8 * 1024;
 constexpr const char* kKinds[] = {"unknown", "decode", "prefill", "mixed", "dummy", "empty"};
 constexpr const char* kPaths[] = {"unknown", "full", "piecewise", "eager"};
 
@@ -113,7 +115,7 @@ void NvtxEmitter::close_step() {
 
 void NvtxEmitter::add_facts(std::string_view json) {
   std::lock_guard lock(mutex_);
-  if (facts_.size() + json.size() > kMaxFactsBytes) return;
+  if (json.size() > kMaxDocumentBytes || facts_.size() + json.size() > kMaxFactsBytes) return;
   if (!facts_.empty()) facts_ += ",";
   facts_ += json;
   facts_name_ = nullptr;

@@ -57,6 +57,7 @@ class GpuReadings:
     gpus: list[Gpu]
     read: Callable[[], Sampled]
     environment: Mapping[str, str] = field(default_factory=dict)  # that the command was given
+    driver: str | None = None
 
     @cached_property
     def sampled(self) -> Sampled:

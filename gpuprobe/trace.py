@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -188,6 +188,17 @@ class Engine(msgspec.Struct):
             self.capture_finished = False
 
 
+class Configuration(msgspec.Struct):
+    """What one process or file says of the setup. analysis/setup.py joins them."""
+
+    rank: int | None = None
+    versions: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    arguments: dict[str, Any] | None = None
+    environment: dict[str, str] | None = None
+    kv_capacity_tokens: int | None = None
+
+
 class Recording(msgspec.Struct):
     """What only gpuprobe's own recorder knows of a process."""
 
@@ -218,6 +229,7 @@ class Process:
     pid: int | None
     host: str | None = None
     device: int | None = None
+    gpu_name: str | None = None
     rank: int | None = None
     group: int | None = None  # ranks that share collectives
     watched: bool = True  # whether launches were being watched
@@ -268,6 +280,7 @@ class Trace:
     silence: list[str] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     gpus: list[GpuReadings] = field(default_factory=list)
+    configurations: list[Configuration] = field(default_factory=list)
     log: LogInput | None = None  # It is added once the traces have been merged.
 
     @property
@@ -278,6 +291,7 @@ class Trace:
         self.processes += other.processes
         self.manifests += other.manifests
         self.gpus += other.gpus
+        self.configurations += other.configurations
         self.world_size = max(self.world_size or 0, other.world_size or 0) or None
         self.engine.fill_from(other.engine)
         self.synthetic |= other.synthetic

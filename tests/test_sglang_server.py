@@ -9,6 +9,7 @@ import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.trace import Engine
+from tests.hooked import assert_setup
 from tests.servers import MODEL, own_network
 from tests.sglang_cpu.serve import environment
 from tests.support import ROOT, as_json, column, pick, real_part, run, steps_of
@@ -44,7 +45,10 @@ def table(rows, names):
 
 def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp_path):
     folder = tmp_path / "run"
-    report = serve(sglang, folder, REQUESTS, "--max-running-requests", "6")
+    flags = ["--max-running-requests", "6", "--admin-api-key", "S3CR3T"]
+    report = serve(sglang, folder, REQUESTS, *flags, env={"NCCL_SECRET": "S3CR3T"})
+    fraction = report["setup"]["arguments"]["mem_fraction_static"]
+    assert_setup(report["setup"], folder, max_num_seqs=6, memory_fraction=pytest.approx(fraction))
     rows = steps_of(folder)
     assert table(rows, ["kind", "requests", "tokens"]) == [
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],

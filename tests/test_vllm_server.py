@@ -10,7 +10,7 @@ import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.trace import Engine
-from tests.hooked import facts_in
+from tests.hooked import assert_setup, facts_in
 from tests.servers import own_network
 from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
 from tests.vllm_cpu.serve import environment
@@ -55,7 +55,13 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
     folder = tmp_path / "run"
     env = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))} if version == "0.33" else {}
     env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL[runner])
-    report = serve(vllm(version), folder, "-tp", "2", "--enforce-eager", env=env)
+    flags = ["-tp", "2", "--enforce-eager", "--hf-token", "S3CR3T"]
+    report = serve(vllm(version), folder, *flags, env=env | {"NCCL_SECRET": "S3CR3T"})
+    assert_setup(report["setup"], folder, max_num_seqs=8, memory_fraction=pytest.approx(0.9, 0.03))
+    assert report["setup"]["versions"]["vllm"] == f"{version}.0"
+    assert report["setup"]["arguments"]["parallel_config.tensor_parallel_size"] == 2
+    first, second = (facts for facts in facts_in(folder) if facts.rank is not None)
+    assert (first.arguments, first.environment) == (second.arguments, second.environment)
 
     rows = steps_of(folder)
     shape = ["index", "kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"]

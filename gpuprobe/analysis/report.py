@@ -14,6 +14,7 @@ from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
@@ -50,6 +51,7 @@ class Report(msgspec.Struct):
     findings: list[Finding]
     caveats: list[str]
     engine: Engine
+    setup: Setup
     chosen: Chosen | None
     ceilings: Ceilings | None  # of `main_kind`
     target: Target | None
@@ -83,6 +85,7 @@ def build_report(analysis: Analysis, target: float | None = None) -> Report:
         findings=list_findings(case),
         caveats=[*list_caveats(analysis), *sample_caveats(analysis)],
         engine=case.engine,
+        setup=describe_setup(analysis),
         chosen=describe_choice(analysis),
         ceilings=find_ceilings(case),
         target=None if target is None else judge_target(case, target),

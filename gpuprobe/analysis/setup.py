@@ -1,11 +1,14 @@
 """How a server was set up: enough to roll back to it, and to say what differs from another."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import msgspec
 
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.trace import Engine
+from gpuprobe.trace import Configuration, Engine, Process, Trace
+
+_Value = TypeVar("_Value")
 
 
 class Setup(msgspec.Struct, kw_only=True):
@@ -23,4 +26,52 @@ class Setup(msgspec.Struct, kw_only=True):
 
 
 def describe_setup(analysis: Analysis) -> Setup:
-    return Setup(engine=analysis.trace.engine)
+    """Two starts of one command line give equal setups."""
+    trace = analysis.trace
+    engine = msgspec.structs.replace(trace.engine, ready_ns=None)
+    sources = _sources(trace)
+    versions = [{engine.name: engine.version}] if engine.name and engine.version else []
+    versions += [source.versions for source in sources]
+    versions += [{"driver": readings.driver} for readings in trace.gpus if readings.driver]
+    environments = [source.environment for source in sources]
+    if engine.name is None:
+        # The manifest's few variables are no match for all those that an engine's hooks keep.
+        environments += [manifest.environment for manifest in trace.manifests]
+    names = [_gpu_name(rank.process, trace) for rank in analysis.all_ranks]
+    return Setup(
+        engine=engine,
+        command=_first(manifest.command or None for manifest in trace.manifests),
+        versions=_joined(versions),
+        settings=_joined([source.settings for source in sources]),
+        arguments=_first(source.arguments for source in sources),
+        kv_capacity_tokens=_first(source.kv_capacity_tokens for source in sources),
+        gpus=list(filter(None, names)) if names and all(names) else None,
+        environment=_first(environments),
+    )
+
+
+def _sources(trace: Trace) -> list[Configuration]:
+    """The lowest rank speaks first, whichever started first, and a log last."""
+    sources = sorted(trace.configurations, key=lambda source: (source.rank is None, source.rank))
+    if trace.log:
+        from gpuprobe.logs.configuration import configuration_of
+
+        sources.append(configuration_of(trace.log.state))
+    return sources
+
+
+def _first(values: Iterable[_Value | None]) -> _Value | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _joined(sections: list[dict[str, _Value]]) -> dict[str, _Value] | None:
+    joined = {name: value for section in reversed(sections) for name, value in section.items()}
+    return dict(sorted(joined.items())) or None
+
+
+def _gpu_name(process: Process, trace: Trace) -> str | None:
+    """NVML's numbers need not be CUDA's, so its samples tell only where a host's GPUs are alike."""
+    if process.gpu_name or not process.used_gpu:
+        return process.gpu_name
+    names = {gpu.name for host in trace.gpus if host.host == process.host for gpu in host.gpus}
+    return names.pop() if len(names) == 1 else None

@@ -163,6 +163,12 @@ def scheduling_facts(scheduler: Any) -> dict[str, Any]:
     }
 
 
+def resolved_arguments(server_args: Any) -> dict[str, Any]:
+    if not hasattr(server_args, "resolved_dict"):
+        return dict(vars(server_args))
+    return dict(_context().get_context().resolved_server_args_dict())
+
+
 def requested_backends(server_args: Any) -> Backends:
     if _is_overwritten_in_place(server_args):
         return Backends(*os.environ[_REQUESTED_VARIABLE].split())

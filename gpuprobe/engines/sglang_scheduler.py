@@ -12,6 +12,7 @@ from .downgrades import downgrades_in_log
 from .native import Recorder, recorder
 from .patching import DRAFT, Call, Patcher, name_and_version
 from .pauses import watch_pauses
+from .setup_facts import SETUP
 from .sglang_captures import observe_captures
 from .sglang_config import (
     CAUSES,
@@ -24,6 +25,7 @@ from .sglang_config import (
 )
 from .sglang_draft import speculative_method
 from .sglang_graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
+from .sglang_setup import record_scheduler_setup
 from .sglang_steps import DECISION, StepHooks
 
 
@@ -79,6 +81,9 @@ class SchedulerHooks:
         self.native.facts(engine=name_and_version("sglang"))
         attempt("the scheduler's rank", self.record_place, call)
         attempt("the requested graph mode", self.record_request, call.argument("server_args"))
+        attempt(
+            SETUP, record_scheduler_setup, self.native, call.owner, call.argument("server_args")
+        )
         # Setting up the device is no one method, so the phase lasts until the weights load.
         self.device_phase = time.time_ns(), time.monotonic_ns()
         self.native.facts(phase={"name": "init_device", "start_ns": self.device_phase[0]})
@@ -167,6 +172,7 @@ class SchedulerHooks:
         attempt("the attention backend", self.record_backend, scheduler)
         attempt("the scheduler's limits", self.record_limits, scheduler)
         attempt(CAUSES, self.record_silent_downgrades, scheduler)
+        attempt(SETUP, record_scheduler_setup, self.native, scheduler, call.argument("server_args"))
         attempt("pauses", watch_pauses, self.native, self.patcher)
         if not self.runner_observed:
             self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")

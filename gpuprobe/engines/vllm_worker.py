@@ -11,6 +11,7 @@ from .downgrades import downgrades_in_log
 from .native import Recorder, recorder
 from .patching import DRAFT, Call, Patcher, name_and_version, positions_of
 from .pauses import watch_pauses
+from .setup_facts import SETUP
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
@@ -22,6 +23,7 @@ from .vllm_batch import (
 )
 from .vllm_captures import CaptureHooks, captured_sizes
 from .vllm_config import observe_resolution, ranks_in_all, scheduling_facts
+from .vllm_setup import record_worker_setup
 
 _DECISION = "the dispatcher's choice"
 _CAUSES = "why the graph mode changed"
@@ -71,6 +73,15 @@ class WorkerHooks:
         observe(cls, "execute_dummy_batch", "idle steps", self.idle_step_begins, self.step_ends)
         self.native.facts(engine=name_and_version("vllm"))
         self.patcher.attempt("the worker's rank", self.record_identity, call.owner)
+        self.record_setup(call)
+        if hasattr(cls, "extend_kv_cache"):
+            self.patcher.observe(cls, "extend_kv_cache", SETUP, after=self.cache_extended)
+
+    def record_setup(self, call: Call) -> None:
+        self.patcher.attempt(SETUP, record_worker_setup, self.native, call.owner)
+
+    def cache_extended(self, call: Call) -> None:
+        record_worker_setup(self.native, call.owner, call.first_argument())
 
     def record_identity(self, worker: Any) -> None:
         parallel = worker.vllm_config.parallel_config
@@ -166,6 +177,7 @@ class WorkerHooks:
     def warm_up_ends(self, call: Call) -> None:
         self.warming_up = False
         self.mode_resolved(call)
+        self.record_setup(call)
         self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:

@@ -47,6 +47,8 @@ def describe(start: Start, starts: int) -> LogState:
         caveats=caveats,
         headless=start.headless,
         resources=start.resources,
+        setting_lines=list(filter(None, (start.arguments, start.settings))),
+        nccl_version=start.nccl_version,
         timeline=_timeline(start),
         ready_after_ns=_ns(start, start.entered.get("ready")) if start.has_settings else None,
     )

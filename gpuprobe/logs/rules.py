@@ -50,6 +50,11 @@ def stop(start: Start, record: Record) -> None:
     start.stop()
 
 
+def read_nccl_version(start: Start, record: Record) -> None:
+    if found := re.search(r"nccl==(\d+\.\d+\.\d+)", record.message):
+        start.nccl_version = found[1]
+
+
 def moves(words: str, phase: ServerPhase = "starting") -> Action:
     return lambda start, record: start.move(words, phase)
 

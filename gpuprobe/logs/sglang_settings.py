@@ -35,7 +35,7 @@ def read_settings(start: Start, record: Record) -> None:
     is_headless = bool(whole_number(text, "node_rank"))
     if start.has_settings and is_headless and not record.is_rejoined:
         return
-    start.has_settings, start.headless = True, is_headless
+    start.has_settings, start.headless, start.settings = True, is_headless, text
     engine.tensor_parallel = whole_number(text, "tp_size")
     engine.pipeline_parallel = whole_number(text, "pp_size")
     replicas, groups = whole_number(text, "dp_size"), whole_number(text, "attn_dp_size") or 1

@@ -39,6 +39,8 @@ class Start:
     has_opening: bool = False  # the line that every start prints once
     has_settings: bool = False
     arguments: str | None = None  # those given to vLLM
+    settings: str | None = None  # the line that prints them all
+    nccl_version: str | None = None
     mode: str | None = None  # in vLLM's settings, or as it has been changed since
     backends: dict[str, str] = field(default_factory=dict)  # SGLang's, for decode and prefill
     settled: set[str] = field(default_factory=set)  # those of them that are final

@@ -73,5 +73,8 @@ class LogState(msgspec.Struct):
     # The start-up phases that the server went through, counted from the start's first line.
     timeline: list[Phase] = []
     ready_after_ns: int | None = None
+    # The lines that print its arguments, as they are: logs/configuration.py reads and masks them.
+    setting_lines: list[str] = []
+    nccl_version: str | None = None
     # The fields of `engine` that a trace took from it, though it may be another run's.
     doubtful_facts: list[str] = []

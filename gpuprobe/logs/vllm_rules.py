@@ -13,6 +13,7 @@ from gpuprobe.logs.rules import (
     moves,
     number_in,
     read_address,
+    read_nccl_version,
     stop,
 )
 from gpuprobe.logs.start import Stage, Start
@@ -95,6 +96,7 @@ RULES = (
     _rule(r"Resolved architecture", moves("read the model's configuration")),
     _rule(r"Chunked prefill is enabled", _limits),
     _rule(r"Asynchronous scheduling is (?:en|dis)abled", _scheduling),
+    _rule(r"vLLM is using nccl==", read_nccl_version),
     _rule(r"Using V2 Model Runner", _runner),
     _rule(
         r"world_size=\d+ rank=|rank \d+ in world size|Using cache directory",

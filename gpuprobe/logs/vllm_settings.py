@@ -50,7 +50,7 @@ def read_settings(start: Start, record: Record) -> None:
     start.move("the engine is starting")
     if start.has_settings and not record.is_rejoined:
         return
-    start.has_settings = True
+    start.has_settings, start.settings = True, text
     if version := re.search(r"engine \(v([^\s)]+)\)", text):
         engine.version = version[1]
     for name in _SIZES:

@@ -1,5 +1,6 @@
 """A rank is one process on one GPU, so a process that used several is split."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gpuprobe.columns import UNKNOWN, Ints, at, distinct, find
@@ -36,3 +37,19 @@ def add_process(trace: Trace, process: Process, operation_devices: Ints) -> None
                 operations=operations.take(operation_devices == device),
             )
         )
+
+
+def name_gpus(trace: Trace, names: Mapping[int, str | None]) -> None:
+    """A process that has only launches used one of them, which is enough if they are alike."""
+    kinds = set(names.values())
+    common = kinds.pop() if len(kinds) == 1 else None
+    for process in trace.processes:
+        own = None if process.device is None else names.get(process.device)
+        process.gpu_name = process.gpu_name or own or (process.used_gpu and common) or None
+
+
+def cuda_version(code: object) -> str | None:
+    """From CUDA's own form, as 12080 for 12.8."""
+    text = str(code)
+    is_valid = text.isdecimal() and len(text) in (4, 5)
+    return f"{int(text) // 1000}.{int(text) % 1000 // 10}" if is_valid else None

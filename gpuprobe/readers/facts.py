@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuprobe.trace import Downgrade, Engine, Pause, Phase
+from gpuprobe.trace import Configuration, Downgrade, Engine, Pause, Phase
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
@@ -28,6 +28,12 @@ class Facts(msgspec.Struct):
     cupti_version: int | None = None
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)
+    gpu_name: str | None = None
+    versions: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    arguments: dict[str, Any] | None = None
+    environment: dict[str, str] | None = None
+    kv_capacity_tokens: int | None = None
     pauses_left_out: bool = False
     # Turns of the engine's capture loops for the target model, without trials.
     graphs_planned: _Count | None = None
@@ -40,6 +46,10 @@ class Facts(msgspec.Struct):
     phases: list[Phase] = []
     pauses: list[Pause] = []
     captures: list[CaptureSpan] = []
+
+    @property
+    def configuration(self) -> Configuration:
+        return Configuration(*(getattr(self, name) for name in Configuration.__struct_fields__))
 
 
 def merge_facts(documents: Iterable[str]) -> tuple[Facts, bool]:

@@ -36,6 +36,7 @@ class _Host(msgspec.Struct, tag_field="record", tag="host"):
     schema: int
     host: str
     gpus: list[Gpu] | None
+    driver: str | None = None
 
 
 class _Sample(msgspec.Struct, tag_field="record", tag="sample", gc=False):
@@ -83,7 +84,9 @@ def read(path: Path, environment: Mapping[str, str]) -> list[GpuReadings]:
             if not least <= (getattr(gpu, f"max_{name}") or 0) <= most:
                 setattr(gpu, f"max_{name}", None)
     gpus = list({gpu.gpu: gpu for gpu in head.gpus}.values())
-    return [GpuReadings(head.host, gpus, partial(_read_samples, path, gpus), environment)]
+    return [
+        GpuReadings(head.host, gpus, partial(_read_samples, path, gpus), environment, head.driver)
+    ]
 
 
 def _unreadable(path: Path, error: OSError) -> str:

@@ -11,13 +11,13 @@ from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.errors import ForeignFileError, InputError
 from gpuprobe.kernel_kinds import collective_kinds
 from gpuprobe.readers.api_calls import build_calls
-from gpuprobe.readers.devices import add_process
+from gpuprobe.readers.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.hook_ranges import adopt_hook_ranges
 from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nccl_ranges import ROLES, Nodes, messages_of
 from gpuprobe.readers.nsys_tables import ID_BITS, Table, Tables
 from gpuprobe.readers.sqlite_file import Database, TruncatedError, open_database
-from gpuprobe.trace import CallKind, Operations, Process, Ranges, Trace
+from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.words import counted
 
 SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
@@ -73,13 +73,30 @@ def _trace(database: Database) -> Trace:
             process.operations = replace(process.operations, message_bytes=sizes)
         facts = adopt_hook_ranges(process)
         trace.absorb(Trace([], facts.world_size, facts.engine, facts.synthetic))
+        trace.configurations.append(facts.configuration)
+        process.gpu_name = facts.gpu_name
         add_process(trace, process, ran["device"])
+    _describe(trace, database)
     trace.silence.append(
         "nsys may have missed the workers (add --trace-fork-before-exec=true, and for vLLM "
         "VLLM_WORKER_MULTIPROC_METHOD=spawn), run without -t cuda, or captured while the "
         "server was idle."
     )
     return trace
+
+
+def _describe(trace: Trace, database: Database) -> None:
+    # A kernel's device is CUDA's number, which need not be nsys's, so only GPUs alike are named.
+    names = {name for (name,) in database.rows("TARGET_INFO_GPU", "name")}
+    if len(names) == 1 and isinstance(name := names.pop(), str):
+        name_gpus(trace, {0: name})
+    driver, cuda = (
+        database.value("TARGET_INFO_SYSTEM_ENV", "value", f"name = '{name}DriverVersion'") or ""
+        for name in ("Nv", "Cuda")
+    )
+    # Old releases write the driver's version without its dots, which cannot be put back.
+    versions = {"driver": driver if "." in driver else None, "cuda_driver": cuda_version(cuda)}
+    trace.configurations.append(Configuration(versions={k: v for k, v in versions.items() if v}))
 
 
 def _only(table: Table, names: str) -> Table:

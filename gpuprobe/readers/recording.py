@@ -66,6 +66,7 @@ def read(path: Path) -> Trace:
         process_of(tables, header, texts[layout.TEXT_NAME]),
         rank=facts.rank,
         group=facts.group,
+        gpu_name=facts.gpu_name,
         watched_until=watched_until,
         ends_early=damaged or discarded["file_full"] > 0,
         phases=facts.phases,
@@ -83,6 +84,7 @@ def read(path: Path) -> Trace:
         ),
     )
     trace = Trace(world_size=facts.world_size, engine=facts.engine, synthetic=facts.synthetic)
+    trace.configurations.append(facts.configuration)
     if damaged:
         trace.caveats.append(
             f"The recording {path.name} is damaged or truncated. Its intact part was read: "

@@ -1,5 +1,6 @@
 """torch.profiler's Chrome traces: one process in each file."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,13 +13,13 @@ from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.kernel_kinds import collective_kinds
 from gpuprobe.readers.api_calls import build_calls
 from gpuprobe.readers.compression import Content
-from gpuprobe.readers.devices import add_process
+from gpuprobe.readers.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.json_events import UTF16_MARKS, DamagedError, EventStream, NoEventsError
 from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
 from gpuprobe.readers.torch_cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch_events import Event, EventTables, Table
-from gpuprobe.trace import CallKind, Operations, Process, Ranges, Trace
+from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 
 _MOST_RANKS = 1 << 20
 _REEXPORT = "copy it again, or stop the profiler before the server so that it can finish writing"
@@ -27,6 +28,12 @@ _REEXPORT = "copy it again, or stop the profiler before the server so that it ca
 class _Distributed(msgspec.Struct):
     rank: Annotated[int, msgspec.Meta(ge=-1, lt=_MOST_RANKS)] | None = None
     world_size: Annotated[int, msgspec.Meta(ge=-1, le=_MOST_RANKS)] | None = None
+    nccl_version: Any = None
+
+
+class _Device(msgspec.Struct):
+    id: int
+    name: str
 
 
 class _Head(msgspec.Struct, rename="camel"):
@@ -34,6 +41,10 @@ class _Head(msgspec.Struct, rename="camel"):
     base_time_nanoseconds: int | float | None = None
     distributed_info: _Distributed | None = None
     host_name: str | None = msgspec.field(default=None, name="host_name")
+    # These only describe, so one in a strange form is passed over.
+    device_properties: Any = None
+    runtime: Any = msgspec.field(default=None, name="cuda_runtime_version")
+    driver: Any = msgspec.field(default=None, name="cuda_driver_version")
     synthetic: bool = msgspec.field(default=False, name=SYNTHETIC_KEY)
 
 
@@ -136,7 +147,21 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         "the profiler ran without CUDA activities, or while the server was idle."
     )
     add_process(trace, process, devices)
+    _describe(trace, head, distributed)
     return trace
+
+
+def _describe(trace: Trace, head: _Head, distributed: _Distributed) -> None:
+    with suppress(msgspec.ValidationError):
+        devices = msgspec.convert(head.device_properties, list[_Device])
+        name_gpus(trace, {device.id: device.name for device in devices})
+    versions = {
+        "cuda": cuda_version(head.runtime),
+        "cuda_driver": cuda_version(head.driver),
+        "nccl": distributed.nccl_version,
+    }
+    known = {name: text for name, text in versions.items() if isinstance(text, str) and text}
+    trace.configurations.append(Configuration(distributed.rank, known))
 
 
 def _message_sizes(process: Process, called: Table, messages: Messages) -> Ints:

@@ -85,8 +85,8 @@ def diff(
     choice = choice_of(rank, kind, index)
     protect_inputs(output, [old, new])
     with showing_progress(output) as write:
-        sides = [_side(path, step, choice) for path in (old, new)]
-        comparison = compare(*sides, limit, allows, same_input=old.samefile(new))
+        before, after = (_side(path, step, choice) for path in (old, new))
+        comparison = compare(before, after, limit, allows, same_input=old.samefile(new))
         write([_render(comparison, form, whole)])
     raise typer.Exit(EXIT_CODES[comparison.verdict])
 

@@ -12,9 +12,10 @@ from gpuprobe.analysis.comparison.wording import relative_change
 from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.trace import Engine
-from gpuprobe.words import counted, number, percent
+from gpuprobe.words import counted, number, percent, some_of
 
 TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}
+_LONGEST_VALUE = 80
 _ROW_NAMES = {"unknown": "steps"}
 
 
@@ -159,9 +160,8 @@ def attribution_table(comparison: Comparison, row: Row) -> Table | None:
     parts.append(("Whole step", found.whole.ns))
     whole = found.whole
     like = f" of like batch, by {whole.unit}" if whole.unit else ""
-    notes = [
-        f"Means of {number(whole.old_steps)} old and {counted(whole.new_steps, 'new timed step')}{like}."
-    ]
+    steps = f"{number(whole.old_steps)} old and {counted(whole.new_steps, 'new timed step')}"
+    notes = [f"Means of {steps}{like}."]
     if row.step_time.basis == "untraced":
         notes.append("The gate goes by the untraced steps of the path table.")
     head = ["ms", "old", "new", "change", f"{percent(comparison.confidence)} interval", ""]
@@ -196,12 +196,28 @@ def settings_table(differences: list[Difference], most: int | None = None) -> Ta
     chosen = [difference for difference in differences if difference.chosen]
     shown = chosen + differences[len(chosen) :][:most]
     rows = [
-        [d.section if d.chosen else "resolved", d.name, _value(d.old), _value(d.new)] for d in shown
+        [d.section if d.chosen else "resolved", d.name, *_values(d.old, d.new, most is None)]
+        for d in shown
     ]
     notes = [] if differences else ["None, of those that both inputs show."]
     if rest := len(differences) - len(shown):
         notes.append(f"And {rest:,} more, listed by --all.")
     return Table("Settings that differ", ["", "name", "old", "new"], rows, (0, 1, 2, 3), notes)
+
+
+def _values(old: Any, new: Any, whole: bool) -> list[str]:
+    """Of two lists, only the items that the other lacks are spelled out."""
+    texts = [_value(old), _value(new)]
+    if whole or max(map(len, texts)) <= _LONGEST_VALUE:
+        return texts
+    if isinstance(old, list) and isinstance(new, list):
+        texts = [_items(old, new), _items(new, old)]
+    return [t if len(t) <= _LONGEST_VALUE else t[: _LONGEST_VALUE - 3] + "..." for t in texts]
+
+
+def _items(own: list[Any], other: list[Any]) -> str:
+    only = [_value(item) for item in own if item not in other]
+    return counted(len(own), "item") + (f", with {some_of(only)}" if only else "")
 
 
 def _value(value: Any) -> str:

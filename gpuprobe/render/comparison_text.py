@@ -49,7 +49,7 @@ def _fitted(rows: list[list[str]], room: int) -> list[list[str]]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     while sum(widths) + 2 * (len(widths) - 1) > room:
         widths[widths.index(max(widths))] -= max(1, (max(widths) - room) // 2)
-    fitted = []
+    fitted: list[list[str]] = []
     for row in rows:
         cells = [
             textwrap.wrap(cell, width) if len(cell) > width else [cell]

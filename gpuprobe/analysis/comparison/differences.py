@@ -51,8 +51,10 @@ def list_differences(old: Setup, new: Setup) -> list[Difference]:
 
 
 def _repeats(argument: Difference, setting: Difference) -> bool:
-    same_name = argument.name.rpartition(".")[2] == setting.name
-    return same_name and (argument.old, argument.new) == (setting.old, setting.new)
+    """As `cache_config.enable_prefix_caching` does `prefix_caching`."""
+    is_plain = isinstance(argument.old, bool | None) and isinstance(argument.new, bool | None)
+    same_thing = not is_plain or argument.name.endswith(setting.name)
+    return same_thing and (argument.old, argument.new) == (setting.old, setting.new)
 
 
 def _between(
@@ -78,14 +80,12 @@ def _known(**values: Any) -> dict[str, Any]:
 
 
 def _versions(setup: Setup) -> dict[str, Any]:
-    engine = setup.engine
-    own = {engine.name: engine.version} if engine.name and engine.version else {}
-    return _known(engine=engine.name) | own | (setup.versions or {})
+    return _known(engine=setup.engine.name) | (setup.versions or {})
 
 
 def _hardware(setup: Setup) -> dict[str, Any]:
     """The number of GPUs follows from the parallel sizes."""
-    return _known(gpus=sorted(set(setup.gpus)) if setup.gpus else None)
+    return _known(gpus=", ".join(sorted(set(setup.gpus or ()))) or None)
 
 
 def _settings(setup: Setup) -> dict[str, Any]:

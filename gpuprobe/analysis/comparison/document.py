@@ -147,15 +147,16 @@ def _decide(
     for name, judgement in counting:
         if judgement.verdict == verdict:
             subjects.setdefault(judgement.subject, []).append(name)
-    return verdict, "; ".join(
-        _SUMMARIES[subject][verdict == "unknown"]
-        + (f" in {_rows(names, rows)}" if any(names) else "")
+    is_failure = verdict == "failed"
+    parts = (
+        _SUMMARIES[subject][not is_failure] + _where(names, rows, is_failure)
         for subject, names in subjects.items()
-    ) + "."
+    )
+    return verdict, "; ".join(parts) + "."
 
 
 _SUMMARIES = {
-    "workload": ("the workload failed", "there is nothing to compare"),
+    "workload": ("the workload failed", "there are no steps to compare"),
     "path": ("the path got worse", "the path is not proven to have held"),
     "draft-path": ("the draft's path got worse", "the draft's path is not proven to have held"),
     "time": ("time regressed", "time could not be held to the limit"),
@@ -164,9 +165,9 @@ _SUMMARIES = {
 }
 
 
-def _rows(names: Sequence[str], rows: Sequence[Row]) -> str:
-    names = list(dict.fromkeys(names))
-    if names in (["unknown"], ["run"]):
-        return "these runs"
-    alone = " alone" if len(names) == 1 < len(rows) else ""
-    return f"the {some_of(names)} row{'s' * (len(names) > 1)}{alone}"
+def _where(names: Sequence[str], rows: Sequence[Row], is_failure: bool) -> str:
+    names = list(dict.fromkeys(filter(None, names)))
+    if not names or (len(rows) == 1 and rows[0].kind in (None, "unknown")):
+        return ""
+    alone = " alone" if is_failure and len(names) == 1 else ""
+    return f" in the {some_of(names)} row{'s' * (len(names) > 1)}{alone * (len(rows) > 1)}"

@@ -15,6 +15,8 @@ FEWEST_STEPS = 5
 # Few enough that a block outlasts most drift, and enough to measure the blocks' own spread.
 _BLOCKS = 24
 _MOST_CORRELATION = 0.95
+# A steady drift, as from growing contexts, would otherwise leave an interval that says nothing.
+_FEWEST_INDEPENDENT = 3
 
 
 class Estimate(NamedTuple):
@@ -77,7 +79,7 @@ def mean_of_series(values: Floats, strata: NDArray[np.intp], weights: Floats) ->
     # Blocks are still alike where drift is slow. A short series understates that (Kendall's bias).
     seen = float(sums[1:] @ sums[:-1]) / squares
     correlation = min(max(seen + (1 + 3 * seen) / blocks, 0), _MOST_CORRELATION)
-    independent = max(blocks * (1 - correlation) / (1 + correlation), 2)
+    independent = max(blocks * (1 - correlation) / (1 + correlation), _FEWEST_INDEPENDENT)
     # Each stratum's own mean took up some of the noise.
     restored = (len(values) - 1) / spare
     variance = squares * restored * blocks / (independent - 1)

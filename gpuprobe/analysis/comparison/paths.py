@@ -89,7 +89,7 @@ def _levels(
 ) -> _Levels:
     batches, places = np.unique([getattr(t, unit or "", 0) for t in tallies], return_inverse=True)
     counts = np.array([tally.steps for tally in tallies], float)
-    steps = np.bincount(places, counts)
+    steps = np.bincount(places, counts).astype(float)
     surely, perhaps = (
         np.stack([np.bincount(places, counts * (ends >= level)) for level in range(4)], 1)
         / steps[:, None]

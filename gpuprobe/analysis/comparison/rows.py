@@ -17,6 +17,7 @@ from gpuprobe.analysis.comparison.paths import Fallback, PathChange, compare_pat
 from gpuprobe.analysis.comparison.sample import StepSample, StepSummary
 from gpuprobe.analysis.comparison.sides import Pair, SideRow
 from gpuprobe.analysis.comparison.step_time import Among, StepTime, compare_step_time
+from gpuprobe.columns import Bools, Ints
 
 # Below this, the steps that can be compared are not the run.
 _LEAST_COVERAGE = 0.5
@@ -85,9 +86,10 @@ def compare_row(pair: Pair, gate: Gate) -> Row:
 
 
 def _cell(row: SideRow | None) -> Cell | None:
-    return row and Cell(
-        row.status, row.reason, row.load, row.steps and row.steps.summary, row.latency
-    )
+    if row is None:
+        return None
+    steps = row.steps.summary if row.steps else None
+    return Cell(row.status, row.reason, row.load, steps, row.latency)
 
 
 def _workload(pair: Pair) -> Iterator[Judgement]:
@@ -128,7 +130,7 @@ def _paths(
 
 
 def _among(fallback: Fallback, inside: bool) -> Among:
-    def among(requests: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    def among(requests: Ints, tokens: Ints) -> Bools:
         if fallback.unit is None:
             return np.full(len(requests), inside)
         return (

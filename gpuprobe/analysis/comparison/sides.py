@@ -60,7 +60,8 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         steps = Selection(analysis.ranks, Requirement(kind, "graph").matching)
         if steps.size:
             rows.append(SideRow(kind, kind, sample_steps(steps)))
-    setup = msgspec.structs.replace(describe_setup(analysis), engine=Case(analysis).engine)
+    setup = describe_setup(analysis)
+    setup.engine.name = Case(analysis).engine.name
     return Side(
         name=name,
         rows=rows,
@@ -136,9 +137,11 @@ def pair_rows(old: Side, new: Side) -> list[Pair]:
     """A trace's kind of step stands beside every workload of that kind."""
     pairs = []
     for row in new.rows:
-        for partner in _partners(row, new, old) or [None]:
-            name = partner.name if partner and _says_more(partner, row) else row.name
-            pairs.append(Pair(name, partner, row))
+        found = [
+            Pair((partner if _says_more(partner, row) else row).name, partner, row)
+            for partner in _partners(row, new, old)
+        ]
+        pairs += found or [Pair(row.name, None, row)]
     paired = {id(pair.old) for pair in pairs}
     pairs += [Pair(row.name, row, None) for row in old.rows if id(row) not in paired]
     return pairs or [Pair(WHOLE_RUN, None, None)]

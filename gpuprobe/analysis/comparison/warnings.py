@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from gpuprobe.analysis.comparison.differences import Difference
 from gpuprobe.analysis.comparison.rows import Row
 from gpuprobe.analysis.comparison.sides import Pair, Side
-from gpuprobe.words import number, percent, some_of
+from gpuprobe.words import counted, number, percent, some_of
 
 _LIKE_BATCH = 1.25
 
@@ -57,10 +59,11 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
         return
     whole = row.step_time.whole if row.step_time else None
     if pair.old.load and pair.new.load and not pair.had_one_load:
+        old, new = map(msgspec.structs.asdict, (pair.old.load, pair.new.load))
         changes = [
-            f"{name.replace('_', ' ')} {getattr(pair.old.load, name)} to {getattr(pair.new.load, name)}"
-            for name in pair.old.load.__struct_fields__
-            if name != "seed" and getattr(pair.old.load, name) != getattr(pair.new.load, name)
+            f"{name.replace('_', ' ')} {old[name]} to {new[name]}"
+            for name in old
+            if name != "seed" and old[name] != new[name]
         ]
         listed = ", ".join(changes).replace("None", "none")
         yield f"The loads differ in {pair.name} ({listed}), so its latency is not judged."
@@ -70,11 +73,11 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
         if len(medians) == 2 and max(medians) > _LIKE_BATCH * min(medians):
             like = f" Times rest on the {percent(whole.coverage)} of like batch." if whole else ""
             yield (
-                f"The loads differ: the median {pair.name} step had {number(medians[0])} requests "
-                f"before, and has {number(medians[1])} now.{like}"
+                f"The loads differ: the median {pair.name} step had "
+                f"{counted(medians[0], 'request')} before, and has {number(medians[1])} now.{like}"
             )
     if whole and whole.unit is None:
-        yield "An input does not show batch sizes, so steps are compared as if the loads were equal."
+        yield "An input does not show batch sizes, so the loads were taken to be equal."
     if {side.kind for side in pair.rows} == {"decode", "unknown"}:
         yield "One input's steps have no known kind, and were taken for decode steps."
     if row.latency and min(len(side.repeats) for side in pair.rows) < 2:

@@ -38,4 +38,4 @@ def _bars(changes: list[Change | None]) -> list[Bar | None]:
         tone = ("slower" if change.change > 0 else "faster") if change.is_measurable else "level"
         return Bar(at, low, high, tone)
 
-    return [change and bar(change) for change in changes]
+    return [bar(change) if change else None for change in changes]

@@ -1,0 +1,170 @@
+"""`gpuprobe diff` as a user runs it: real traces, settings and each output."""
+
+import json
+import re
+import shutil
+
+import msgspec
+import pytest
+from markdown_it import MarkdownIt
+
+from gpuprobe.analysis.comparison.differences import list_differences
+from gpuprobe.analysis.setup import Setup
+from gpuprobe.render.comparison_markdown import render_markdown
+from gpuprobe.render.comparison_text import render_comparison
+from gpuprobe.render.html.comparison import render_comparison_html
+from tests.browser import chromium
+from tests.compared import acceptance, accepted, diff, noisy_ranks, side, workload
+from tests.served import vllm
+from tests.support import real_trace, run
+
+HOSTILE = "</td><img src=x onerror=alert(1)> | [a](//b) `c`` @all www.d.e \x1b[2J **f** _g_\n# h"
+
+
+def test_the_real_eager_trace_lost_replay_to_launches():
+    graph, eager = (real_trace(f"kineto/torch-{name}.json") for name in ("graph", "eager"))
+    result = run("diff", graph, eager, "--format", "json")
+    (row,) = json.loads(result.stdout)["rows"]
+    assert result.returncode == 1
+    assert [row["path"]["fallback"][key] for key in ("old_path", "new_path")] == ["full", "eager"]
+    attribution = row["step_time"]["attribution"]
+    assert attribution["cause"] == "launches"
+    added = attribution["whole"]["ns"]["change"]
+    assert attribution["parts"]["launches"]["change"] == pytest.approx(added, rel=0.01)
+    text = run("diff", graph, eager).stdout
+    assert "Replay was lost" in text and "--enforce-eager also turns off compilation" in text
+    assert run("diff", eager, graph).returncode == 0
+
+
+def test_a_run_against_itself_or_its_copy_passes(tmp_path):
+    eager = real_trace("kineto/torch-eager.json")
+    for other in (eager, shutil.copy(eager, tmp_path)):
+        result = run("diff", eager, other)
+        assert (result.returncode, "the same run" in result.stdout) == (0, True)
+
+
+def test_logs_give_their_settings_and_no_verdict():
+    logs = (real_trace(f"logs/vllm-{name}.log") for name in ("0.27-tp2", "0.25-downgraded"))
+    result = run("diff", *logs)
+    assert result.returncode == 3
+    assert re.search(r"effective_mode +FULL_AND_PIECEWISE +PIECEWISE", result.stdout)
+    assert "Several settings moved together" in result.stdout
+
+
+def test_what_a_trace_hides_is_not_zero():
+    names = ("kineto/vllm-full-decode-rtx3090.json.gz", "nsys/mamba-graph-level.sqlite")
+    document = json.loads(run("diff", *map(real_trace, names), "--format", "json").stdout)
+    parts = document["rows"][0]["step_time"]["attribution"]["parts"]
+    assert (parts["compute"], parts["communication"]) == (None, None)
+    assert parts["not_visible"]["old"] > 10e6
+
+
+@pytest.fixture
+def results(tmp_path):
+    paths = tmp_path / "old.json", tmp_path / "new.json"
+    for path, taken in zip(paths, ("full", "piecewise"), strict=True):
+        path.write_bytes(msgspec.json.encode(acceptance(workload("mixed", taken))))
+    return paths
+
+
+def test_the_outputs_suffix_picks_the_format_and_the_gate_still_speaks(results, tmp_path):
+    starts = {"md": "### gpuprobe diff: FAILED", "html": "<!doctype", "json": "{", "txt": "SYNTH"}
+    for suffix, start in starts.items():
+        assert run("diff", *results, "-o", tmp_path / f"diff.{suffix}").returncode == 1
+        written = (tmp_path / f"diff.{suffix}").read_text()
+        assert written.startswith(start) and "synthetic" in written.lower()
+    assert run("diff", *results, "--allow", "mixed=piecewise").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        (["--allow", "mixed"], "write ROW=PATH"),
+        (["--allow", "mixed=full"], "piecewise, partial, eager"),
+        (["--max-regression", "nan"], "such as 5%"),
+        (["--max-regression", "0.05"], "may mean 0.05% or 5%"),
+        (["--rank", "0"], "leave out --step, --rank"),
+    ],
+)
+def test_bad_options_name_the_remedy(results, options, remedy):
+    result = run("diff", *results, *options)
+    assert (result.returncode, remedy in result.stderr) == (2, True), result.stderr
+
+
+def test_an_input_is_never_overwritten_and_a_missing_one_is_named(results):
+    before = results[0].read_bytes()
+    assert run("diff", *results, "-o", results[0]).returncode == 2
+    assert results[0].read_bytes() == before
+    assert "absent.json: no such file" in run("diff", results[0], "absent.json").stderr
+
+
+def setup(*flags, version="0.33.0", environment=None, **settings):
+    return Setup(
+        engine=vllm(version=version),
+        command=[f"/envs/{version}/bin/vllm", "serve", "m", *flags],
+        versions={"vllm": version, "torch": "2.13.0"},
+        settings={"model": "m", "max_num_seqs": 256} | settings,
+        environment=environment or {},
+    )
+
+
+def chosen(old, new):
+    return [(d.name, d.old, d.new) for d in list_differences(old, new) if d.chosen]
+
+
+def test_an_upgrade_is_one_change_whatever_follows_from_it():
+    old = setup("-tp", "2", "--port", "1")
+    new = setup("--port=2", "-tp=2", version="0.35.0", max_num_seqs=1024)
+    assert chosen(old, new) == [("vllm", "0.33.0", "0.35.0")]
+    assert [d.name for d in list_differences(old, new) if not d.chosen] == ["max_num_seqs"]
+    assert not diff(accepted(setup=old), accepted(setup=new)).warnings
+
+
+def test_flags_and_variables_that_moved_together_are_warned_of():
+    old = setup("-tp", "2")
+    new = setup("-tp", "2", "--enforce_eager", environment={"NCCL_P2P_LEVEL": "SYS"})
+    assert chosen(old, new) == [("--enforce-eager", None, True), ("NCCL_P2P_LEVEL", None, "SYS")]
+    assert "moved together" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
+
+
+def test_a_wrappers_change_shows_and_what_one_run_does_not_show_is_no_difference():
+    assert chosen(setup(), setup(max_num_seqs=8)) == [("max_num_seqs", 256, 8)]
+    assert list_differences(setup("-tp", "2"), Setup()) == []
+
+
+def hostile():
+    old, new = setup(), setup(environment={HOSTILE: HOSTILE})
+    broken = workload("mixed", status="failed", reason=HOSTILE)
+    return diff(accepted(setup=old), accepted(broken, setup=new, caveats=[HOSTILE]))
+
+
+def test_an_inputs_text_stays_text_in_the_terminal():
+    text = render_comparison(hostile(), whole=True)
+    assert "\x1b" not in text and max(map(len, text.splitlines())) <= 100
+
+
+def test_an_inputs_text_stays_text_in_markdown():
+    blocks = MarkdownIt().enable("table").parse(render_markdown(hostile(), whole=True))
+    inline = [token for block in blocks for token in block.children or []]
+    assert {token.type for token in inline} <= {
+        *("text", "code_inline", "strong_open", "strong_close", "softbreak")
+    }
+    assert not [t for t in inline if t.type == "text" and re.search(r"@all|www\.", t.content)]
+    cells = ["".join(t.content for t in b.children) for b in blocks if b.type == "inline"]
+    shown = [cell for cell in cells if cell.startswith("</td><img") and cell.endswith("# h")]
+    assert len(shown) == 2, "the variable's name and value each fill one cell"
+
+
+def test_the_page_is_offline_and_draws_each_interval(tmp_path):
+    slower = diff(side(*noisy_ranks(1)), side(*noisy_ranks(2, allreduce=1.3)))
+    with chromium() as browser:
+        for name, comparison in (("hostile", hostile()), ("slower", slower)):
+            (page := tmp_path / f"{name}.html").write_text(render_comparison_html(comparison))
+            browser.driver.get(page.as_uri())
+            assert browser.complaints() == [] and browser.texts("img, script") == []
+            assert ("<img src=x" in browser.texts("main")[0]) == (name == "hostile")
+        assert {
+            address for address in browser.requests() if not address.startswith("file:")
+        } == set()
+        marked = browser.texts("tr:has(.interval.slower) th")
+        assert [name.strip() for name in marked] == ["Communication", "transfer", "Whole step"]

@@ -118,6 +118,7 @@ def test_an_upgrade_is_one_change_whatever_follows_from_it():
     assert chosen(old, new) == [("vllm", "0.33.0", "0.35.0")]
     assert [d.name for d in list_differences(old, new) if not d.chosen] == ["max_num_seqs"]
     assert not diff(accepted(setup=old), accepted(setup=new)).warnings
+    assert chosen(setup(), setup(version="0.35.0", max_num_seqs=1024)) == chosen(old, new)
 
 
 def test_flags_and_variables_that_moved_together_are_warned_of():

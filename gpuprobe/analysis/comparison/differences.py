@@ -10,6 +10,7 @@ from gpuprobe.analysis.setup import Setup
 
 # Where a server listens does not change what it does.
 _IDLE_FLAGS = ("--host", "--port", "--api-key", "--uds")
+_LAUNCHERS = {"serve", "sglang.launch_server", "vllm.entrypoints.openai.api_server"}
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
 _CHOSEN_OF_ENGINE = (
     *("tensor_parallel", "pipeline_parallel", "data_parallel", "enforce_eager"),
@@ -38,9 +39,7 @@ def list_differences(old: Setup, new: Setup) -> list[Difference]:
         *_between("environment", old.environment, new.environment, whole=True),
     ]
     # A log has no command, and a wrapper script hides its flags.
-    flags_are_seen = all(
-        setup.command and _FLAG.search(" ".join(setup.command)) for setup in (old, new)
-    )
+    flags_are_seen = all(_LAUNCHERS & set(setup.command or ()) for setup in (old, new))
     settings = _between("setting", _settings(old), _settings(new), not (flags_are_seen and found))
     resolved = _between("setting", _resolved(old), _resolved(new), chosen=False)
     told = {difference.name for difference in settings}

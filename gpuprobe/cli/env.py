@@ -53,6 +53,7 @@ def env(
     ] = Consumer.SHELL,
 ) -> None:
     """Print the variables that turn recording on under systemd, Docker, Slurm or Ray."""
+    from gpuprobe.hardware.topology.survey import add_to_manifest
     from gpuprobe.record.open_folder import create_or_join
     from gpuprobe.render.variables import RENDERERS
 
@@ -67,6 +68,7 @@ def env(
     names = sorted(set(ours) - set(taken))
     text = RENDERERS[consumer.value]({name: ours[name] for name in names})
     create_or_join(folder, options)
+    add_to_manifest(folder)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A path must come out as the bytes that it is, whatever the terminal can show.

@@ -70,6 +70,7 @@ def record(
     ] = None,
 ) -> None:
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
+    from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
     from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
@@ -100,15 +101,16 @@ def record(
     room = options.side_file_bytes
     try:
         with (
+            surveying(folder, run),
             gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room),
             metrics.serving(listener, folder),
         ):
             copy = OutputCopy(folder / manifest.OUTPUT, room, find_secrets(command, os.environ))
             run.exit_code = launcher.run(command, variables, copy, launch)
+            run.ended = manifest.now()
     except CommandNotRunError:
         manifest.empty_unused_run_folder(folder)
         raise
-    run.ended = manifest.now()
     # From here on, nothing may replace the command's exit code.
     try:
         manifest.write_manifest(folder, run)

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 
 from gpuprobe import __version__
 from gpuprobe.errors import InputError, UnwritableFolderError
+from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.record.masking import find_secrets, mask_command
 
 MANIFEST = "manifest.json"
@@ -34,6 +35,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     started: str
     ended: str | None = None
     exit_code: int | None = None
+    topology: Topology | None = None  # A helper adds it, a moment after the start.
 
 
 def now() -> str:
@@ -44,16 +46,20 @@ def _as_utf8(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
+def kept_variables(environment: Mapping[str, str], secrets: Sequence[str]) -> dict[str, str]:
+    kept = {name: value for name, value in environment.items() if _KEPT_VARIABLES.fullmatch(name)}
+    settings = mask_command([f"{name}={value}" for name, value in kept.items()], secrets)
+    return dict(_as_utf8(setting).partition("=")[::2] for setting in settings)
+
+
 def describe_run(command: Sequence[str], timing: str, step: str | None) -> Manifest:
     secrets = find_secrets(command, os.environ)
-    kept = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
-    settings = mask_command([f"{name}={value}" for name, value in kept.items()], secrets)
     return Manifest(
         command=[_as_utf8(argument) for argument in mask_command(command, secrets)],
         timing=timing,
         step=step,
         host=platform.node(),
-        environment=dict(_as_utf8(setting).partition("=")[::2] for setting in settings),
+        environment=kept_variables(os.environ, secrets),
         started=now(),
     )
 
@@ -71,9 +77,19 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    draft = folder / f".{MANIFEST}"
-    draft.write_bytes(encode_manifest(manifest))
-    draft.replace(folder / MANIFEST)
+    draft = folder / f".{MANIFEST}-{os.urandom(8).hex()}"
+    try:
+        with draft.open("xb") as file:
+            file.write(encode_manifest(manifest))
+        draft.replace(folder / MANIFEST)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those of a writer that was killed."""
+    for draft in folder.glob(f".{MANIFEST}-*"):
+        draft.unlink(missing_ok=True)
 
 
 def create_run_folder(folder: Path, manifest: Manifest) -> None:

@@ -25,6 +25,7 @@ def main(job_file: str) -> None:
     from gpuprobe.hardware.workload import probe, program
 
     tasks = {"gpu": probe.describe_gpu, "framework": probe.try_framework, "run": program.run}
+    tasks["recorder"] = probe.try_recorder
     answer = tasks[job["task"]](**job["arguments"])  # type: ignore[operator]
     Path(job["answer"]).write_text(json.dumps(answer))
 

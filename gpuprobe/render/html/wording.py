@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from gpuprobe import words
 from gpuprobe.analysis.findings.finding import with_effects
+from gpuprobe.render import topology_tables
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
@@ -100,6 +101,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "step_noun": lambda kind: words.step_noun(kind or "unknown"),
 }
 NAMES: dict[str, Any] = {
+    "topology_tables": topology_tables,
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
     "REACH": {

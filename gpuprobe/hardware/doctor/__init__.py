@@ -1,0 +1,1 @@
+"""`gpuprobe doctor`: whether recording will work, and what the interconnect will do to NCCL."""

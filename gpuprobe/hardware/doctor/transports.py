@@ -1,0 +1,84 @@
+"""What NCCL's own log shows that it chose."""
+
+import re
+from collections.abc import Iterator
+
+from gpuprobe.hardware.doctor.result import SWEEP, Finding
+from gpuprobe.readers.nccl_log import NcclLog
+from gpuprobe.words import counted, ranks_text, some_of
+
+# NCCL warns of these on any host that has no InfiniBand, and carries on.
+_HARMLESS = re.compile(r"libibverbs|libmlx5|ibv_get_device_list|NET/OFI .*(?:initiali|provider)")
+
+
+def uses_pcie(log: NcclLog) -> bool | None:
+    if log.paths:
+        return not set(log.paths) <= {"NVL", "NVB", "LOC"}
+    return True if any(transport.kind == "SHM" for transport in log.transports) else None
+
+
+def log_findings(log: NcclLog) -> Iterator[Finding]:
+    if warnings := [f'"{text}"' for text in log.warnings if not _HARMLESS.search(text)]:
+        advice = None
+        if any("/dev/shm" in text or "shared memory" in text for text in warnings):
+            advice = "Give all ranks one /dev/shm with room in it: for Docker, `--shm-size=8g`."
+        yield Finding("nccl-warning", "warning", f"NCCL warned: {some_of(warnings, 2)}.", advice)
+    networks = [transport.name for transport in log.transports if transport.kind == "NET"]
+    if networks and log.nodes == [1]:
+        yield Finding(
+            "network-within-host",
+            "warning",
+            f"Ranks on one host talk through {some_of(networks)}: neither P2P nor shared memory "
+            "was to be had.",
+            "Unset NCCL_SHM_DISABLE, and give all ranks the same /dev/shm.",
+        )
+    elif any(name.startswith("NET/Socket") for name in networks):
+        message = "NCCL uses TCP sockets, its slowest transport."
+        advice = "If the hosts have RDMA, check NCCL_IB_DISABLE, NCCL_IB_HCA and /dev/infiniband."
+        yield Finding("sockets", "info", message, advice)
+    pairs = {pair for t in log.transports for pair in t.pairs}
+    if shared := {pair for t in log.transports if t.kind == "SHM" for pair in t.pairs}:
+        yield Finding(
+            "through-host-memory",
+            "info",
+            f"NCCL copies through host memory (SHM), and not by P2P, on {len(shared)} of "
+            f"{counted(len(pairs), 'connection')} between ranks.",
+            f"On that host, measure NCCL_P2P_LEVEL=SYS and other settings with {SWEEP}.",
+        )
+    if log.unfinished_ranks:
+        yield Finding(
+            "unfinished-init",
+            "info",
+            f"On {ranks_text(log.unfinished_ranks)}, a communicator's set-up begins and does not "
+            "end. It hung or failed, or the log is cut off.",
+            f"If it hung, {SWEEP} finds, with a time limit, whether P2P is the cause.",
+        )
+    for words in log.custom_allreduce_off:
+        yield Finding("custom-allreduce-off", "info", f'The engine said: "{words}."')
+
+
+def implied_by_log(log: NcclLog) -> Iterator[Finding]:
+    ranks = max(log.ranks, default=0)
+    if log.paths and uses_pcie(log) and ranks > 2:
+        message = (
+            f"NVLink does not join all {ranks} ranks, so at TP={ranks} vLLM's and SGLang's custom "
+            "allreduce will be off."
+        )
+        yield Finding("custom-allreduce-off", "info", message)
+
+
+def log_caveats(log: NcclLog) -> Iterator[str]:
+    if not log.transports:
+        yield (
+            "The log names no transport. NCCL logs them under NCCL_DEBUG=INFO, at the latest on "
+            "the first collective, and only if NCCL_DEBUG_SUBSYS is unset or includes INIT."
+        )
+    if not log.choices:
+        yield (
+            "The log has no protocol, and a kernel's name does not give it. Add "
+            "NCCL_DEBUG_SUBSYS=INIT,ENV,GRAPH,TUNING."
+        )
+    if any(transport.kind == "P2P" for transport in log.transports) and not log.paths:
+        yield "P2P may be NVLink or PCIe. NCCL says which with GRAPH in NCCL_DEBUG_SUBSYS."
+    if len(log.ranks) > 1:
+        yield "Communicators of several sizes are shown together; each numbers its own ranks."

@@ -1,0 +1,193 @@
+"""What NCCL says under NCCL_DEBUG=INFO, alone or among a server's lines."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+import msgspec
+
+from gpuprobe.record.masking import mask_text
+
+# In the order of NCCL's numbers, which older releases log in place of names.
+_ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")
+_PROTOCOLS = ("LL", "LL128", "Simple")
+_MOST_WARNINGS, _LONGEST_TEXT, _HEAD_CHARACTERS = 20, 300, 300
+
+# Processes share one stream, so a message may begin anywhere in a line, even in another message.
+_MESSAGE = re.compile(r"NCCL (INFO|WARN|version) (?=(.{0,1000}))")
+_HEAD = re.compile(r"(?<![\w.-])([\w.-]+):(\d+):\d+ \[-?\d+\] (?:\S+ ){0,2}$")
+_NEXT_MESSAGE = re.compile(r"[\w.-]{1,64}:\d+:\d+ \[-?\d+\] .*| \[repeated \d+x across cluster.*")
+_NUMBER = r"(\d{1,18})"
+_END = rf"{_NUMBER}(?:\[\w+\])?"
+_CONNECTION = rf"(?:Channel|Ring) (\d+)(?:/\d+)? : {_END} -> {_END} (?:\[\w+\] )?via (.+)"
+_TRANSPORT = re.compile(
+    r"P2P/(?:direct pointer|IPC|CUMEM|MNNVL|indirect)?(?:/read)?|SHM(?:/direct|/CE){0,2}"
+    r"|NET/[A-Za-z][\w ]*(?=/)|direct shared memory"
+)
+_CUSTOM_ALLREDUCE_OFF = re.compile(
+    r"Custom ?(?:[Aa]ll[Rr]educe(?:V2)?|collectives) (?:is|are) disabled (?:because|due to) [^.\n]+"
+)
+
+
+class Transport(msgspec.Struct):
+    kind: str  # "P2P", "SHM" or "NET"
+    name: str
+    pairs: list[tuple[int, int]]  # from rank, to rank
+    channels: int
+
+
+class Choice(msgspec.Struct):
+    collective: str | None
+    algorithm: str
+    protocol: str
+    min_bytes: int
+    max_bytes: int
+    calls: int = 0
+
+
+class NcclLog(msgspec.Struct):
+    versions: list[str]
+    hosts: list[str]
+    # Each of these three has every value that some communicator had.
+    ranks: list[int]
+    nodes: list[int]
+    channels: list[int]
+    paths: list[str]  # the worst path within a node, of each ring or tree that NCCL found
+    transports: list[Transport]
+    choices: list[Choice]
+    variables: list[tuple[str, str]]
+    warnings: list[str]
+    unfinished_ranks: list[int]  # whose last communicator began its set-up and did not end it
+    custom_allreduce_off: list[str]  # the engine's own words
+
+
+class NcclLogReader:
+    def __init__(self) -> None:
+        self.messages_read = 0
+        self._texts: dict[str, set[str]] = defaultdict(set)
+        self._numbers: dict[str, set[int]] = defaultdict(set)
+        self._hosts: dict[str, set[str]] = defaultdict(set)  # by pid
+        self._pairs: dict[str, set[tuple[int, int]]] = defaultdict(set)
+        self._channels: dict[str, set[int]] = defaultdict(set)
+        self._choices: dict[tuple[str | None, str, str], Choice] = {}
+        self._variables: dict[tuple[str, str], None] = {}
+        self._warnings: dict[str, None] = {}
+        self._starting: dict[str, int] = {}  # the rank, by pid and communicator
+        self._pid = ""
+        rules: dict[str, Callable[..., object]] = {
+            _CONNECTION: self._connection,
+            rf"(?:(\w+): )?{_NUMBER} Bytes -> Algo (\w+) proto (\w+) ": self._choice,
+            rf"{_NUMBER} coll channels": self._number("channels"),
+            rf"Channel \d+/{_NUMBER} : +\d+(?: +\d|\s*$)": self._number("channels"),
+            rf"comm \w+ rank \d+ nRanks {_NUMBER} nNodes {_NUMBER} ": self._shape,
+            rf".{{0,60}}?comm (\w+) rank {_NUMBER} nranks {_NUMBER} .*?- Init (START|COMPLETE)": (
+                self._init
+            ),
+            r"Pattern [1-4], .*?, type ([A-Z0-9]{3})/": self._texts["paths"].add,
+            r"(NCCL_\w+) set by environment to (.*)": self._variable,
+        }
+        self._rules = [(re.compile(pattern), action) for pattern, action in rules.items()]
+
+    def feed(self, lines: str) -> None:
+        if "disabled " in lines:
+            said = _CUSTOM_ALLREDUCE_OFF.findall(lines)
+            self._texts["custom"].update(words[:_LONGEST_TEXT] for words in said)
+        for found in _MESSAGE.finditer(lines):
+            level, text = found.groups()
+            if level == "version":
+                self._texts["versions"].update(re.findall(r"^\d+\.\d+\.\d+(?:\+cuda[\d.]+)?", text))
+                continue
+            if level == "INFO" and " opCount " in text[:40]:
+                self.messages_read += 1
+                continue  # One for each call, with nothing of use.
+            if "NCCL " in text or "[repeated" in text:
+                text = _NEXT_MESSAGE.sub(self._kept_of_glued, text)
+            rule = next(((m, do) for p, do in self._rules if (m := p.match(text))), None)
+            before = lines[max(found.start() - _HEAD_CHARACTERS, 0) : found.start()]
+            head = _HEAD.search(before.rpartition("\n")[2])
+            if not head and not rule:
+                continue  # Prose about NCCL.
+            self.messages_read += 1
+            self._pid = head[2] if head else ""
+            if head:
+                self._hosts[head[2]].add(head[1])
+            if level == "WARN":
+                self._warn(text)
+            elif rule:
+                rule[1](*rule[0].groups())
+
+    def _kept_of_glued(self, found: re.Match[str]) -> str:
+        """The end of one message runs into the next one's host name."""
+        word = found[0].partition(":")[0]
+        hosts = [host for names in self._hosts.values() for host in names if word.endswith(host)]
+        return word.removesuffix(min(hosts, key=len)) if hosts else ""
+
+    def _warn(self, text: str) -> None:
+        text = mask_text(text.strip())[:_LONGEST_TEXT]
+        if text and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings[text] = None
+
+    def _number(self, name: str) -> Callable[[str], None]:
+        return lambda value: self._numbers[name].add(int(value))
+
+    def _shape(self, ranks: str, nodes: str) -> None:
+        if int(ranks) > 1:  # A rank alone communicates with nobody.
+            self._numbers["nodes"].add(int(nodes))
+        self._numbers["ranks"].add(int(ranks))
+
+    def _init(self, communicator: str, rank: str, ranks: str, stage: str) -> None:
+        self._numbers["ranks"].add(int(ranks))
+        if stage == "START":
+            self._starting[f"{self._pid} {communicator}"] = int(rank)
+        else:
+            self._starting.pop(f"{self._pid} {communicator}", None)
+
+    def _variable(self, name: str, value: str) -> None:
+        value = re.sub(r"^(-?\d+)\.$", r"\1", value.strip())
+        masked = mask_text(f"{name}={value}").partition("=")[2]
+        self._variables[name, masked[:_LONGEST_TEXT]] = None
+
+    def _connection(self, channel: str, source: str, target: str, how: str) -> None:
+        if found := _TRANSPORT.match(how):
+            name = found[0].rstrip("/").replace("direct shared memory", "SHM")
+            name += "/GDRDMA" if name.startswith("NET") and "/GDRDMA" in how else ""
+            self._pairs[name].add((int(source), int(target)))
+            self._channels[name].add(int(channel[:9]))
+
+    def _choice(self, collective: str | None, size: str, algorithm: str, protocol: str) -> None:
+        key = collective, _named(algorithm, _ALGORITHMS), _named(protocol, _PROTOCOLS)
+        choice = self._choices.setdefault(key, Choice(*key, int(size), int(size)))
+        choice.min_bytes = min(choice.min_bytes, int(size))
+        choice.max_bytes = max(choice.max_bytes, int(size))
+        choice.calls += 1
+
+    def result(self) -> NcclLog:
+        # Another program's unfinished line may be stuck to the front of a name.
+        hosts = {
+            name
+            for names in self._hosts.values()
+            for name in names
+            if not any(name != other and name.endswith(other) for other in names)
+        }
+        return NcclLog(
+            versions=sorted(self._texts["versions"]),
+            hosts=sorted(hosts),
+            ranks=sorted(self._numbers["ranks"]),
+            nodes=sorted(self._numbers["nodes"]),
+            channels=sorted(self._numbers["channels"]),
+            paths=sorted(self._texts["paths"]),
+            transports=[
+                Transport(name[:3], name, sorted(pairs), len(self._channels[name]))
+                for name, pairs in sorted(self._pairs.items())
+            ],
+            choices=sorted(self._choices.values(), key=lambda c: (c.collective or "", c.min_bytes)),
+            variables=sorted(self._variables),
+            warnings=list(self._warnings),
+            unfinished_ranks=sorted(set(self._starting.values())),
+            custom_allreduce_off=sorted(self._texts["custom"]),
+        )
+
+
+def _named(word: str, names: tuple[str, ...]) -> str:
+    spellings = {name.upper(): name for name in names} | {str(i): n for i, n in enumerate(names)}
+    return spellings.get(word.upper().replace("_", ""), word[:_LONGEST_TEXT])

@@ -1,9 +1,10 @@
+import os
 import textwrap
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-from tests.standin.build import build_standin, nvidia_folder  # noqa: E402
+from tests.standin.build import build_standin, compile_library, nvidia_folder  # noqa: E402
 from tests.support import PRELUDE, python, real_part, run  # noqa: E402
 
 
@@ -55,3 +56,22 @@ def record(standin, tmp_path):
         return folder
 
     return record
+
+
+@pytest.fixture(scope="session")
+def nvml_folder(tmp_path_factory):
+    return compile_library("nvml.cpp", tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1").parent
+
+
+@pytest.fixture
+def enter(nvml_folder, tmp_path, monkeypatch):
+    """Puts this process and its children on one of tests.hosts."""
+
+    def enter(host, **variables):
+        for name in [name for name in os.environ if name.startswith(("NCCL_", "CUDA_"))]:
+            monkeypatch.delenv(name)
+        common = {"LD_LIBRARY_PATH": str(nvml_folder), "HOME": str(tmp_path)}
+        for name, value in (host.build(tmp_path / "host") | common | variables).items():
+            monkeypatch.setenv(name, value)
+
+    return enter

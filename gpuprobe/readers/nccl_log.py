@@ -57,7 +57,7 @@ class NcclLog(msgspec.Struct):
     choices: list[Choice]
     variables: list[tuple[str, str]]
     warnings: list[str]
-    unfinished_ranks: list[int]  # whose last communicator began its set-up and did not end it
+    unfinished_ranks: list[int]  # on which a communicator began its set-up and did not end it
     custom_allreduce_off: list[str]  # the engine's own words
 
 
@@ -72,8 +72,7 @@ class NcclLogReader:
         self._choices: dict[tuple[str | None, str, str], Choice] = {}
         self._variables: dict[tuple[str, str], None] = {}
         self._warnings: dict[str, None] = {}
-        self._starting: dict[str, int] = {}  # the rank, by pid and communicator
-        self._pid = ""
+        self._starting: set[tuple[str, int]] = set()  # communicator and rank
         rules: dict[str, Callable[..., object]] = {
             _CONNECTION: self._connection,
             rf"(?:(\w+): )?{_NUMBER} Bytes -> Algo (\w+) proto (\w+) ": self._choice,
@@ -108,7 +107,6 @@ class NcclLogReader:
             if not head and not rule:
                 continue  # Prose about NCCL.
             self.messages_read += 1
-            self._pid = head[2] if head else ""
             if head:
                 self._hosts[head[2]].add(head[1])
             if level == "WARN":
@@ -138,9 +136,9 @@ class NcclLogReader:
     def _init(self, communicator: str, rank: str, ranks: str, stage: str) -> None:
         self._numbers["ranks"].add(int(ranks))
         if stage == "START":
-            self._starting[f"{self._pid} {communicator}"] = int(rank)
+            self._starting.add((communicator, int(rank)))
         else:
-            self._starting.pop(f"{self._pid} {communicator}", None)
+            self._starting.discard((communicator, int(rank)))
 
     def _variable(self, name: str, value: str) -> None:
         value = re.sub(r"^(-?\d+)\.$", r"\1", value.strip())
@@ -183,7 +181,7 @@ class NcclLogReader:
             choices=sorted(self._choices.values(), key=lambda c: (c.collective or "", c.min_bytes)),
             variables=sorted(self._variables),
             warnings=list(self._warnings),
-            unfinished_ranks=sorted(set(self._starting.values())),
+            unfinished_ranks=sorted({rank for _, rank in self._starting}),
             custom_allreduce_off=sorted(self._texts["custom"]),
         )
 

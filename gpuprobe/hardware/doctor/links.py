@@ -12,6 +12,14 @@ _UNDER_LOAD = "Run `gpuprobe doctor` again while the GPUs work."
 
 
 def link_findings(topology: Topology) -> Iterator[Finding]:
+    if lost := [gpu.index for gpu in topology.gpus if gpu.is_lost]:
+        message = f"{gpus_text(lost)}: counted by the driver, but out of reach."
+        advice = "Check the permissions of /dev/nvidia*, and look for Xid errors in `dmesg`."
+        yield Finding("lost-gpu", "warning", message, advice, lost)
+    yield from _slow_links(topology)
+
+
+def _slow_links(topology: Topology) -> Iterator[Finding]:
     """GPUs with the same fault share a finding."""
     alike: dict[tuple[str, str, str, str | None], list[int]] = defaultdict(list)
     for gpu in topology.gpus:

@@ -32,6 +32,7 @@ class Gpu(msgspec.Struct):
     name: str | None = None
     uuid: str | None = None
     address: str | None = None
+    is_lost: bool = False  # NVML counts it, and cannot reach it
     link: Link = Link()
     maximum: Link = Link()  # of the card alone
     slot: Link = Link()  # the most that the card can have in this slot

@@ -35,7 +35,7 @@ def read_nvml() -> Topology:
     except Exception as error:
         return Topology(nvml_error=str(error))
     handles = [_ask("DeviceGetHandleByIndex", index) for index in range(count)]
-    gpus = [_gpu(index, h) if h else Gpu(index) for index, h in enumerate(handles)]
+    gpus = [_gpu(index, h) if h else Gpu(index, is_lost=True) for index, h in enumerate(handles)]
     peers = [_nvlink_peers(handle) if handle else None for handle in handles]
     pairs = [
         _pair((a, b), handles[a], handles[b], _nvlinks(peers[a], peers[b], gpus[b].address))

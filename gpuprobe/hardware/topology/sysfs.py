@@ -47,7 +47,7 @@ def add_sysfs(topology: Topology) -> Topology:
         _place(gpu, (devices / str(gpu.address)).resolve(), bridges)
     if not addresses:
         topology.sysfs_error = f"{devices} is hidden or empty"
-    elif absent := len(topology.gpus) - len(placed):
+    elif absent := sum(not gpu.is_lost for gpu in topology.gpus) - len(placed):
         topology.sysfs_error = f"{absent} of the GPUs could not be found in {devices}"
     for pair in topology.pairs:
         pair.path = pair.path or _path(*(topology.gpus[index] for index in pair.gpus))

@@ -23,7 +23,9 @@ class Visible(msgspec.Struct):
 
 def visible_gpus(gpus: list[Gpu], environment: Mapping[str, str]) -> Visible:
     setting = environment.get("CUDA_VISIBLE_DEVICES")
-    by_bus = sorted(gpus, key=lambda gpu: gpu.address or "")
+    by_bus = gpus
+    if all(gpu.address for gpu in gpus):
+        by_bus = sorted(gpus, key=lambda gpu: gpu.address or "")
     is_mixed = len({gpu.name for gpu in gpus} - {None}) > 1
     order_is_unknown = is_mixed and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     if setting is None:

@@ -11,7 +11,7 @@ from gpuprobe.record.masking import mask_text
 # In the order of NCCL's numbers, which older releases log in place of names.
 _ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")
 _PROTOCOLS = ("LL", "LL128", "Simple")
-_MOST_WARNINGS, _LONGEST_TEXT, _HEAD_CHARACTERS = 20, 300, 300
+_MOST_WARNINGS, _LONGEST_TEXT, _HEAD_CHARACTERS = 20, 300, 200
 
 # Processes share one stream, so a message may begin anywhere in a line, even in another message.
 _MESSAGE = re.compile(r"NCCL (INFO|WARN|version) (?=(.{0,1000}))")
@@ -86,6 +86,7 @@ class NcclLogReader:
             r"(NCCL_\w+) set by environment to (.*)": self._variable,
         }
         self._rules = [(re.compile(pattern), action) for pattern, action in rules.items()]
+        self._any_rule = re.compile("|".join(rules))
 
     def feed(self, lines: str) -> None:
         if "disabled " in lines:
@@ -96,14 +97,14 @@ class NcclLogReader:
             if level == "version":
                 self._texts["versions"].update(re.findall(r"^\d+\.\d+\.\d+(?:\+cuda[\d.]+)?", text))
                 continue
-            if level == "INFO" and " opCount " in text[:40]:
-                self.messages_read += 1
-                continue  # One for each call, with nothing of use.
+            if level == "INFO" and not self._any_rule.match(text):
+                self.messages_read += lines.endswith("] ", 0, found.start())
+                continue
             if "NCCL " in text or "[repeated" in text:
                 text = _NEXT_MESSAGE.sub(self._kept_of_glued, text)
             rule = next(((m, do) for p, do in self._rules if (m := p.match(text))), None)
-            before = lines[max(found.start() - _HEAD_CHARACTERS, 0) : found.start()]
-            head = _HEAD.search(before.rpartition("\n")[2])
+            at, near = found.start(), max(found.start() - _HEAD_CHARACTERS, 0)
+            head = _HEAD.search(lines, max(lines.rfind("\n", near, at), near), at)
             if not head and not rule:
                 continue  # Prose about NCCL.
             self.messages_read += 1

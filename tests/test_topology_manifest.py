@@ -41,6 +41,9 @@ def test_a_running_servers_manifest_has_the_topology(enter, tmp_path):
     assert "1 of 1 connection" in seen.finding("through-host-memory")["message"]
 
     older = json.loads((folder / "manifest.json").read_text())
+    del older["topology"]["pairs"][3]
+    (folder / "manifest.json").write_text(json.dumps(older))
+    assert read_manifest(folder) is None
     del older["topology"]
     (folder / "manifest.json").write_text(json.dumps(older))
     assert (read_manifest(folder).exit_code, read_manifest(folder).topology) == (0, None)

@@ -7,6 +7,8 @@ import msgspec
 from gpuprobe.hardware.runner import Framework, OutOfTimeError, RunError, Runner
 from gpuprobe.hardware.workload.frameworks import FRAMEWORKS
 
+GET_A_DRIVER = "Install NVIDIA's driver. Start a container with `--gpus all`."
+GET_A_GPU = "Check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES leaves it in."
 _GET_A_FRAMEWORK = (
     "Give an interpreter that has torch or CuPy, such as vLLM's, with --python, or run "
     "`pip install '.[gpu]'` in gpuprobe's clone."
@@ -76,11 +78,9 @@ def examine(runner: Runner, one_is_enough: bool = False) -> Machine:
 def _what_is_absent(answer: _GpuAnswer, python: str) -> list[Missing]:
     absent = []
     if answer.no_driver:
-        remedy = "Install NVIDIA's driver. Start a container with `--gpus all`."
-        absent.append(Missing("driver", f"No NVIDIA driver: {answer.no_driver}.", remedy))
+        absent.append(Missing("driver", f"No NVIDIA driver: {answer.no_driver}.", GET_A_DRIVER))
     if answer.no_gpu:
-        remedy = "Check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES leaves it in."
-        absent.append(Missing("gpu", f"No usable GPU: {answer.no_gpu}.", remedy))
+        absent.append(Missing("gpu", f"No usable GPU: {answer.no_gpu}.", GET_A_GPU))
     if not answer.installed:
         message = f"Neither torch nor CuPy is installed for {python}."
         absent.append(Missing("framework", message, _GET_A_FRAMEWORK))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 
 import msgspec
 
@@ -187,6 +188,7 @@ class NcclLogReader:
         )
 
 
+@lru_cache
 def _named(word: str, names: tuple[str, ...]) -> str:
     spellings = {name.upper(): name for name in names} | {str(i): n for i, n in enumerate(names)}
     return spellings.get(word.upper().replace("_", ""), word[:_LONGEST_TEXT])

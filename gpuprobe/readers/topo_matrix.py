@@ -69,7 +69,8 @@ class MatrixReader:
             devices, *affinities = _AFFINITIES.split(line[first.start() :])
             names = re.findall(r"[^\W\d]\w*", devices)
             gpus = [int(name[3:]) for name in names if re.fullmatch(r"GPU\d{1,3}", name)]
-            if names[: len(gpus)] == [f"GPU{i}" for i in gpus] and (affinities or len(gpus) > 1):
+            is_header = names[: len(gpus)] == [f"GPU{i}" for i in dict.fromkeys(gpus)]
+            if is_header and (affinities or len(gpus) > 1):
                 self._open = _Matrix(self._option, gpus, names[len(gpus) :], len(affinities))
 
     def result(self, path: Path) -> Topology:

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.doctor.result import Finding, Recorder
-from gpuprobe.hardware.machine import Gpu
+from gpuprobe.hardware.machine import GET_A_DRIVER, GET_A_GPU, Gpu
 from gpuprobe.hardware.runner import OutOfTimeError, RunError, Runner
 from gpuprobe.readers import run_folder
 from gpuprobe.record import environment, manifest
@@ -97,11 +97,9 @@ def _try(runner: Runner, recorder: Recorder) -> Iterator[Finding]:
 def _obstacle(answer: _Answer, recorder: Recorder) -> Finding | None:
     framework = f"{answer.framework} {answer.version}"
     if answer.no_driver:
-        advice = "Install NVIDIA's driver. Start a container with `--gpus all`."
-        return Finding("no-driver", "warning", f"No CUDA driver: {answer.no_driver}.", advice)
+        return Finding("no-driver", "warning", f"No CUDA driver: {answer.no_driver}.", GET_A_DRIVER)
     if answer.no_gpu:
-        advice = "Check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES leaves it in."
-        return Finding("no-cuda-gpu", "warning", f"CUDA has no GPU: {answer.no_gpu}.", advice)
+        return Finding("no-cuda-gpu", "warning", f"CUDA has no GPU: {answer.no_gpu}.", GET_A_GPU)
     if not answer.framework:
         message = f"{recorder.python} has neither torch nor CuPy, so the server's CUPTI is unknown."
         return Finding("no-framework", "info", message, _GIVE_PYTHON)

@@ -17,6 +17,7 @@ from gpuprobe.record.manifest import OUTPUT, Manifest, read_manifest
 
 # With its escape byte, with the spellings that pasting leaves of that, or with none.
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033|#033|\u241b|\ufffd)\[[0-9;]*[mK]|\[[04]m")
+_MAY_BE_COLOUR = re.compile(r"\[[0-9;]*[mK]")  # Many times as fast to search for.
 _ACCEPTED = (
     "give the output of `nvidia-smi topo -m`, a log written under NCCL_DEBUG=INFO, or a run folder"
 )
@@ -88,5 +89,6 @@ def _lines(path: Path, caveats: list[str]) -> Iterator[str]:
         yield from decoder.finish()
 
     for lines in decoded():
-        yield _COLOUR.sub("", lines.decode(errors="replace"))
+        text = lines.decode(errors="replace")
+        yield _COLOUR.sub("", text) if _MAY_BE_COLOUR.search(text) else text
     caveats += decoder.caveats()

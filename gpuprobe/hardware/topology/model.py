@@ -1,20 +1,24 @@
 """A host's interconnect. The fields are the JSON names, and what is not known is null."""
 
+from itertools import combinations
+from typing import Annotated
+
 import msgspec
 
 # PCIe paths as nvidia-smi names them, nearest first.
 PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")
 SWITCH_PATHS = PATHS[:2]
+_Small = Annotated[int, msgspec.Meta(ge=0, le=255)]
 
 
 class Link(msgspec.Struct, frozen=True):
-    generation: int | None = None
-    width: int | None = None
+    generation: _Small | None = None
+    width: _Small | None = None
 
     @property
     def capacity(self) -> int | None:
         """For comparing links. Each generation about doubles a lane's rate."""
-        return self.width << min(self.generation, 16) if self.generation and self.width else None
+        return self.width << self.generation if self.generation and self.width else None
 
     def __str__(self) -> str:
         return f"Gen{self.generation or '?'} x{self.width or '?'}" if self != Link() else "?"
@@ -71,6 +75,14 @@ class Topology(msgspec.Struct):
     cpu_vendor: str | None = None
     gpus: list[Gpu] = []
     pairs: list[Pair] = []
+
+    def __post_init__(self) -> None:
+        """A manifest may have been damaged or edited."""
+        indexes = sorted({gpu.index for gpu in self.gpus})
+        pairs, count = sorted(sorted(pair.gpus) for pair in self.pairs), len(self.gpus)
+        is_whole = len(indexes) == count and len(pairs) == count * (count - 1) // 2
+        if not is_whole or pairs != list(map(list, combinations(indexes, 2))):
+            raise ValueError("the pairs are not those of the GPUs")
 
     def only(self, indexes: list[int]) -> "Topology":
         """With these GPUs, in this order."""

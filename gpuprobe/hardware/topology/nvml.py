@@ -14,6 +14,7 @@ _P2P_STATUSES = dict(enumerate(("OK", "CNS", "GNS", "TNS", "DR", "NS")))
 _PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _GUEST_MODES = (1, 2)
 _SWITCH = 2
+_MOST_LANES = 32
 _BUSY_PERCENT = 50
 # A GPU that only drives a display may be well utilised in a state that slows its link.
 _LAST_WORKING_STATE, _UNKNOWN_STATE = 2, 32
@@ -56,8 +57,12 @@ def _gpu(index: int, handle: Any) -> Gpu:
     def ask(name: str) -> Any:
         return _ask(f"DeviceGet{name}", handle)
 
+    def figure(name: str) -> int | None:
+        value = ask(name)
+        return value if value and value <= _MOST_LANES else None
+
     before = _is_busy(handle)
-    link = Link(ask("CurrPcieLinkGeneration") or None, ask("CurrPcieLinkWidth") or None)
+    link = Link(figure("CurrPcieLinkGeneration"), figure("CurrPcieLinkWidth"))
     mode, mig = ask("VirtualizationMode"), ask("MigMode")
     is_mig = None if mig is None else bool(mig[0])
     places = range((is_mig and ask("MaxMigDeviceCount")) or 0)
@@ -68,8 +73,8 @@ def _gpu(index: int, handle: Any) -> Gpu:
         uuid=ask("UUID"),
         address=_address(ask("PciInfo")),
         link=link,
-        maximum=Link(ask("GpuMaxPcieLinkGeneration") or None, ask("MaxPcieLinkWidth") or None),
-        slot=Link(ask("MaxPcieLinkGeneration") or None),
+        maximum=Link(figure("GpuMaxPcieLinkGeneration"), figure("MaxPcieLinkWidth")),
+        slot=Link(figure("MaxPcieLinkGeneration")),
         busy=before and _is_busy(handle),
         virtual=None if mode is None else mode in _GUEST_MODES,
         mig=is_mig,

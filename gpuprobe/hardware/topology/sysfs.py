@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuprobe.hardware.topology.model import Bridge, Gpu, Link, Pair, Topology
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -86,12 +88,11 @@ def _place(gpu: Gpu, device: Path, known: dict[Path, Bridge]) -> None:
     node = _read(device / "numa_node")
     gpu.numa_node = int(node) if node.isdecimal() else None
     gpu.cpus = _read(device / "local_cpulist") or None
-    gpu.iommu = _iommu(device)
     above = [folder for folder in reversed(device.parents) if _ADDRESS.fullmatch(folder.name)]
     root = (above[0] if above else device).parent.name
     if not re.fullmatch(r"pci[0-9a-f:]+", root):
         return  # A sandbox may list devices without their tree.
-    gpu.root_bus = root
+    gpu.root_bus, gpu.iommu = root, _iommu(device)
     if any(_read(folder / "vendor") in _EMULATORS for folder in above):
         gpu.virtual = True
     for folder in above:
@@ -117,8 +118,7 @@ def _narrowest(gpu: Gpu, bridges: list[Bridge]) -> Bridge | None:
     for place in range(0, len(bridges), 2):
         port = bridges[place]
         generation = port.link.generation if gpu.busy else _lesser(*ends[place : place + 2])
-        loaded.append(Bridge(port.address, Link(generation, port.link.width), port.maximum))
-        loaded[-1].acs = port.acs
+        loaded.append(replace(port, link=Link(generation, port.link.width)))
     if not all(bridge.link.capacity for bridge in loaded):
         return None
     return min(reversed(loaded), key=lambda bridge: bridge.link.capacity or 0)

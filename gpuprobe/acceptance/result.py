@@ -73,10 +73,12 @@ class Acceptance(msgspec.Struct, kw_only=True):
     message: str
     warm: bool  # the server was already up
     cold_start_s: float | None = None
+    interrupted: bool = False
     rows: list[Row]
     correctness: Outcome
+    correctness_message: str | None = None
     answers: list[Answer]
     agreements: list[Agreement] | None = None  # with --baseline
-    required: Verdict | None = None  # of --require
+    required: Verdict | None = None  # of --require, or decode=graph, over the workloads' steps
     setup: Setup
     caveats: list[str] = []

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gpuprobe import __version__
-from gpuprobe.cli import demo, env, record, report, selftest, status, steps, verify, wait
+from gpuprobe.cli import accept, demo, env, record, report, selftest, status, steps, verify, wait
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
 
@@ -23,6 +23,9 @@ app = typer.Typer(
 # Whatever follows the command's name is the command's, with or without "--".
 app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
     record.record
+)
+app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
+    accept.accept
 )
 for command in (
     *(env.env, verify.verify, report.report, steps.steps),

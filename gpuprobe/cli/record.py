@@ -81,20 +81,20 @@ def record(
         raise GpuprobeError("--nsys-skip and --nsys-steps bound an nsys capture; add --nsys")
     if metrics_port is None and metrics_host is not None:
         raise GpuprobeError("--metrics-host says where metrics are served; add --metrics-port")
-    folder = output or _unused_name()
+    folder = output or unused_name()
     launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
     run.nsys = nsys
     listener = None if metrics_port is None else metrics.listen(metrics_host, metrics_port)
     manifest.create_run_folder(folder, run)
-    _tell(f"recording to {folder}")
+    tell(f"recording to {folder}")
     if listener:
-        _tell(f"metrics at {metrics.url_of(listener)}")
+        tell(f"metrics at {metrics.url_of(listener)}")
     if environment.under_nsys(os.environ):
-        _tell("stepping aside for nsys: it gets the launches, and our steps as NVTX ranges")
+        tell("stepping aside for nsys: it gets the launches, and our steps as NVTX ranges")
     elif not nsys:
         for name in environment.held_by_another_tool(os.environ):
-            _tell(f"another tool has set {name}, so those calls go to it and not to us")
+            tell(f"another tool has set {name}, so those calls go to it and not to us")
 
     variables = environment.recording_environment(os.environ, folder, options)
     room = options.side_file_bytes
@@ -113,7 +113,7 @@ def record(
     try:
         manifest.write_manifest(folder, run)
     except OSError as error:
-        _tell(f"the manifest was not updated: {error.strerror}")
+        tell(f"the manifest was not updated: {error.strerror}")
     try:
         with launcher.interruptible():
             _say("\n" + _closing_words(folder))
@@ -136,10 +136,10 @@ def _nsys_launch(folder: Path, options: Options, skip: int | None, steps: int | 
         raise GpuprobeError("--nsys-steps 0 captures the whole run; drop --nsys-skip")
     default_steps = 0 if options.step else _NSYS_STEPS
     bounds = Bounds(skip or 0, default_steps if steps is None else steps)
-    return NsysLaunch(find_nsys(), folder, bounds, _tell)
+    return NsysLaunch(find_nsys(), folder, bounds, tell)
 
 
-def _unused_name() -> Path:
+def unused_name() -> Path:
     stem = time.strftime("gpuprobe-%Y%m%d-%H%M%S")
     return Path(f"{stem}-{os.getpid()}" if os.path.lexists(stem) else stem)
 
@@ -150,7 +150,7 @@ def _say(text: str) -> None:
         os.write(2, text.encode(sys.stderr.encoding, "replace"))
 
 
-def _tell(message: str) -> None:
+def tell(message: str) -> None:
     _say(f"gpuprobe: {plain(message)}\n")
 
 

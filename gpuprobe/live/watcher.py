@@ -33,6 +33,7 @@ class Watcher:
         self.clock = time.time
         self.is_final = False  # it reads a pipe alone, which has closed
         self.is_other_file = False  # than a server's log, and no server has come to open it
+        self.announced_port: int | None = None  # by its log
         self._first_look: float | None = None
 
     @classmethod
@@ -61,6 +62,7 @@ class Watcher:
             if proc.pid not in self._asked and (proc.front_end_of or proc.parent not in seen.procs):
                 self._asked.add(proc.pid)
                 self._secrets.update(find_secrets(proc.command, environment_of(proc.pid)))
+        self.announced_port = seen.log.state.address[1] if seen.log.state.address else None
         status = self._masked(judge(seen, self._patience))
         log = self.target.log if isinstance(self.target, targets.LogTarget) else None
         self.is_final = bool(log and log.ended)

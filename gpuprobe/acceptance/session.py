@@ -1,0 +1,168 @@
+"""One acceptance run, from the server's start to the result's file."""
+
+import contextlib
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuprobe.acceptance.client import Endpoint, Key
+from gpuprobe.acceptance.conclusion import Course, conclude
+from gpuprobe.acceptance.interruption import Interruption
+from gpuprobe.acceptance.options import Options
+from gpuprobe.acceptance.result import RESULT, Acceptance
+from gpuprobe.acceptance.server import Server, StartError, status_of
+from gpuprobe.acceptance.trial import ServerLostError, Trial
+from gpuprobe.analysis.setup import Setup, describe_setup
+from gpuprobe.analysis.steps import Analysis
+from gpuprobe.errors import CommandNotRunError, GpuprobeError, InputError, UnwritableFolderError
+from gpuprobe.live.stalls import Patience
+from gpuprobe.live.status import Status
+from gpuprobe.loading import load_analysis
+from gpuprobe.options import Choice
+from gpuprobe.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
+from gpuprobe.readers import run_folder
+from gpuprobe.record.environment import check_recorder
+from gpuprobe.record.manifest import OUTPUT
+
+_NO_FOLDER = "no run folder was given; start the server with `gpuprobe record`, and name its folder"
+_GIVE_THE_FOLDER = "with --url, give the folder that the server is being recorded into"
+
+
+@dataclass(frozen=True)
+class ToStart:
+    command: Sequence[str]
+    timeout: float
+    patience: Patience
+    show_output: bool
+
+
+@dataclass(frozen=True)
+class AlreadyUp:
+    url: str
+    recording: Path | None
+
+
+class Session:
+    """Whatever is the user's mistake is raised on creation, before anything is started."""
+
+    def __init__(
+        self,
+        target: ToStart | AlreadyUp,
+        folder: Path,
+        options: Options,
+        tell: Callable[[str], None],
+        show: Callable[[Status], None],
+    ) -> None:
+        self._target, self._folder, self._options = target, folder, options
+        self._tell, self._show = tell, show
+        self._key = Key.find(os.environ)
+        self._server: Server | None = None
+        self._cold_start_s: float | None = None
+        self._no_recording = _NO_FOLDER
+        if isinstance(target, ToStart):
+            check_recorder(None)
+            _check_program(target.command[0])
+        elif target.recording:
+            _check_live(target.recording)
+        self._recording = folder if isinstance(target, ToStart) else target.recording
+        _create(folder)
+        self.interruption = Interruption()
+
+    def run(self) -> Acceptance:
+        warm, lost, survivors = isinstance(self._target, AlreadyUp), None, []
+        trial = Trial(self._options, self._recording, warm, self.interruption, self._tell)
+        interrupted = False
+        try:
+            if isinstance(target := self._target, ToStart):
+                self._tell(f"starting the server; its output is in {self._folder / OUTPUT}")
+                self._server = Server(target.command, self._folder, target.show_output)
+            with self.interruption.allowed():
+                endpoint, analysis = self._reach(), self._analysis()
+                setup = describe_setup(analysis) if analysis else Setup()
+                del analysis
+                trial.run(endpoint, setup)
+        except (StartError, ServerLostError, GpuprobeError) as error:
+            lost = str(error)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            if self._server:
+                survivors = self._stop(self._server)
+        if survivors:
+            trial.caveats.append(f"These processes outlived SIGKILL: {survivors}.")
+        analysis = self._analysis()
+        course = Course(warm, self._cold_start_s, lost, interrupted, self._no_recording)
+        return conclude(trial, analysis, self._options, course)
+
+    def save(self, document: str) -> None:
+        draft = self._folder / f".{RESULT}"
+        try:
+            draft.write_text(document)
+            draft.replace(self._folder / RESULT)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise UnwritableFolderError(self._folder, error) from error
+
+    def _reach(self) -> Endpoint:
+        target, timeout = self._target, self._options.request_timeout
+        if isinstance(target, AlreadyUp):
+            return Endpoint(target.url, self._key, timeout)
+        assert self._server
+        address = self._server.wait(target.timeout, target.patience, self._show)
+        self._cold_start_s = round(time.monotonic() - self._server.began, 1)
+        return Endpoint(address.url, self._key, timeout, address.socket)
+
+    def _stop(self, server: Server) -> list[int]:
+        self._tell("stopping the server; Ctrl-C kills it at once")
+        signals = len(self.interruption.received)
+        return server.stop(lambda: len(self.interruption.received) > signals)
+
+    def _analysis(self) -> Analysis | None:
+        try:
+            return load_analysis([self._recording], None, Choice()) if self._recording else None
+        except (GpuprobeError, MemoryError) as error:
+            self._no_recording = f"the recording cannot be read: {str(error) or 'out of memory'}"
+            return None
+
+
+def _check_program(program: str) -> None:
+    if not shutil.which(program):
+        if run_folder.recognises(Path(program)):
+            raise GpuprobeError(f"{program} is a run folder; add --url with its server's address")
+        is_there = os.sep in program and os.path.exists(program)
+        code = errno.EACCES if is_there else errno.ENOENT
+        error = CommandNotRunError(program, OSError(code, os.strerror(code)))
+        raise GpuprobeError(str(error))
+
+
+def _check_live(recording: Path) -> None:
+    if not os.path.isdir(recording) or not os.access(recording, os.R_OK | os.X_OK):
+        raise InputError(recording, "no such folder, or not yours", _GIVE_THE_FOLDER)
+    if not run_folder.recognises(recording):
+        raise InputError(recording, "not a run folder", _GIVE_THE_FOLDER)
+    status = status_of(recording, Patience(DEFAULT_STALL_SECONDS))
+    if status.phase in ENDED_PHASES:
+        raise InputError(recording, f"its server has {status.phase}", _GIVE_THE_FOLDER)
+    if status.phase in START_UP_PHASES and status.engine:
+        raise InputError(recording, "its server is still starting", "run `gpuprobe wait` first")
+
+
+def _create(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError
+        folder.chmod(0o700)
+        if not os.access(folder, os.W_OK):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    except FileExistsError:
+        raise InputError(
+            folder, "it exists, and a result is never overwritten", "choose a new name with -o"
+        ) from None
+    except OSError as error:
+        raise UnwritableFolderError(folder, error) from error

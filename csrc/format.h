@@ -41,8 +41,8 @@ struct Header {
   int64_t watched_until;  // 0 while launches are still counted
   char host[72];
   uint64_t losses[size_t(Loss::Count)];
-  Stop stop;  // why the file grows no more
-  uint32_t padding;
+  Stop stop;              // why the file grows no more
+  uint32_t request_seen;  // the id of a live request for a timing window; readers ignore it
 };
 
 enum class RecordType : uint32_t {

@@ -130,8 +130,15 @@ void Recorder::end_step() {
   open_step_ = nullptr;
 }
 
+void Recorder::answer_timing_requests() {
+  if (settings.timing != TimingMode::Sampled) return;
+  if (const auto steps = timing_requests_.poll()) timing.request_steps(*steps);
+  publish(log.header().request_seen, timing_requests_.seen());
+}
+
 void Recorder::tick() {
   timing.tick();
+  answer_timing_requests();
   std::lock_guard lock(step_mutex_);
   if (!open_step_ && has_launches(counts()) && now() - counts().start >= kSliceNs) {
     start_counts(next_boundary());

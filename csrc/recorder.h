@@ -11,6 +11,7 @@
 #include "per_process.h"
 #include "settings.h"
 #include "timing.h"
+#include "timing_request.h"
 
 namespace gpuprobe {
 
@@ -57,6 +58,7 @@ class Recorder {
   KernelClassifier classifier;
 
  private:
+  void answer_timing_requests();
   int64_t next_boundary();
   template <class Record>
   CountsRecord* new_counts(int64_t time);
@@ -66,6 +68,7 @@ class Recorder {
   bool store_call(const Call& call, CallKind kind, const Kernel& kernel = {}, uint32_t graph = 0);
   void count_captured(const Call& call);
 
+  TimingRequests timing_requests_{settings.timing_request};
   CountsRecord unstored_counts_{};
   std::atomic<CountsRecord*> counts_{&unstored_counts_};
   std::atomic<bool> drafting_{false};

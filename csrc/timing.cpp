@@ -72,6 +72,11 @@ void Timing::step_begins(StepKind kind) {
   in_window_ = false;
 }
 
+void Timing::request_steps(uint64_t steps) {
+  std::lock_guard lock(policy_mutex_);
+  policy_.request(steps);
+}
+
 bool Timing::needs_switching() const {
   return tracer_ && (given_up_ ? tracing_.load() : window_wanted_ != in_window());
 }

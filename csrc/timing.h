@@ -28,6 +28,8 @@ class Timing {
   void expect_steps() { steps_expected_ = true; }
   // On the launching thread, outside any CUPTI callback.
   void step_begins(StepKind kind);
+  // In sampled mode, makes a window of the next steps that are not empty.
+  void request_steps(uint64_t steps);
   // On our own thread, ten times a second.
   void tick();
   void process_exits();

@@ -19,6 +19,8 @@ class WindowPolicy {
   // Call as each step begins.
   void advance(StepKind kind) {
     if (kind == StepKind::Empty) return;
+    inside_request_ = requested_steps_ > 0;
+    requested_steps_ -= inside_request_;
     const uint64_t number = steps_++;
     if (decode_steps_ < kFirstWindowDecodeSteps && number < kFirstWindowMaxSteps) {
       decode_steps_ += number > 0 && (kind == StepKind::Decode || kind == StepKind::Unknown);
@@ -31,14 +33,19 @@ class WindowPolicy {
     inside_ = number >= next_start_;
   }
 
-  bool inside() const { return inside_; }
+  // The next steps are timed too, in place of any asked for before. The schedule goes on.
+  void request(uint64_t steps) { requested_steps_ = steps; }
+
+  bool inside() const { return inside_ || inside_request_; }
 
  private:
   uint64_t steps_ = 0;
   uint64_t decode_steps_ = 0;
   uint64_t later_windows_ = 0;
   uint64_t next_start_ = kInitialInterval;
+  uint64_t requested_steps_ = 0;
   bool inside_ = false;
+  bool inside_request_ = false;
 };
 
 }  // namespace gpuprobe

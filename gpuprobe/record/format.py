@@ -34,7 +34,7 @@ HEADER = _struct(
     ("watched_until", "<i8"),
     ("host", "S72"),
     ("losses", "<u8", len(LOSSES)),
-    ("stop", "<u4"),
+    *_all("<u4", "stop request_seen"),
 )
 BLOCK_HEADER = _struct(*_all("<u4", "type record_bytes"))
 

@@ -84,6 +84,8 @@ def test_secrets_are_masked_and_settings_are_not():
     found = flatten(secret | plain, ["S3CR3T-three"])
     assert "S3CR3T" not in json.dumps(found) and found["password"] == "***"
     assert pick(found, plain) == plain
+    variables = {"VLLM_API_KEY": "1234", "SGLANG_PER_TOKEN_QUANT": "1"}
+    assert relevant_variables(variables, []) == variables | {"VLLM_API_KEY": "***"}
 
 
 def test_the_revision_is_the_commit_where_that_is_at_hand(tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ _SECRET = re.compile(
     r"($|[._-])",
     re.IGNORECASE,
 )
-_SWITCH = re.compile(r"\d{0,5}|true|false", re.IGNORECASE)
+_SWITCH = re.compile(r"\d{1,5}|true|false", re.IGNORECASE)
 
 
 @cache
@@ -77,9 +77,11 @@ def flatten(arguments: object, secrets: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    # Neither a switch nor a count is one, such as `hf_token=True` or `max_keys=8`.
-    is_empty = value is None or isinstance(value, float) or value in ([], {})
-    return bool(_SECRET.search(name)) and not (is_empty or _SWITCH.fullmatch(str(value)))
+    if isinstance(value, bool) or value in (None, "", [], {}) or not _SECRET.search(name):
+        return False
+    # A count is no secret, as in `max_keys=8`, unless its name ends as only a secret's does.
+    is_count = isinstance(value, float) or _SWITCH.fullmatch(str(value))
+    return not is_count or _masking().mask_command([f"{name}=1"]) != [f"{name}=1"]
 
 
 def _texts(value: Any) -> Iterator[str]:

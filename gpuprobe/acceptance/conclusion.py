@@ -101,9 +101,9 @@ def _judge_answers(
 ) -> tuple[Outcome, str]:
     of_all = f"of {counted(len(answers), 'answer')}"
     if failed := [answer.name for answer in answers if answer.verdict == "failed"]:
-        return "failed", f"{len(failed):,} {of_all} failed ({some_of(failed)})"
+        return "failed", f"{len(failed):,} {of_all} failed ({some_of(failed, 5)})"
     if differing := [one.name for one in agreements or () if one.outcome == "differs"]:
-        return "failed", f"{len(differing):,} {of_all} left the baseline ({some_of(differing)})"
+        return "failed", f"{len(differing):,} {of_all} left the baseline ({some_of(differing, 5)})"
     if unknown := [answer for answer in answers if answer.verdict == "unknown"]:
         return "unknown", f"{len(unknown):,} {of_all} could not be judged"
     passed = f"{len(answers):,} {of_all} passed"
@@ -133,7 +133,7 @@ def _judge(
         found["unknown"].append(f"the shape of {names} was not exercised")
     if names := named("unconfirmed"):
         found["unknown"].append(f"no recorded step confirms {names}")
-    found["passed"].append(f"{named('exercised')} ran as meant")
+    found["passed"].append(f"the steps of {named('exercised')} had their shape")
     proof = required.verdict if required else "unknown"
     asked = (
         some_of([f"{c.kind}={c.path}" for c in required.checks if c.verdict == proof])

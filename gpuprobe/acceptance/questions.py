@@ -107,8 +107,7 @@ def read_questions(path: Path) -> tuple[Question, ...]:
             question = msgspec.json.decode(line, type=Question)
             json.loads(line, object_pairs_hook=_refuse_repeats)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-            raise InputError(path, f"line {number}: {cause}", _REMEDY) from None
+            raise InputError(path, f"line {number}: {error}", _REMEDY) from None
         question.name = question.name or f"line {number}"
         if questions.setdefault(question.name, question) is not question:
             raise InputError(path, f"line {number}: an earlier line has its name", "rename it")

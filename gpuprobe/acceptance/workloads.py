@@ -58,7 +58,7 @@ def plan_loads(options: Options, limits: Limits) -> tuple[dict[str, Load], list[
         output_tokens=answer,
         seed=options.seed,
     )
-    stagger = None if options.rate else max(answer // max(lanes, _FEWEST_STAGGERS), 1)
+    stagger = None if options.rate else _stagger(answer, lanes)
     loads = {
         "single": single,
         "batch": replace(single, requests=lanes, concurrency=lanes),
@@ -69,19 +69,24 @@ def plan_loads(options: Options, limits: Limits) -> tuple[dict[str, Load], list[
     return {name: load for name, load in loads.items() if name in options.workloads}, notes
 
 
+def _stagger(answer: int, lanes: int) -> int:
+    return max(answer // max(lanes, _FEWEST_STAGGERS), 1)
+
+
 def timing_load(name: str, load: Load) -> tuple[Load, int]:
     """A load with about 100 steps of the same shape, and the most steps to time in it."""
     assert load.concurrency and load.output_tokens
-    if name == "mixed" and load.stagger_tokens:
-        # A prompt makes one mixed step, so the decode steps between two are kept few.
-        stagger = min(load.stagger_tokens, _TIMED_STAGGER)
-        answer = load.output_tokens * stagger // load.stagger_tokens
-        short = replace(load, requests=_TIMED_STEPS, output_tokens=answer, stagger_tokens=stagger)
-        return short, _TIMED_STEPS * (stagger + 1) + answer
-    if name == "mixed":
+    lanes = load.concurrency
+    if name == "mixed" and load.rate:
         return load, _TIMED_STEPS * (_TIMED_STAGGER + 1)
+    if name == "mixed":
+        # A prompt makes one mixed step, so the decode steps between two are kept few.
+        answer = min(load.output_tokens, _TIMED_STAGGER * max(lanes, 4))
+        requests, stagger = max(_TIMED_STEPS, 2 * lanes), _stagger(answer, lanes)
+        short = replace(load, requests=requests, output_tokens=answer, stagger_tokens=stagger)
+        return short, (requests // lanes + 2) * answer + requests
     answer = min(load.output_tokens, _TIMED_STEPS + 2)
-    requests = load.concurrency * math.ceil(_TIMED_STEPS / (answer - 1))
+    requests = lanes * math.ceil(_TIMED_STEPS / (answer - 1))
     return replace(load, requests=requests, output_tokens=answer), 2 * _TIMED_STEPS + requests
 
 

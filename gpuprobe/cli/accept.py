@@ -173,7 +173,7 @@ def _telling_changes() -> "Callable[[Status], None]":
 
     def show(status: "Status") -> None:
         nonlocal told
-        if status.sources and (line := progress_line(status)) != told:
+        if status.phase != "unknown" and (line := progress_line(status)) != told:
             tell(told := line)
 
     return show

@@ -9,7 +9,8 @@ import sys
 from tests.servers import free_port
 from tests.vllm_cpu.serve import command_of, environment
 
-LOAD = ["--input-tokens", "24", "--output-tokens", "16", "--concurrency", "4"]
+# Small, since a step takes a fifth of a second in Triton's interpreter.
+LOAD = ["--input-tokens", "24", "--output-tokens", "6", "--concurrency", "2"]
 
 
 def main(venv, folder, *options):

@@ -12,8 +12,10 @@ import msgspec
 from gpuprobe.analysis.report import Report, build_report
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.floor import Floor
 from gpuprobe.loading import load_analysis
 from gpuprobe.options import Choice, Indexes, checked_kinds, checked_target
+from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.render.report_text import render_report
 
 if TYPE_CHECKING:
@@ -25,8 +27,10 @@ AnyPath = str | os.PathLike[str]
 class Profile:
     """What `load` returns. Each part is built when it is first used."""
 
-    def __init__(self, analysis: Analysis, target: float | None = None) -> None:
-        self._analysis, self._target = analysis, target
+    def __init__(
+        self, analysis: Analysis, target: float | None = None, floor: Floor | None = None
+    ) -> None:
+        self._analysis, self._target, self._floor = analysis, target, floor
 
     @cached_property
     def steps(self) -> "pd.DataFrame":
@@ -52,7 +56,7 @@ class Profile:
     @cached_property
     def report(self) -> Report:
         """Its attributes have the names of the JSON's fields."""
-        return build_report(self._analysis, self._target)
+        return build_report(self._analysis, self._target, self._floor)
 
     def report_dict(self) -> dict[str, Any]:
         """As `gpuprobe report --format json` gives it."""
@@ -89,11 +93,12 @@ def load(
     kind: str | Iterable[str] | None = None,
     index: int | range | slice | None = None,
     target: float | None = None,
+    floor: AnyPath | None = None,
 ) -> Profile:
     """Reads and analyses one capture of one run, from any input that the commands take.
 
     `step` is a regular expression for the ranges that mark steps. `rank`, `kind` and `index`
-    choose a part. `target` is as for `report --target`. Bad input, and a choice that matches
+    choose a part. `target` and `floor` are as for `report`. Bad input, and a choice that matches
     nothing, raise GpuprobeError.
     """
     paths = [Path(item) for item in _listed("path", path)]
@@ -103,7 +108,8 @@ def load(
         indexes=None if index is None else _indexes(index),
     )
     target = checked_target(target)
-    return Profile(load_analysis(paths, step, choice), target)
+    measured = None if floor is None else read_floor(Path(floor))
+    return Profile(load_analysis(paths, step, choice), target, measured)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

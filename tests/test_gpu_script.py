@@ -31,17 +31,27 @@ def test_it_runs_the_checks_and_keeps_the_recordings(standin, nvidia, tmp_path, 
     unbuilt_checkout = tmp_path_factory.mktemp("checkout")
     (unbuilt_checkout / "gpuprobe.py").write_text("raise SystemExit('not the installed gpuprobe')")
     python = str(build_interpreter(standin, nvidia))
+    # The imitation has no interconnect for `doctor` to read.
+    program = unbuilt_checkout / "all-but-doctor"
+    program.write_text(f'#!/bin/sh\n[ "$1" = doctor ] && exit 3\nexec "{INSTALLED}" "$@"\n')
+    program.chmod(0o755)
     result = gpu_checks(
         tmp_path,
         "--rounds",
         "0",
         cwd=unbuilt_checkout,
-        GPUPROBE=INSTALLED,
+        GPUPROBE=str(program),
         PYTHON=python,
         IMITATION_HAS="cupy",
     )
     assert result.returncode == 0, result.stdout
-    assert sorted(os.listdir(tmp_path)) == ["log.txt", "recordings.tar.gz", "result.json"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "allreduce.json",
+        "log.txt",
+        "recordings.tar.gz",
+        "result.json",
+    ]
+    assert json.loads((tmp_path / "allreduce.json").read_text())["findings"][0]["id"] == "no-torch"
     assert (tmp_path / "log.txt").read_text() == result.stdout
     _, graph, eager = re.split(r"=== .* ===\n", result.stdout)
     assert "PROVEN: 200 of 200" in graph and "FAILED: 0 of 200" in eager
@@ -65,6 +75,18 @@ def test_its_exit_code(tmp_path, selftest, verify, expected):
     program = tmp_path / "gpuprobe"
     program.write_text(
         f"#!/bin/sh\ncase $1 in selftest) exit {selftest};; verify) exit {verify};; esac"
+    )
+    program.chmod(0o755)
+    assert gpu_checks(tmp_path / "out", GPUPROBE=str(program)).returncode == expected
+
+
+@pytest.mark.parametrize(
+    ("doctor", "allreduce", "expected"), [(1, 0, 0), (3, 3, 0), (2, 0, 1), (0, 1, 1), (0, 124, 1)]
+)
+def test_the_host_and_its_interconnect_in_its_exit_code(tmp_path, doctor, allreduce, expected):
+    program = tmp_path / "gpuprobe"
+    program.write_text(
+        f"#!/bin/sh\ncase $1 in doctor) exit {doctor};; allreduce) exit {allreduce};; esac"
     )
     program.chmod(0o755)
     assert gpu_checks(tmp_path / "out", GPUPROBE=str(program)).returncode == expected

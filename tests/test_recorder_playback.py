@@ -70,7 +70,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     # The case of docs/walk-through.md, from a recording.
     found = {finding["id"]: finding["advice"] for finding in report["findings"]}
     assert list(found)[:2] == (["comm-bound", "straggler-rank"] if timed_steps else [])
-    assert not timed_steps or "-b 12288 -e 12288 -g 8" in found["comm-bound"]
+    assert not timed_steps or "allreduce --from INPUT --sweep" in found["comm-bound"]
     for rank in report["ranks"]:
         (graph,) = rank["recording"]["graphs"]
         assert pick(graph, ["kernels", "allreduces", "allreduce_bytes", "replays"]) == {

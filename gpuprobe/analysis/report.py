@@ -12,12 +12,14 @@ from gpuprobe.analysis.findings import list_findings, list_graph_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
+from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify
+from gpuprobe.floor import Floor
 from gpuprobe.record.manifest import Manifest
 from gpuprobe.trace import Engine, Phase, Recording
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
@@ -53,6 +55,7 @@ class Report(msgspec.Struct):
     chosen: Chosen | None
     ceilings: Ceilings | None  # of `main_kind`
     target: Target | None
+    floor: FloorComparison | None
     manifests: list[Manifest]  # one for each run folder
     log: LogSummary | None
 
@@ -65,9 +68,11 @@ class Verification(Verdict):
     chosen: Chosen | None
 
 
-def build_report(analysis: Analysis, target: float | None = None) -> Report:
+def build_report(
+    analysis: Analysis, target: float | None = None, floor: Floor | None = None
+) -> Report:
     """`target` is in tokens a second for each request."""
-    case = Case(analysis)
+    case = Case(analysis, floor)
     totals = {rank.number: rank_totals(rank) for rank in analysis.all_ranks}
     return Report(
         schema=SCHEMA,
@@ -86,6 +91,7 @@ def build_report(analysis: Analysis, target: float | None = None) -> Report:
         chosen=describe_choice(analysis),
         ceilings=find_ceilings(case),
         target=None if target is None else judge_target(case, target),
+        floor=None if floor is None else compare_with_floor(case, floor),
         manifests=analysis.trace.manifests,
         log=summarise_log(analysis.trace.log) if analysis.trace.log else None,
     )

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gpuprobe import __version__
-from gpuprobe.cli import demo, env, record, report, selftest, status, steps, verify, wait
+from gpuprobe.cli import allreduce, demo, env, record, report, selftest, status, steps, verify, wait
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
 
@@ -27,6 +27,7 @@ app.command(options_metavar="[OPTIONS] --", context_settings={"allow_intersperse
 for command in (
     *(env.env, verify.verify, report.report, steps.steps),
     *(status.status, wait.wait, selftest.selftest, demo.demo),
+    allreduce.allreduce,
 ):
     app.command()(command)
 

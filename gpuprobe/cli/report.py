@@ -23,6 +23,7 @@ from gpuprobe.options import checked_target
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.steps import Analysis
+    from gpuprobe.floor import Floor
 
 
 class Format(str, Enum):
@@ -53,6 +54,15 @@ def report(
             "communication alone.",
         ),
     ] = None,
+    floor: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Set the allreduces beside the JSON of `gpuprobe allreduce`, or the output of "
+            "all_reduce_perf.",
+            readable=False,
+        ),
+    ] = None,
     whole: Annotated[
         bool, typer.Option("--all", help="Print every finding and caveat, past one screen.")
     ] = False,
@@ -67,12 +77,19 @@ def report(
         raise GpuprobeError(
             f"--format {chosen.value} is not for a terminal; add -o report{_SUFFIXES[chosen]}"
         )
-    if target is not None and chosen == Format.PERFETTO:
-        raise GpuprobeError("--target has no place in a Perfetto file; leave it out")
+    for name, given in (("--target", target), ("--floor", floor)):
+        if given is not None and chosen == Format.PERFETTO:
+            raise GpuprobeError(f"{name} has no place in a Perfetto file; leave it out")
     target = checked_target(target)
-    protect_inputs(output, inputs)
+    protect_inputs(output, [*inputs, floor] if floor else inputs)
+    measured = None
+    if floor is not None:
+        from gpuprobe.readers.floor_file import read_floor
+
+        measured = read_floor(floor)
     with showing_progress(output) as write:
-        write(_render(load(inputs, step, choice_of(rank, kind, index)), chosen, target, whole))
+        analysis = load(inputs, step, choice_of(rank, kind, index))
+        write(_render(analysis, chosen, target, measured, whole))
 
 
 def _format_of(output: Path | None) -> Format:
@@ -82,7 +99,7 @@ def _format_of(output: Path | None) -> Format:
 
 
 def _render(
-    analysis: "Analysis", form: Format, target: float | None, whole: bool
+    analysis: "Analysis", form: Format, target: float | None, floor: "Floor | None", whole: bool
 ) -> Iterable[str | bytes]:
     if form == Format.PERFETTO:
         from gpuprobe.render.perfetto import render_perfetto
@@ -90,7 +107,7 @@ def _render(
         return render_perfetto(analysis)
     from gpuprobe.analysis.report import build_report
 
-    built = build_report(analysis, target)
+    built = build_report(analysis, target, floor)
     if form == Format.HTML:
         from gpuprobe.analysis.charts import build_charts
         from gpuprobe.render.html import render_html

@@ -95,9 +95,8 @@ class Runner:
         job, answer = folder / "job.json", folder / _ANSWER
         orders = {"task": task, "arguments": arguments, "seconds": self.run_seconds}
         job.write_text(json.dumps(orders | {"answer": str(answer)}))
-        inherited = {k: v for k, v in os.environ.items() if k not in _RECORDER_VARIABLES}
         command = [*prefix, self.python, entry.__file__, str(job)]
-        self._execute(command, {**inherited, **(variables or {})}, folder / _LOG)
+        self._execute(command, {**unrecorded_environment(), **(variables or {})}, folder / _LOG)
         return read_answer(folder, answer_type)
 
     def _out_of_time(self) -> OutOfTimeError:
@@ -135,6 +134,10 @@ class Runner:
         if code:
             ending = f"signal {-code} ended it" if code < 0 else f"it exited with {code}"
             raise RunError(f"{ending}{_python_error(log)} (see {log})")
+
+
+def unrecorded_environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if k not in _RECORDER_VARIABLES}
 
 
 def read_answer(folder: Path, answer_type: type[T]) -> T:

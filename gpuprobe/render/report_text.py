@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.floor import FloorComparison
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals
@@ -94,6 +95,7 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         verdict_lines(report.verdict, report.synthetic) + _engine(report.engine),
         wrap(report.target.message) if report.target else [],
         finding_lines(report.findings, shown.findings, effects_too=whole),
+        _floor(report.floor, said) if report.floor else [],
         overview,
         breakdown,
         kernels,
@@ -101,6 +103,14 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         log_lines(report.log),
         caveat_lines([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
     )
+
+
+def _floor(floor: FloorComparison, said: str) -> list[str]:
+    """A finding's advice may have given the figures already."""
+    source = {"gpuprobe": "gpuprobe allreduce"}.get(floor.source, floor.source)
+    message = [] if floor.message in said else wrap(floor.message, "  ")
+    notes = [line for note in floor.notes for line in wrap(note, "  ", "    ")]
+    return [f"Floor, from {source}", *message, *notes] if message or notes else []
 
 
 def _engine(engine: Engine) -> list[str]:

@@ -13,6 +13,7 @@ from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
 from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.floor import Floor
 from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import StepKind
 
@@ -20,6 +21,7 @@ from gpuprobe.vocabulary import StepKind
 @dataclass(frozen=True)
 class Case:
     analysis: Analysis
+    floor: Floor | None = None
 
     @cached_property
     def engine(self) -> Engine:
@@ -40,7 +42,7 @@ class Case:
             return self
         groups = {rank.process.group for rank in analysis.ranks}
         peers = tuple(rank.number for rank in analysis.all_ranks if rank.process.group in groups)
-        return Case(choose(analysis, analysis.choice._replace(ranks=peers)))
+        return Case(choose(analysis, analysis.choice._replace(ranks=peers)), self.floor)
 
     @cached_property
     def steps_by_kind(self) -> dict[str, KindSteps]:

@@ -7,12 +7,15 @@ from gpuprobe.analysis.caveats import waits_for_other_ranks
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_share
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted, duration, number, percent, step_noun
 
 # The shares from which each is `info`, and a warning. Ranks must communicate; a GPU need not idle.
 _THRESHOLDS = {"communication": (0.25, 0.5), "launches": (0.15, 0.3), "host": (0.15, 0.3)}
+# A benchmark has the GPUs to itself, so a server is not expected to come closer than this share.
+_AT_THE_FLOOR = 0.1
 _CAUSE_OF_PATH = {
     "eager": "eager-decode",
     "partial": "eager-decode",
@@ -86,6 +89,8 @@ def comm_bound(case: Case) -> Iterator[Finding]:
         facts[-1] += f", {some if inside.median else 'none'} inside graphs"
     parts = {name: share.budget[f"comm_{name}_ns"] for name in ("transfer", "wait", "unsplit")}
     largest = max(parts, key=parts.__getitem__)
+    compared = compare_with_floor(case, case.floor) if case.floor else None
+    floor = compared if compared and compared.gain_ns_per_step is not None else None
     if largest == "unsplit":
         advice = "Give every rank's trace: much of it may be waiting for a late rank."
         if len(case.analysis.all_ranks) > 1 and not case.analysis.missing_ranks:
@@ -93,11 +98,11 @@ def comm_bound(case: Case) -> Iterator[Finding]:
     elif largest == "wait":
         advice = f"Most of it is waiting: see who comes last with {share.look_at_a_step()}."
     else:
-        advice = _transfer_advice(case, share.kind, backends)
+        advice = _transfer_advice(case, share.kind, floor)
     yield share.finding(
         "comm-bound",
         f"Communication is {share.text}: {' '.join(facts)}.",
-        advice,
+        f"{floor.message} {advice}" if floor else advice,
         "straggler-rank" if largest == "wait" else None,
         backends=backends,
         collectives=every and every.median,
@@ -106,19 +111,29 @@ def comm_bound(case: Case) -> Iterator[Finding]:
     )
 
 
-def _transfer_advice(case: Case, kind: KindSummary, backends: list[str]) -> str:
+def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | None) -> str:
     ranks = case.engine.tensor_parallel or len(case.analysis.all_ranks)
+    flag = f" with `--tensor-parallel-size {ranks // 2}`" if case.engine.name else ""
+    fewer_ranks = f"If the model fits, try half the ranks{flag}."
     allreduce = kind.allreduce
-    if "NCCL" in backends and allreduce and allreduce.transfer_ns_each:
-        # Without its size, the range of decode's usual ones.
-        size = allreduce.bytes_each and round(allreduce.bytes_each.median)
-        sizes = f"-b {size} -e {size}" if size else "-b 8K -e 1M -f 2"
+    if not (allreduce and "NCCL" in allreduce.backends and allreduce.transfer_ns_each):
+        return fewer_ranks
+    hidden = "" if allreduce.bytes_each else " --hidden N"
+    sweep = f"`gpuprobe allreduce --from INPUT{hidden} --sweep -o floor.json`"
+    if floor is None:
         return (
             f"An allreduce's transfer takes {duration(allreduce.transfer_ns_each.median)}. See "
-            f"whether this host can do better: `all_reduce_perf {sizes} -g {ranks} -G 100`."
+            f"whether this host can do better: {sweep}, then add `--floor floor.json` here."
         )
-    flag = f" with `--tensor-parallel-size {ranks // 2}`" if case.engine.name else ""
-    return f"If the model fits, try half the ranks{flag}."
+    if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * (floor.allreduces or 0) * (
+        floor.ns_each or 0
+    ):
+        if floor.setting:
+            return f"Record again with the sweep's best setting, `{floor.setting}`."
+        return "Give the server the benchmark's GPUs, NCCL and variables, and record again."
+    if case.floor and case.floor.swept:
+        return f"No setting that was tried does much better. {fewer_ranks}"
+    return f"It is at the floor of these settings. Try others: {sweep}."
 
 
 def launch_bound(case: Case) -> Iterator[Finding]:

@@ -1,0 +1,265 @@
+"""Sets a run's allreduces beside a benchmark's. The gain is a bound, and never negative."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.floor import Floor, Mode, Point
+from gpuprobe.words import counted, duration, some_of, step_noun
+
+Match = Literal["exact", "interpolated", "nearest", "tokens", "fastest"]
+_SAME_SIZE, _NEAR_SIZE = 1.01, 1.25
+# NCCL changes protocol as messages grow, so a line between sizes further apart says little.
+_WIDEST_GAP = 8
+# Up to about here the time is latency, and hardly depends on the size.
+_LATENCY_BYTES = 64 << 10
+_NO_SETTINGS = ("NCCL_DEBUG", "NCCL_VERSION", "NCCL_SOCKET_IFNAME")
+
+
+class RunAllreduces(NamedTuple):
+    """Those of a typical step of one kind."""
+
+    kind: str
+    per_step: float
+    bytes: float | None
+    tokens: int | None
+    ranks: int | None
+    mode: Mode | None
+    backends: list[str]
+
+
+class FloorComparison(msgspec.Struct):
+    source: str
+    message: str
+    notes: list[str] = []
+    synthetic: bool = False
+    kind: str | None = None
+    allreduces: float | None = None
+    ranks: int | None = None
+    bytes_each: float | None = None
+    ns_each: float | None = None  # the transfer, where it is told from waiting
+    includes_waiting: bool | None = None
+    wait_ns_per_step: float | None = None
+    floor_ns: float | None = None
+    floor_mode: Mode | None = None
+    size_match: Match | None = None
+    setting: str | None = None
+    gain_ns_per_step: float | None = None  # an upper bound
+
+
+class _Reading(NamedTuple):
+    ns: float
+    match: Match
+    points: Sequence[Point]
+    note: str | None = None
+
+
+def allreduces_of(case: Case, label: str) -> RunAllreduces | None:
+    kind = case.kinds[label]
+    if not (kind.allreduce and kind.allreduce.per_step.median) or label in ("dummy", "empty"):
+        return None
+    steps = case.steps_by_kind[label]
+    # The same steps as the size is of.
+    basis = steps.basis if steps.basis.size else steps.every
+    tokens = basis.spread("padded_tokens") or basis.spread("tokens")
+    every, inside = basis.spread("collectives"), basis.spread("collectives_in_graph")
+    size = kind.allreduce.bytes_each
+    return RunAllreduces(
+        kind=label,
+        per_step=kind.allreduce.per_step.median,
+        bytes=(size.median or None) if size else None,
+        tokens=(round(tokens.median) or None) if tokens else None,
+        ranks=_group_size(case),
+        mode=("graph" if 2 * inside.median > every.median else "eager")
+        if every and inside
+        else None,
+        backends=kind.allreduce.backends,
+    )
+
+
+def _group_size(case: Case) -> int | None:
+    """None where the input may be any part of a group."""
+    ranks, engine = case.analysis.all_ranks, case.engine
+    if (engine.tensor_parallel or 0) > 1:
+        return engine.tensor_parallel
+    groups = [rank.process.group for rank in ranks]
+    if len(set(groups)) > 1:
+        size = max(map(groups.count, groups))
+    else:
+        size = (
+            0 if engine.has_several_groups else max(case.analysis.trace.world_size or 0, len(ranks))
+        )
+    return size if size > 1 else None
+
+
+def compare_with_floor(case: Case, floor: Floor) -> FloorComparison:
+    found = FloorComparison(floor.source, "", [], floor.synthetic, case.main_kind)
+    run = allreduces_of(case, case.main_kind) if case.main_kind else None
+    if floor.synthetic and not case.analysis.trace.synthetic:
+        return _refused(found, "the floor is synthetic, and the run is not")
+    if run is None:
+        return _refused(
+            found, f"the input shows no allreduce in a {step_noun(found.kind or 'unknown')}"
+        )
+    found.allreduces, found.bytes_each, found.ranks = run.per_step, run.bytes, run.ranks
+    measured = sorted({point.ranks for point in floor.points})
+    if run.ranks is None and len(measured) == 1:
+        found.notes.append(
+            f"The input does not say how many ranks ran; the floor is of {measured[0]}."
+        )
+    elif run.ranks not in measured:
+        of = " and ".join(map(str, measured))
+        return _refused(
+            found, f"the floor is of {of} ranks, and the run of {run.ranks or 'one of these'}"
+        )
+    points = [point for point in floor.points if run.ranks in (None, point.ranks)]
+    if (reading := _read_off(points, run)) is None:
+        sizes = some_of([f"{size:,}" for size in sorted({point.bytes for point in points})], 6)
+        own = f"the run's are of {run.bytes:,.0f}" if run.bytes else "the run's size is not known"
+        return _refused(found, f"the floor is of messages of {sizes} bytes, and {own}")
+    first = reading.points[0]
+    found.floor_ns, found.size_match = reading.ns, reading.match
+    found.floor_mode, found.setting = first.mode, first.setting
+    if first.setting:
+        found.notes.append(f"That floor is with the sweep's best setting, `{first.setting}`.")
+    found.notes += filter(None, (reading.note, _mode_note(run, reading)))
+    _weigh(case, run, found, reading.ns)
+    found.notes += [*_differences(case, floor), *floor.notes]
+    if floor.synthetic:
+        found.message = f"Synthetic floor: {found.message}"
+    return found
+
+
+def _refused(found: FloorComparison, why: str) -> FloorComparison:
+    found.message = f"The run cannot be set beside the floor: {why}."
+    return found
+
+
+def _read_off(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
+    """The lowest in the run's own mode, unless there the host and not the link set the pace."""
+    series: dict[tuple[Mode, str | None], list[Point]] = {}
+    for point in points:
+        series.setdefault((point.mode, point.setting), []).append(point)
+    readings = filter(None, (_at_size(one, run) for one in series.values()))
+
+    def preference(reading: _Reading) -> tuple[bool, bool, float]:
+        held_back = any(point.host_bound for point in reading.points)
+        return held_back, reading.points[0].mode != (run.mode or "graph"), reading.ns
+
+    return min(readings, key=preference, default=None)
+
+
+def _at_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
+    lowest = {point.bytes: point for point in sorted(points, key=lambda point: -point.ns)}
+    size = run.bytes
+    if size is None:
+        return _without_size(list(lowest.values()), run.tokens)
+    distance, near = min((max(own / size, size / own), own) for own in lowest)
+    if distance <= _SAME_SIZE:
+        return _Reading(lowest[near].ns, "exact", [lowest[near]])
+    below = max((own for own in lowest if own < size), default=0)
+    above = min((own for own in lowest if own > size), default=0)
+    if 0 < above <= _WIDEST_GAP * below:
+        ends = [lowest[below], lowest[above]]
+        ns = float(np.interp(size, (below, above), [point.ns for point in ends]))
+        note = f"The floor at {size:,.0f} bytes is interpolated between {below:,} and {above:,}."
+        return _Reading(ns, "interpolated", ends, note)
+    if distance <= _NEAR_SIZE:
+        note = f"The floor is that at {near:,} bytes, the nearest to the run's {size:,.0f}."
+        return _Reading(lowest[near].ns, "nearest", [lowest[near]], note)
+    return None
+
+
+def _without_size(points: Sequence[Point], tokens: int | None) -> _Reading | None:
+    lack = "The input gives no message size, so the floor is"
+    for point in points:
+        if tokens and point.tokens == tokens:
+            note = f"{lack} that for {counted(tokens, 'token')}, at {point.bytes:,} bytes."
+            return _Reading(point.ns, "tokens", [point], note)
+    if min(point.bytes for point in points) > _LATENCY_BYTES:
+        return None
+    point = min(points, key=lambda point: point.ns)
+    note = (
+        f"{lack} the fastest measured, at {point.bytes:,} bytes. A larger message has less to gain."
+    )
+    return _Reading(point.ns, "fastest", [point], note)
+
+
+def _mode_note(run: RunAllreduces, reading: _Reading) -> str | None:
+    if reading.points[0].mode == "graph":
+        eager = (
+            "The run's calls are eager, and the floor is of calls in a graph, with no launch cost."
+        )
+        return eager if run.mode == "eager" else None
+    if any(point.host_bound for point in reading.points):
+        return "The floor is of eager calls that the host held back, so the link may do better."
+    if run.mode == "graph":
+        return (
+            "The run's calls are in graphs, and the floor is of eager ones, which may hold launch "
+            "cost: the host may do better. `all_reduce_perf` times graphs with `-G 100`."
+        )
+    return None
+
+
+def _weigh(case: Case, run: RunAllreduces, found: FloorComparison, floor_ns: float) -> None:
+    kind = case.kinds[run.kind]
+    assert kind.allreduce
+    allreduce, calls = kind.allreduce, counted(run.per_step, "allreduce")
+    own = " and ".join(name for name in run.backends if name != "NCCL")
+    does = f"{'NCCL on ' * bool(own)}this host does {_short(floor_ns)}"
+    each = allreduce.transfer_ns_each or allreduce.ns_each
+    if each is None:
+        total = duration(run.per_step * floor_ns)
+        found.message = f"{calls}, not timed; {does}, or {total} a step; the gain is not known."
+        return
+    found.ns_each, found.includes_waiting = each.median, allreduce.transfer_ns_each is None
+    gain = max(each.median - floor_ns, 0) * run.per_step
+    # What runs beside compute is already hidden, and a faster link would not win it again.
+    budget = kind.budget or {}
+    exposed = sum(part.median for name, part in budget.items() if name.startswith("comm_"))
+    if exposed < 0.99 * gain:
+        found.notes.append(f"Only {duration(exposed)} a step is not hidden behind compute.")
+    found.gain_ns_per_step = gain = min(gain, exposed)
+    to_gain = f"up to {duration(gain)} a step to gain" if gain else "nothing to gain"
+    found.message = f"{calls} at {_short(each.median)}; {does}; {to_gain}."
+    if own:
+        found.notes.append(
+            f"The run has allreduces by {own} kernels, which may do other work too. NCCL's "
+            "settings do not change them, so a gain would take a change of backend."
+        )
+    if found.includes_waiting:
+        found.notes.append(
+            "The run's time may hold waiting for a late rank, which no link shortens."
+        )
+    elif allreduce.wait_ns_each:
+        found.wait_ns_per_step = wait = allreduce.wait_ns_each.median * run.per_step
+        if wait >= 0.01 * each.median * run.per_step:
+            found.notes.append(
+                f"Waiting for a late rank is kept apart: another {duration(wait)} a step."
+            )
+    if kind.timed_steps_are_atypical or kind.rests_on_edge_steps:
+        found.notes.append("The timed steps may not stand for the rest: see the caveats.")
+
+
+def _differences(case: Case, floor: Floor) -> list[str]:
+    notes, manifests = [], case.analysis.trace.manifests
+    named = {manifest.host for manifest in manifests}
+    named |= {rank.process.host for rank in case.analysis.all_ranks if rank.process.host}
+    theirs, ours = ({host.split(".")[0] for host in hosts} for hosts in (floor.hosts, named))
+    if theirs and ours and not theirs & ours:
+        notes.append(
+            f"The floor was measured on {some_of(sorted(theirs))}, "
+            f"and the run on {some_of(sorted(ours))}."
+        )
+    if manifests and floor.environment is not None:
+        changed = {name for name, _ in manifests[0].environment.items() ^ floor.environment.items()}
+        if names := sorted(name for name in changed if not name.startswith(_NO_SETTINGS)):
+            notes.append(f"The run and the benchmark differ in {some_of(names)}.")
+    return notes
+
+
+def _short(ns: float) -> str:
+    return f"{ns / 1e3:.0f} µs" if 1e4 <= ns < 1e6 else duration(ns)

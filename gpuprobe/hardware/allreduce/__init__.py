@@ -1,0 +1,1 @@
+"""What an allreduce costs on this host. docs/allreduce.md describes the method."""

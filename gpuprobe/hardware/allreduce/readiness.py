@@ -1,0 +1,99 @@
+"""Whether the GPUs can take the benchmark, and if not, what is missing."""
+
+import os
+from collections.abc import Sequence
+
+from gpuprobe.hardware.allreduce.launching import Ending
+from gpuprobe.hardware.allreduce.plan import Plan
+from gpuprobe.hardware.allreduce.result import Finding, Gpu
+from gpuprobe.words import counted, some_of
+
+GET_TORCH = "Give the engine's interpreter with `--python ENV/bin/python`."
+_GIB = 2**30
+# NCCL's buffers and kernels, beside the message and the copies that check it.
+_WORKING_BYTES, _COPIES = _GIB // 2, 4
+_ON_CPUS = "`--backend gloo` tries the command on CPUs."
+
+
+def find_obstacle(plan: Plan, probes: Sequence[Ending], under_torchrun: bool) -> Finding | None:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    among = "" if chosen is None else f" with CUDA_VISIBLE_DEVICES={chosen!r}"
+    for ending in probes:
+        probe, on = ending.probe, f" on {ending.host}" * under_torchrun
+        if probe is None:
+            how = ending.error or ("it hung" if ending.exit_code is None else "it crashed")
+            message = f"The search for GPUs failed{on}: {how}."
+            return Finding("probe", message, "Check that `nvidia-smi` works.")
+        if probe.no_cuda:
+            message = f"This torch cannot use a GPU{on}: {probe.no_cuda}."
+            return Finding("no-gpu", message, f"{GET_TORCH} {_ON_CPUS}")
+        if probe.no_gpu or not probe.visible:
+            message = f"No GPU{on}{among}: {(probe.no_gpu or 'CUDA finds none').rstrip('.')}."
+            return Finding("no-gpu", message, f"Check that `nvidia-smi` lists them. {_ON_CPUS}")
+        seen = f"{counted(probe.visible, 'GPU')} can be seen{on}{among}"
+        if under_torchrun and not probe.gpus:
+            message = f"Rank {ending.rank} has no GPU of its own: {seen}."
+            return Finding("too-few-gpus", message, "Lower torchrun's --nproc-per-node.")
+        if not under_torchrun and probe.visible < (plan.ranks or 2):
+            if probe.visible == 1:
+                message = f"Only {seen}, and an allreduce takes {plan.ranks or 'two or more'}."
+                advice = "Span nodes under torchrun. `--ranks 1` checks that NCCL and graphs run."
+                return Finding("one-gpu", message, advice)
+            advice = "Choose fewer with --ranks, or span nodes under torchrun."
+            return Finding("too-few-gpus", f"It needs {plan.ranks} GPUs, and {seen}.", advice)
+    return _memory_obstacle(plan, list_gpus(probes))
+
+
+def list_gpus(probes: Sequence[Ending]) -> list[Gpu]:
+    gpus = []
+    for ending in probes:
+        for gpu in ending.probe.gpus if ending.probe else []:
+            gpu.host = ending.host
+            gpus.append(gpu)
+    return gpus
+
+
+def _memory_obstacle(plan: Plan, gpus: Sequence[Gpu]) -> Finding | None:
+    needed = _WORKING_BYTES + _COPIES * max(size.bytes for size in plan.sizes)
+    free_them = "Stop what runs there, or choose other GPUs with CUDA_VISIBLE_DEVICES."
+    for gpu in gpus:
+        if gpu.unusable:
+            kind = "memory" if "out of memory" in gpu.unusable else "unusable-gpu"
+            return Finding(kind, f"{_named(gpu)} cannot be used: {gpu.unusable}.", free_them)
+        if (free := gpu.free_bytes or 0) < needed:
+            message = (
+                f"Too little free GPU memory: {_named(gpu)} has {free / _GIB:.2f} GiB, and this "
+                f"needs {needed / _GIB:.2f}."
+            )
+            return Finding("memory", message, free_them)
+    busy = [_named(gpu) for gpu in gpus if _used(gpu) > gpu.total_bytes / 2]
+    if busy and not plan.share:
+        return Finding(
+            "in-use",
+            f"Over half the memory of {some_of(busy)} is in use. The benchmark would slow a server "
+            "there, and be slowed by it.",
+            f"{free_them} --share runs it anyway.",
+        )
+    return None
+
+
+def gpu_caveats(probes: Sequence[Ending]) -> list[str]:
+    caveats = []
+    if shared := [_named(gpu) for gpu in list_gpus(probes) if _used(gpu) > 2 * _GIB]:
+        caveats.append(f"Other processes hold memory on {some_of(shared)}, and may slow the calls.")
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    probe = probes[0].probe
+    if probe and 0 < probe.visible < len(listed) and listed[probe.visible]:
+        caveats.append(
+            f"CUDA_VISIBLE_DEVICES names no GPU by {listed[probe.visible]!r}, so CUDA ignores the "
+            "list from there on."
+        )
+    return caveats
+
+
+def _used(gpu: Gpu) -> int:
+    return 0 if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
+
+
+def _named(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} of {gpu.host}"

@@ -1,0 +1,102 @@
+"""What `gpuprobe allreduce` prints. The fields are the JSON names."""
+
+from typing import Literal
+
+import msgspec
+
+from gpuprobe.floor import Mode
+
+Phase = Literal["decode", "prefill"]
+Variables = dict[str, str | None]  # null to unset one
+
+DEFAULT = "default"
+EXIT_CODES = {"measured": 0, "failed": 1, "unknown": 3}
+
+
+class Gpu(msgspec.Struct):
+    index: int  # within CUDA_VISIBLE_DEVICES
+    name: str
+    total_bytes: int
+    free_bytes: int | None = None
+    uuid: str | None = None
+    unusable: str | None = None
+    host: str | None = None
+
+
+class Timing(msgspec.Struct):
+    """Of the slowest rank. Over several rounds, each figure is the median of theirs."""
+
+    phase: Phase
+    tokens: int | None
+    bytes: int
+    mode: Mode
+    median_ns: float
+    p99_ns: float | None  # of the samples; null under 100
+    samples: int
+    calls_per_sample: int  # a sample is their mean
+    bus_gb_per_s: float
+    ns_per_step: float | None  # of decode sizes
+    host_bound: bool | None  # the host issued the calls no faster than they ran; null on CPUs
+    round_medians_ns: list[float]
+
+
+class Finding(msgspec.Struct):
+    id: str
+    message: str
+    advice: str
+    setting: str | None = None
+
+
+class Change(msgspec.Struct):
+    """A setting's time against the default's, at one size."""
+
+    phase: Phase
+    bytes: int
+    mode: Mode
+    median_ns: float
+    change: float | None  # -0.4 is 40% less time; null if the default gave none
+    noise: float | None  # the largest `change` that fresh processes could give by chance
+    effect: Literal["faster", "slower", "within_noise"] | None
+
+
+class Setting(msgspec.Struct):
+    name: str
+    variables: Variables  # on top of the user's own
+    status: str = "measured"  # or `skipped`, or the id of the finding that ended it
+    note: str | None = None
+    timings: list[Timing] = []
+    changes: list[Change] = []  # the size that ranks the settings comes first
+
+
+class Sweep(msgspec.Struct):
+    rounds: int
+    settings: list[Setting]  # fastest first
+    best: str | None  # null unless one beats the default beyond the noise, or the default fails
+    as_good: list[str]  # those that the noise does not tell from `best`
+    commands: list[str]  # for a shell, to get `best`
+
+
+class Result(msgspec.Struct, kw_only=True):
+    schema: int = 1
+    kind: Literal["allreduce"]
+    synthetic: bool = False
+    verdict: Literal["measured", "failed", "unknown"] = "unknown"
+    message: str = ""
+    backend: Literal["nccl", "gloo"]
+    device: Literal["gpu", "cpu"]
+    ranks: int | None = None
+    dtype: str
+    allreduces_per_step: float
+    timings: list[Timing] = []  # with the user's own variables
+    sweep: Sweep | None = None
+    findings: list[Finding] = []
+    caveats: list[str] = []
+    hosts: list[str] = []
+    gpus: list[Gpu] = []
+    torch: str | None = None
+    nccl: str | None = None
+    environment: dict[str, str] = {}
+    python: str
+    gpuprobe: str
+    started: str
+    logs: str | None = None  # a folder, kept after a failure or with NCCL_DEBUG set

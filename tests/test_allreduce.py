@@ -12,6 +12,8 @@ import pytest
 
 from gpuprobe.errors import InputError
 from gpuprobe.readers.floor_file import read_floor
+from gpuprobe.synthetic.nsys_writer import write_nsys
+from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.commands import json_of, text_of
 from tests.support import GPUPROBE, ROOT, in_own_namespaces, real_part, run, unwrapped
 
@@ -119,7 +121,8 @@ def test_no_rank_outlives_gpuprobe(changed_python, tmp_path, own_processes, numb
         while not (tmp_path / "hanging").exists():
             assert process.poll() is None
             time.sleep(0.05)
-        assert len(started := own_processes()) == 5  # with the wrapper and the launcher
+        started = own_processes()
+        assert len(started) == 5  # with the wrapper and the launcher
         process.send_signal(number)
         assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == (130 if number == signal.SIGINT else -number)
@@ -151,9 +154,6 @@ def test_two_nodes_under_torchrun_stay_in_step_past_a_crash(torch_python, change
 
 
 def test_from_a_run_through_a_sweep_on_imitated_gpus_to_the_report(allreduce, tmp_path):
-    from gpuprobe.synthetic.nsys_writer import write_nsys
-    from gpuprobe.synthetic.schedule import Scenario, build_schedule
-
     trace = tmp_path / "run.sqlite"
     write_nsys(build_schedule(Scenario(ranks=2, steps=4, allreduces=50)), trace)
     code, text, result = allreduce(

@@ -20,7 +20,7 @@ from tests.support import real_trace
 
 def plan_of(backend="nccl", ranks=None, share=False):
     sizes = [Size("decode", 1, 12288)]
-    return Plan(sizes, 157, "graph", [], backend, "bfloat16", ranks, True, 3, 1, 60, share)
+    return Plan(sizes, 157, [], backend, "bfloat16", ranks, True, 3, 1, 60, share)
 
 
 def ending(rank=0, samples=(1,), host_ns=0, **fields):

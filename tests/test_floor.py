@@ -46,7 +46,9 @@ def saved(tmp_path):
 def run(tmp_path_factory):
     """157 allreduces of 12,288 bytes in a graph, at 48 µs, with a late rank."""
     folder = tmp_path_factory.mktemp("run")
-    write_torch(build_schedule(Scenario(steps=4)), folder)
+    schedule = build_schedule(Scenario(steps=4))
+    for rank in range(8):
+        write_torch(schedule, rank, folder / f"{rank}.json")
     return folder
 
 

@@ -123,7 +123,7 @@ def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | Non
     if floor is None:
         return (
             f"An allreduce's transfer takes {duration(allreduce.transfer_ns_each.median)}. See "
-            f"whether this host can do better: {sweep}, then add `--floor floor.json` here."
+            f"whether this host can do better: {sweep}, then `--floor floor.json`."
         )
     if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * (floor.allreduces or 0) * (
         floor.ns_each or 0

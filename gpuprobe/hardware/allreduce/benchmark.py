@@ -137,7 +137,7 @@ def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
     result.verdict = "failed" if faults else "measured" if complete else "unknown"
     sentences = []
     if result.timings:
-        sentences.append(_headline(plan, trials.as_served(plan, result.timings)[0], result))
+        sentences.append(_headline(plan, trials.as_served(result.timings)[0], result))
     elif result.findings and not (plan.rounds and result.ranks):
         sentences.append(result.findings[0].message)
     if plan.rounds and result.ranks:

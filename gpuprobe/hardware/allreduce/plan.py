@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.floor import Mode
 from gpuprobe.hardware.allreduce.result import Phase
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ class Size(msgspec.Struct):
 class Sizes(msgspec.Struct):
     sizes: list[Size]  # The first, a decode size, ranks a sweep.
     allreduces: float  # in a decode step
-    decode_mode: Mode
     caveats: list[str]
 
 
@@ -104,5 +102,4 @@ def choose_sizes(
             "not measure and NCCL's variables do not change."
         )
     distinct = {(size.phase, size.bytes): size for size in sizes + large}
-    mode = decode.mode if decode and decode.mode else "graph"
-    return Sizes(list(distinct.values()), count or _ALLREDUCES, mode, caveats)
+    return Sizes(list(distinct.values()), count or _ALLREDUCES, caveats)

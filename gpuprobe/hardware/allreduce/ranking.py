@@ -69,7 +69,7 @@ def rank_settings(plan: Plan, settings: Sequence[Setting]) -> tuple[Sweep, list[
     measured = [setting for setting in settings if setting.timings]
     columns = [
         _Column({setting.name: timing for setting, timing in zip(measured, row, strict=True)})
-        for row in zip(*(as_served(plan, setting.timings) for setting in measured), strict=True)
+        for row in zip(*(as_served(setting.timings) for setting in measured), strict=True)
     ]
     can_matter = plan.backend == "nccl"
     for setting in measured:

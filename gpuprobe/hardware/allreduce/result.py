@@ -36,7 +36,7 @@ class Timing(msgspec.Struct):
     calls_per_sample: int  # a sample is their mean
     bus_gb_per_s: float
     ns_per_step: float | None  # of decode sizes
-    host_bound: bool | None  # the host issued the calls no faster than they ran; null on CPUs
+    host_bound: bool | None  # the host set the pace; null but for eager calls on GPUs
     round_medians_ns: list[float]
 
 

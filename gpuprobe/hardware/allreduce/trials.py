@@ -88,6 +88,7 @@ def summarise(plan: Plan, rounds: Sequence[Trial]) -> list[Timing]:
             middle, p99 = np.median(figures, axis=0).tolist()
             samples = min(len(row[0].samples_ns) for row in rows)
             host_ns = median(max(rank.host_ns for rank in row) for row in rows)
+            issued_singly = plan.backend == "nccl" and first.mode == "eager"
             timings.append(
                 Timing(
                     phase=size.phase,
@@ -100,15 +101,15 @@ def summarise(plan: Plan, rounds: Sequence[Trial]) -> list[Timing]:
                     calls_per_sample=first.calls,
                     bus_gb_per_s=bus_bandwidth(size.bytes, middle, len(rounds[0])),
                     ns_per_step=middle * plan.allreduces if size.phase == "decode" else None,
-                    host_bound=host_ns >= _HOST_BOUND * middle if plan.backend == "nccl" else None,
+                    host_bound=host_ns >= _HOST_BOUND * middle if issued_singly else None,
                     round_medians_ns=figures[:, 0].tolist(),
                 )
             )
     return timings
 
 
-def as_served(plan: Plan, timings: Sequence[Timing]) -> list[Timing]:
-    """One for each size, in the mode that the server would use."""
+def as_served(timings: Sequence[Timing]) -> list[Timing]:
+    """One for each size. Small eager calls would show the host, and not the link."""
     has_graphs = any(timing.mode == "graph" for timing in timings)
-    modes = {"decode": plan.decode_mode if has_graphs else "eager", "prefill": "eager"}
+    modes = {"decode": "graph" if has_graphs else "eager", "prefill": "eager"}
     return [timing for timing in timings if timing.mode == modes[timing.phase]]

@@ -174,7 +174,17 @@ def test_a_signal_leaves_no_process_and_keeps_the_result(gpu, tmp_path, number):
         fault="deaf" if is_deaf else "hang", from_stream=2 * 2 + 5, stray=str(pids)
     )
     with subprocess.Popen(
-        [*GPUPROBE, "accept", "-o", folder, *SMALL, "--repeats=1", "--request-timeout=30", "--", *server],
+        [
+            *GPUPROBE,
+            "accept",
+            "-o",
+            folder,
+            *SMALL,
+            "--repeats=1",
+            "--request-timeout=30",
+            "--",
+            *server,
+        ],
         env=os.environ | NO_KEYS | gpu,
         cwd=ROOT,
         stderr=subprocess.PIPE,

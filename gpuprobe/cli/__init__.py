@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from gpuprobe import __version__
-from gpuprobe.cli import demo, diff, env, record, report, selftest, status, steps, verify, wait
+from gpuprobe.cli import (
+    accept,
+    allreduce,
+    demo,
+    diff,
+    doctor,
+    env,
+    record,
+    report,
+    selftest,
+    status,
+    steps,
+    verify,
+    wait,
+)
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
 
@@ -21,14 +35,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 # Whatever follows the command's name is the command's, with or without "--".
-app.command(options_metavar="[OPTIONS] --", context_settings={"allow_interspersed_args": False})(
-    record.record
-)
+_STARTS_A_COMMAND = (record.record, accept.accept)
 for command in (
-    *(env.env, verify.verify, report.report, steps.steps),
-    *(status.status, wait.wait, diff.diff, selftest.selftest, demo.demo),
+    *(record.record, env.env, verify.verify, report.report, steps.steps, status.status, wait.wait),
+    *(accept.accept, diff.diff, doctor.doctor, allreduce.allreduce, selftest.selftest, demo.demo),
 ):
-    app.command()(command)
+    if command in _STARTS_A_COMMAND:
+        settings = {"allow_interspersed_args": False}
+        app.command(options_metavar="[OPTIONS] --", context_settings=settings)(command)
+    else:
+        app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

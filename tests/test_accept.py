@@ -68,7 +68,7 @@ def test_a_sound_server_passes_with_proven_paths_and_leaves_nothing_behind(gpu, 
         assert row["latency"]["itl_ms"]["samples"] == 3 * requests * 23
     assert "284 tokens in were served" in by_name(found["answers"], "reason")["long-context"]
 
-    assert not living(pids)
+    assert not living(pids) and "warning" not in result.stderr
     assert as_json("verify", folder)["verdict"] == "proven"
     assert as_json("report", folder)["manifests"][0]["exit_code"] == 128 + signal.SIGTERM
     assert "given ***" in (folder / "output.log").read_text()
@@ -149,8 +149,9 @@ def test_a_server_that_never_comes_up_fails_every_row(tmp_path, program, reason)
     timeout = "3" if "sleep" in program else "60"
     with serving() as other:
         # That port is another's, so it must not be taken for this server's.
-        server = [*python(program), "--port", other.server_port]
+        server = [*python(program), "--port", other.server_port, "--api-key", KEY]
         result, found = accept(tmp_path / "new", "--start-timeout", timeout, "--", *server)
+    assert result.stderr.startswith("gpuprobe: warning: the server is given --api-key")
     assert result.returncode == 1 and reason in found["message"] and not other.received
     assert set(column(found["rows"], "status")) == {"failed"} and found["correctness"] == "unknown"
 

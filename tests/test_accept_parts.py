@@ -10,9 +10,10 @@ import pytest
 from gpuprobe.acceptance.agreement import compare_answers
 from gpuprobe.acceptance.checks import why_degenerate
 from gpuprobe.acceptance.client import Endpoint, Key
+from gpuprobe.acceptance.conclusion import Course, conclude
 from gpuprobe.acceptance.latency import Timed, measure
 from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.passes import pooled, send_pass
+from gpuprobe.acceptance.passes import Pass, pooled, send_pass
 from gpuprobe.acceptance.questions import BUILT_IN, Question, read_questions
 from gpuprobe.acceptance.result import Answer
 from gpuprobe.acceptance.trial import Trial
@@ -110,6 +111,24 @@ def asked(*questions, setup=None, **behaviour):
 
 def verdicts(trial):
     return {name: answer.verdict for name, answer in trial.answers.items()}
+
+
+def test_prompts_stay_within_a_small_vocabulary():
+    options = Options(workloads=("single",), repeats=1, output_tokens=2, long_context=True)
+    trial = Trial(options, None, True, SimpleNamespace(check=lambda: None), print)
+    with serving() as server:
+        trial.run(Endpoint(server.url, None, 60), Setup(settings={"vocab_size": 320}))
+    prompts = [body["prompt"] for body in server.received if isinstance(body.get("prompt"), list)]
+    assert len(prompts) == 5 and max(map(max, prompts)) == 319
+
+
+@pytest.mark.parametrize(("busy_s", "is_warned"), [(0.9, True), (0.5, False)])
+def test_latency_that_may_be_the_client_s_own_is_said_to_be(busy_s, is_warned):
+    options = Options(workloads=("single",), repeats=1, output_tokens=2)
+    trial = Trial(options, None, True, None, print)
+    trial.workloads["single"].repeats = [Pass([Timed(0, [0.5, 1], 256, 2)], [], 1, busy_s)]
+    caveats = conclude(trial, None, options, Course(True, None, None, False, "none")).caveats
+    assert any("client was busy for 90% of single" in line for line in caveats) == is_warned
 
 
 def test_one_odd_answer_is_in_doubt_and_a_model_that_misses_most_fails():

@@ -16,6 +16,7 @@ from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.words import counted, percent, some_of
 
 _NOTABLE_CACHED_SHARE = 0.05
+_BUSY_CLIENT_SHARE = 0.8
 
 
 class Course(NamedTuple):
@@ -94,6 +95,13 @@ def _on_the_load(name: str, workload: Workload) -> Iterator[str]:
     share = cached and cached / (len(requests) * (workload.load.input_tokens or 1))
     if share > _NOTABLE_CACHED_SHARE:
         yield f"A cache held {percent(min(share, 1))} of the prompts of {name}; change --seed."
+    duration = sum(repeat.duration_s for repeat in workload.repeats)
+    busy = sum(repeat.client_cpu_s for repeat in workload.repeats)
+    if requests and busy > _BUSY_CLIENT_SHARE * duration:
+        yield (
+            f"gpuprobe's client was busy for {percent(min(busy / duration, 1))} of {name}, so the "
+            "latency may be its own and not the server's; lower --concurrency."
+        )
 
 
 def _judge_answers(

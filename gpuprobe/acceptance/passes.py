@@ -17,6 +17,7 @@ class Pass:
     requests: list[Timed] = field(default_factory=list)
     errors: list[RequestError] = field(default_factory=list)
     duration_s: float = 0
+    client_cpu_s: float = 0  # Replies wait while we work, and that wait is in their times.
 
 
 def pooled(passes: Sequence[Pass]) -> Latency:
@@ -67,6 +68,7 @@ async def send_pass(
                 may_begin[lane + 1].set()
         may_begin[lane + 1].set()
 
-    began = time.perf_counter()
+    began, cpu_before = time.perf_counter(), time.thread_time()
     await asyncio.gather(*map(run_lane, range(len(clients))))
+    result.client_cpu_s = time.thread_time() - cpu_before
     return result

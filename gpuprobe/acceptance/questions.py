@@ -87,8 +87,10 @@ BUILT_IN = (
 )
 
 
-def in_token_ids(name: str, length: int, max_tokens: int, salted: bool = False) -> Question:
-    prompt = token_prompts(name, 1, length, salted)[0]
+def in_token_ids(
+    name: str, length: int, max_tokens: int, vocabulary: int | None, salted: bool = False
+) -> Question:
+    prompt = token_prompts(name, 1, length, salted, vocabulary)[0]
     return Question(name=name, prompt=prompt, max_tokens=max_tokens, body={"ignore_eos": True})
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprobe.acceptance.client import Endpoint, Key
+from gpuprobe.acceptance.client import KEY_VARIABLES, Endpoint, Key
 from gpuprobe.acceptance.conclusion import Course, conclude
 from gpuprobe.acceptance.interruption import Interruption
 from gpuprobe.acceptance.options import Options
@@ -29,6 +30,7 @@ from gpuprobe.record.environment import check_recorder
 from gpuprobe.record.manifest import OUTPUT
 
 _NO_FOLDER = "no run folder was given; start the server with `gpuprobe record`, and name its folder"
+_KEY_FLAG = re.compile("--api[-_]key(=|$)")
 _GIVE_THE_FOLDER = "with --url, give the folder that the server is being recorded into"
 
 
@@ -78,6 +80,8 @@ class Session:
         interrupted = False
         try:
             if isinstance(target := self._target, ToStart):
+                if warning := _on_the_key(target.command, self._key):
+                    self._tell(warning)
                 self._tell(f"starting the server; its output is in {self._folder / OUTPUT}")
                 self._server = Server(target.command, self._folder, target.show_output)
             with self.interruption.allowed():
@@ -128,6 +132,18 @@ class Session:
         except (GpuprobeError, MemoryError) as error:
             self._no_recording = f"the recording cannot be read: {str(error) or 'out of memory'}"
             return None
+
+
+def _on_the_key(command: Sequence[str], key: Key | None) -> str | None:
+    """Said at once, since the refusal would come only after minutes of loading."""
+    if not any(_KEY_FLAG.match(word) for word in command):
+        return None
+    if key and any(key.value in word for word in command):
+        return None
+    return (
+        f"warning: the server is given --api-key, and {KEY_VARIABLES[0]} does not hold that key, "
+        "so its requests may be refused"
+    )
 
 
 def _check_program(program: str) -> None:

@@ -82,8 +82,9 @@ class Trial:
         model = self._choose_model()
         engine, self._model = setup.engine, model.id
         replicas = engine.data_parallel or 1
+        vocabulary = (setup.settings or {}).get("vocab_size")
         limits = Limits(
-            model.max_model_len, engine.max_requests, setup.kv_capacity_tokens, replicas
+            model.max_model_len, engine.max_requests, setup.kv_capacity_tokens, replicas, vocabulary
         )
         self._plan(limits)
         asker = Asker(endpoint, model.id, _has_random_weights(setup))
@@ -103,6 +104,7 @@ class Trial:
             self._try_long_context(asker, limits)
 
     def _plan(self, limits: Limits) -> None:
+        self._vocabulary = limits.vocabulary
         loads, self.caveats = plan_loads(self._options, limits)
         self.workloads = {name: Workload(load) for name, load in loads.items()}
 
@@ -156,7 +158,7 @@ class Trial:
             refusal = (answer.reason or "") if answer.text is None else ""
             if _NO_TOKENIZER.search(refusal):
                 self.answers, asker.has_tokenizer = _without(self.answers, BUILT_IN), False
-                self._ask(asker, in_token_ids("token-ids", 16, 8))
+                self._ask(asker, in_token_ids("token-ids", 16, 8, self._vocabulary))
                 return
             if question.messages and _NO_TEMPLATE.search(refusal):
                 del self.answers[question.name]
@@ -174,7 +176,7 @@ class Trial:
         # The answer takes the places that SGLang allows to no prompt.
         length = limits.longest - 2 * SPARE_TOKENS
         self._tell(f"{LONG_CONTEXT}: {length:,} tokens")
-        question = in_token_ids(LONG_CONTEXT, length, SPARE_TOKENS, salted=self._warm)
+        question = in_token_ids(LONG_CONTEXT, length, SPARE_TOKENS, self._vocabulary, self._warm)
         answer = self._ask(asker, question)
         if answer.text is not None and answer.verdict != "failed":
             answer.verdict = "passed"
@@ -199,7 +201,9 @@ class Trial:
         assert load.requests and load.input_tokens
         self._tell(f"{name}: {purpose}")
         seed = load.seed, name, purpose
-        prompts = token_prompts(seed, load.requests, load.input_tokens, salted=self._warm)
+        prompts = token_prompts(
+            seed, load.requests, load.input_tokens, self._warm, self._vocabulary
+        )
         with self._ledger.noting(spans):
             return self._await(send_pass(self._endpoint, self._model, load, prompts))
 

@@ -26,6 +26,7 @@ class Limits(NamedTuple):
     requests: int | None  # in one step of one replica
     kv_tokens: int | None
     replicas: int = 1
+    vocabulary: int | None = None
 
     @property
     def longest(self) -> int | None:
@@ -90,13 +91,18 @@ def timing_load(name: str, load: Load) -> tuple[Load, int]:
     return replace(load, requests=requests, output_tokens=answer), 2 * _TIMED_STEPS + requests
 
 
-def token_prompts(seed: object, count: int, length: int, salted: bool) -> list[list[int]]:
+def token_prompts(
+    seed: object, count: int, length: int, salted: bool, vocabulary: int | None = None
+) -> list[list[int]]:
     """`salted` ones begin as no earlier run's did, which is all that a prefix cache looks at."""
     seeded, salt = random.Random(str(seed)), random.SystemRandom()
-    prompts = [seeded.choices(_TOKEN_IDS, k=length) for _ in range(count)]
+    ids = _TOKEN_IDS
+    if vocabulary and vocabulary < ids.stop:
+        ids = range(vocabulary // 10, vocabulary)
+    prompts = [seeded.choices(ids, k=length) for _ in range(count)]
     if not salted:
         return prompts
-    return [(salt.choices(_TOKEN_IDS, k=_SALT_TOKENS) + p[_SALT_TOKENS:])[:length] for p in prompts]
+    return [(salt.choices(ids, k=_SALT_TOKENS) + p[_SALT_TOKENS:])[:length] for p in prompts]
 
 
 def arrival_times(load: Load) -> list[float]:

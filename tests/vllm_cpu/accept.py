@@ -17,6 +17,7 @@ def main(venv, folder, *options):
     free_port()  # It brings loopback up.
     port = "8000" if os.environ.get("OWN_NETWORK") else str(free_port())
     _, *arguments = command_of(venv, "--enforce-eager", "-cc", '{"custom_ops": ["none"]}')
+    arguments[1] = os.path.relpath(arguments[1])  # the model, named alike in every checkout
     server = ["vllm", *arguments, "--host", "127.0.0.1", "--port", port]
     accept = [sys.executable, "-m", "gpuprobe", "accept", "-o", folder, *LOAD, *options]
     env = environment() | {"PATH": f"{venv}/bin:{os.environ['PATH']}"}

@@ -45,6 +45,8 @@ LOG = "NCCL version 2.21.5+cuda12.4\n" + "".join(
         "AllReduce: 4096 Bytes -> Algo TREE proto SIMPLE channel{Lo..Hi}={0..1}",
     )
 )
+WARN = "node-1:70:71 [0] transport/net_ib.cc:1 NCCL WARN "
+UNOPENED = "".join(f"{WARN}NET/IB : Unable to open device mlx5_{i}\n" for i in range(30))
 
 
 @pytest.fixture
@@ -136,6 +138,7 @@ def test_the_real_log(doctor):
     choice = {"collective": "AllReduce", "algorithm": "Ring", "protocol": "Simple", "calls": 495}
     assert seen["nccl_log"] == {
         **{"versions": ["2.27.7+cuda13.0"], "hosts": ["mew0"], "ranks": [2], "nodes": [1]},
+        **{"is_one_host": True, "is_deduplicated": False},
         **{"channels": [24], "paths": ["NVL"], "transports": [transport | {"channels": 24}]},
         "choices": [choice | {"min_bytes": 8 << 20, "max_bytes": 8 << 30}],
         "variables": [["NCCL_TOPO_DUMP_FILE", "nccl_topo_dump.xml"]],
@@ -174,13 +177,74 @@ def test_nccls_lines_among_a_real_servers(doctor):
         (f"{HEAD}NCCL_PROTO set by environment to LL128", 1, "ll128-forced"),
         ("node-1:70:71 [0] misc/shm.cc:1 (open) NCCL WARN No room in /dev/shm", 1, "nccl-warning"),
         ("node-1:70:71 [0] misc/ib.cc:1 NCCL WARN Failed to open libibverbs.so[.1]", 0, None),
-        (f"{HEAD}{INIT}START", 3, "unfinished-init"),
+        (f"{HEAD}{INIT.replace('0x2', '0x3')}START", 3, "unfinished-init"),
+        (f"{HEAD}{INIT.replace('rank 0', 'rank 1')}START", 0, None),
+        (f"{HEAD}{INIT.replace('0x2', '0x3')}START [repeated 3x across cluster]", 0, None),
+        (f"{HEAD}Channel 00/0 : 0[0] -> 2[2] [send] via NET/IB/0/GDRDMA", 0, None),
+        (UNOPENED, 0, None),
+        (f"{UNOPENED}{WARN}Cuda failure 'out of memory'", 1, "nccl-warning"),
     ],
 )
 def test_faults_in_a_log(doctor, line, exit_code, name):
     seen = doctor(f"{LOG}{line}\n")
     new = set(seen.ids()) - {"through-host-memory", "custom-allreduce-off"}
     assert (seen.exit_code, new) == (exit_code, {name} - {None})
+
+
+@pytest.mark.parametrize(
+    ("second", "name"),
+    [
+        (("node-1", 2000), "network-within-host"),
+        (("node-2", 2000), "sockets"),
+        (("node-1", 1000), "sockets"),  # Another host of the same name.
+        (None, "sockets"),
+    ],
+)
+def test_gpus_that_share_no_memory_are_nodes_to_nccl(doctor, second, name):
+    seen = doctor(
+        "".join(
+            f"{host}:7{rank}:71 [0] NCCL INFO {line}\n"
+            for rank, (host, bus) in enumerate(filter(None, [("node-1", 1000), second]))
+            for line in (
+                "NCCL_P2P_DISABLE set by environment to 1",
+                "Pattern 4, crossNic 0, nChannels 1, bw 1.200000/1.200000, type LOC/PHB, same",
+                f"comm 0x1 rank {rank} nRanks 2 nNodes 2 localRanks 1 localRank 0 MNNVL 0",
+                f"Channel 00/0 : {rank}[0] -> {1 - rank}[1] [send] via NET/Socket/0",
+                f"comm 0x1 rank {rank} nranks 2 cudaDev 0 busId {bus} commId 0x2 - Init COMPLETE",
+            )
+        )
+    )
+    assert seen.ids() == [name]
+
+
+@pytest.mark.parametrize(
+    "setting", ["DISABLE set by environment to 1", "LEVEL set by environment to LOC"]
+)
+def test_a_log_with_p2p_off_hides_nvlink(doctor, setting):
+    log = LOG.replace("LEVEL set by environment to PXB", setting)
+    assert doctor(log).ids() == ["through-host-memory"]
+    linked = re.sub("SYS|PXB", "NV4", MATRIX)
+    assert doctor(linked, log).ids("warning") == ["nvlink-unused"]
+
+
+def test_a_log_that_ray_has_thinned_proves_no_single_host(doctor):
+    sent = f"{HEAD}Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0 [repeated 7x across cluster]"
+    seen = doctor(f"{LOG}{sent}\n")
+    assert seen.exit_code == 0 and "sockets" in seen.ids() and "RAY_DEDUP_LOGS=0" in seen.text
+
+
+def test_a_search_that_failed_shows_no_path(doctor):
+    failed = (
+        f"{HEAD}Pattern 3, crossNic 0, nChannels 0, bw 0.000000/0.000000, type NVL/PIX, same\n"
+        f"{HEAD}Pattern 1, crossNic 0, nChannels 1, bw 0.100000/0.100000, type SYS/SYS, same\n"
+    )
+    assert doctor(LOG + failed)["nccl_log"]["paths"] == ["PHB"]
+
+
+def test_sys_within_a_numa_node_crosses_none(doctor):
+    crossing = doctor(re.sub("NV4|PXB", "SYS", MATRIX)).finding("across-sockets")
+    assert "4 of 6 pairs" in crossing["message"]
+    assert "within GPUs 0-1 or GPUs 2-3" in crossing["advice"]
 
 
 def test_a_log_with_no_protocol_gets_none(doctor):

@@ -25,6 +25,16 @@ _TRANSPORT = re.compile(
     r"P2P/(?:direct pointer|IPC|CUMEM|MNNVL|indirect)?(?:/read)?|SHM(?:/direct|/CE){0,2}"
     r"|NET/[A-Za-z][\w ]*(?=/)|direct shared memory"
 )
+_INIT = (
+    rf".{{0,60}}?comm (\w+) rank {_NUMBER} nranks {_NUMBER} "
+    r"(?:.{0,40}?busId (\w+) commId (\w+) |.*?)- Init (START|COMPLETE)"
+)
+# NCCL warns of these where it has no InfiniBand, or not all of it, and carries on.
+_HARMLESS = re.compile(
+    r"libibverbs|libmlx5|ibv_get_device_list|ibv_open_device|NET/IB : Unable to open device"
+    r"|NET/OFI .*(?:initiali|provider)"
+)
+_FOLDED = re.compile(r"NCCL INFO .{0,1000}\[repeated \d+x across cluster")
 _CUSTOM_ALLREDUCE_OFF = re.compile(
     r"Custom ?(?:[Aa]ll[Rr]educe(?:V2)?|collectives) (?:is|are) disabled (?:because|due to) [^.\n]+"
 )
@@ -49,6 +59,8 @@ class Choice(msgspec.Struct):
 class NcclLog(msgspec.Struct):
     versions: list[str]
     hosts: list[str]
+    is_one_host: bool  # it shows that no communicator has a rank elsewhere
+    is_deduplicated: bool  # by Ray, which drops lines that differ only in their numbers
     # Each of these three has every value that some communicator had.
     ranks: list[int]
     nodes: list[int]
@@ -57,7 +69,7 @@ class NcclLog(msgspec.Struct):
     transports: list[Transport]
     choices: list[Choice]
     variables: list[tuple[str, str]]
-    warnings: list[str]
+    warnings: list[str]  # but for those of a lack of InfiniBand
     unfinished_ranks: list[int]  # on which a communicator began its set-up and did not end it
     custom_allreduce_off: list[str]  # the engine's own words
 
@@ -73,23 +85,28 @@ class NcclLogReader:
         self._choices: dict[tuple[str | None, str, str], Choice] = {}
         self._variables: dict[tuple[str, str], None] = {}
         self._warnings: dict[str, None] = {}
-        self._starting: set[tuple[str, int]] = set()  # communicator and rank
+        self._starting: dict[tuple[str, int], str | None] = {}  # its id, by address and rank
+        self._completed: set[str | None] = set()
+        self._gpus: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)  # by id and size
+        self._is_deduplicated = False
         rules: dict[str, Callable[..., object]] = {
             _CONNECTION: self._connection,
             rf"(?:(\w+): )?{_NUMBER} Bytes -> Algo (\w+) proto (\w+) ": self._choice,
             rf"{_NUMBER} coll channels": self._number("channels"),
             rf"Channel \d+/{_NUMBER} : +\d+(?: +\d|\s*$)": self._number("channels"),
             rf"comm \w+ rank \d+ nRanks {_NUMBER} nNodes {_NUMBER} ": self._shape,
-            rf".{{0,60}}?comm (\w+) rank {_NUMBER} nranks {_NUMBER} .*?- Init (START|COMPLETE)": (
-                self._init
-            ),
-            r"Pattern [1-4], .*?, type ([A-Z0-9]{3})/": self._texts["paths"].add,
+            _INIT: self._init,
+            # A search that failed leaves no channel, or a made-up path at 0.1 GB/s.
+            r"Pattern [1-4], (?!.{0,40}(?:nChannels 0,|(?:bw|speed) 0\.1))"
+            r".*?, type ([A-Z0-9]{3})/": self._texts["paths"].add,
             r"(NCCL_\w+) set by environment to (.*)": self._variable,
         }
         self._rules = [(re.compile(pattern), action) for pattern, action in rules.items()]
         self._any_rule = re.compile("|".join(rules))
 
     def feed(self, lines: str) -> None:
+        if "across cluster" in lines and _FOLDED.search(lines):
+            self._is_deduplicated = True
         if "disabled " in lines:
             said = _CUSTOM_ALLREDUCE_OFF.findall(lines)
             self._texts["custom"].update(words[:_LONGEST_TEXT] for words in said)
@@ -124,7 +141,7 @@ class NcclLogReader:
 
     def _warn(self, text: str) -> None:
         text = mask_text(text.strip())[:_LONGEST_TEXT]
-        if text and len(self._warnings) < _MOST_WARNINGS:
+        if text and len(self._warnings) < _MOST_WARNINGS and not _HARMLESS.search(text):
             self._warnings[text] = None
 
     def _number(self, name: str) -> Callable[[str], None]:
@@ -135,12 +152,35 @@ class NcclLogReader:
             self._numbers["nodes"].add(int(nodes))
         self._numbers["ranks"].add(int(ranks))
 
-    def _init(self, communicator: str, rank: str, ranks: str, stage: str) -> None:
+    def _init(
+        self, address: str, rank: str, ranks: str, gpu: str, name: str | None, stage: str
+    ) -> None:
+        """A communicator that was split from another has no `name`."""
         self._numbers["ranks"].add(int(ranks))
+        if name:
+            self._gpus[name, int(ranks)][int(rank)] = gpu
         if stage == "START":
-            self._starting.add((communicator, int(rank)))
+            self._starting[address, int(rank)] = name
         else:
-            self._starting.discard((communicator, int(rank)))
+            self._starting.pop((address, int(rank)), None)
+            self._completed.add(name)
+
+    def _unfinished_ranks(self) -> list[int]:
+        """Set-up ends in a barrier, so one rank's end stands for those whose lines were lost."""
+        if self._is_deduplicated and self._completed:
+            return []
+        ended = self._completed - {None}
+        return sorted({rank for (_, rank), name in self._starting.items() if name not in ended})
+
+    def _is_one_host(self, hosts: set[str]) -> bool:
+        """GPUs that have neither P2P nor shared memory count as nodes of their own."""
+        if self._is_deduplicated:
+            return False
+        if self._numbers["nodes"] == {1}:
+            return True
+        # Two hosts may have one name, but then their GPUs' addresses repeat.
+        is_whole = [len(set(gpus.values())) == size for (_, size), gpus in self._gpus.items()]
+        return len(hosts) == 1 and bool(is_whole) and all(is_whole)
 
     def _variable(self, name: str, value: str) -> None:
         value = re.sub(r"^(-?\d+)\.$", r"\1", value.strip())
@@ -172,6 +212,8 @@ class NcclLogReader:
         return NcclLog(
             versions=sorted(self._texts["versions"]),
             hosts=sorted(hosts),
+            is_one_host=self._is_one_host(hosts),
+            is_deduplicated=self._is_deduplicated,
             ranks=sorted(self._numbers["ranks"]),
             nodes=sorted(self._numbers["nodes"]),
             channels=sorted(self._numbers["channels"]),
@@ -183,7 +225,7 @@ class NcclLogReader:
             choices=sorted(self._choices.values(), key=lambda c: (c.collective or "", c.min_bytes)),
             variables=sorted(self._variables),
             warnings=list(self._warnings),
-            unfinished_ranks=sorted({rank for _, rank in self._starting}),
+            unfinished_ranks=self._unfinished_ranks(),
             custom_allreduce_off=sorted(self._texts["custom"]),
         )
 

@@ -134,10 +134,10 @@ def _visibility_findings(visible: Visible, gpus: int) -> Iterator[Finding]:
 
 def _over_pcie(found: Diagnosis) -> bool | None:
     topology, log = found.topology, found.nccl_log
-    if log and (log.paths or not topology):
-        return uses_pcie(log)
     if topology and topology.is_all_nvlink:
         return False
+    if log and (log.paths or not topology):
+        return uses_pcie(log)
     return True if topology and any(pair.nvlink is False for pair in topology.pairs) else None
 
 
@@ -150,7 +150,8 @@ def _summary(found: Diagnosis) -> str:
         if linked:
             which = "every pair" if linked == len(pairs) else f"{linked} of {len(pairs)} pairs"
             return f"{count}, with NVLink between {which}."
-        return f"{count} on PCIe alone." if _over_pcie(found) else f"{count}."
+        is_known = all(pair.nvlink is False for pair in pairs)
+        return f"{count} on PCIe alone." if is_known else f"{count}."
     kinds = sorted({t.kind for t in found.nccl_log.transports}) if found.nccl_log else []
     return f"NCCL connected the ranks by {' and '.join(kinds)}."
 

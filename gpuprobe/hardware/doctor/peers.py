@@ -34,7 +34,7 @@ def peer_findings(topology: Topology, variables: Mapping[str, str]) -> Iterator[
     yield from _iommu(topology, may_p2p)
     yield from _no_p2p(topology)
     yield from _through_host(topology, [p for p in may_p2p if p.nvlink is False], variables)
-    if crossing := [pair for pair in over_pcie if pair.path == "SYS" and pair.nvlink is False]:
+    if crossing := [p for p in over_pcie if p.nvlink is False and _crosses_nodes(p, topology)]:
         yield Finding(
             "across-sockets",
             "info",
@@ -49,8 +49,18 @@ def peer_findings(topology: Topology, variables: Mapping[str, str]) -> Iterator[
         yield Finding("mig", "info", message, advice, sliced)
 
 
+def _crosses_nodes(pair: Pair, topology: Topology) -> bool:
+    """Some drivers say SYS between the host bridges of one NUMA node."""
+    first, second = (gpu.numa_node for gpu in topology.gpus if gpu.index in pair.gpus)
+    return pair.path == "SYS" and (first is None or first != second)
+
+
 def _nearer_group(topology: Topology) -> str | None:
-    near = {pair.gpus for pair in topology.pairs if pair.nvlink or pair.path in PATHS[:-1]}
+    near = {
+        pair.gpus
+        for pair in topology.pairs
+        if pair.nvlink or (pair.path and not _crosses_nodes(pair, topology))
+    }
     groups: list[list[int]] = []
     for index in sorted(gpu.index for gpu in topology.gpus):
         group = next((g for g in groups if all((other, index) in near for other in g)), None)
@@ -94,7 +104,7 @@ def _through_host(
     allowed = PATHS[: PATHS.index(level) + 1] if level in PATHS else ()
     beyond = [pair for pair in pairs if pair.path and pair.path not in allowed]
     if beyond:
-        rule = "By default NCCL uses P2P only within PCIe switches, so it"
+        rule = "By default NCCL 2.23 and later uses P2P only within PCIe switches, so it"
         yield Finding(
             "through-host-memory",
             "info",
@@ -168,6 +178,8 @@ def peer_caveats(topology: Topology) -> Iterator[str]:
             "ACS could not be read on some bridges: the kernel shows it only to root, and in a "
             "container only with CAP_SYS_ADMIN. Run `gpuprobe doctor` as root."
         )
+    if topology.pairs and any(gpu.iommu == "on" and not gpu.virtual for gpu in topology.gpus):
+        yield "The kernel does not say whether the IOMMU translates. See `dmesg | grep -i iommu`."
     if any(pair.p2p is None for pair in topology.pairs):
         yield "NVML did not say whether every pair has P2P."
     elif any(pair.p2p == "OK" and not pair.nvlink for pair in topology.pairs):

@@ -1,30 +1,28 @@
 """What NCCL's own log shows that it chose."""
 
-import re
 from collections.abc import Iterator
 
 from gpuprobe.hardware.doctor.result import SWEEP, Finding
+from gpuprobe.hardware.doctor.variables import p2p_level
 from gpuprobe.readers.nccl_log import NcclLog
 from gpuprobe.words import counted, ranks_text, some_of
 
-# NCCL warns of these on any host that has no InfiniBand, and carries on.
-_HARMLESS = re.compile(r"libibverbs|libmlx5|ibv_get_device_list|NET/OFI .*(?:initiali|provider)")
-
 
 def uses_pcie(log: NcclLog) -> bool | None:
-    if log.paths:
-        return not set(log.paths) <= {"NVL", "NVB", "LOC"}
+    if paths := set(log.paths) - {"LOC"}:  # That is of a GPU alone on its node.
+        return not paths <= {"NVL", "NVB"}
     return True if any(transport.kind == "SHM" for transport in log.transports) else None
 
 
 def log_findings(log: NcclLog) -> Iterator[Finding]:
-    if warnings := [f'"{text}"' for text in log.warnings if not _HARMLESS.search(text)]:
+    if warnings := [f'"{text}"' for text in log.warnings]:
         advice = None
         if any("/dev/shm" in text or "shared memory" in text for text in warnings):
             advice = "Give all ranks one /dev/shm with room in it: for Docker, `--shm-size=8g`."
         yield Finding("nccl-warning", "warning", f"NCCL warned: {some_of(warnings, 2)}.", advice)
     networks = [transport.name for transport in log.transports if transport.kind == "NET"]
-    if networks and log.nodes == [1]:
+    # NCCL prefers GPUDirect RDMA where it is faster than the way between two GPUs.
+    if log.is_one_host and not all(name.endswith("/GDRDMA") for name in networks):
         yield Finding(
             "network-within-host",
             "warning",
@@ -59,7 +57,9 @@ def log_findings(log: NcclLog) -> Iterator[Finding]:
 
 def implied_by_log(log: NcclLog) -> Iterator[Finding]:
     ranks = max(log.ranks, default=0)
-    if log.paths and uses_pcie(log) and ranks > 2:
+    # With P2P off, NCCL's paths go round NVLink. The engines do not heed that setting.
+    hides_nvlink = any(p2p_level(dict([variable])) == "LOC" for variable in log.variables)
+    if log.paths and uses_pcie(log) and ranks > 2 and not hides_nvlink:
         message = (
             f"NVLink does not join all {ranks} ranks, so at TP={ranks} vLLM's and SGLang's custom "
             "allreduce will be off."
@@ -80,5 +80,7 @@ def log_caveats(log: NcclLog) -> Iterator[str]:
         )
     if any(transport.kind == "P2P" for transport in log.transports) and not log.paths:
         yield "P2P may be NVLink or PCIe. NCCL says which with GRAPH in NCCL_DEBUG_SUBSYS."
+    if log.is_deduplicated:
+        yield "Ray dropped lines that look alike, so ranks are missing. Set RAY_DEDUP_LOGS=0."
     if len(log.ranks) > 1:
         yield "Communicators of several sizes are shown together; each numbers its own ranks."

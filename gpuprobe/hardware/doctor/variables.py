@@ -12,7 +12,7 @@ from gpuprobe.record.masking import find_secrets
 _SYSTEM_FILE = "/etc/nccl.conf"
 _MOST_FILE_CHARACTERS = 1 << 20
 # NCCL's names for how far P2P may reach, each with the furthest of nvidia-smi's paths in it.
-_LEVELS = dict.fromkeys(("LOC", "NVL", "NVB", "C2C"), "none") | {"PIX": "PIX"}
+_LEVELS = {"LOC": "LOC", "PIX": "PIX"} | dict.fromkeys(("NVL", "NVB", "C2C"), "NVL")
 _LEVELS |= dict.fromkeys(("PXB", "P2C", "PXN"), "PXB") | {"PHB": "NODE", "SYS": "SYS"}
 _NUMBERED_LEVELS = ("LOC", "PIX", "PXB", "PHB", "SYS")
 
@@ -41,9 +41,9 @@ def _read(file: str) -> dict[str, str]:
 
 
 def p2p_level(variables: Mapping[str, str]) -> str | None:
-    """The furthest path, or "none". None if NCCL is left to its default."""
+    """The furthest path, "NVL" for NVLink alone, or "LOC" for no P2P. None if it is not set."""
     if variables.get("NCCL_P2P_DISABLE", "").strip() == "1":
-        return "none"
+        return "LOC"
     level = variables.get("NCCL_P2P_LEVEL", "")
     if digits := re.match(r"[0-9]{1,9}", level):
         level = _NUMBERED_LEVELS[min(int(digits[0]), len(_NUMBERED_LEVELS) - 1)]
@@ -73,8 +73,8 @@ def variable_findings(variables: list[Variable], over_pcie: bool | None) -> Iter
             message = f"NCCL ignores NCCL_P2P_LEVEL={value}, and does not say so."
             advice = "Give LOC, NVL, PIX, PXB, PHB or SYS, in capitals, with no quotes."
             yield Finding("ignored-variable", "warning", message, advice)
-        elif name == "NCCL_P2P_DISABLE" and over_pcie is False and p2p_level({name: value}):
-            message = "NCCL_P2P_DISABLE=1 keeps NCCL off NVLink too."
+        elif over_pcie is False and p2p_level({name: value}) == "LOC":
+            message = f"{name}={value} keeps NCCL off NVLink too."
             yield Finding("nvlink-unused", "warning", message, "Unset it.")
         elif name == "NCCL_SHM_DISABLE" and over_pcie and value.strip() == "1":
             message = "NCCL_SHM_DISABLE=1 sends traffic that cannot use P2P through the network."

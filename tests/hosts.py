@@ -109,7 +109,7 @@ class Host:
             yield f"Handle {index}", gpu
             own = {"Name": card.name, "UUID": uuid(index), "PciInfo": self._bus_id(index)}
             own |= {"CurrPcieLinkGeneration": card.generation, "CurrPcieLinkWidth": card.width}
-            own |= {"MaxPcieLinkGeneration": card.slot[0], "MaxPcieLinkWidth": 16}
+            own |= {"MaxPcieLinkGeneration": card.slot[0], "MaxPcieLinkWidth": card.slot[1]}
             own |= {"GpuMaxPcieLinkGeneration": 5, "VirtualizationMode": int(self.is_guest)}
             own |= {"UtilizationRates": 90 * card.busy, "PerformanceState": 8 * (not card.busy)}
             own |= {"MigMode": 1, "MaxMigDeviceCount": 7} if card.mig else {}
@@ -128,7 +128,7 @@ class Host:
                 level = 10
             yield f"TopologyCommonAncestor {a + 1} {b + 1}", level
             is_linked = self.nvlink == "switch" or (self.nvlink and a ^ 1 == b)
-            statuses = (self.p2p, self.p2p, OK if is_linked else NOT_SUPPORTED)
+            statuses = (self.p2p, self.p2p, OK if is_linked and self.p2p == OK else NOT_SUPPORTED)
             yield from ((f"P2PStatus {a + 1} {b + 1} {i}", s) for i, s in enumerate(statuses))
 
 

@@ -15,6 +15,7 @@ from tests.hosts import (
     ACS_VALIDATES_ONLY,
     CHIPSET_NOT_SUPPORTED,
     IDLE,
+    NOT_SUPPORTED,
     Card,
     Host,
     switches,
@@ -132,6 +133,12 @@ def test_nvlink_makes_pcie_faults_harmless(doctor):
     assert seen.custom("vllm") == seen.custom("sglang") == {2: True, 4: True, 8: True}
 
 
+def test_nvlink_that_the_driver_will_not_use_is_a_fault(doctor):
+    seen = doctor(switches(nvlink="switch", p2p=NOT_SUPPORTED))
+    assert (seen.exit_code, seen.ids("warning")) == (1, ["no-p2p"])
+    assert "fabric manager" in seen.text and seen.custom("vllm")[8] is False
+
+
 def test_nvlink_bridges_serve_only_their_pairs(doctor):
     seen = doctor(two_sockets(nvlink="bridges"))
     assert [seen.of_pairs("nvlinks")[pair] for pair in ((0, 1), (1, 2), (6, 7))] == [4, 0, 4]
@@ -199,8 +206,9 @@ def test_indexes_of_unlike_gpus_are_trusted_only_in_bus_order():
     assert visible_gpus(gpus, chosen | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).gpus == [0]
 
 
-def test_nvml_alone_tells_the_links_in_a_container(doctor):
-    seen = doctor(with_card(switches(has_sysfs=False), 5, width=8))
+@pytest.mark.parametrize("slot", [(5, 16), (5, 8)])
+def test_nvml_alone_tells_the_links_in_a_container(doctor, slot):
+    seen = doctor(with_card(switches(has_sysfs=False), 5, width=8, slot=slot))
     assert (seen.ids("warning"), seen["acs"]) == (["narrow-link"], None)
     assert seen.of_gpus("iommu") == seen.of_gpus("numa_node") == [None] * 8
     assert "is hidden or empty" in seen.text and "IOMMU not known" in seen.text
@@ -220,17 +228,31 @@ def test_a_gpu_that_nvml_has_lost_is_a_fault(doctor):
     assert seen.of_gpus("index") == list(range(8))
 
 
+def test_gpus_of_other_jobs_are_neither_faults_nor_counted(doctor):
+    host = two_sockets(answers={"Handle 0": "denied"}, unsupported=("TopologyCommonAncestor",))
+    seen = doctor(host, CUDA_VISIBLE_DEVICES="0,6")
+    assert (seen.exit_code, seen.of_pairs("path")) == (0, {(1, 7): "SYS"})
+
+
+def test_sysfs_may_be_named_from_the_current_folder(doctor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    seen = doctor(switches(iommu="unmanaged"), GPUPROBE_SYSFS="host/sys")
+    assert seen["acs"] == "off" and "does not say whether the IOMMU translates" in seen.text
+
+
 @pytest.mark.parametrize(
     ("answers", "options", "words"),
     [
         ({"P2PStatus 1 2 0": "hang"}, ("--timeout", 2), "no answer within 2 s"),
         ({"Name 4": "crash"}, (), "signal 9 ended its reader"),
         ({"Init": 9}, (), "Driver Not Loaded"),
+        ({f"Handle {index}": "denied" for index in range(8)}, (), "Insufficient Permissions"),
     ],
 )
 def test_when_nvml_fails_sysfs_is_still_told(doctor, answers, options, words):
     seen = doctor(switches(answers=answers), *options)
     assert seen.exit_code == 3 and words in seen["message"]
+    assert all(f"{name} not known" in seen.text for name in ("Driver", "Framework", "CUPTI"))
     if not options:  # A loaded machine may not get that far in two seconds.
         assert seen.of_pairs("path")[0, 1] == "PIX" and "8 NVIDIA GPUs" in seen["message"]
 

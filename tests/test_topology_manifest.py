@@ -7,7 +7,9 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.record.manifest import read_manifest
+from gpuprobe.hardware.topology import survey
+from gpuprobe.hardware.topology.model import Gpu, Topology
+from gpuprobe.record.manifest import describe_run, read_manifest, write_manifest
 from tests.commands import invoke
 from tests.doctoring import Seen
 from tests.hosts import (
@@ -48,6 +50,15 @@ def test_a_running_servers_manifest_has_the_topology(enter, tmp_path):
     (folder / "manifest.json").write_text(json.dumps(older))
     assert (read_manifest(folder).exit_code, read_manifest(folder).topology) == (0, None)
     assert "The GPUs of" not in invoke("report", folder, "--format", "html").stdout
+
+
+def test_a_later_survey_that_is_cut_short_loses_nothing(tmp_path):
+    write_manifest(tmp_path, manifest := describe_run([], "off", None))
+    for driver, kept in ((None, None), ("1", "1"), (None, "1"), ("2", "2")):
+        error = None if driver else survey.NO_ANSWER
+        topology = Topology("synthetic", driver=driver, nvml_error=error, gpus=[Gpu(0)])
+        survey._save(tmp_path, topology, manifest.started)
+        assert read_manifest(tmp_path).topology.driver == kept
 
 
 def surveys_of(folder):

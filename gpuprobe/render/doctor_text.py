@@ -1,6 +1,6 @@
 from collections.abc import Iterable, Sequence
 
-from gpuprobe.hardware.doctor.result import CustomAllreduce, Diagnosis, Finding, Recorder, gpus_text
+from gpuprobe.hardware.doctor.result import CustomAllreduce, Diagnosis, Finding, gpus_text
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.readers.nccl_log import Choice, NcclLog, Transport
 from gpuprobe.render import topology_tables as tables
@@ -25,7 +25,7 @@ def render_diagnosis(found: Diagnosis) -> str:
     return paragraphs(
         head,
         _section("Faults", _findings(faults)),
-        _section("Recording", _facts(_recorder(found.recorder, found.topology))),
+        _section("Recording", _facts(_recorder(found))),
         *(_topology(found, found.topology) if found.topology and found.topology.gpus else ()),
         _section("NCCL's log", _facts(_log(found.nccl_log))),
         _section("Custom allreduce", _facts(_custom_allreduce(found.custom_allreduce))),
@@ -60,19 +60,27 @@ def _with_cuda(text: str | None, cuda: str | None) -> str | None:
     return ", ".join(filter(None, (text, cuda and f"for CUDA {cuda}"))) or None
 
 
-def _recorder(recorder: Recorder | None, topology: Topology | None) -> Facts:
+def _recorder(found: Diagnosis) -> Facts:
+    recorder, topology = found.recorder, found.topology
     if recorder is None:
         return []
-    framework = recorder.framework and f"{recorder.framework} {recorder.framework_version}"
+
+    def none_if(*causes: str) -> str | None:
+        """What a trial never got to look for is not known."""
+        return "none found" if any(finding.id in causes for finding in found.findings) else None
+
+    driver = topology.driver if topology else None
+    release = recorder.framework and f"{recorder.framework} {recorder.framework_version}"
+    framework = _with_cuda(release, recorder.framework_cuda_version)
     cuda = recorder.driver_cuda_version or (topology and topology.driver_cuda_version)
     version = f" (version {recorder.cupti_version})" if recorder.cupti_version else ""
     works = {True: "yes: the recorder attached to CUPTI", False: "no", None: None}
     return [
         ("Will work", works[recorder.works]),
-        ("Driver", _with_cuda(topology.driver if topology else None, cuda or None) or "none found"),
+        ("Driver", _with_cuda(driver, cuda or None) or none_if("no-driver")),
         ("Python", recorder.python),
-        ("Framework", _with_cuda(framework, recorder.framework_cuda_version) or "none found"),
-        ("CUPTI", f"{recorder.cupti}{version}" if recorder.cupti else "none found"),
+        ("Framework", framework or none_if("no-framework", "no-driver", "no-cuda-gpu")),
+        ("CUPTI", f"{recorder.cupti}{version}" if recorder.cupti else none_if("no-cupti")),
         ("nsys", recorder.nsys or "none found; only `record --nsys` and .nsys-rep files need it"),
         ("Other profilers", ", ".join(recorder.other_profilers) or "none in this environment"),
     ]

@@ -5,7 +5,7 @@
 // another job.
 //
 // STANDIN_NVML_HOST names a file that describes another host, in lines of "CALL ARGUMENTS=ANSWER".
-// A call with no line is not supported. The answers "hang", "crash" and "lost" are faults.
+// A call with no line is not supported. "hang", "crash", "lost" and "denied" are faults.
 #include <signal.h>
 #include <unistd.h>
 
@@ -18,7 +18,8 @@
 
 namespace {
 
-constexpr int kNotSupported = 3, kInsufficientSize = 7, kDriverNotLoaded = 9, kGpuIsLost = 15;
+constexpr int kNotSupported = 3, kNoPermission = 4, kInsufficientSize = 7, kDriverNotLoaded = 9;
+constexpr int kGpuIsLost = 15;
 constexpr unsigned kAnotherJob = 1u << 30;
 using Gpu = uintptr_t;  // its index, plus 1
 
@@ -64,6 +65,7 @@ int look_up(std::string& answer, std::string call, Arguments... arguments) {
   answer = found->second;
   while (answer == "hang") pause();
   if (answer == "crash") raise(SIGKILL);
+  if (answer == "denied") return kNoPermission;
   return answer == "lost" ? kGpuIsLost : 0;
 }
 

@@ -14,7 +14,7 @@ _UNDER_LOAD = "Run `gpuprobe doctor` again while the GPUs work."
 def link_findings(topology: Topology) -> Iterator[Finding]:
     if lost := [gpu.index for gpu in topology.gpus if gpu.is_lost]:
         message = f"{gpus_text(lost)}: counted by the driver, but out of reach."
-        advice = "Check the permissions of /dev/nvidia*, and look for Xid errors in `dmesg`."
+        advice = "Look for Xid errors in `dmesg`, and check the card's power cables."
         yield Finding("lost-gpu", "warning", message, advice, lost)
     yield from _slow_links(topology)
 
@@ -24,6 +24,7 @@ def _slow_links(topology: Topology) -> Iterator[Finding]:
     alike: dict[tuple[str, str, str, str | None], list[int]] = defaultdict(list)
     for gpu in topology.gpus:
         peers = [peer for peer in topology.gpus if peer is not gpu and peer.name == gpu.name]
+        peers = peers if gpu.name else []
         for found in filter(None, (_width(gpu, peers), _generation(gpu, peers), _bridge(gpu))):
             alike[found.id, found.severity, found.message, found.advice].append(gpu.index)
     spared = topology.is_all_nvlink or len(topology.gpus) == 1
@@ -45,11 +46,12 @@ def _is_below(value: int | None, most: int | None) -> bool:
 
 
 def _width(gpu: Gpu, peers: list[Gpu]) -> Finding | None:
-    width, most = gpu.link.width, gpu.maximum.width
+    # Without sysfs the maximum is NVML's, which a narrow slot lowers.
+    width, most = gpu.link.width, max(card.maximum.width or 0 for card in (gpu, *peers))
     if not _is_below(width, most):
         return None
     message = f"the link is x{width}, where the card can do x{most}."
-    if gpu.slot.width == width:
+    if width in (gpu.slot.width, gpu.maximum.width):
         advice = f"Use a slot that is wired for x{most}, or check its bifurcation in the BIOS."
         return Finding("narrow-link", "warning", f"{message} The slot has no more lanes.", advice)
     # Some cards drop lanes to save power, but then so do their like.

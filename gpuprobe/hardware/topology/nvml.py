@@ -32,25 +32,40 @@ def _ask(name: str, *arguments: object) -> Any:
 def read_nvml() -> Topology:
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        handles = _handles(pynvml.nvmlDeviceGetCount())
     except Exception as error:
         return Topology(nvml_error=str(error))
-    handles = [_ask("DeviceGetHandleByIndex", index) for index in range(count)]
-    gpus = [_gpu(index, h) if h else Gpu(index, is_lost=True) for index, h in enumerate(handles)]
-    peers = [_nvlink_peers(handle) if handle else None for handle in handles]
+    gpus = {i: _gpu(i, handle) if handle else Gpu(i, is_lost=True) for i, handle in handles.items()}
+    peers = {i: _nvlink_peers(handle) for i, handle in handles.items() if handle}
     pairs = [
         _pair((a, b), handles[a], handles[b], _nvlinks(peers[a], peers[b], gpus[b].address))
         if handles[a] and handles[b]
         else Pair((a, b))
-        for a, b in combinations(range(count), 2)
+        for a, b in combinations(handles, 2)
     ]
     cuda = _ask("SystemGetCudaDriverVersion")
     return Topology(
         driver=_ask("SystemGetDriverVersion"),
         driver_cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        gpus=gpus,
+        gpus=list(gpus.values()),
         pairs=pairs,
     )
+
+
+def _handles(count: int) -> dict[int, Any]:
+    """None for a lost GPU. One that is not ours, as under a cgroup, is left out as CUDA does."""
+    handles, refusal = {}, None
+    for index in range(count):
+        try:
+            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+                refusal = error
+            else:
+                handles[index] = None
+    if refusal and not handles:
+        raise refusal
+    return handles
 
 
 def _gpu(index: int, handle: Any) -> Gpu:
@@ -124,8 +139,9 @@ def _pair(indexes: tuple[int, int], first: Any, second: Any, nvlinks: int | None
     # The engines decide by this status. NCCL wants both reads and writes.
     over_nvlink, access = status(_NVLINK), [status(_READ), status(_WRITE)]
     counted = None if nvlinks is None else nvlinks > 0
-    nvlink = over_nvlink == "OK" if over_nvlink else counted
     refusals = [code for code in access if code not in ("OK", None)]
+    # A driver that refuses P2P denies NVLink as well, though the links are up.
+    nvlink = over_nvlink == "OK" if over_nvlink and not (refusals and counted) else counted
     return Pair(
         indexes,
         path=_PATHS.get(_ask("DeviceGetTopologyCommonAncestor", first, second)),

@@ -25,8 +25,10 @@ _PARTING_SECONDS = 3
 
 def _start(seconds: float, folder: Path | None = None) -> subprocess.Popen[bytes]:
     arguments = [str(math.ceil(seconds)), *([str(folder.resolve())] if folder else [])]
+    sysfs = os.path.abspath(os.environ.get("GPUPROBE_SYSFS") or "/sys")
     return subprocess.Popen(
         [sys.executable, "-m", __name__, *arguments],
+        env=os.environ | {"GPUPROBE_SYSFS": sysfs},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL if folder else subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -108,7 +110,10 @@ def _save(folder: Path, topology: Topology, started: str) -> None:
         return
     # Several hosts may share `env`'s folder, and a login node may have made it.
     kept = run.topology
-    if kept is None or kept.host == topology.host or (topology.gpus and not kept.gpus):
+    is_renewal = (
+        kept and kept.host == topology.host and (kept.nvml_error or not topology.nvml_error)
+    )
+    if kept is None or is_renewal or (topology.gpus and not kept.gpus):
         run.topology = topology
         manifest.write_manifest(folder, run)
 

@@ -51,8 +51,9 @@ def add_sysfs(topology: Topology) -> Topology:
         topology.sysfs_error = f"{devices} is hidden or empty"
     elif absent := sum(not gpu.is_lost for gpu in topology.gpus) - len(placed):
         topology.sysfs_error = f"{absent} of the GPUs could not be found in {devices}"
+    by_index = {gpu.index: gpu for gpu in topology.gpus}
     for pair in topology.pairs:
-        pair.path = pair.path or _path(*(topology.gpus[index] for index in pair.gpus))
+        pair.path = pair.path or _path(*(by_index[index] for index in pair.gpus))
     vendor = re.search(r"^vendor_id\s*: (\S+)", _first_processor(), re.MULTILINE)
     topology.cpu_vendor = vendor[1] if vendor else None
     return topology

@@ -1,23 +1,19 @@
-"""`gpuprobe accept` around real vLLM, on the CPU."""
+"""`gpuprobe accept` around real vLLM on the CPU, and `diff` of two of its releases."""
 
+import json
 import subprocess
 import sys
-
-import pytest
 
 from gpuprobe.live.locating import started_for
 from tests.accepting import by_name, saved
 from tests.servers import own_network
-from tests.support import ROOT, column, real_part
+from tests.support import ROOT, column, real_part, run, unwrapped
+
+# What `accept_release` left for vLLM 0.33. It is also the kept result of schema 1.
+KEPT = ROOT / "tests/data/accept-1-vllm-0.33-cpu.json"
 
 
-@pytest.mark.parametrize("version", ["0.35", "0.33"])
-def test_each_shape_is_confirmed_and_its_path_is_declared_and_not_proven(
-    request, tmp_path, version
-):
-    if version != "0.35" and not request.config.getoption("--old-vllm"):
-        pytest.skip("older releases run with --old-vllm")
-    folder = tmp_path / "run"
+def accept_release(version, folder):
     program = [sys.executable, "-m", "tests.vllm_cpu.accept", real_part(f"vllm-{version}"), folder]
     options = ["--repeats", "2", "--long-context"]
     result = subprocess.run(
@@ -39,3 +35,27 @@ def test_each_shape_is_confirmed_and_its_path_is_declared_and_not_proven(
     assert verdicts == {"token-ids": "unknown", "long-context": "passed"}
     assert all(len(tokens) == 8 for tokens in column(found["answers"], "tokens"))
     assert found["correctness"] == found["required"]["verdict"] == "unknown"
+    return folder
+
+
+def test_an_upgrade_shows_as_the_version_with_paths_declared_and_not_proven(request, tmp_path):
+    is_live = request.config.getoption("--old-vllm")
+    old = accept_release("0.33", tmp_path / "old") if is_live else KEPT
+    new = accept_release("0.35", tmp_path / "new")
+
+    found = json.loads(run("diff", old, new, "--format", "json").stdout)
+    chosen = [change for change in found["differences"] if change["chosen"]]
+    versions = {c["name"]: (c["old"], c["new"]) for c in chosen if c["section"] == "version"}
+    assert versions["vllm"] == ("0.33.0", "0.35.0") and "flag" not in column(chosen, "section")
+    assert [row["path"]["outcome"] for row in found["rows"]] == ["unknown"] * 3
+    # A busy machine may be measurably slower, but nothing here can pass.
+    assert found["verdict"] != "passed"
+    text = run("diff", old, new).stdout
+    assert text.count("eager (declared)") == 6 and "not proven" in unwrapped(text)
+
+
+def test_a_kept_result_still_opens_whole():
+    found = json.loads(run("diff", KEPT, KEPT, "--format", "json").stdout)
+    assert column(found["rows"], "name") == ["single", "batch", "mixed"]
+    assert found["old"]["setup"]["settings"]["max_model_len"] == 256
+    assert column(found["agreement"], "outcome") == ["same", "same"]

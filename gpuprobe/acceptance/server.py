@@ -22,6 +22,7 @@ from gpuprobe.phases import ENDED_PHASES
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 30
 _CLOSING_SECONDS = 5  # for `record` to note the exit code, and for the killed to go
+_DYING_SECONDS = 3
 _POLL_SECONDS = 0.05
 # Unlike -m, this does not take a folder named gpuprobe in the working directory for the package.
 _RUN_GPUPROBE = "import sys; sys.path[0] = sys.argv.pop(1); from gpuprobe.cli import main; main()"
@@ -127,3 +128,13 @@ def _wait(is_done: Callable[[], bool], seconds: float) -> None:
 def status_of(folder: Path, patience: Patience) -> Status:
     with contextlib.closing(Watcher.of_path(folder, patience)) as watcher:
         return look_once(watcher)
+
+
+def trouble_in(folder: Path, patience: Patience) -> Status | None:
+    """If the server has ended or stalled. Its connections break a moment before its end shows."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    while (status := status_of(folder, patience)).phase != "stalled":
+        if status.exit_code is not None or time.monotonic() > deadline:
+            return status if status.phase in ENDED_PHASES else None
+        time.sleep(_POLL_SECONDS)
+    return status

@@ -122,8 +122,8 @@ class Session:
         return Endpoint(address.url, self._key, timeout, address.socket)
 
     def _stop(self, server: Server) -> list[int]:
-        self._tell("stopping the server; Ctrl-C kills it at once")
         signals = len(self.interruption.received)
+        self._tell("stopping the server; Ctrl-C kills it at once")
         return server.stop(lambda: len(self.interruption.received) > signals)
 
     def _analysis(self) -> Analysis | None:

@@ -14,7 +14,7 @@ from gpuprobe.acceptance.options import Options
 from gpuprobe.acceptance.passes import Pass, send_pass
 from gpuprobe.acceptance.questions import BUILT_IN, Question, in_token_ids
 from gpuprobe.acceptance.result import Answer, Load
-from gpuprobe.acceptance.server import status_of
+from gpuprobe.acceptance.server import trouble_in
 from gpuprobe.acceptance.shapes import Ledger, Span
 from gpuprobe.acceptance.workloads import (
     SPARE_TOKENS,
@@ -25,7 +25,6 @@ from gpuprobe.acceptance.workloads import (
 )
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.live.stalls import Patience
-from gpuprobe.phases import ENDED_PHASES
 from gpuprobe.record.timing_request import timing_requested
 from gpuprobe.words import some_of
 
@@ -134,8 +133,8 @@ class Trial:
         """With what has become of the server, and whether that is the end of it."""
         is_refusal = error.status is not None and error.status < 500
         if self._recording and not is_refusal:
-            status = status_of(self._recording, Patience(self._options.request_timeout / 2))
-            if status.phase in (*ENDED_PHASES, "stalled"):
+            patience = Patience(self._options.request_timeout / 2)
+            if status := trouble_in(self._recording, patience):
                 summary = status.summary.rstrip(".")
                 return f"{error}. The server has {status.phase}: {summary}", True
         return str(error), error.is_final

@@ -3,20 +3,24 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
 from gpuprobe.analysis.comparison.differences import list_differences
+from gpuprobe.analysis.comparison.sides import side_of_result
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.readers.results import read_result
 from gpuprobe.render.comparison_markdown import render_markdown
 from gpuprobe.render.comparison_text import render_comparison
 from gpuprobe.render.html.comparison import render_comparison_html
+from tests.accepting import accept, mock_command
 from tests.browser import chromium
-from tests.compared import acceptance, accepted, diff, noisy_ranks, side, workload
+from tests.compared import acceptance, accepted, diff, noisy_ranks, row_of, side, workload
 from tests.served import vllm
-from tests.support import real_trace, run
+from tests.support import column, real_trace, run
 
 HOSTILE = "</td><img src=x onerror=alert(1)> | [a](//b) `c`` @all www.d.e \x1b[2J **f** _g_\n# h"
 
@@ -41,6 +45,37 @@ def test_a_run_against_itself_or_its_copy_passes(tmp_path):
     for other in (eager, shutil.copy(eager, tmp_path)):
         result = run("diff", eager, other)
         assert (result.returncode, "the same run" in result.stdout) == (0, True)
+
+
+def test_what_accept_wrote_is_compared_row_by_row(standin, tmp_path):
+    def measured(mixed):
+        server = mock_command(paths={"decode": "full", "mixed": mixed})
+        options = ["--repeats", "1", "--output-tokens", "12", "--", *server]
+        return accept(tmp_path / mixed, *options, env={"STANDIN": str(standin)})
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(measured, ("full", "piecewise")))
+    old, new = tmp_path / "full/accept.json", tmp_path / "piecewise"
+    # The stand-in GPU's times are exact, but the client's are this machine's.
+    sides, limit = [side_of_result("", read_result(path)) for path in (old, new)], 10_000
+    comparison = diff(*sides, limit=limit)
+    assert comparison.message == "the path got worse in the mixed row alone."
+    assert [row.verdict for row in comparison.rows] == ["passed", "passed", "failed"]
+    assert [one.outcome for one in comparison.agreement] == ["same"] * 5
+
+    comparison = diff(*sides, "mixed=piecewise", limit=limit)
+    allowed = row_of(comparison, "mixed").allowed
+    assert (comparison.verdict, allowed.scope.share) == ("passed", 1)
+    assert allowed.step_cost_ns.low > 0
+
+    result = run("diff", old, new, f"--max-regression={limit}%", "--kind=decode", "--format=json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert column(json.loads(result.stdout)["rows"], "name") == ["single", "batch"]
+
+
+def test_a_trace_beside_a_result_can_be_narrowed(results):
+    result = run("diff", results[0], real_trace("kineto/torch-eager.json"), "--rank", "0")
+    assert (result.returncode, "Replay was lost" in result.stdout) == (1, True)
 
 
 def test_logs_give_their_settings_and_no_verdict():
@@ -84,6 +119,7 @@ def test_the_outputs_suffix_picks_the_format_and_the_gate_still_speaks(results, 
         (["--max-regression", "nan"], "such as 5%"),
         (["--max-regression", "0.05"], "may mean 0.05% or 5%"),
         (["--rank", "0"], "leave out --step, --rank"),
+        (["--kind", "prefill"], "no workload of prefill steps"),
     ],
 )
 def test_bad_options_name_the_remedy(results, options, remedy):
@@ -119,6 +155,21 @@ def test_an_upgrade_is_one_change_whatever_follows_from_it():
     assert [d.name for d in list_differences(old, new) if not d.chosen] == ["max_num_seqs"]
     assert not diff(accepted(setup=old), accepted(setup=new)).warnings
     assert chosen(setup(), setup(version="0.35.0", max_num_seqs=1024)) == chosen(old, new)
+
+
+def test_an_upgrade_is_not_told_to_leave_its_dependencies_behind():
+    old, new = setup(), setup(version="0.35.0")
+    new.versions["torch"] = "2.14.0"
+    (warning,) = diff(accepted(setup=old), accepted(setup=new)).warnings
+    assert warning.startswith("Other versions moved together with vllm's (torch)")
+    new.versions["driver"], old.versions["driver"] = "590", "580"
+    assert "one at a time" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
+
+
+def test_a_flag_with_its_value_in_its_name_is_one_setting():
+    assert chosen(setup("-O2"), setup("-O3")) == [("-O", "2", "3")]
+    on, off = setup("--async-scheduling"), setup("--no-async-scheduling")
+    assert chosen(on, off) == [("--async-scheduling", True, "false")]
 
 
 def test_flags_and_variables_that_moved_together_are_warned_of():

@@ -3,7 +3,8 @@
 import msgspec
 import pytest
 
-from gpuprobe.acceptance.result import Answer
+from gpuprobe.acceptance.result import Answer, Row
+from gpuprobe.analysis.verify import Check, RankResult, Verdict
 from gpuprobe.trace import CallKind, OperationKind
 from tests.builder import Timeline
 from tests.compared import LOAD, accepted, diff, latency, row_of, side, verdicts, workload
@@ -56,6 +57,18 @@ def test_a_path_is_judged_against_like_batches():
         assert (path.outcome, path.doubt) == ("unknown", "unlike-batches")
 
 
+def test_a_few_prompts_that_arrived_together_are_no_fallback():
+    def mixed(usual, larger):
+        run = steps("piecewise", usual, kind="mixed", tokens=271)
+        run.steps(larger, "eager", kind="mixed", tokens=526)
+        return accepted(workload("mixed", steps=run))
+
+    unlucky = row_of(diff(mixed(100, 0), mixed(97, 3)), "mixed")
+    assert (unlucky.path.outcome, unlucky.path.doubt) == ("unknown", "unlike-batches")
+    assert unlucky.judgements[0].message.endswith("Repeat the run.")
+    assert row_of(diff(mixed(100, 0), mixed(10, 90)), "mixed").path.fallback.steps == 90
+
+
 def test_a_claim_neither_passes_nor_fails():
     def declared(path, count):
         run = Served(watched=False).steps(count, "empty", declared_path=path)
@@ -100,6 +113,32 @@ def test_a_missing_rank_cannot_pass_and_does_not_hide_a_failure():
     assert diff(whole, side(steps("eager"), world_size=2)).verdict == "failed"
 
 
+def required(verdict, of_rank, missing=()):
+    check = Check("mixed", "full", verdict, "", {}, [RankResult(0, of_rank, 9, 9, 0, 0)])
+    return Verdict(verdict, "", 0.99, [check], list(missing))
+
+
+@pytest.mark.parametrize(
+    ("found", "lacks"),
+    [
+        (required("unknown", "proven", missing=[1]), "rank 1"),
+        (required("failed", "failed", missing=[1]), "rank 1"),
+        (required("unknown", "proven"), "part of its recording"),
+    ],
+)
+def test_a_result_that_lacks_a_rank_cannot_pass(found, lacks):
+    comparison = diff(accepted(workload("single", tpot=10.01)), accepted(required=found))
+    assert comparison.verdict == "unknown"
+    assert comparison.judgements[0].message == f"The new input lacks {lacks}."
+
+
+def test_a_requirement_that_the_new_run_broke_is_not_hidden():
+    new = accepted(workload("single", tpot=10.01), required=required("failed", "failed"))
+    comparison = diff(accepted(), new)
+    assert comparison.verdict == "passed"
+    assert "mixed=full does not hold" in comparison.warnings[0]
+
+
 def test_a_traces_few_prefills_can_fail_it_and_need_not_pass():
     old = steps("full").steps(1, "piecewise", kind="prefill", tokens=99)
     assert diff(old, steps("full")).message == (
@@ -142,6 +181,18 @@ def test_an_allowance_does_not_excuse_other_batches():
         assert diff(old, new, "decode=eager").verdict == verdict
 
 
+def test_a_small_allowance_does_not_pass_time_that_was_never_compared():
+    old = steps("full", requests=4).steps(20, "full", requests=8)
+    new = steps("full", requests=2, period=30_000).steps(20, "eager", requests=8)
+    assert verdicts(diff(old, new, "decode=eager").rows[0]) == {"path": "passed", "time": "unknown"}
+
+
+def test_a_result_with_no_steps_says_why():
+    row = workload("single", status="unconfirmed", reason="no run folder was given")
+    new = accepted(msgspec.structs.replace(row, steps=None))
+    assert diff(accepted(), new).rows[0].judgements[0].message.endswith("no run folder was given.")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "verdict"),
     [
@@ -171,11 +222,31 @@ def test_latency_under_another_load_is_not_judged():
     assert comparison.warnings[0].startswith("Only the new server is known to have been warm")
 
 
-def test_single_benchmark_passes_can_fail_and_never_pass():
-    def bench(tpot):
-        row = workload("bench", status="unconfirmed", repeats=[], latency=latency(tpot, std=0.3))
-        return accepted(rows=[msgspec.structs.replace(row, steps=None)])
+@pytest.mark.parametrize("period", [10_000, 20_000])
+def test_steps_over_another_context_are_not_judged(period):
+    longer = workload("batch", period=period, load=msgspec.structs.replace(LOAD, input_tokens=8000))
+    comparison = diff(accepted(), accepted(longer))
+    assert comparison.verdict == "unknown"
+    assert "other lengths" in row_of(comparison, "batch").judgements[-1].message
 
+
+def bench(tpot, requests=8, output_tokens=200):
+    load = msgspec.structs.replace(LOAD, output_tokens=output_tokens)
+    figures = msgspec.structs.replace(latency(tpot, std=0.3), completed=requests)
+    return accepted(rows=[Row(name="bench", status="unconfirmed", load=load, latency=figures)])
+
+
+def test_benchmarks_whose_answers_ended_a_little_apart_had_one_load():
+    assert diff(bench(10), bench(20, output_tokens=203)).verdict == "failed"
+    assert diff(bench(10), bench(20, output_tokens=230)).verdict == "unknown"
+
+
+def test_the_spread_of_two_requests_is_little_to_go_by():
+    changes = [diff(bench(10, n), bench(12, n)).rows[0].latency.tpot_ms for n in (1, 2, 8)]
+    assert [change.is_measurable for change in changes] == [False, False, True]
+
+
+def test_single_benchmark_passes_can_fail_and_never_pass():
     assert [diff(bench(10), bench(t)).verdict for t in (10.1, 10.8, 15)] == [
         *("unknown", "unknown", "failed")
     ]
@@ -188,11 +259,12 @@ def test_a_trace_stands_beside_each_workload_of_its_kind():
     ]
 
 
-def answered(tokens, verdict="passed", tpot=10.0):
+def answered(tokens, verdict="passed", tpot=10.0, name="capital", correctness=None):
     answer = Answer(
-        name="capital", request="r", verdict=verdict, reason="why", text=tokens, tokens=list(tokens)
+        name=name, request=name, verdict=verdict, reason="why", text=tokens, tokens=list(tokens)
     )
-    return accepted(workload("single", tpot=tpot), answers=[answer], correctness=verdict)
+    row = workload("single", tpot=tpot)
+    return accepted(row, answers=[answer], correctness=correctness or verdict)
 
 
 def test_answers_are_a_verdict_of_their_own():
@@ -209,3 +281,17 @@ def test_answers_are_a_verdict_of_their_own():
 def test_an_answer_that_nothing_judged_passes_only_by_agreeing():
     assert diff(answered("abc", "unknown", 10.01), answered("abc", "unknown")).verdict == "passed"
     assert diff(accepted(), answered("abc", "unknown")).verdict == "unknown"
+
+
+def test_what_a_third_run_answered_is_no_part_of_the_comparison():
+    left_its_baseline = answered("Paris", tpot=10.01, correctness="failed")
+    comparison = diff(answered("Paris"), left_its_baseline)
+    assert (comparison.verdict, comparison.new.correctness) == ("passed", "passed")
+
+
+def test_questions_that_only_one_run_was_asked_are_named():
+    comparison = diff(answered("Paris"), answered("June", name="months"))
+    assert "none could be compared with the old run's" in comparison.judgements[0].message
+    assert comparison.warnings == [
+        "The new input has no answer to what the old run was asked: capital."
+    ]

@@ -22,6 +22,7 @@ from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.options import Choice
 
 if TYPE_CHECKING:
+    from gpuprobe.acceptance.result import Acceptance
     from gpuprobe.analysis.comparison.document import Comparison
     from gpuprobe.analysis.comparison.sides import Side
 
@@ -77,6 +78,7 @@ def diff(
     """Did the path, the answers or the time get worse? Exits 0 no, 1 yes, 3 cannot tell."""
     from gpuprobe.analysis.comparison.allowing import Allow
     from gpuprobe.analysis.comparison.document import EXIT_CODES, compare
+    from gpuprobe.readers.results import read_result
 
     form = output_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.TEXT)
     if form == Format.HTML and output is None and sys.stdout.isatty():
@@ -85,7 +87,13 @@ def diff(
     choice = choice_of(rank, kind, index)
     protect_inputs(output, [old, new])
     with showing_progress(output) as write:
-        before, after = (_side(path, step, choice) for path in (old, new))
+        results = read_result(old), read_result(new)
+        if all(results) and (step or choice.ranks or choice.indexes):
+            raise GpuprobeError(
+                "both inputs hold results, whose steps are already chosen; leave out --step, "
+                "--rank and --index"
+            )
+        before, after = _side(old, results[0], step, choice), _side(new, results[1], step, choice)
         comparison = compare(before, after, limit, allows, same_input=old.samefile(new))
         write([_render(comparison, form, whole)])
     raise typer.Exit(EXIT_CODES[comparison.verdict])
@@ -105,25 +113,22 @@ def _percent(text: str) -> float:
     return value
 
 
-def _side(path: Path, step: str | None, choice: Choice) -> "Side":
+def _side(path: Path, result: "Acceptance | None", step: str | None, choice: Choice) -> "Side":
     from gpuprobe.analysis.comparison.sides import side_of_analysis, side_of_result
-    from gpuprobe.readers.results import read_result
 
     name = os.fsencode(path).decode(errors="replace")
-    if (result := read_result(path)) is None:
+    if result is None:
         try:
             return side_of_analysis(name, load([path], step, choice))
         except InputError:
             raise
         except GpuprobeError as error:  # Say which of the two it is about.
             raise GpuprobeError(f"{path}: {error}") from error
-    if step or any(choice):
-        raise InputError(
-            path,
-            "it holds results, whose rows are already chosen",
-            "leave out --step, --rank, --kind and --index",
-        )
-    return side_of_result(name, result)
+    side = side_of_result(name, result, choice.kinds)
+    if choice.kinds and not side.rows:
+        cause = f"it has no workload of {' or '.join(choice.kinds)} steps"
+        raise InputError(path, cause, "leave out --kind")
+    return side
 
 
 def _render(comparison: "Comparison", form: Format, whole: bool) -> str | bytes:

@@ -11,7 +11,7 @@ from gpuprobe.columns import UNKNOWN, Ints
 Unit = Literal["requests", "tokens"]
 
 # Prompts seldom have equal lengths. This is well under the smallest regression worth a gate.
-_LIKE_TOKENS = 1.02
+LIKE_TOKENS = 1.02
 
 
 def unit_of(
@@ -29,4 +29,4 @@ def like_batches(requests: Ints, tokens: Ints, unit: Unit | None) -> Ints:
     """A number that steps share if their batches are alike."""
     if unit != "tokens":
         return requests if unit else np.zeros_like(requests)
-    return np.rint(np.log(tokens.clip(min=1)) / np.log(_LIKE_TOKENS)).astype(np.int64)
+    return np.rint(np.log(tokens.clip(min=1)) / np.log(LIKE_TOKENS)).astype(np.int64)

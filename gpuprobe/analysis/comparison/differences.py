@@ -97,6 +97,17 @@ def _resolved(setup: Setup) -> dict[str, Any]:
     return _known(**of_engine, kv_capacity_tokens=setup.kv_capacity_tokens)
 
 
+def _flag(word: str) -> tuple[str, list[str]]:
+    """One setting has one name, whichever value the word itself gives it."""
+    name, equals, value = word.partition("=")
+    name = name.replace("_", "-")
+    if re.fullmatch(r"-O\d", name):
+        return "-O", [name[2:]]
+    if name.startswith("--no-") and not equals:
+        return name.replace("no-", "", 1), ["false"]
+    return name, [value] if equals else []
+
+
 def _flags(setup: Setup) -> dict[str, Any] | None:
     """Each flag with the words after it, or true. The model is among the settings."""
     if not setup.command:
@@ -105,8 +116,8 @@ def _flags(setup: Setup) -> dict[str, Any] | None:
     values: list[str] = []
     for word in setup.command[1:]:
         if _FLAG.fullmatch(word):
-            name, equals, value = word.partition("=")
-            values = words[name.replace("_", "-")] = [value] if equals else []
+            name, values = _flag(word)
+            words[name] = values
         else:
             values.append(word)
     flags = {name: " ".join(given) or True for name, given in words.items()}

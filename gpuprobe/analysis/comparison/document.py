@@ -1,6 +1,6 @@
 """The document that `diff` prints. Its fields are the JSON names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
@@ -9,8 +9,8 @@ from gpuprobe.acceptance.result import Outcome
 from gpuprobe.analysis.comparison.allowing import Allow, most_lenient
 from gpuprobe.analysis.comparison.differences import Difference, list_differences
 from gpuprobe.analysis.comparison.noise import CONFIDENCE
-from gpuprobe.analysis.comparison.rows import Gate, Judgement, Row, compare_row, worst
-from gpuprobe.analysis.comparison.sides import Pair, Side, pair_rows
+from gpuprobe.analysis.comparison.rows import Gate, Judgement, Row, compare_row
+from gpuprobe.analysis.comparison.sides import Pair, Side, pair_rows, worst
 from gpuprobe.analysis.comparison.warnings import list_warnings
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.setup import Setup
@@ -56,7 +56,10 @@ def compare(
     pairs = pair_rows(old, new)
     widths = {side.setup.engine.tokens_per_request for side in (old, new)} - {None}
     limit = max_regression_percent / 100
-    rows = [compare_row(p, Gate(limit, most_lenient(allows, p), len(widths) < 2)) for p in pairs]
+    rows = [
+        compare_row(pair, Gate(limit, most_lenient(allows, pair), _why_unlike(pair, widths)))
+        for pair in pairs
+    ]
     agreement = compare_answers(old.answers, new.answers) if old.answers and new.answers else []
     judgements = [*_answers(new, agreement), *_wholeness(old, new)]
     same_run = same_input or old.holds_the_run_of(new)
@@ -85,6 +88,16 @@ def compare(
     )
 
 
+def _why_unlike(pair: Pair, tokens_per_request: Collection[int | None]) -> str | None:
+    if pair.had_other_lengths:
+        return "the requests had other lengths, and a step's time grows with its context"
+    if len(tokens_per_request) > 1:
+        return "speculation differs, so a step yields another number of tokens" + (
+            "" if pair.had_one_load else ". Use `gpuprobe accept`"
+        )
+    return None
+
+
 def _run(side: Side) -> Run:
     return Run(**{name: getattr(side, name) for name in Run.__struct_fields__})
 
@@ -105,13 +118,14 @@ def _answers(new: Side, agreement: Sequence[Agreement]) -> Iterator[Judgement]:
     else:
         noisy = sum(a.outcome == "noise" for a in agreement)
         apart = f", {noisy} of them until floating-point noise parts them" if noisy else ""
-        agree = f"{len(agreeing)} agree with the old run's{apart}"
-        yield Judgement(
-            "answers",
-            "passed",
-            f"None of {counted(len(new.answers), 'answer')} failed, and "
-            f"{agree if agreeing else 'the old run has none to compare them with'}.",
-        )
+        if agreeing:
+            against = f"{len(agreeing)} agree{'s' * (len(agreeing) == 1)} with the old run's{apart}"
+        elif agreement:
+            against = f"none could be compared with the old run's: {agreement[0].message}"
+        else:
+            against = "the old run has none to compare them with"
+        none_failed = f"None of {counted(len(new.answers), 'answer')} failed"
+        yield Judgement("answers", "passed", f"{none_failed}, and {against}.")
 
 
 def _wholeness(old: Side, new: Side) -> Iterator[Judgement]:
@@ -156,7 +170,7 @@ def _decide(
 
 
 _SUMMARIES = {
-    "workload": ("the workload failed", "there are no steps to compare"),
+    "workload": ("the workload failed", "there is nothing to compare"),
     "path": ("the path got worse", "the path is not proven to have held"),
     "draft-path": ("the draft's path got worse", "the draft's path is not proven to have held"),
     "time": ("time regressed", "time could not be held to the limit"),

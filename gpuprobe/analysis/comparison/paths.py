@@ -17,6 +17,7 @@ PATHS: tuple[Path, ...] = get_args(Path)  # worst first
 
 # As `verify`, which lets so many steps be.
 _TOLERANCE = 1 - DEFAULT_MIN_SHARE
+_BEYOND_LUCK = 0.5  # as a share of steps
 # The worst and the best that a step of each standing may be, as places in PATHS.
 _RANGES: dict[str, tuple[int, int]] = {path: (place, place) for place, path in enumerate(PATHS)}
 _RANGES |= {"unknown": (0, 3), "one-graph": (2, 3), "graphs": (2, 3)}
@@ -104,15 +105,18 @@ def _compare(
     # A path only gets worse as the batch grows, so the old run's neighbouring batches bound it.
     above = np.searchsorted(old.batches, new.batches)
     below = (np.searchsorted(old.batches, new.batches, side="right") - 1).clip(min=0)
-    # Under one load, a larger batch than ever before is the new server's own doing.
-    bounded = (above < len(old.batches)) | had_one_load
+    bounded = above < len(old.batches)
     above = above.clip(max=len(old.batches) - 1)
     weights, judged = new.steps / new.steps.sum(), np.arange(4) <= allowed
 
     def shortfall(wanted: Floats, reached: Floats) -> Floats:
         return (wanted - reached).clip(min=0) * judged
 
-    lost = shortfall(old.surely[above], new.perhaps) * bounded[:, None]
+    lost = shortfall(old.surely[above], new.perhaps)
+    # Under one load, mostly larger batches than ever before are the new server's own doing. A few
+    # are prompts that arrived together, and may have outgrown the old server's graphs too.
+    if not (had_one_load and weights @ lost.max(axis=1) > _BEYOND_LUCK):
+        lost *= bounded[:, None]
     if (share := float(weights @ lost.max(axis=1))) > _TOLERANCE:
         levels = np.flatnonzero(lost.any(axis=0))
         fallback = Fallback(

@@ -15,7 +15,7 @@ from gpuprobe.analysis.comparison.measure import Measure
 from gpuprobe.analysis.comparison.noise import Change
 from gpuprobe.analysis.comparison.paths import Fallback, PathChange, compare_paths
 from gpuprobe.analysis.comparison.sample import StepSample, StepSummary
-from gpuprobe.analysis.comparison.sides import Pair, SideRow
+from gpuprobe.analysis.comparison.sides import Pair, SideRow, worst
 from gpuprobe.analysis.comparison.step_time import Among, StepTime, compare_step_time
 from gpuprobe.columns import Bools, Ints
 
@@ -57,13 +57,11 @@ class Row(msgspec.Struct, kw_only=True):
 class Gate(NamedTuple):
     max_regression: float  # as a share
     allow: Allow | None
-    # Not so where speculation differs, and a step yields another number of tokens.
-    steps_are_alike: bool
+    why_steps_differ: str | None  # though their batches are alike
 
-
-def worst(verdicts: list[Outcome]) -> Outcome:
-    order: tuple[Outcome, ...] = ("failed", "unknown", "passed")
-    return min(verdicts, key=order.index, default="unknown")
+    @property
+    def steps_are_alike(self) -> bool:
+        return self.why_steps_differ is None
 
 
 def compare_row(pair: Pair, gate: Gate) -> Row:
@@ -73,7 +71,7 @@ def compare_row(pair: Pair, gate: Gate) -> Row:
         row.latency = compare_latency(pair.old, pair.new)
         if (old := pair.old.steps) and (new := pair.new.steps):
             row.step_time = compare_step_time(old, new, pair.kind)
-            row.judgements += _paths(row, pair, old, new, gate.allow)
+            row.judgements += _paths(row, pair, old, new, gate)
         else:
             row.judgements.append(Judgement("path", "unknown", wording.no_steps(pair)))
         measures = _measures(row, pair, gate)
@@ -105,22 +103,24 @@ def _workload(pair: Pair) -> Iterator[Judgement]:
 
 
 def _paths(
-    row: Row, pair: Pair, old: StepSample, new: StepSample, allow: Allow | None
+    row: Row, pair: Pair, old: StepSample, new: StepSample, gate: Gate
 ) -> Iterator[Judgement]:
+    allow = gate.allow
     parts = [("path", old.tallies, new.tallies)]
     if old.draft_tallies and new.draft_tallies:
         parts.append(("draft-path", old.draft_tallies, new.draft_tallies))
     for subject, before, after in parts:
         seen = judged = compare_paths(before, after, pair.kind, pair.had_one_load)
         setattr(row, subject.replace("-", "_"), seen)
-        message = wording.path(seen, old, new, is_draft=subject != "path")
+        message = wording.path(seen, old, new, subject != "path", pair.had_one_load)
         if allow and seen.outcome in ("worse", "unknown"):
             judged = compare_paths(before, after, pair.kind, pair.had_one_load, allow.path)
         if allow and seen.fallback and not judged.fallback:
             among = _among(seen.fallback, inside=True)
             cost = compare_step_time(old, new, pair.kind, among)
             tpot = row.latency.tpot_ms if row.latency and pair.had_one_load else None
-            allowance = Allowance(str(allow), seen.fallback, _gated(cost), tpot)
+            step = _gated(cost) if gate.steps_are_alike else None
+            allowance = Allowance(str(allow), seen.fallback, step, tpot)
             row.allowed = row.allowed or allowance
             message += " " + wording.allowed(allowance)
         elif allow and not seen.fallback and judged.outcome != seen.outcome:
@@ -138,6 +138,11 @@ def _among(fallback: Fallback, inside: bool) -> Among:
         )
 
     return among
+
+
+def _share_among(steps: StepSample, among: Among) -> float:
+    requests, tokens, counts = np.array([(t.requests, t.tokens, t.steps) for t in steps.tallies]).T
+    return float(counts[among(requests, tokens)].sum() / counts.sum())
 
 
 def _gated(time: StepTime | None) -> Change | None:
@@ -169,13 +174,18 @@ def _time(row: Row, pair: Pair, gate: Gate, measures: list[Measure]) -> Judgemen
         outside = _among(row.allowed.scope, inside=False)
         rest = _gated(compare_step_time(pair.old.steps, pair.new.steps, pair.kind, outside))
         name = "step time outside the allowed fallback"
-        measures = [Measure(name, rest, True)] if rest and gate.steps_are_alike else []
-        if not any(measure.exceeds(limit) for measure in measures):
+        measures = [Measure(name, rest, True)] if rest and rest.old and gate.steps_are_alike else []
+        # A few steps at other batches could seldom be held to the limit, but most of a row must be.
+        is_minor = _share_among(pair.new.steps, outside) > _LEAST_COVERAGE
+        if not is_minor and not any(measure.exceeds(limit) for measure in measures):
             return Judgement("time", "passed", "Its time is the allowed fallback's cost.")
+        if not measures and gate.steps_are_alike:
+            why = "the steps outside the allowed fallback have no like in the old run"
+            return Judgement("time", "unknown", f"Time cannot be judged: {why}.")
     cause = row.step_time.attribution if row.step_time and gate.steps_are_alike else None
     if failed := [measure for measure in measures if measure.exceeds(limit)]:
         return Judgement("time", "failed", wording.regressed(failed, limit, cause))
     if any(measure.can_pass and measure.stays_within(limit) for measure in measures):
         return Judgement("time", "passed", wording.within(measures, limit, cause))
-    why = wording.why_time_is_unknown(measures, limit, row.step_time, pair, gate.steps_are_alike)
+    why = wording.why_time_is_unknown(measures, limit, row.step_time, pair, gate.why_steps_differ)
     return Judgement("time", "unknown", why)

@@ -1,5 +1,6 @@
 """One side of a comparison, from any input, and which of its rows stand beside the other's."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,18 +9,21 @@ import msgspec
 from gpuprobe.acceptance.latency import Latency
 from gpuprobe.acceptance.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
 from gpuprobe.analysis.caveats import SYNTHETIC, list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.comparison.batches import LIKE_TOKENS
 from gpuprobe.analysis.comparison.sample import StepSample, sample_steps
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.verify import Verdict
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.words import ranks_text
 
 # The one row of an input with no steps.
 WHOLE_RUN = "run"
 _KINDS = ("decode", "unknown", "mixed", "prefill")
+_LENGTHS = ("input_tokens", "output_tokens")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Side:
     warm: bool | None = None
     correctness: Outcome | None = None  # null where no answer was asked for
     answers: list[Answer] = field(default_factory=list)
+    unmet: list[str] = field(default_factory=list)  # the requirements that `accept` found broken
 
     def holds_the_run_of(self, other: "Side") -> bool:
         """Two runs never agree in every time."""
@@ -83,7 +88,8 @@ def _what_is_missing(analysis: Analysis) -> str | None:
     return f"the end of {ranks_text(cut_short)}" if cut_short else None
 
 
-def side_of_result(name: str, result: Acceptance) -> Side:
+def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -> Side:
+    """With `kinds`, only the workloads that are meant to produce such steps."""
     rows = [
         SideRow(
             name=row.name,
@@ -96,18 +102,45 @@ def side_of_result(name: str, result: Acceptance) -> Side:
             reason=row.reason,
         )
         for row in result.rows
+        if not kinds or KIND_OF_ROW.get(row.name) in kinds
     ]
+    checks = result.required.checks if result.required else []
     return Side(
         name=name,
         rows=rows,
         setup=result.setup,
         synthetic=result.synthetic,
         caveats=[caveat for caveat in result.caveats if caveat != SYNTHETIC],
+        lacks=_what_a_result_lacks(result.required),
         dispatch_includes_waits=result.setup.engine.has_several_groups,
         warm=result.warm,
-        correctness=result.correctness if result.answers else None,
+        correctness=_own_correctness(result.answers),
         answers=result.answers,
+        unmet=[f"{check.kind}={check.path}" for check in checks if check.verdict == "failed"],
     )
+
+
+def _what_a_result_lacks(required: Verdict | None) -> str | None:
+    if required is None:
+        return None
+    if required.missing_ranks:
+        return ranks_text(required.missing_ranks)
+    # `verify` withholds a proof that every rank gives only where some of the run is missing.
+    is_withheld = any(
+        check.verdict == "unknown" and {rank.verdict for rank in check.ranks} == {"proven"}
+        for check in required.checks
+    )
+    return "part of its recording" if is_withheld else None
+
+
+def _own_correctness(answers: Sequence[Answer]) -> Outcome | None:
+    """The result's own verdict may rest on a baseline that is neither of these runs."""
+    return worst([answer.verdict for answer in answers]) if answers else None
+
+
+def worst(verdicts: list[Outcome]) -> Outcome:
+    order: tuple[Outcome, ...] = ("failed", "unknown", "passed")
+    return min(verdicts, key=order.index, default="unknown")
 
 
 class Pair(NamedTuple):
@@ -126,11 +159,30 @@ class Pair(NamedTuple):
 
     @property
     def had_one_load(self) -> bool:
+        return sum(row.load is not None for row in self.rows) == 2 and not self.load_changes
+
+    @property
+    def had_other_lengths(self) -> bool:
+        return any(name in self.load_changes for name in _LENGTHS)
+
+    @property
+    def load_changes(self) -> dict[str, tuple[float | None, float | None]]:
         """Another seed gives other words, and the same work."""
         if not (self.old and self.old.load and self.new and self.new.load):
-            return False
-        old, new = (msgspec.structs.replace(row.load, seed=None) for row in self.rows if row.load)
-        return old == new
+            return {}
+        old, new = map(msgspec.structs.asdict, (self.old.load, self.new.load))
+        return {
+            name: (old[name], new[name])
+            for name in old
+            if name != "seed" and not _are_alike(name, old[name], new[name])
+        }
+
+
+def _are_alike(name: str, old: float | None, new: float | None) -> bool:
+    """A benchmark's lengths are means, which move with where each answer happened to end."""
+    if name in _LENGTHS and old and new:
+        return max(old, new) <= LIKE_TOKENS * min(old, new)
+    return old == new
 
 
 def pair_rows(old: Side, new: Side) -> list[Pair]:

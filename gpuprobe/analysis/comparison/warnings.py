@@ -2,27 +2,46 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from gpuprobe.analysis.comparison.differences import Difference
 from gpuprobe.analysis.comparison.rows import Row
 from gpuprobe.analysis.comparison.sides import Pair, Side
 from gpuprobe.words import counted, number, percent, some_of
 
 _LIKE_BATCH = 1.25
+# An engine's release brings these with it, so they cannot be changed one at a time.
+_DEPENDENCIES = {"torch", "triton", "transformers", "flashinfer", "nccl", "cuda", "hip"}
 
 
 def list_warnings(
     old: Side, new: Side, pairs: Sequence[Pair], rows: Sequence[Row], found: Sequence[Difference]
 ) -> list[str]:
-    warnings = [*_of_settings(old, new, found), *_of_eager(old, new, rows)]
+    warnings = [*_of_checks(old, new), *_of_settings(old, new, found), *_of_eager(old, new, rows)]
     for pair, row in zip(pairs, rows, strict=True):
         warnings += _of_load(pair, row)
     return list(dict.fromkeys(warnings))
 
 
+def _of_checks(old: Side, new: Side) -> Iterator[str]:
+    if new.unmet:
+        yield (
+            f"`accept` failed the new run, since {some_of(new.unmet)} does not hold. This gate "
+            "asks only whether it is worse than the old run."
+        )
+    asked = {answer.name for answer in new.answers}
+    if dropped := [answer.name for answer in old.answers if answer.name not in asked]:
+        yield f"The new input has no answer to what the old run was asked: {some_of(dropped)}."
+
+
 def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[str]:
-    if len(chosen := [difference.name for difference in found if difference.chosen]) > 1:
+    chosen = [difference.name for difference in found if difference.chosen]
+    engine = new.setup.engine.name
+    brought = [name for name in chosen if name != engine]
+    if engine in chosen and brought and set(brought) <= _DEPENDENCIES:
+        yield (
+            f"Other versions moved together with {engine}'s ({some_of(brought, 6)}), so a change "
+            "here may come from any of them."
+        )
+    elif len(chosen) > 1:
         yield (
             f"Several settings moved together ({some_of(chosen, 6)}), so no change here can be put "
             "on one of them. Change one at a time."
@@ -58,15 +77,11 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
     if not (pair.old and pair.new):
         return
     whole = row.step_time.whole if row.step_time else None
-    if pair.old.load and pair.new.load and not pair.had_one_load:
-        old, new = map(msgspec.structs.asdict, (pair.old.load, pair.new.load))
-        changes = [
-            f"{name.replace('_', ' ')} {old[name]} to {new[name]}"
-            for name in old
-            if name != "seed" and old[name] != new[name]
-        ]
-        listed = ", ".join(changes).replace("None", "none")
-        yield f"The loads differ in {pair.name} ({listed}), so its latency is not judged."
+    if changes := pair.load_changes.items():
+        listed = ", ".join(f"{name} {old} to {new}" for name, (old, new) in changes)
+        listed = listed.replace("_", " ").replace("None", "none")
+        what = "time" if pair.had_other_lengths else "latency"
+        yield f"The loads differ in {pair.name} ({listed}), so its {what} is not judged."
     elif not pair.had_one_load:
         batches = [side.steps.requests for side in pair.rows if side.steps]
         medians = [batch.median for batch in batches if batch]

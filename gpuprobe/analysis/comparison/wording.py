@@ -49,10 +49,16 @@ def no_steps(pair: Pair) -> str:
         run for run, row in (("old", pair.old), ("new", pair.new)) if not (row and row.steps)
     ]
     subject = "Neither input has" if len(lacking) == 2 else f"The {lacking[0]} input has no"
+    # An acceptance knows why. A benchmark's row has no kind, and never had steps.
+    reasons = [row.reason for row in pair.rows if row.kind and row.reason and not row.steps]
+    if reasons:
+        return _sentence(f"{subject} steps, so no path is proven: {reasons[-1]}")
     return f"{subject} steps, so no path is proven. `gpuprobe accept` and `record` keep them."
 
 
-def path(change: PathChange, old: StepSample, new: StepSample, is_draft: bool) -> str:
+def path(
+    change: PathChange, old: StepSample, new: StepSample, is_draft: bool, had_one_load: bool
+) -> str:
     subject = "The draft's path" if is_draft else "The path"
     before, after = (shares_text(s.draft_paths) if is_draft else s.path_text for s in (old, new))
     if fallback := change.fallback:
@@ -71,9 +77,8 @@ def path(change: PathChange, old: StepSample, new: StepSample, is_draft: bool) -
     if change.outcome == "same":
         return f"{subject} is {both}" + ("." if before == after else ": no worse at like batches.")
     if change.doubt == "unlike-batches":
-        return (
-            f"{subject} is {both}, but at batches that the old run never had. Give both one load."
-        )
+        advice = "Repeat the run" if had_one_load else "Give both one load"
+        return f"{subject} is {both}, but at batches that the old run never had. {advice}."
     return f"{subject} cannot be compared: it is {both}." + (
         " A graph's size is hidden; trace with --cuda-graph-trace=node."
         if "graph" in old.paths | new.paths
@@ -137,7 +142,7 @@ def why_time_is_unknown(
     limit: float,
     step_time: StepTime | None,
     pair: Pair,
-    steps_are_alike: bool,
+    why_steps_differ: str | None,
 ) -> str:
     if usable := [m for m in measures if m.can_pass and m.change.low is not None]:
         moved = any(measure.change.is_measurable for measure in usable)
@@ -145,10 +150,8 @@ def why_time_is_unknown(
             f"{'Time changed' if moved else 'No measurable change in time'}, but the noise leaves "
             f"room for more than {limit * 100:g}%: {_listed(usable)}. Measure for longer."
         )
-    if step_time and not steps_are_alike:
-        why = (
-            "speculation differs, so a step yields another number of tokens. Use `gpuprobe accept`"
-        )
+    if step_time and why_steps_differ:
+        why = why_steps_differ
     elif step_time and step_time.basis == "unlike":
         why = "one run's steps were traced and the other's were not. Record both alike"
     elif step_time and step_time.whole and step_time.whole.ns.low is None:

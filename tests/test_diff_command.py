@@ -14,8 +14,10 @@ from gpuprobe.analysis.comparison.sides import side_of_result
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.readers.results import read_result
 from gpuprobe.render.comparison_markdown import render_markdown
+from gpuprobe.render.comparison_tables import path_table
 from gpuprobe.render.comparison_text import render_comparison
 from gpuprobe.render.html.comparison import render_comparison_html
+from gpuprobe.trace import Engine
 from tests.accepting import accept, mock_command
 from tests.browser import chromium
 from tests.compared import acceptance, accepted, diff, noisy_ranks, row_of, side, workload
@@ -182,6 +184,22 @@ def test_flags_and_variables_that_moved_together_are_warned_of():
 def test_a_wrappers_change_shows_and_what_one_run_does_not_show_is_no_difference():
     assert chosen(setup(), setup(max_num_seqs=8)) == [("max_num_seqs", 256, 8)]
     assert list_differences(setup("-tp", "2"), Setup()) == []
+
+
+def test_a_setting_is_listed_once_and_the_launcher_is_none():
+    new = setup(model="n")
+    new.command = ["python", "-m", "vllm.entrypoints.openai.api_server", "--model", "n"]
+    assert [(d.name, d.chosen) for d in list_differences(setup(), new)] == [("model", True)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "shown"),
+    [("decode=disabled,prefill=disabled", "none"), ("decode=full,prefill=disabled", "unfinished")],
+)
+def test_graphs_that_are_off_are_no_unfinished_capture(mode, shown):
+    engine = Engine("sglang", effective_mode=mode, captured_sizes=[], capture_finished=False)
+    result = accepted(setup=Setup(engine=engine))
+    assert path_table(diff(result, result)).rows[0][4] == shown
 
 
 def hostile():

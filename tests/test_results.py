@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import re
+import shutil
 import statistics
 
 import msgspec
@@ -16,7 +17,8 @@ from gpuprobe.readers import is_input, read_inputs, result_forms
 from gpuprobe.readers.benchmarks import Benchmark
 from gpuprobe.readers.results import read_result
 from gpuprobe.record.manifest import create_run_folder, describe_run
-from tests.support import real_part, run, unwrapped
+from tests.compared import acceptance
+from tests.support import real_part, real_trace, run, unwrapped
 
 LOAD = Load(requests=8, concurrency=4, rate=None, input_tokens=32, output_tokens=16, seed=None)
 ACCEPTED = Acceptance(
@@ -117,8 +119,24 @@ def test_repeats_in_one_file_or_one_folder_are_pooled(tmp_path):
     assert [repeat.ttft_ms.mean for repeat in row.repeats] == [40, 70]
     pooled = (16, 55, None, pytest.approx(statistics.pstdev(passes[0] + passes[1])), None)
     assert msgspec.structs.astuple(row.latency.ttft_ms) == pooled
-    (tmp_path / "many/server.log").write_text("INFO")
-    assert read_result(tmp_path / "many") is None
+
+
+def test_notes_and_a_log_do_not_hide_a_folders_benchmarks_but_a_trace_does(tmp_path):
+    saved(tmp_path / "a.json", bench())
+    (tmp_path / "diff.md").write_text("### gpuprobe diff")
+    shutil.copy(real_trace("logs/vllm-0.27-tp2.log"), tmp_path / "server.log")
+    result = read_result(tmp_path)
+    assert result.rows[0].latency.tpot_ms.mean == 10
+    assert result.caveats[0].endswith("results: diff.md, server.log.")
+    (tmp_path / "trace.json").write_text('{"schemaVersion": 1, "traceEvents": []}')
+    assert read_result(tmp_path) is None
+
+
+def test_diff_does_not_point_to_itself_for_a_folder_of_results(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(msgspec.json.encode(ACCEPTED))
+    result = run("diff", tmp_path, tmp_path / "a")
+    assert (result.returncode, "name one result" in unwrapped(result.stderr)) == (2, True)
 
 
 def test_a_sweep_has_a_row_for_each_load(tmp_path):
@@ -208,6 +226,13 @@ def test_a_bad_benchmark_names_its_line(tmp_path, second):
     (tmp_path / "r.json").write_text(f"{json.dumps(bench())}\n{second}")
     with pytest.raises(InputError, match="line 2"):
         read_result(tmp_path / "r.json")
+
+
+def test_steps_that_cannot_be_are_refused(tmp_path):
+    document = msgspec.to_builtins(acceptance())
+    document["rows"][0]["steps"]["tallies"] = [[0, 1, 1, "full", 0]]
+    with pytest.raises(InputError, match=r"damaged.*tallies"):
+        read_result(saved(tmp_path / RESULT, document))
 
 
 def test_other_inputs_are_left_unread(tmp_path):

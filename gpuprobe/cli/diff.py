@@ -18,7 +18,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.errors import GpuprobeError, InputError, ResultFileError
 from gpuprobe.options import Choice
 
 if TYPE_CHECKING:
@@ -120,6 +120,9 @@ def _side(path: Path, result: "Acceptance | None", step: str | None, choice: Cho
     if result is None:
         try:
             return side_of_analysis(name, load([path], step, choice))
+        except ResultFileError as error:  # Its own advice is to run this command.
+            cause = f"it holds {error.path.name} among other results or folders"
+            raise InputError(path, cause, "name one result, or the folder of one") from error
         except InputError:
             raise
         except GpuprobeError as error:  # Say which of the two it is about.

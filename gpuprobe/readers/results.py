@@ -1,6 +1,7 @@
 """Inputs that hold results and no trace: `accept`'s, and those of `vllm bench serve`."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 import msgspec
 
 from gpuprobe.acceptance.result import RESULT, Acceptance
-from gpuprobe.errors import InputError
+from gpuprobe.errors import ForeignFileError, InputError, ResultFileError
 from gpuprobe.readers.benchmarks import Benchmark, as_acceptance
 from gpuprobe.readers.compression import Content
+from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.json_events import UTF16_MARKS
 from gpuprobe.readers.result_forms import ResultForm, result_form
+from gpuprobe.words import some_of
 
 _SEARCHED_BYTES = 1 << 20
 _SCHEMA = 1
@@ -31,9 +34,15 @@ def read_result(path: Path) -> Acceptance | None:
         if _form(path) == "acceptance":
             return _read_acceptance(path)
         files = _files_in(path) if path.is_dir() else [path]
-        if not files or any(_form(file) != "benchmark" for file in files):
+        if any(map(_may_hold_a_run, files)):
             return None
-        return as_acceptance(path, [result for file in files for result in _benchmarks(file)])
+        if not (found := [file for file in files if _form(file) == "benchmark"]):
+            return None
+        result = as_acceptance(path, [one for file in found for one in _benchmarks(file)])
+        if others := [file for file in files if file not in found]:
+            names = some_of([os.fsencode(file.name).decode(errors="replace") for file in others])
+            result.caveats.append(f"Passed over, beside the benchmark's results: {names}.")
+        return result
     except OSError as error:
         cause = (error.strerror or "cannot be read").lower()
         raise InputError(Path(error.filename or path), cause, "check the path") from error
@@ -45,6 +54,18 @@ def _files_in(folder: Path) -> list[Path]:
         for file in sorted(folder.iterdir())
         if not (file.name.startswith(".") or file.name.endswith(_BY_PRODUCTS))
     ]
+
+
+def _may_hold_a_run(path: Path) -> bool:
+    """A log does not: it would stand in for the figures, and give no verdict."""
+    try:
+        return path.is_dir() or identify(path) != Form.SERVER_LOG
+    except ResultFileError:
+        return _form(path) != "benchmark"
+    except ForeignFileError:
+        return False
+    except (InputError, OSError):  # The readers of traces will say what is wrong with it.
+        return True
 
 
 def _form(path: Path) -> ResultForm | None:

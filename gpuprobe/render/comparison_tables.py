@@ -108,7 +108,9 @@ def _captures(engine: Engine) -> str:
         return f"{len(sizes)} up to {max(sizes)}"
     if engine.capture_finished:
         return "none" if sizes == [] else "finished"
-    if engine.effective_mode == "NONE" or engine.enforce_eager:
+    # SGLang's mode is like "decode=disabled,prefill=disabled".
+    modes = {part.rpartition("=")[2] for part in (engine.effective_mode or "").split(",")}
+    if modes <= {"NONE", "disabled"} or engine.enforce_eager:
         return "none"
     return "unfinished" if engine.capture_finished is False else NOT_KNOWN
 

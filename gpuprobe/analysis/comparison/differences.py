@@ -46,6 +46,7 @@ def list_differences(old: Setup, new: Setup) -> list[Difference]:
     settings += [difference for difference in resolved if difference.name not in told]
     arguments = _between("argument", old.arguments, new.arguments, chosen=False)
     arguments = [d for d in arguments if not any(_repeats(d, other) for other in settings)]
+    settings = [d for d in settings if not any(d.name == other.name for other in found)]
     return sorted([*found, *settings, *arguments], key=lambda difference: not difference.chosen)
 
 
@@ -123,4 +124,6 @@ def _flags(setup: Setup) -> dict[str, Any] | None:
     flags = {name: " ".join(given) or True for name, given in words.items()}
     model = _known(model=(setup.settings or {}).get("model"))
     unlisted = (*_IDLE_FLAGS, *(("--model", "--model-path") if model else ()))
+    if flags.get("-m") in _LAUNCHERS:  # Python's own flag
+        del flags["-m"]
     return model | {name: value for name, value in flags.items() if name not in unlisted}

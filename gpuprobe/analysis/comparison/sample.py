@@ -1,6 +1,6 @@
 """What a comparison needs of some steps. It is small enough to keep, without the trace."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -17,22 +17,23 @@ from gpuprobe.words import shares_text
 # A path as far as it is proven. Graphs of unknown size are told apart by their number.
 Standing = Literal["unknown", "full", "piecewise", "eager", "partial", "one-graph", "graphs"]
 _STANDINGS: tuple[Standing, ...] = get_args(Standing)  # The first five are numbered as StepPath.
+_Number = Annotated[int, msgspec.Meta(ge=UNKNOWN, le=1 << 53)]  # checked when a result is read
 
 
 class Tally(msgspec.Struct, array_like=True):
     rank: int
-    requests: int  # here and in a series, -1 is not known
-    tokens: int
+    requests: _Number  # here and in a series, -1 is not known
+    tokens: _Number
     standing: Standing
-    steps: int
+    steps: Annotated[int, msgspec.Meta(ge=1, le=1 << 53)]
 
 
 class Series(msgspec.Struct):
     """One rank's steps, in order."""
 
     rank: int
-    requests: list[int]
-    tokens: list[int]
+    requests: list[_Number]
+    tokens: list[_Number]
     step_ns: list[int]
     parts_ns: dict[str, list[int]] = {}  # the headlines that the input shows, and `waiting`
 

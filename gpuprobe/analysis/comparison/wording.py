@@ -146,9 +146,12 @@ def why_time_is_unknown(
 ) -> str:
     if usable := [m for m in measures if m.can_pass and m.change.low is not None]:
         moved = any(measure.change.is_measurable for measure in usable)
+        # A longer pass would leave its requests as far apart.
+        is_lone = any(len(row.repeats) == 1 for row in pair.rows)
+        advice = "Repeat the workload" if is_lone else "Measure for longer"
         return (
             f"{'Time changed' if moved else 'No measurable change in time'}, but the noise leaves "
-            f"room for more than {limit * 100:g}%: {_listed(usable)}. Measure for longer."
+            f"room for more than {limit * 100:g}%: {_listed(usable)}. {advice}."
         )
     if step_time and why_steps_differ:
         why = why_steps_differ

@@ -46,6 +46,7 @@ def list_differences(old: Setup, new: Setup) -> list[Difference]:
     settings += [difference for difference in resolved if difference.name not in told]
     arguments = _between("argument", old.arguments, new.arguments, chosen=False)
     arguments = [d for d in arguments if not any(_repeats(d, other) for other in settings)]
+    settings = [d for d in settings if not any(d.name == other.name for other in found)]
     return sorted([*found, *settings, *arguments], key=lambda difference: not difference.chosen)
 
 
@@ -97,6 +98,17 @@ def _resolved(setup: Setup) -> dict[str, Any]:
     return _known(**of_engine, kv_capacity_tokens=setup.kv_capacity_tokens)
 
 
+def _flag(word: str) -> tuple[str, list[str]]:
+    """One setting has one name, whichever value the word itself gives it."""
+    name, equals, value = word.partition("=")
+    name = name.replace("_", "-")
+    if re.fullmatch(r"-O\d", name):
+        return "-O", [name[2:]]
+    if name.startswith("--no-") and not equals:
+        return name.replace("no-", "", 1), ["false"]
+    return name, [value] if equals else []
+
+
 def _flags(setup: Setup) -> dict[str, Any] | None:
     """Each flag with the words after it, or true. The model is among the settings."""
     if not setup.command:
@@ -105,11 +117,13 @@ def _flags(setup: Setup) -> dict[str, Any] | None:
     values: list[str] = []
     for word in setup.command[1:]:
         if _FLAG.fullmatch(word):
-            name, equals, value = word.partition("=")
-            values = words[name.replace("_", "-")] = [value] if equals else []
+            name, values = _flag(word)
+            words[name] = values
         else:
             values.append(word)
     flags = {name: " ".join(given) or True for name, given in words.items()}
     model = _known(model=(setup.settings or {}).get("model"))
     unlisted = (*_IDLE_FLAGS, *(("--model", "--model-path") if model else ()))
+    if flags.get("-m") in _LAUNCHERS:  # Python's own flag
+        del flags["-m"]
     return model | {name: value for name, value in flags.items() if name not in unlisted}

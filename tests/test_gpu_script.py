@@ -81,12 +81,25 @@ def test_its_exit_code(tmp_path, selftest, verify, expected):
 
 
 @pytest.mark.parametrize(
-    ("doctor", "allreduce", "expected"), [(1, 0, 0), (3, 3, 0), (2, 0, 1), (0, 1, 1), (0, 124, 1)]
+    ("doctor", "allreduce", "found", "expected"),
+    [
+        (1, 0, "", 0),
+        (3, 3, "no-torch", 0),
+        (0, 3, "probe", 3),
+        (0, 3, "one-gpu", 0),
+        (2, 0, "", 1),
+        (0, 1, "deadlock", 1),
+        (0, 124, "", 1),
+    ],
 )
-def test_the_host_and_its_interconnect_in_its_exit_code(tmp_path, doctor, allreduce, expected):
+def test_the_host_and_its_interconnect_in_its_exit_code(
+    tmp_path, doctor, allreduce, found, expected
+):
     program = tmp_path / "gpuprobe"
+    saves = f"""echo '"id": "{found}"' >{tmp_path}/out/allreduce.json"""
     program.write_text(
-        f"#!/bin/sh\ncase $1 in doctor) exit {doctor};; allreduce) exit {allreduce};; esac"
+        f'#!/bin/sh\ncase "$*" in doctor*) exit {doctor};; allreduce*"--ranks 1") exit 0;; '
+        f"allreduce*) {saves}; exit {allreduce};; esac"
     )
     program.chmod(0o755)
     assert gpu_checks(tmp_path / "out", GPUPROBE=str(program)).returncode == expected

@@ -14,7 +14,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from tests.commands import json_of, text_of
+from tests.commands import json_of
 from tests.support import GPUPROBE, ROOT, in_own_namespaces, real_part, run, unwrapped
 
 SMALL = ["--hidden", "6144", "--batch", "1", "--allreduces", "100", "--duration", "0.001"]
@@ -173,14 +173,15 @@ def test_from_a_run_through_a_sweep_on_imitated_gpus_to_the_report(allreduce, tm
 
     floor = json_of("report", trace, "--floor", tmp_path / "floor.json")["floor"]
     assert (floor["size_match"], floor["setting"]) == ("tokens", "NCCL_P2P_LEVEL=SYS")
-    assert "Synthetic floor: 50 allreduces at 48 µs; this host does 27 µs" in unwrapped(
-        text_of("report", trace, "--floor", tmp_path / "floor.json")
-    )
+    assert floor["gain_ns_per_step"] == pytest.approx(50 * (48_000 - 26_614), rel=0.03)
+    assert floor["message"].startswith("Synthetic floor: 50 allreduces at")
 
 
 def test_a_wrong_sum_inside_a_graph_leaves_no_timing(allreduce):
-    code, text, result = allreduce(*SMALL, gpus=[23, 23], faults={"always": "wrong-in-graph"})
-    assert (code, result["timings"]) == (1, [])
+    faults = {"always": "wrong-in-graph"}
+    code, text, result = allreduce(*SMALL, "--share", gpus=[23, 3], faults=faults)
+    assert (code, result["timings"], result["nccl"]) == (1, [], "2.30.7")
+    assert [gpu["free_bytes"] >> 30 for gpu in result["gpus"]] == [23, 3]
     assert "wrong sums at 12,288 bytes, in a graph: 20 of 122,880" in text
     assert "NCCL_P2P_DISABLE=1" in text and "weakens isolation" in text
 

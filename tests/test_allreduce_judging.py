@@ -1,6 +1,8 @@
 """The benchmark's choices and conclusions, on made-up figures."""
 
+import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from gpuprobe.hardware.allreduce.ranking import rank_settings, student_t
 from gpuprobe.hardware.allreduce.readiness import find_obstacle, gpu_caveats
 from gpuprobe.hardware.allreduce.result import Gpu
 from gpuprobe.hardware.allreduce.settings import as_commands, describe_own, list_settings
+from tests import hosts
 from tests.commands import invoke
-from tests.support import real_trace
+from tests.support import real_part, real_trace
 
 
 def plan_of(backend="nccl", ranks=None, share=False):
@@ -29,8 +32,9 @@ def ending(rank=0, samples=(1,), host_ns=0, **fields):
     return Ending(rank, "here", measured=measured, **given)
 
 
-def swept(rounds_of_each, plan=None):
+def swept(rounds_of_each, plan=None, default="measured"):
     settings = list_settings({}, True)
+    settings[0].status = default
     for setting, rounds in zip(settings, rounds_of_each, strict=False):
         if len(rounds):
             setting.timings = trials.summarise(plan_of(), [[ending(samples=[ns])] for ns in rounds])
@@ -46,10 +50,13 @@ def test_a_timing_is_the_slowest_ranks():
     assert (few.p99_ns, few.host_bound) == (None, False)
 
 
-@pytest.mark.parametrize(("still", "found"), [(0.5, "time-limit"), (50, "deadlock")])
-def test_a_slow_run_is_not_called_a_deadlock(still, found):
+@pytest.mark.parametrize(
+    ("limit", "still", "found"),
+    [(60, 0.5, "time-limit"), (15, 14, "time-limit"), (60, 50, "deadlock"), (600, 50, "deadlock")],
+)
+def test_a_slow_run_or_start_is_not_called_a_deadlock(limit, still, found):
     ranks = [ending(exit_code=None, still_seconds=still)]
-    assert trials.find_fault(ranks, 60, "nccl", False).id == found
+    assert trials.find_fault(ranks, limit, "nccl", False).id == found
 
 
 def test_students_t_matches_the_tables():
@@ -77,7 +84,36 @@ def test_of_equals_the_simplest_is_named_and_a_tiny_gain_is_none():
 
 
 def test_when_the_default_hangs_the_setting_that_works_is_named():
-    assert swept([[], [70, 71, 72]]).commands == ["export NCCL_P2P_DISABLE=1"]
+    rounds = [[], [70, 71, 72]]
+    assert swept(rounds, default="deadlock").commands == ["export NCCL_P2P_DISABLE=1"]
+    assert swept(rounds, default="time-limit").best is None
+
+
+def test_what_nccl_ignores_or_lets_overrule_a_setting():
+    own = {"NCCL_P2P_LEVEL": "sys", "NCCL_MIN_NRINGS": "8"}
+    settings = {setting.name: setting for setting in list_settings(own, True)}
+    assert settings["NCCL_P2P_LEVEL=SYS"].status == "measured"
+    assert "unset NCCL_MIN_NRINGS" in as_commands(settings["NCCL_MAX_NCHANNELS=2"].variables)
+
+
+def asked_of_the_libraries(question, **variables):
+    script = f"from gpuprobe.hardware.allreduce.worker.libraries import *; print({question})"
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, env=os.environ | variables, text=True).split()
+
+
+def test_the_nccl_that_was_loaded_is_named():
+    library = real_part("nccl-2.21/nvidia/nccl/lib/libnccl.so.2")
+    assert asked_of_the_libraries("loaded_nccl_version()", LD_PRELOAD=str(library)) == ["2.21.5"]
+    unloaded = asked_of_the_libraries("loaded_nccl_version()", LD_LIBRARY_PATH=str(library.parent))
+    assert unloaded == ["None"]
+
+
+def test_nvml_gives_the_free_memory(enter):
+    enter(hosts.two_sockets())
+    question = f"*map(free_bytes_by_nvml, {[hosts.uuid(3), 'GPU-other']})"
+    assert asked_of_the_libraries(question) == ["70", "None"]
+    assert asked_of_the_libraries(question, STANDIN_NO_DRIVER="1") == ["None", "None"]
 
 
 def test_the_users_own_variables():

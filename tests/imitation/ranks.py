@@ -113,6 +113,16 @@ def visible():
     return chosen
 
 
+def mem_get_info(index):
+    free = GPUS[visible()[index]]
+    assert free >= 12, "a context would take memory from the server"
+    return int(free * 2**30), 24 << 30
+
+
+def free_bytes_by_nvml(uuid):
+    return int(GPUS[int(uuid.rpartition("-")[2])] * 2**30)
+
+
 def on_cpu(make):
     def made(*arguments, device, **options):
         assert device == f"cuda:{state.device}"
@@ -132,7 +142,9 @@ def imitate_gpus():
     torch.version.cuda = "13.0"
     torch.zeros, torch.tensor = on_cpu(torch.zeros), on_cpu(torch.tensor)
     sleep, time.sleep = time.sleep, lambda seconds: sleep(min(seconds, 0.02))
-    torch.cuda.nccl.version = lambda: (2, 30, 0)
+    sys.modules["gpuprobe.hardware.allreduce.worker.libraries"] = SimpleNamespace(
+        free_bytes_by_nvml=free_bytes_by_nvml, loaded_nccl_version=lambda: "2.30.7"
+    )
     vars(torch.cuda).update(
         synthetic=True,
         init=visible,
@@ -140,7 +152,7 @@ def imitate_gpus():
         get_device_properties=lambda index: SimpleNamespace(
             name="Imitation", total_memory=24 << 30, uuid=f"synthetic-{visible()[index]}"
         ),
-        mem_get_info=lambda index: (int(GPUS[visible()[index]] * 2**30), 24 << 30),
+        mem_get_info=mem_get_info,
         set_device=lambda index: setattr(state, "device", range(len(visible()))[index]),
         set_stream=lambda stream: setattr(state, "stream", stream),
         Stream=object,
@@ -154,8 +166,6 @@ def imitate_gpus():
 if __name__ == "__main__":
     dist.all_reduce = all_reduce
     if GPUS is not None:
-        import torch.cuda.nccl
-
         imitate_gpus()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

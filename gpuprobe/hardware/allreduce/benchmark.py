@@ -11,7 +11,15 @@ from gpuprobe.hardware.allreduce import readiness, trials
 from gpuprobe.hardware.allreduce.launching import Launcher, Torchrun, launched, rank_environment
 from gpuprobe.hardware.allreduce.plan import Plan
 from gpuprobe.hardware.allreduce.ranking import rank_settings
-from gpuprobe.hardware.allreduce.result import DEFAULT, Finding, Result, Setting, Sweep, Timing
+from gpuprobe.hardware.allreduce.result import (
+    DEFAULT,
+    FAULTS,
+    Finding,
+    Result,
+    Setting,
+    Sweep,
+    Timing,
+)
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
 from gpuprobe.hardware.runner import RunError
 from gpuprobe.record.manifest import describe_run
@@ -19,8 +27,6 @@ from gpuprobe.words import counted, duration, percent, some_of
 
 Progress = Callable[[str], None]
 _PROBE_SECONDS = 120
-# These say that nothing could be measured, and not that the interconnect is at fault.
-_NOT_FAULTS = ("time-limit", "memory")
 
 
 def run_benchmark(
@@ -132,7 +138,7 @@ def _run_trials(
 
 def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
     result.timings = settings[0].timings
-    faults = [f for f in result.findings if f.id not in (*_NOT_FAULTS, "launcher")]
+    faults = [f for f in result.findings if f.id in FAULTS]
     complete = result.timings and not result.findings
     result.verdict = "failed" if faults else "measured" if complete else "unknown"
     sentences = []

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean, variance
 
 import numpy as np
 
 from gpuprobe.hardware.allreduce.plan import Plan
-from gpuprobe.hardware.allreduce.result import DEFAULT, Change, Finding, Setting, Sweep, Timing
+from gpuprobe.hardware.allreduce.result import (
+    DEFAULT,
+    FAULTS,
+    Change,
+    Finding,
+    Setting,
+    Sweep,
+    Timing,
+)
 from gpuprobe.hardware.allreduce.settings import as_commands
 from gpuprobe.hardware.allreduce.trials import as_served
 from gpuprobe.words import percent
@@ -18,6 +27,7 @@ _FALSE_ALARMS = 0.05
 _LEAST_NOISE = math.log(1.02)
 
 
+@cache
 def student_t(both_tails: float, freedom: int) -> float:
     """With t = sqrt(freedom) tan(a), the density of a is cos(a) ** (freedom - 1)."""
     edges = np.linspace(0, np.pi / 2, 100_001)
@@ -78,7 +88,8 @@ def rank_settings(plan: Plan, settings: Sequence[Setting]) -> tuple[Sweep, list[
     helpful = [setting for setting in measured if setting.changes[0].effect == "faster"]
     findings = [_trade_off(setting) for setting in helpful if _harms(setting)]
     choices = [setting for setting in helpful if not _harms(setting)] or helpful
-    if can_matter and not settings[0].timings:
+    # A default that only ran out of time or memory may still be the best.
+    if can_matter and settings[0].status in FAULTS:
         choices = measured
     ordered = measured + [setting for setting in settings if not setting.timings]
     sweep = Sweep(plan.rounds or 0, ordered, None, [], [])

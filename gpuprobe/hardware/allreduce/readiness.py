@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuprobe.hardware.allreduce.launching import Ending
 from gpuprobe.hardware.allreduce.plan import Plan
-from gpuprobe.hardware.allreduce.result import Finding, Gpu
+from gpuprobe.hardware.allreduce.result import Finding, Gpu, shared_gpu_caveats
 from gpuprobe.words import counted, some_of
 
 GET_TORCH = "Give the engine's interpreter with `--python ENV/bin/python`."
@@ -59,14 +59,14 @@ def _memory_obstacle(plan: Plan, gpus: Sequence[Gpu]) -> Finding | None:
     for gpu in gpus:
         if gpu.unusable:
             kind = "memory" if "out of memory" in gpu.unusable else "unusable-gpu"
-            return Finding(kind, f"{_named(gpu)} cannot be used: {gpu.unusable}.", free_them)
+            return Finding(kind, f"{gpu.label} cannot be used: {gpu.unusable}.", free_them)
         if (free := gpu.free_bytes or 0) < needed:
             message = (
-                f"Too little free GPU memory: {_named(gpu)} has {free / _GIB:.2f} GiB, and this "
+                f"Too little free GPU memory: {gpu.label} has {free / _GIB:.2f} GiB, and this "
                 f"needs {needed / _GIB:.2f}."
             )
             return Finding("memory", message, free_them)
-    busy = [_named(gpu) for gpu in gpus if _used(gpu) > gpu.total_bytes / 2]
+    busy = [gpu.label for gpu in gpus if gpu.used_bytes > gpu.total_bytes / 2]
     if busy and not plan.share:
         return Finding(
             "in-use",
@@ -78,9 +78,7 @@ def _memory_obstacle(plan: Plan, gpus: Sequence[Gpu]) -> Finding | None:
 
 
 def gpu_caveats(probes: Sequence[Ending]) -> list[str]:
-    caveats = []
-    if shared := [_named(gpu) for gpu in list_gpus(probes) if _used(gpu) > 2 * _GIB]:
-        caveats.append(f"Other processes hold memory on {some_of(shared)}, and may slow the calls.")
+    caveats = shared_gpu_caveats(list_gpus(probes))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     probe = probes[0].probe
     if probe and 0 < probe.visible < len(listed) and listed[probe.visible]:
@@ -89,11 +87,3 @@ def gpu_caveats(probes: Sequence[Ending]) -> list[str]:
             "list from there on."
         )
     return caveats
-
-
-def _used(gpu: Gpu) -> int:
-    return 0 if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
-
-
-def _named(gpu: Gpu) -> str:
-    return f"GPU {gpu.index} of {gpu.host}"

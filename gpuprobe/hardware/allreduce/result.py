@@ -1,16 +1,21 @@
 """What `gpuprobe allreduce` prints. The fields are the JSON names."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from gpuprobe.floor import Mode
+from gpuprobe.words import some_of
 
 Phase = Literal["decode", "prefill"]
 Variables = dict[str, str | None]  # null to unset one
 
 DEFAULT = "default"
+# The findings that show something to be broken. Others only say that nothing was measured.
+FAULTS = ("deadlock", "wrong-sums", "crash", "stuck-process")
 EXIT_CODES = {"measured": 0, "failed": 1, "unknown": 3}
+_IDLE_BYTES = 2 << 30  # The driver and our own context take less.
 
 
 class Gpu(msgspec.Struct):
@@ -21,6 +26,22 @@ class Gpu(msgspec.Struct):
     uuid: str | None = None
     unusable: str | None = None
     host: str | None = None
+
+    @property
+    def used_bytes(self) -> int:
+        return 0 if self.free_bytes is None else self.total_bytes - self.free_bytes
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index} of {self.host}"
+
+
+def shared_gpu_caveats(gpus: Sequence[Gpu]) -> list[str]:
+    if shared := [gpu.label for gpu in gpus if gpu.used_bytes > _IDLE_BYTES]:
+        return [
+            f"Other processes held memory on {some_of(shared)}, and may have slowed the benchmark."
+        ]
+    return []
 
 
 class Timing(msgspec.Struct):

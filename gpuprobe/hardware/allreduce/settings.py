@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuprobe.hardware.allreduce.result import DEFAULT, Setting, Variables
 
+ALREADY_SET = "already set"
 # LL128 is never among them: forced over PCIe, it can corrupt data without a sign.
 _CANDIDATES: tuple[dict[str, str], ...] = (
     {"NCCL_P2P_DISABLE": "1"},
@@ -22,7 +23,7 @@ _CANDIDATES: tuple[dict[str, str], ...] = (
 _FAMILIES = (
     ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"),
     ("NCCL_PROTO",),
-    ("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MIN_CTAS", "NCCL_MAX_CTAS"),
+    tuple(f"NCCL_{end}_{of}" for of in ("NCHANNELS", "NRINGS", "CTAS") for end in ("MIN", "MAX")),
 )
 SWEPT = tuple(name for family in _FAMILIES for name in family)
 
@@ -41,8 +42,9 @@ def list_settings(environment: Mapping[str, str], sweep: bool) -> list[Setting]:
         rivals = [name for family in _FAMILIES if candidate.keys() & family for name in family]
         replaced = {name: own[name] for name in rivals if name in own}
         setting = Setting(spelled(candidate), {**dict.fromkeys(replaced), **candidate})
-        if spelled(replaced).lower() == setting.name.lower():
-            setting.status, setting.note = "skipped", "already set"
+        # To the letter: NCCL ignores NCCL_P2P_LEVEL=sys.
+        if replaced == candidate:
+            setting.status, setting.note = "skipped", ALREADY_SET
         settings.append(setting)
     if own:
         settings.append(Setting("without your settings", dict.fromkeys(own)))

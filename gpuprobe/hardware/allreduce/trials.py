@@ -17,6 +17,8 @@ _SAMPLES_FOR_P99 = 100
 # A host that takes this share of a call's time to issue it leaves the GPU waiting.
 _HOST_BOUND = 0.8
 _LONGEST_ERROR = 600
+# Seconds that sound ranks may show no progress: CUDA and NCCL take long to start on many GPUs.
+_QUIET_SECONDS = {"nccl": 30, "gloo": 3}
 _SUSPECT_P2P = (
     "Try it with `NCCL_P2P_DISABLE=1`. If that works, peer-to-peer is broken on this host: "
     "`gpuprobe doctor` shows ACS and the IOMMU, and turning either off weakens isolation."
@@ -42,8 +44,11 @@ def find_fault(trial: Trial, seconds: float, backend: str, p2p_is_off: bool) -> 
         stages.setdefault(ending.stage, []).append(ending.rank)
     where = "; ".join(f"{ranks_text(ranks)} {stage}" for stage, ranks in stages.items())
     still = min(ending.still_seconds for ending in hung)
-    if still < min(seconds / 2, 10):
-        message = f"It was still making progress when it was ended at {seconds:g} s: {where}."
+    if still < max(_QUIET_SECONDS[backend], min(seconds / 2, 30)):
+        message = (
+            f"It was ended at the limit of {seconds:g} s, {still:.0f} s after its last progress, "
+            f"which is too soon to tell a hang: {where}."
+        )
         return Finding("time-limit", message, "Raise --timeout, or lower --duration.")
     message = f"It hung for {still:.0f} s, and was ended at the limit of {seconds:g} s: {where}."
     return Finding("deadlock", message, advice)

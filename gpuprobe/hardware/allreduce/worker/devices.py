@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from gpuprobe.hardware.allreduce.worker.libraries import free_bytes_by_nvml, loaded_nccl_version
+
 Batch = Callable[[], None]
 # torch's watchdog looks at finished calls every 100 ms.
 _WATCHDOG_SECONDS = 0.25
@@ -77,7 +79,7 @@ def probe(backend: str, first: int, wanted: int | None) -> dict[str, Any]:
         return {"no_gpu": " ".join(str(error).split())}
     visible = torch.cuda.device_count()
     return {
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+        "nccl": loaded_nccl_version() or ".".join(map(str, torch.cuda.nccl.version())),
         "visible": visible,
         # An imitation of a GPU says so, and its figures are labelled wherever they go.
         "synthetic": getattr(torch.cuda, "synthetic", False),
@@ -90,6 +92,10 @@ def _describe_gpu(index: int) -> dict[str, Any]:
     gpu = {"index": index, "name": properties.name, "total_bytes": properties.total_memory}
     if hasattr(properties, "uuid"):
         gpu["uuid"] = f"GPU-{properties.uuid}"
+        # CUDA would make a context there, out of the little memory that a server has left.
+        free = free_bytes_by_nvml(gpu["uuid"])
+        if free is not None and free < properties.total_memory / 2:
+            return gpu | {"free_bytes": free}
     try:
         return gpu | {"free_bytes": torch.cuda.mem_get_info(index)[0]}
     except RuntimeError as error:

@@ -58,7 +58,10 @@ def _open_store(job: Json, seconds: float, hosts_it: bool = False) -> Any:
     import torch.distributed as dist
 
     if not job["torchrun"]:
-        return dist.FileStore(str(Path(job["folder"], "store")), job["world_size"])
+        store = dist.FileStore(str(Path(job["folder"], "store")), job["world_size"])
+        # Its own 300 s would make a crash of a hang, under a longer --timeout.
+        store.set_timeout(timedelta(seconds=seconds))
+        return store
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),

@@ -25,6 +25,7 @@ class Floor(msgspec.Struct):
     environment: dict[str, str] | None = None
     synthetic: bool = False
     swept: bool = False
+    best_variables: dict[str, str | None] = {}  # of the points with a setting; null unsets one
 
 
 def bus_bandwidth(size: float, ns: float, ranks: int) -> float:

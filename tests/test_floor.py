@@ -1,15 +1,25 @@
 """`report --floor`, and the output of nccl-tests. Tables written here are made up."""
 
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import msgspec
 import pytest
 
 import gpuprobe
 from gpuprobe.analysis.report import build_report
 from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point, bus_bandwidth
+from gpuprobe.hardware.allreduce.result import Gpu, Result, Sweep, Timing
+from gpuprobe.hardware.allreduce.settings import list_settings
 from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.readers.nccl_tests import list_runs
+from gpuprobe.record.manifest import describe_run
 from gpuprobe.synthetic.nsys_writer import write_nsys
-from gpuprobe.synthetic.schedule import Scenario, build_schedule
+from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
 from tests.builder import analysis_of
 from tests.commands import invoke, json_of, text_of
@@ -47,8 +57,12 @@ def run(tmp_path_factory):
     """157 allreduces of 12,288 bytes in a graph, at 48 µs, with a late rank."""
     folder = tmp_path_factory.mktemp("run")
     schedule = build_schedule(Scenario(steps=4))
+    # The writer, like the profiler, gives no sizes inside a graph. The recorder does.
+    kernel = re.compile(rf'("name": {re.escape(json.dumps(KERNEL_NAMES[ALLREDUCE]))}[^{{]*{{)')
     for rank in range(8):
-        write_torch(schedule, rank, folder / f"{rank}.json")
+        write_torch(schedule, rank, path := folder / f"{rank}.json")
+        sized = r'\1"In msg nelems": 6144, "dtype": "BFloat16",'
+        path.write_text(kernel.sub(sized, path.read_text()))
     return folder
 
 
@@ -153,6 +167,65 @@ def test_the_gain_is_never_negative_and_graphs_meet_graphs(analysis):
     assert "floor is of eager" in beside(analysis, Point(8, 12288, "eager", 20e3)).notes[0]
 
 
+def test_a_benchmark_that_was_held_back_is_no_floor(analysis):
+    for point in (Point(8, 12288, "eager", 50e3), Point(8, 12288, "graph", 200e3)):
+        found = beside(analysis, point)
+        assert found.gain_ns_per_step is None and found.message.endswith("gain is not known.")
+
+
+def sweep_file(folder, own=None, default="measured", **facts):
+    """NCCL_P2P_LEVEL=SYS is best, at 26 µs."""
+
+    def timings(ns):
+        return [Timing("decode", 1, 12288, "graph", ns, None, 10, 20, 1, None, None, [ns])]
+
+    settings = list_settings(own or {}, True)
+    for setting in settings:
+        setting.timings = timings(26e3 if setting.name == "NCCL_P2P_LEVEL=SYS" else 47e3)
+    if default != "measured":
+        settings[0].status, settings[0].timings = default, []
+    facts |= {"kind": "allreduce", "backend": "nccl", "device": "gpu", "dtype": "bfloat16"}
+    result = Result(
+        ranks=8,
+        allreduces_per_step=157,
+        timings=settings[0].timings,
+        sweep=Sweep(3, settings, "NCCL_P2P_LEVEL=SYS", [], []),
+        environment=own or {},
+        **facts | dict.fromkeys(("python", "gpuprobe", "started"), "made up"),
+    )
+    (folder / "floor.json").write_bytes(msgspec.json.encode(result))
+    return read_floor(folder / "floor.json")
+
+
+def recorded_with(analysis, **variables):
+    manifest = msgspec.structs.replace(describe_run([], "off", None), environment=variables)
+    return replace(analysis, trace=replace(analysis.trace, manifests=[manifest]))
+
+
+def test_the_advice_unsets_what_would_overrule_the_best_setting(analysis, tmp_path):
+    own = {"NCCL_P2P_DISABLE": "1"}
+    floor = sweep_file(tmp_path, own)
+    before = build_report(recorded_with(analysis, **own), floor=floor)
+    assert "`unset NCCL_P2P_DISABLE; export NCCL_P2P_LEVEL=SYS`" in before.findings[0].advice
+    after = build_report(recorded_with(analysis, NCCL_P2P_LEVEL="SYS"), floor=floor)
+    assert "best setting" not in after.findings[0].advice
+    assert (before.floor.run_has_setting, after.floor.run_has_setting) == (False, True)
+    assert not any("differ in" in note for note in before.floor.notes + after.floor.notes)
+
+
+def test_what_went_wrong_in_the_benchmark_reaches_the_report(analysis, tmp_path):
+    busy = [Gpu(0, "made up", 24 << 30, 3 << 30, host="other")]
+    floor = sweep_file(tmp_path, default="wrong-sums", gpus=busy, hosts=["other"])
+    found = build_report(recorded_with(analysis), floor=floor).floor
+    notes = " ".join(found.notes)
+    assert "no timing for: default (wrong-sums)" in notes and "memory on GPU 0 of other" in notes
+    assert "the benchmark's host does 26 µs" in found.message
+
+
+def test_it_can_be_imported_first():
+    subprocess.run([sys.executable, "-c", "import gpuprobe.analysis.floor"], check=True)
+
+
 def test_runs_with_no_sizes_or_no_times(tmp_path):
     points = [Point(8, 1024, "graph", 25e3), Point(8, 1 << 20, "graph", 90e3)]
     write_nsys(build_schedule(Scenario(steps=4, path="eager")), tmp_path / "a.sqlite")
@@ -160,6 +233,14 @@ def test_runs_with_no_sizes_or_no_times(tmp_path):
     found = beside(eager, *points, Point(8, 1024, "eager", 40e3, host_bound=True))
     assert (found.size_match, found.floor_ns) == ("fastest", 25e3)
     assert beside(eager, points[1]).floor_ns is None
+    (advice,) = [
+        finding.advice
+        for finding in build_report(eager, floor=Floor("gpuprobe", points, [], [])).findings
+        if finding.id == "comm-bound"
+    ]
+    assert "may be for a smaller message" in advice
+    write_nsys(build_schedule(Scenario(steps=4, requests=64)), tmp_path / "large.sqlite")
+    assert beside(analysed(tmp_path / "large.sqlite"), *points).floor_ns is None
     write_nsys(build_schedule(Scenario(steps=4)), tmp_path / "b.sqlite", graph_level=True)
     hidden = beside(analysed(tmp_path / "b.sqlite"), *points)
     assert hidden.gain_ns_per_step is None and "cannot be set beside" in hidden.message

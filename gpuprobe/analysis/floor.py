@@ -1,21 +1,27 @@
 """Sets a run's allreduces beside a benchmark's. The gain is a bound, and never negative."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.findings.case import Case
 from gpuprobe.floor import Floor, Mode, Point
 from gpuprobe.words import counted, duration, some_of, step_noun
+
+if TYPE_CHECKING:  # The findings import this module.
+    from gpuprobe.analysis.findings.case import Case
 
 Match = Literal["exact", "interpolated", "nearest", "tokens", "fastest"]
 _SAME_SIZE, _NEAR_SIZE = 1.01, 1.25
 # NCCL changes protocol as messages grow, so a line between sizes further apart says little.
 _WIDEST_GAP = 8
 # Up to about here the time is latency, and hardly depends on the size.
-_LATENCY_BYTES = 64 << 10
+_LATENCY_BYTES, _LATENCY_TOKENS = 64 << 10, 8
+# Up to about here a host may issue eager calls more slowly than they run.
+_HOST_PACED_BYTES = 1 << 20
+# A benchmark also times the gaps between its kernels, so a run can beat it by about this much.
+_STILL_A_FLOOR = 1.5
 _NO_SETTINGS = ("NCCL_DEBUG", "NCCL_VERSION", "NCCL_SOCKET_IFNAME")
 
 
@@ -47,6 +53,7 @@ class FloorComparison(msgspec.Struct):
     floor_mode: Mode | None = None
     size_match: Match | None = None
     setting: str | None = None
+    run_has_setting: bool | None = None  # null unless the run was recorded with its variables
     gain_ns_per_step: float | None = None  # an upper bound
 
 
@@ -57,7 +64,7 @@ class _Reading(NamedTuple):
     note: str | None = None
 
 
-def allreduces_of(case: Case, label: str) -> RunAllreduces | None:
+def allreduces_of(case: "Case", label: str) -> RunAllreduces | None:
     kind = case.kinds[label]
     if not (kind.allreduce and kind.allreduce.per_step.median) or label in ("dummy", "empty"):
         return None
@@ -80,7 +87,7 @@ def allreduces_of(case: Case, label: str) -> RunAllreduces | None:
     )
 
 
-def _group_size(case: Case) -> int | None:
+def _group_size(case: "Case") -> int | None:
     """None where the input may be any part of a group."""
     ranks, engine = case.analysis.all_ranks, case.engine
     if (engine.tensor_parallel or 0) > 1:
@@ -95,7 +102,7 @@ def _group_size(case: Case) -> int | None:
     return size if size > 1 else None
 
 
-def compare_with_floor(case: Case, floor: Floor) -> FloorComparison:
+def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     found = FloorComparison(floor.source, "", [], floor.synthetic, case.main_kind)
     run = allreduces_of(case, case.main_kind) if case.main_kind else None
     if floor.synthetic and not case.analysis.trace.synthetic:
@@ -119,15 +126,23 @@ def compare_with_floor(case: Case, floor: Floor) -> FloorComparison:
     if (reading := _read_off(points, run)) is None:
         sizes = some_of([f"{size:,}" for size in sorted({point.bytes for point in points})], 6)
         own = f"the run's are of {run.bytes:,.0f}" if run.bytes else "the run's size is not known"
+        if not run.bytes:
+            found.notes.append(
+                "Measure at the run's tokens: `gpuprobe allreduce --from INPUT --hidden N -o FILE`."
+            )
         return _refused(found, f"the floor is of messages of {sizes} bytes, and {own}")
     first = reading.points[0]
     found.floor_ns, found.size_match = reading.ns, reading.match
     found.floor_mode, found.setting = first.mode, first.setting
     if first.setting:
+        if manifests := case.analysis.trace.manifests:
+            own_value = manifests[0].environment.get
+            found.run_has_setting = all(own_value(k) == v for k, v in floor.best_variables.items())
         found.notes.append(f"That floor is with the sweep's best setting, `{first.setting}`.")
     found.notes += filter(None, (reading.note, _mode_note(run, reading)))
-    _weigh(case, run, found, reading.ns)
-    found.notes += [*_differences(case, floor), *floor.notes]
+    elsewhere = _other_hosts(case, floor)
+    _weigh(case, run, found, reading, "the benchmark's host" if elsewhere else "this host")
+    found.notes += [*elsewhere, *_other_variables(case, floor, found), *floor.notes]
     if floor.synthetic:
         found.message = f"Synthetic floor: {found.message}"
     return found
@@ -156,7 +171,7 @@ def _at_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
     lowest = {point.bytes: point for point in sorted(points, key=lambda point: -point.ns)}
     size = run.bytes
     if size is None:
-        return _without_size(list(lowest.values()), run.tokens)
+        return _without_size(list(lowest.values()), run)
     distance, near = min((max(own / size, size / own), own) for own in lowest)
     if distance <= _SAME_SIZE:
         return _Reading(lowest[near].ns, "exact", [lowest[near]])
@@ -173,13 +188,14 @@ def _at_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
     return None
 
 
-def _without_size(points: Sequence[Point], tokens: int | None) -> _Reading | None:
-    lack = "The input gives no message size, so the floor is"
+def _without_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
+    lack, tokens = "The input gives no message size, so the floor is", run.tokens
     for point in points:
         if tokens and point.tokens == tokens:
             note = f"{lack} that for {counted(tokens, 'token')}, at {point.bytes:,} bytes."
             return _Reading(point.ns, "tokens", [point], note)
-    if min(point.bytes for point in points) > _LATENCY_BYTES:
+    is_small = tokens <= _LATENCY_TOKENS if tokens else run.kind not in ("prefill", "mixed")
+    if not is_small or min(point.bytes for point in points) > _LATENCY_BYTES:
         return None
     point = min(points, key=lambda point: point.ns)
     note = (
@@ -204,18 +220,26 @@ def _mode_note(run: RunAllreduces, reading: _Reading) -> str | None:
     return None
 
 
-def _weigh(case: Case, run: RunAllreduces, found: FloorComparison, floor_ns: float) -> None:
-    kind = case.kinds[run.kind]
+def _weigh(
+    case: "Case", run: RunAllreduces, found: FloorComparison, reading: _Reading, host: str
+) -> None:
+    kind, floor_ns = case.kinds[run.kind], reading.ns
     assert kind.allreduce
     allreduce, calls = kind.allreduce, counted(run.per_step, "allreduce")
     own = " and ".join(name for name in run.backends if name != "NCCL")
-    does = f"{'NCCL on ' * bool(own)}this host does {_short(floor_ns)}"
+    does = f"{'NCCL on ' * bool(own)}{host} does {_short(floor_ns)}"
     each = allreduce.transfer_ns_each or allreduce.ns_each
     if each is None:
         total = duration(run.per_step * floor_ns)
         found.message = f"{calls}, not timed; {does}, or {total} a step; the gain is not known."
         return
     found.ns_each, found.includes_waiting = each.median, allreduce.transfer_ns_each is None
+    if not own and _is_beaten(reading, each.median):
+        found.message = (
+            f"{calls} at {_short(each.median)}; the benchmark took {_short(floor_ns)}, so it is no "
+            "floor for them; the gain is not known."
+        )
+        return
     gain = max(each.median - floor_ns, 0) * run.per_step
     # What runs beside compute is already hidden, and a faster link would not win it again.
     budget = kind.budget or {}
@@ -244,21 +268,36 @@ def _weigh(case: Case, run: RunAllreduces, found: FloorComparison, floor_ns: flo
         found.notes.append("The timed steps may not stand for the rest: see the caveats.")
 
 
-def _differences(case: Case, floor: Floor) -> list[str]:
-    notes, manifests = [], case.analysis.trace.manifests
-    named = {manifest.host for manifest in manifests}
+def _is_beaten(reading: _Reading, ns: float) -> bool:
+    """Whether the run's time shows that something other than the link held the benchmark back."""
+    host_paced = any(
+        point.mode == "eager" and point.host_bound is not False and point.bytes <= _HOST_PACED_BYTES
+        for point in reading.points
+    )
+    return reading.ns > ns * (1 if host_paced else _STILL_A_FLOOR)
+
+
+def _other_hosts(case: "Case", floor: Floor) -> list[str]:
+    named = {manifest.host for manifest in case.analysis.trace.manifests}
     named |= {rank.process.host for rank in case.analysis.all_ranks if rank.process.host}
     theirs, ours = ({host.split(".")[0] for host in hosts} for hosts in (floor.hosts, named))
     if theirs and ours and not theirs & ours:
-        notes.append(
+        return [
             f"The floor was measured on {some_of(sorted(theirs))}, "
             f"and the run on {some_of(sorted(ours))}."
-        )
-    if manifests and floor.environment is not None:
-        changed = {name for name, _ in manifests[0].environment.items() ^ floor.environment.items()}
-        if names := sorted(name for name in changed if not name.startswith(_NO_SETTINGS)):
-            notes.append(f"The run and the benchmark differ in {some_of(names)}.")
-    return notes
+        ]
+    return []
+
+
+def _other_variables(case: "Case", floor: Floor, found: FloorComparison) -> list[str]:
+    manifests = case.analysis.trace.manifests
+    if not manifests or floor.environment is None:
+        return []
+    ours = manifests[0].environment
+    theirs = floor.environment | (floor.best_variables if found.run_has_setting else {})
+    changed = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    names = sorted(name for name in changed if not name.startswith(_NO_SETTINGS))
+    return [f"The run and the benchmark differ in {some_of(names)}."] if names else []
 
 
 def _short(ns: float) -> str:

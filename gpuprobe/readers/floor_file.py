@@ -7,8 +7,10 @@ import msgspec
 
 from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point
-from gpuprobe.hardware.allreduce.result import Result, Timing
+from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
+from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
 from gpuprobe.readers.nccl_tests import ACCEPTED, read_nccl_tests
+from gpuprobe.words import some_of
 
 _LARGEST_BYTES = 64 << 20
 _AGAIN = "run `gpuprobe allreduce -o FILE` on the server's GPUs"
@@ -37,8 +39,12 @@ def _from_result(path: Path, text: str) -> Floor:
     if result.device != "gpu" or result.backend != "nccl":
         raise InputError(path, "it holds CPU figures (gloo), which are no floor for GPUs", _AGAIN)
     series: dict[str | None, list[Timing]] = {None: result.timings}
-    if sweep := result.sweep:
-        series |= {one.name: one.timings for one in sweep.settings if one.name == sweep.best}
+    settings = result.sweep.settings if result.sweep else []
+    best = next((one for one in settings if result.sweep and one.name == result.sweep.best), None)
+    if best:
+        # Its name would not do where one of the user's variables overrules it until it is unset.
+        unsets = None in best.variables.values()
+        series["; ".join(as_commands(best.variables)) if unsets else best.name] = best.timings
     points = [
         Point(result.ranks or 0, t.bytes, t.mode, t.median_ns, t.tokens, t.host_bound, setting)
         for setting, timings in series.items()
@@ -50,13 +56,25 @@ def _from_result(path: Path, text: str) -> Floor:
         raise InputError(path, "it timed one rank, which exchanges nothing", _AGAIN)
     if not all(0 < point.ns < 1e15 and 0 < point.bytes < 2**50 for point in points):
         raise InputError(path, "it holds a time or a size that cannot be", _AGAIN)
-    faults = {f.id for f in result.findings if f.setting and f.id != "trade-off"}
-    notes = [f"Other settings of that sweep failed: {', '.join(sorted(faults))}."] if faults else []
+    lacking = [f"{one.name} ({one.note or one.status})" for one in settings if _was_lost(one)]
+    notes = [f"That sweep has no timing for: {some_of(lacking)}."] if lacking else []
+    notes += shared_gpu_caveats(result.gpus)
     notes += [
         f"`{found.setting}`: {found.message}"
         for found in result.findings
-        if found.id == "trade-off" and found.setting in series
+        if found.id == "trade-off" and best and found.setting == best.name
     ]
     return Floor(
-        "gpuprobe", points, result.hosts, notes, result.environment, result.synthetic, bool(sweep)
+        "gpuprobe",
+        points,
+        result.hosts,
+        notes,
+        result.environment,
+        result.synthetic,
+        swept=bool(best) or any(change.effect for one in settings for change in one.changes),
+        best_variables=best.variables if best else {},
     )
+
+
+def _was_lost(setting: Setting) -> bool:
+    return not setting.timings and setting.note != ALREADY_SET

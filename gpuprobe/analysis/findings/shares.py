@@ -125,10 +125,11 @@ def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | Non
             f"An allreduce's transfer takes {duration(allreduce.transfer_ns_each.median)}. See "
             f"whether this host can do better: {sweep}, then `--floor floor.json`."
         )
-    if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * (floor.allreduces or 0) * (
-        floor.ns_each or 0
-    ):
-        if floor.setting:
+    in_all = (floor.allreduces or 0) * (floor.ns_each or 0)
+    if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * in_all:
+        if floor.size_match == "fastest":
+            return f"That may be for a smaller message. Measure the run's own: {sweep}."
+        if floor.setting and not floor.run_has_setting:
             return f"Record again with the sweep's best setting, `{floor.setting}`."
         return "Give the server the benchmark's GPUs, NCCL and variables, and record again."
     if case.floor and case.floor.swept:

@@ -24,7 +24,7 @@ class Floor(msgspec.Struct):
     notes: list[str]
     environment: dict[str, str] | None = None
     synthetic: bool = False
-    swept: bool = False
+    swept: bool = False  # and with little enough noise to rule the other settings out
     best_variables: dict[str, str | None] = {}  # of the points with a setting; null unsets one
 
 

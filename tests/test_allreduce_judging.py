@@ -83,6 +83,12 @@ def test_of_equals_the_simplest_is_named_and_a_tiny_gain_is_none():
     assert swept([[1000] * 3, [990] * 3]).best is None
 
 
+def test_a_noisy_sweep_rules_nothing_out():
+    assert swept([[1000, 1010, 990]] * 2).is_conclusive
+    noisy = swept([[1000, 500, 2000], [600, 300, 1200]])
+    assert noisy.best is None and not noisy.is_conclusive
+
+
 def test_when_the_default_hangs_the_setting_that_works_is_named():
     rounds = [[], [70, 71, 72]]
     assert swept(rounds, default="deadlock").commands == ["export NCCL_P2P_DISABLE=1"]

@@ -71,7 +71,7 @@ def _from_result(path: Path, text: str) -> Floor:
         notes,
         result.environment,
         result.synthetic,
-        swept=bool(best) or any(change.effect for one in settings for change in one.changes),
+        swept=bool(result.sweep and result.sweep.is_conclusive),
         best_variables=best.variables if best else {},
     )
 

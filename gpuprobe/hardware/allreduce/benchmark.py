@@ -178,11 +178,12 @@ def _sweep_verdict(plan: Plan, sweep: Sweep) -> str:
         return "NCCL variables have no effect on gloo, so the settings differ only by noise."
     best = next((setting for setting in sweep.settings if setting.name == sweep.best), None)
     if best is None:
-        compared = any(s.changes[0].effect for s in sweep.settings if s.changes)
+        if sweep.noise is None:
+            return "The settings could not be compared."
+        doubt = "" if sweep.is_conclusive else " That could hide a gain: raise --rounds."
         return (
-            f"No setting beats the {DEFAULT} for decode by more than the noise."
-            if compared
-            else "The settings could not be compared."
+            f"No setting beats the {DEFAULT} for decode by more than the noise, which is up to "
+            f"{sweep.noise:.0%}.{doubt}"
         )
     change = best.changes[0]
     takes = f"{change.median_ns / 1e3:,.1f} µs"

@@ -15,6 +15,7 @@ DEFAULT = "default"
 # The findings that show something to be broken. Others only say that nothing was measured.
 FAULTS = ("deadlock", "wrong-sums", "crash", "stuck-process")
 EXIT_CODES = {"measured": 0, "failed": 1, "unknown": 3}
+_TOLERABLE_NOISE = 0.15  # More could hide a gain that is worth having.
 _IDLE_BYTES = 2 << 30  # The driver and our own context take less.
 
 
@@ -95,6 +96,16 @@ class Sweep(msgspec.Struct):
     best: str | None  # null unless one beats the default beyond the noise, or the default fails
     as_good: list[str]  # those that the noise does not tell from `best`
     commands: list[str]  # for a shell, to get `best`
+
+    @property
+    def noise(self) -> float | None:
+        """The largest, at the size that ranks the settings."""
+        firsts = (setting.changes[0] for setting in self.settings if setting.changes)
+        return max((change.noise for change in firsts if change.noise is not None), default=None)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return bool(self.best) or (self.noise is not None and self.noise <= _TOLERABLE_NOISE)
 
 
 class Result(msgspec.Struct, kw_only=True):

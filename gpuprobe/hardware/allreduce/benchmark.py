@@ -11,7 +11,15 @@ from gpuprobe.hardware.allreduce import readiness, trials
 from gpuprobe.hardware.allreduce.launching import Launcher, Torchrun, launched, rank_environment
 from gpuprobe.hardware.allreduce.plan import Plan
 from gpuprobe.hardware.allreduce.ranking import rank_settings
-from gpuprobe.hardware.allreduce.result import DEFAULT, Finding, Result, Setting, Sweep, Timing
+from gpuprobe.hardware.allreduce.result import (
+    DEFAULT,
+    FAULTS,
+    Finding,
+    Result,
+    Setting,
+    Sweep,
+    Timing,
+)
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
 from gpuprobe.hardware.runner import RunError
 from gpuprobe.record.manifest import describe_run
@@ -19,8 +27,6 @@ from gpuprobe.words import counted, duration, percent, some_of
 
 Progress = Callable[[str], None]
 _PROBE_SECONDS = 120
-# These say that nothing could be measured, and not that the interconnect is at fault.
-_NOT_FAULTS = ("time-limit", "memory")
 
 
 def run_benchmark(
@@ -132,7 +138,7 @@ def _run_trials(
 
 def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
     result.timings = settings[0].timings
-    faults = [f for f in result.findings if f.id not in (*_NOT_FAULTS, "launcher")]
+    faults = [f for f in result.findings if f.id in FAULTS]
     complete = result.timings and not result.findings
     result.verdict = "failed" if faults else "measured" if complete else "unknown"
     sentences = []
@@ -172,11 +178,12 @@ def _sweep_verdict(plan: Plan, sweep: Sweep) -> str:
         return "NCCL variables have no effect on gloo, so the settings differ only by noise."
     best = next((setting for setting in sweep.settings if setting.name == sweep.best), None)
     if best is None:
-        compared = any(s.changes[0].effect for s in sweep.settings if s.changes)
+        if sweep.noise is None:
+            return "The settings could not be compared."
+        doubt = "" if sweep.is_conclusive else " That could hide a gain: raise --rounds."
         return (
-            f"No setting beats the {DEFAULT} for decode by more than the noise."
-            if compared
-            else "The settings could not be compared."
+            f"No setting beats the {DEFAULT} for decode by more than the noise, which is up to "
+            f"{sweep.noise:.0%}.{doubt}"
         )
     change = best.changes[0]
     takes = f"{change.median_ns / 1e3:,.1f} µs"

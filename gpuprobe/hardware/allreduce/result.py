@@ -1,16 +1,22 @@
 """What `gpuprobe allreduce` prints. The fields are the JSON names."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from gpuprobe.floor import Mode
+from gpuprobe.words import some_of
 
 Phase = Literal["decode", "prefill"]
 Variables = dict[str, str | None]  # null to unset one
 
 DEFAULT = "default"
+# The findings that show something to be broken. Others only say that nothing was measured.
+FAULTS = ("deadlock", "wrong-sums", "crash", "stuck-process")
 EXIT_CODES = {"measured": 0, "failed": 1, "unknown": 3}
+_TOLERABLE_NOISE = 0.15  # More could hide a gain that is worth having.
+_IDLE_BYTES = 2 << 30  # The driver and our own context take less.
 
 
 class Gpu(msgspec.Struct):
@@ -21,6 +27,22 @@ class Gpu(msgspec.Struct):
     uuid: str | None = None
     unusable: str | None = None
     host: str | None = None
+
+    @property
+    def used_bytes(self) -> int:
+        return 0 if self.free_bytes is None else self.total_bytes - self.free_bytes
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index} of {self.host}"
+
+
+def shared_gpu_caveats(gpus: Sequence[Gpu]) -> list[str]:
+    if shared := [gpu.label for gpu in gpus if gpu.used_bytes > _IDLE_BYTES]:
+        return [
+            f"Other processes held memory on {some_of(shared)}, and may have slowed the benchmark."
+        ]
+    return []
 
 
 class Timing(msgspec.Struct):
@@ -74,6 +96,16 @@ class Sweep(msgspec.Struct):
     best: str | None  # null unless one beats the default beyond the noise, or the default fails
     as_good: list[str]  # those that the noise does not tell from `best`
     commands: list[str]  # for a shell, to get `best`
+
+    @property
+    def noise(self) -> float | None:
+        """The largest, at the size that ranks the settings."""
+        firsts = (setting.changes[0] for setting in self.settings if setting.changes)
+        return max((change.noise for change in firsts if change.noise is not None), default=None)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return bool(self.best) or (self.noise is not None and self.noise <= _TOLERABLE_NOISE)
 
 
 class Result(msgspec.Struct, kw_only=True):

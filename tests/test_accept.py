@@ -80,8 +80,9 @@ def test_a_sound_server_passes_with_proven_paths_and_leaves_nothing_behind(gpu, 
 
 def test_an_eager_server_fails_the_default_and_an_unmixed_row_is_not_exercised(gpu, tmp_path):
     server = mock_command(paths={}, mixes=False, max_requests=3, context=40)
-    result, found = accept(tmp_path / "new", "--format", "json", "--", *server, env=gpu)
-    assert json.loads(result.stdout) == found
+    one_of_two = gpu | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}
+    result, found = accept(tmp_path / "new", "--format", "json", "--", *server, env=one_of_two)
+    assert json.loads(result.stdout) == found and found["lacks"] == "rank 1"
     assert (result.returncode, found["required"]["verdict"]) == (1, "failed")
     assert "decode=graph does not hold" in found["message"]
     single, batch, mixed = found["rows"]

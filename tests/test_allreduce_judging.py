@@ -12,10 +12,11 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.allreduce import trials
 from gpuprobe.hardware.allreduce.launching import Ending, Measured, Probe
 from gpuprobe.hardware.allreduce.plan import Plan, Size, choose_sizes
-from gpuprobe.hardware.allreduce.ranking import rank_settings, student_t
+from gpuprobe.hardware.allreduce.ranking import rank_settings
 from gpuprobe.hardware.allreduce.readiness import find_obstacle, gpu_caveats
 from gpuprobe.hardware.allreduce.result import Gpu
 from gpuprobe.hardware.allreduce.settings import as_commands, describe_own, list_settings
+from gpuprobe.student import student_t
 from tests import hosts
 from tests.commands import invoke
 from tests.support import real_part, real_trace
@@ -60,7 +61,7 @@ def test_a_slow_run_or_start_is_not_called_a_deadlock(limit, still, found):
 
 
 def test_students_t_matches_the_tables():
-    found = [student_t(*case) for case in ((0.05, 2), (0.05, 16), (0.01, 8))]
+    found = [student_t(*case) for case in ((0.95, 2), (0.95, 16), (0.99, 8))]
     assert found == pytest.approx([4.303, 2.120, 3.355], abs=0.002)
 
 

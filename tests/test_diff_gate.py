@@ -113,23 +113,15 @@ def test_a_missing_rank_cannot_pass_and_does_not_hide_a_failure():
     assert diff(whole, side(steps("eager"), world_size=2)).verdict == "failed"
 
 
-def required(verdict, of_rank, missing=()):
+def required(verdict, of_rank):
     check = Check("mixed", "full", verdict, "", {}, [RankResult(0, of_rank, 9, 9, 0, 0)])
-    return Verdict(verdict, "", 0.99, [check], list(missing))
+    return Verdict(verdict, "", 0.99, [check], [])
 
 
-@pytest.mark.parametrize(
-    ("found", "lacks"),
-    [
-        (required("unknown", "proven", missing=[1]), "rank 1"),
-        (required("failed", "failed", missing=[1]), "rank 1"),
-        (required("unknown", "proven"), "part of its recording"),
-    ],
-)
-def test_a_result_that_lacks_a_rank_cannot_pass(found, lacks):
-    comparison = diff(accepted(workload("single", tpot=10.01)), accepted(required=found))
+def test_a_result_that_lacks_a_rank_cannot_pass():
+    comparison = diff(accepted(workload("single", tpot=10.01)), accepted(lacks="rank 1"))
     assert comparison.verdict == "unknown"
-    assert comparison.judgements[0].message == f"The new input lacks {lacks}."
+    assert comparison.judgements[0].message == "The new input lacks rank 1."
 
 
 def test_a_requirement_that_the_new_run_broke_is_not_hidden():

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from gpuprobe.analysis.comparison.noise import mean_of_series, student
+from gpuprobe.analysis.comparison.noise import CONFIDENCE, Change, mean_of_series
+from gpuprobe.analysis.comparison.wording import relative_change
+from gpuprobe.student import student_t
 from tests.compared import diff, drifting, noisy_ranks, row_of, side, verdicts
 from tests.served import Served, vllm, windowed
 
@@ -35,13 +37,17 @@ def test_an_interval_holds_the_true_mean_where_a_plain_one_would_not(steps, corr
     for _ in range(200):
         values = drifting(random, steps, 0.1, correlation)
         mean, variance, freedom = mean_of_series(values, np.zeros(steps, int), np.ones(1))
-        missed += abs(mean - 1) > student(freedom) * variance**0.5
+        missed += abs(mean - 1) > student_t(CONFIDENCE, freedom) * variance**0.5
         plainly_missed += abs(mean - 1) > 2.58 * values.std() / steps**0.5
     assert missed <= 6 < plainly_missed
 
 
+def test_no_interval_goes_below_a_time_of_zero():
+    assert relative_change(Change(10, 13, 3, -30, 36)) == "+30.0% (-100% to +360%)"
+
+
 def test_students_quantiles_are_the_tabulated_ones():
-    found = [student(freedom) for freedom in (1, 2, 5, 30, 1000)]
+    found = [student_t(0.99, freedom) for freedom in (1, 2, 5, 30, 1000)]
     assert found == pytest.approx([63.657, 9.925, 4.032, 2.750, 2.581], abs=2e-3)
 
 

@@ -62,7 +62,8 @@ def test_what_differs_at_every_start_is_left_out():
     kept = {"max_lora_rank": 16, "seed": 0, "transport": "x", "offload_to_host": True}
     assert flatten(dict.fromkeys(passing.split(), 7) | kept) == kept
     passing = """CUDA_INJECTION64_PATH SGLANG_RUN_ID VLLM_DIST_IDENT VLLM_DP_RANK VLLM_HOST_IP HOME
-        TORCHINDUCTOR_CACHE_DIR NCCL_COMM_ID VLLM_PORT_8000_TCP_PROTO GPUPROBE_RUN"""
+        TORCHINDUCTOR_CACHE_DIR NCCL_COMM_ID VLLM_PORT_8000_TCP_PROTO GPUPROBE_RUN
+        CUDA_CACHE_PATH VLLM_CACHE_ROOT FLASHINFER_WORKSPACE_BASE"""
     kept = {"NCCL_SOCKET_IFNAME": "eth0", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert relevant_variables(dict.fromkeys(passing.split(), "7") | kept, []) == kept
 

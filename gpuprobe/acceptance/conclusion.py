@@ -10,6 +10,7 @@ from gpuprobe.acceptance.result import Acceptance, Agreement, Answer, Outcome, R
 from gpuprobe.acceptance.shapes import confirm, narrowed
 from gpuprobe.acceptance.trial import Trial, Workload
 from gpuprobe.analysis.caveats import list_caveats
+from gpuprobe.analysis.comparison.sides import what_is_missing
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.verify import Verdict, verify
@@ -63,6 +64,7 @@ def conclude(
         answers=answers,
         agreements=agreements,
         required=required,
+        lacks=what_is_missing(analysis) if analysis else None,
         setup=describe_setup(analysis) if analysis else Setup(),
         caveats=list(dict.fromkeys(caveats)),
     )

@@ -80,5 +80,6 @@ class Acceptance(msgspec.Struct, kw_only=True):
     answers: list[Answer]
     agreements: list[Agreement] | None = None  # with --baseline
     required: Verdict | None = None  # of --require, or decode=graph, over the workloads' steps
+    lacks: str | None = None  # what of the server's ranks or steps the recording does not hold
     setup: Setup
     caveats: list[str] = []

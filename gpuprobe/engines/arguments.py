@@ -25,7 +25,8 @@ _VARIABLE = re.compile(
 _PASSING = re.compile(
     r"(^|_)(ports?|ips?|host|addr|address|endpoint|rank_local|injection\d\d_path)$"
     r"|(^|_)(node|local|dp|tp|pp|kv|parallel|process)_rank$|^rank$"
-    r"|(^|_)(instance_id|engine_id|run_id|comm_id|ident|uuid|pid|cache_dir|buffer_name)$"
+    r"|(^|_)(instance_id|engine_id|run_id|comm_id|ident|uuid|pid|buffer_name)$"
+    r"|(^|_)(cache_(dir|path|root)|workspace_base)$"
     r"|(^|_)(port_list|port_\d+_\w+|service_port_\w+|compilation_time|init_method)$"
     r"|^(random_seed|data_parallel_index|placement_group|ray_runtime_env|traced_files)$"
     r"|^(static_forward_context|static_all_moe_layers|(en|dis)abled_custom_ops)$"

@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.student import student_t
+
 Floats = NDArray[np.float64]
 
 # A row has a whole and up to five parts. At this level about one row in twenty misleads.
@@ -43,7 +45,8 @@ class Change(msgspec.Struct):
         return self.low > rounding or self.high < -rounding
 
     def relative(self, value: float | None) -> float | None:
-        return None if value is None or not self.old else value / self.old
+        """A wide interval stops at -100%, since no time or rate is negative."""
+        return None if value is None or not self.old else max(value / self.old, -1)
 
 
 def change_between(old: Estimate, new: Estimate) -> Change:
@@ -53,7 +56,8 @@ def change_between(old: Estimate, new: Estimate) -> Change:
     variance = old.variance + new.variance
     # Welch's degrees of freedom.
     doubt = old.variance**2 / old.freedom + new.variance**2 / new.freedom
-    margin = student(variance**2 / doubt if doubt else math.inf) * math.sqrt(variance)
+    freedom = variance**2 / doubt if doubt else math.inf
+    margin = student_t(CONFIDENCE, freedom) * math.sqrt(variance)
     return Change(old.mean, new.mean, change, change - margin, change + margin)
 
 
@@ -84,12 +88,3 @@ def mean_of_series(values: Floats, strata: NDArray[np.intp], weights: Floats) ->
     restored = (len(values) - 1) / spare
     variance = squares * restored * blocks / (independent - 1)
     return Estimate(mean, variance, min(independent - 1, spare))
-
-
-def student(freedom: float) -> float:
-    """The half-width, in standard errors, of Student's interval. scipy is too large for this."""
-    freedom = min(max(freedom, 1), 1000)
-    # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1).
-    edges = np.linspace(0, math.pi / 2, 4001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))

@@ -16,7 +16,6 @@ from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.analysis.verify import Verdict
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.words import ranks_text
 
@@ -67,21 +66,22 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
             rows.append(SideRow(kind, kind, sample_steps(steps)))
     setup = describe_setup(analysis)
     setup.engine.name = Case(analysis).engine.name
+    lacks = what_is_missing(analysis)
     return Side(
         name=name,
         rows=rows,
         setup=setup,
         synthetic=analysis.trace.synthetic,
         caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
-        lacks=_what_is_missing(analysis),
+        lacks=lacks and lacks + " (choose with --rank)" * bool(analysis.missing_ranks),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
     )
 
 
-def _what_is_missing(analysis: Analysis) -> str | None:
+def what_is_missing(analysis: Analysis) -> str | None:
     if not analysis.ranks_were_chosen:
         if analysis.missing_ranks:
-            return f"{ranks_text(analysis.missing_ranks)} (choose with --rank)"
+            return ranks_text(analysis.missing_ranks)
         if analysis.lacks_processes:
             return "a process's recording"
     cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
@@ -111,26 +111,13 @@ def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -
         setup=result.setup,
         synthetic=result.synthetic,
         caveats=[caveat for caveat in result.caveats if caveat != SYNTHETIC],
-        lacks=_what_a_result_lacks(result.required),
+        lacks=result.lacks,
         dispatch_includes_waits=result.setup.engine.has_several_groups,
         warm=result.warm,
         correctness=_own_correctness(result.answers),
         answers=result.answers,
         unmet=[f"{check.kind}={check.path}" for check in checks if check.verdict == "failed"],
     )
-
-
-def _what_a_result_lacks(required: Verdict | None) -> str | None:
-    if required is None:
-        return None
-    if required.missing_ranks:
-        return ranks_text(required.missing_ranks)
-    # `verify` withholds a proof that every rank gives only where some of the run is missing.
-    is_withheld = any(
-        check.verdict == "unknown" and {rank.verdict for rank in check.ranks} == {"proven"}
-        for check in required.checks
-    )
-    return "part of its recording" if is_withheld else None
 
 
 def _own_correctness(answers: Sequence[Answer]) -> Outcome | None:

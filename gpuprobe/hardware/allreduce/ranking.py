@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from statistics import fmean, variance
 
 import numpy as np
@@ -19,20 +18,13 @@ from gpuprobe.hardware.allreduce.result import (
 )
 from gpuprobe.hardware.allreduce.settings import as_commands
 from gpuprobe.hardware.allreduce.trials import as_served
+from gpuprobe.student import student_t
 from gpuprobe.words import percent
 
 # The chance, at one size, that any setting of the whole list stands out by luck.
 _FALSE_ALARMS = 0.05
 # Rounds that agree this closely do not show that another day would.
 _LEAST_NOISE = math.log(1.02)
-
-
-@cache
-def student_t(both_tails: float, freedom: int) -> float:
-    """With t = sqrt(freedom) tan(a), the density of a is cos(a) ** (freedom - 1)."""
-    edges = np.linspace(0, np.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(1 - both_tails, mass / mass[-1], edges[1:]))
 
 
 class _Column:
@@ -53,7 +45,7 @@ class _Column:
         pooled = fmean(map(variance, self._logs.values()))
         pair = (self._logs[name], self._logs[other])
         error = math.sqrt(sum(max(variance(logs), pooled) / len(logs) for logs in pair))
-        t = student_t(_FALSE_ALARMS / max(len(self._logs) - 1, 1), self._freedom)
+        t = student_t(1 - _FALSE_ALARMS / max(len(self._logs) - 1, 1), self._freedom)
         return max(t * error, _LEAST_NOISE)
 
     def differ(self, name: str, other: str) -> bool:

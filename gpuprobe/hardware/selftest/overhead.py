@@ -12,6 +12,7 @@ from gpuprobe.hardware.runner import RECORDING, Framework, Runner
 from gpuprobe.hardware.selftest.count_checks import check_attached, check_outcome
 from gpuprobe.hardware.selftest.evidence import WINDOW_INTERVAL, Run, WrongError, timed
 from gpuprobe.hardware.workload.plan import ANSWERS, MODEL_SHAPES, Plan
+from gpuprobe.student import student_t
 
 BASELINE = "none"
 MODES = (BASELINE, "off", "sampled", "full")
@@ -23,8 +24,6 @@ PLAN = Plan(
     lap_steps=WINDOW_INTERVAL,
     spin_ns=0,
 )
-# Student's t for 95%, by degrees of freedom. Between entries the wider interval is taken.
-_T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 19: 2.09}
 
 # For each mode, the time of a step of each shape.
 Round = Mapping[str, Mapping[str, float]]
@@ -83,7 +82,7 @@ def check_recorder_worked(run: Run, mode: str) -> None:
 
 def summarise(rounds: Sequence[Round]) -> list[Cost]:
     """Each mode is set against the baseline of its own round. Needs two rounds or more."""
-    t = _T_95[max(freedom for freedom in _T_95 if freedom < len(rounds))]
+    t = student_t(0.95, len(rounds) - 1)
 
     def cost(mode: str, shape: str) -> Cost:
         added = [times[mode][shape] - times[BASELINE][shape] for times in rounds]

@@ -174,6 +174,12 @@ class Engine(msgspec.Struct):
     def has_draft_model(self) -> bool:
         return not (self.speculative_method or "ngram").startswith(("ngram", "suffix"))
 
+    @property
+    def request(self) -> str | None:
+        """vLLM's --enforce-eager overrules the mode, which may be only its default."""
+        is_overruled = self.enforce_eager and self.name == "vllm"
+        return "--enforce-eager" if is_overruled else self.requested_mode
+
     def fill_from(self, other: "Engine") -> None:
         for name in self.__struct_fields__:
             if getattr(self, name) is None:

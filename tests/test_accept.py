@@ -252,5 +252,6 @@ def test_a_failed_request_fails_its_row_with_the_reason(tmp_path, behaviour, rea
     assert result.returncode == 1 and set(column(found["rows"], "status")) == {"failed"}
     assert all(reason in row["reason"] for row in found["rows"])
     assert found["rows"][-1]["reason"].startswith("in the warm-up") == goes_on
+    assert ("answered nothing" in result.stdout) == ("key" in behaviour)
     assert KEY not in result.stdout + result.stderr + json.dumps(found)
     assert "\x1b" not in result.stdout

@@ -20,7 +20,7 @@ from gpuprobe.render.html.comparison import render_comparison_html
 from gpuprobe.trace import Engine
 from tests.accepting import accept, mock_command
 from tests.browser import chromium
-from tests.compared import acceptance, accepted, diff, noisy_ranks, row_of, side, workload
+from tests.compared import acceptance, accepted, diff, latency, noisy_ranks, row_of, side, workload
 from tests.served import vllm
 from tests.support import column, real_trace, run
 
@@ -179,6 +179,19 @@ def test_flags_and_variables_that_moved_together_are_warned_of():
     new = setup("-tp", "2", "--enforce_eager", environment={"NCCL_P2P_LEVEL": "SYS"})
     assert chosen(old, new) == [("--enforce-eager", None, True), ("NCCL_P2P_LEVEL", None, "SYS")]
     assert "moved together" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
+
+
+def test_enforce_eager_is_what_was_requested():
+    engine = Engine("vllm", requested_mode="FULL_AND_PIECEWISE", enforce_eager=True)
+    table = path_table(diff(accepted(), accepted(setup=Setup(engine=engine))))
+    assert [row[2] for row in table.rows[:2]] == ["FULL_AND_PIECEWISE", "--enforce-eager"]
+
+
+def test_latency_that_noise_could_have_doubled_is_not_called_unchanged():
+    wild = workload("single", repeats=[latency(tpot, 50.0) for tpot in (20.0, 40.0)])
+    lines = render_comparison(diff(accepted(), accepted(wild))).splitlines()
+    noisy, calm = ([line for line in lines if "TPOT ms  " in line][row] for row in (0, 1))
+    assert noisy.endswith("too noisy to tell") and calm.endswith("no measurable change")
 
 
 def test_a_wrappers_change_shows_and_what_one_run_does_not_show_is_no_difference():

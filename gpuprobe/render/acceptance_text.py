@@ -32,7 +32,10 @@ def _server(result: Acceptance) -> str:
     engine = result.setup.engine
     name = " ".join(filter(None, (engine.name, engine.version))) or "The server"
     if result.warm:
-        start = "was already up (warm)"
+        has_answered = any(answer.text is not None for answer in result.answers) or any(
+            row.warm_up and row.warm_up.completed for row in result.rows
+        )
+        start = "was already up (warm)" if has_answered else "answered nothing"
     elif result.cold_start_s is None:
         start = "did not come up"
     else:
@@ -40,7 +43,7 @@ def _server(result: Acceptance) -> str:
     text = f"{name} {start}."
     if engine.requested_mode or engine.effective_mode:
         text += (
-            f" Graph mode: {engine.requested_mode or NOT_KNOWN} requested, "
+            f" Graph mode: {engine.request or NOT_KNOWN} requested, "
             f"{engine.effective_mode or NOT_KNOWN} resolved"
         )
         sizes = engine.captured_sizes

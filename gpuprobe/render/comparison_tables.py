@@ -75,7 +75,7 @@ def path_table(comparison: Comparison) -> Table:
             cells = [
                 row_name(row) if side == "old" else "",
                 side,
-                run.setup.engine.requested_mode or NOT_KNOWN,
+                run.setup.engine.request or NOT_KNOWN,
                 _observed(cell, has_peer=bool(row.old or row.new)),
                 _captures(run.setup.engine),
                 _answers(comparison, side, run),
@@ -140,9 +140,16 @@ def latency_table(comparison: Comparison) -> Table | None:
         changes = [(t, c) for name, t in names.items() if (c := getattr(row.latency, name, None))]
         for place, (title, change) in enumerate(changes):
             figures = [_figure(change.old), _figure(change.new), relative_change(change)]
-            rows.append(["" if place else row_name(row), title, *figures, _remark(change)])
+            rows.append(["" if place else row_name(row), title, *figures, _on_latency(change)])
     head = ["Row", "mean", "old", "new", f"change ({percent(comparison.confidence)} interval)", ""]
     return Table("Latency, over the repeats", head, rows, (0, 1, 5), []) if rows else None
+
+
+def _on_latency(change: Change) -> str:
+    """An interval that would hide a doubling or a halving says nothing of a change."""
+    low, high = (change.relative(end) or 0 for end in (change.low, change.high))
+    is_blind = (low <= -0.5 or high >= 1) and not change.is_measurable
+    return "too noisy to tell" if is_blind else _remark(change)
 
 
 def _remark(change: Change) -> str:

@@ -100,9 +100,8 @@ def test_a_warm_server_is_judged_by_this_run_s_steps_and_is_left_running(gpu, tm
         try:
             until(
                 lambda: any(
-                    c.laddr.port == port
-                    for p in psutil.Process(server.pid).children()
-                    for c in p.net_connections()
+                    (c.laddr.port, c.status) == (port, psutil.CONN_LISTEN)
+                    for c in psutil.net_connections("tcp")
                 )
             )
             options = ["--repeats", "1", "--url", f"127.0.0.1:{port}/v1/"]

@@ -133,8 +133,13 @@ class Recorded:
         self.url, port = re.search(r"metrics at (http://127.0.0.1:(\d+)/metrics)", told).groups()
         self.address = "127.0.0.1", int(port)
         self.pid, self.sockets = map(int, self.record.stdout.readline().split())
-        children = psutil.Process(self.record.pid).children()
-        (self.helper,) = (c for c in children if "metrics_server" in " ".join(c.cmdline()))
+        # Unlike children(), this bears a helper that ends meanwhile, as the topology's does.
+        (self.helper,) = (
+            p
+            for p in psutil.process_iter(["ppid", "cmdline"])
+            if p.info["ppid"] == self.record.pid
+            and "metrics_server" in " ".join(p.info["cmdline"] or [])
+        )
 
     def send(self, *steps):
         print(*steps, sep="\n", file=self.record.stdin, flush=True)
@@ -229,7 +234,7 @@ def test_bad_clients_and_its_own_death_leave_the_command_alone(recorded):
         recorded.scrape_with("steps_total", path="eager")
 
     recorded.helper.kill()
-    eventually(recorded.helper_has_ended)
+    eventually(lambda: not recorded.helper.is_running())  # A zombie counts as running.
     eventually(lambda: not is_listening(recorded.address))
     recorded.send("full")
     assert recorded.finish() == 5

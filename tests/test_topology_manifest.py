@@ -52,6 +52,24 @@ def test_a_running_servers_manifest_has_the_topology(enter, tmp_path):
     assert "The GPUs of" not in invoke("report", folder, "--format", "html").stdout
 
 
+def test_the_ended_survey_is_no_zombie_beside_a_running_server(enter, tmp_path):
+    enter(two_sockets())
+    server = python("""
+        import contextlib, os, time, psutil
+        def is_gone():
+            with contextlib.suppress(psutil.NoSuchProcess):  # raised for a zombie too
+                commands = [p.cmdline() for p in psutil.Process().parent().children()]
+                return all(c and "gpuprobe.hardware.topology.survey" not in c for c in commands)
+        deadline = time.monotonic() + 30
+        while not is_gone():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        """)
+    result = run("record", "-o", tmp_path / "run", *server)
+    assert result.returncode == 0, result.stderr
+    assert len(read_manifest(tmp_path / "run").topology.pairs) == 28
+
+
 def test_a_later_survey_that_is_cut_short_loses_nothing(tmp_path):
     write_manifest(tmp_path, manifest := describe_run([], "off", None))
     for driver, kept in ((None, None), ("1", "1"), (None, "1"), ("2", "2")):

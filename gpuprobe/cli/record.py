@@ -101,12 +101,13 @@ def record(
     room = options.side_file_bytes
     try:
         with (
-            surveying(folder, run),
-            gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room),
-            metrics.serving(listener, folder),
+            surveying(folder, run) as survey,
+            gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room) as sampler,
+            metrics.serving(listener, folder) as metrics_server,
         ):
             copy = OutputCopy(folder / manifest.OUTPUT, room, find_secrets(command, os.environ))
-            run.exit_code = launcher.run(command, variables, copy, launch)
+            helpers = [helper for helper in (survey, sampler, metrics_server) if helper]
+            run.exit_code = launcher.run(command, variables, copy, launch, helpers)
             run.ended = manifest.now()
     except CommandNotRunError:
         manifest.empty_unused_run_folder(folder)

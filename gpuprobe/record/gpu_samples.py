@@ -26,7 +26,9 @@ _PARTING_SECONDS = 1
 
 
 @contextlib.contextmanager
-def sampling(path: Path, interval: float, max_bytes: int) -> Iterator[None]:
+def sampling(
+    path: Path, interval: float, max_bytes: int
+) -> Iterator[subprocess.Popen[bytes] | None]:
     """The sampler also ends when we are killed, since its stdin then closes."""
     sampler = None
     if interval:
@@ -40,7 +42,7 @@ def sampling(path: Path, interval: float, max_bytes: int) -> Iterator[None]:
                 start_new_session=True,
             )
     try:
-        yield
+        yield sampler
     finally:
         if sampler:
             try:

@@ -82,7 +82,11 @@ class _Witness:
 
 
 def run(
-    command: Sequence[str], environment: Mapping[str, str], output: OutputCopy, launch: Launch
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    output: OutputCopy,
+    launch: Launch,
+    helpers: Collection[subprocess.Popen[bytes]],
 ) -> int:
     """Returns the command's exit code, or 128+N if signal N ended it.
 
@@ -104,6 +108,8 @@ def run(
             raise CommandNotRunError(command[0], error) from error
         witness = _Witness(mask)
         while launch.is_running(child):
+            for helper in helpers:
+                helper.poll()  # One that has ended would stay a zombie as long as the server runs.
             number = launch.next_signal(awaited)
             if number == signal.SIGWINCH:
                 output.resize()

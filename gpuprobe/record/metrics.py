@@ -45,7 +45,9 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket | None, folder: Path) -> Iterator[None]:
+def serving(
+    listener: socket.socket | None, folder: Path
+) -> Iterator[subprocess.Popen[bytes] | None]:
     """The server also ends when we are killed, since its stdin then closes."""
     server = None
     if listener:
@@ -63,7 +65,7 @@ def serving(listener: socket.socket | None, folder: Path) -> Iterator[None]:
                 start_new_session=True,
             )
     try:
-        yield
+        yield server
     finally:
         if server:
             server.kill()

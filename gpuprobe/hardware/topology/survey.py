@@ -73,11 +73,11 @@ def add_to_manifest(folder: Path) -> subprocess.Popen[bytes] | None:
 
 
 @contextlib.contextmanager
-def surveying(folder: Path, run: manifest.Manifest) -> Iterator[None]:
+def surveying(folder: Path, run: manifest.Manifest) -> Iterator[subprocess.Popen[bytes] | None]:
     """Afterwards `run` has the topology too, and nobody else writes the manifest."""
     process, deadline = add_to_manifest(folder), time.monotonic() + _PARTING_SECONDS
     try:
-        yield
+        yield process
         if process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0))

@@ -13,7 +13,7 @@ from gpuprobe.trace import Engine
 from tests.hooked import assert_setup, facts_in
 from tests.servers import own_network
 from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
-from tests.vllm_cpu.serve import environment
+from tests.vllm_cpu.serve import NO_COMPILER, environment
 
 FIXTURE = ROOT / "tests/vllm_cpu"
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
@@ -56,7 +56,8 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
     env = {"VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))} if version == "0.33" else {}
     env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL[runner])
     flags = ["-tp", "2", "--enforce-eager", "--hf-token", "S3CR3T"]
-    report = serve(vllm(version), folder, *flags, env=env | {"NCCL_SECRET": "S3CR3T"})
+    env |= NO_COMPILER | {"NCCL_SECRET": "S3CR3T"}
+    report = serve(vllm(version), folder, *flags, env=env)
     assert_setup(report["setup"], folder, max_num_seqs=8, memory_fraction=pytest.approx(0.9, 0.03))
     assert report["setup"]["versions"]["vllm"] == f"{version}.0"
     assert report["setup"]["arguments"]["parallel_config.tensor_parallel_size"] == 2

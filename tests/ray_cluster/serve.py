@@ -15,7 +15,7 @@ from tests.vllm_cpu import serve
 
 
 def main(work, venv):
-    variables = serve.environment()
+    variables = serve.environment() | serve.NO_COMPILER
     plugin = Path(__file__).parent / "plugin"
     variables["PYTHONPATH"] += f":{plugin}:{os.environ['PYTHONPATH']}"
     os.environ.update(variables)

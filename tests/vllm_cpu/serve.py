@@ -21,6 +21,9 @@ from tests.servers import (  # noqa: E402
 )
 from tests.vllm_cpu.stalling import stop_each_rank  # noqa: E402
 
+# At TP=2 even an eager server builds C++ in its first step, for minutes on a new, busy machine.
+NO_COMPILER = {"TORCHDYNAMO_DISABLE": "1"}
+
 
 def environment():
     return offline_environment() | {

@@ -158,6 +158,25 @@ def test_a_workers_setup_is_the_same_at_each_start_and_holds_no_secret(standin, 
     assert as_json("report", tmp_path / "a")["setup"] == msgspec.to_builtins(first)
 
 
+def test_the_kv_capacity_is_known_in_a_worker_that_loads_no_scheduler(record, site, tmp_path):  # noqa: F811
+    env = site()
+    (core := tmp_path / "site/vllm/v1/core").mkdir()
+    (core / "kv_cache_utils.py").touch()
+    program = """
+        from types import SimpleNamespace as Fields
+        from vllm.v1.worker.gpu_worker import Runner
+        worker = Worker(gpu.kernel)
+        groups = [Fields(kv_cache_spec=Fields(block_size=size)) for size in (32, 16)]
+        Runner.kv_cache_config = Fields(num_blocks=10, kv_cache_groups=groups)
+        worker.vllm_config.cache_config = Fields()
+        parallel = worker.vllm_config.parallel_config
+        parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size = 3, 1
+        worker.start()
+        """
+    folder = record(WORKER + textwrap.dedent(program), env=env)
+    assert describe_setup(analysed(folder)).kv_capacity_tokens == 10 // 2 * 16 * 3
+
+
 def test_the_lowest_rank_speaks_and_nvml_fills_in():
     said = [Configuration(rank, {"torch": "2"}, arguments={"of": rank}) for rank in (None, 1, 0)]
     process = Process(1, "node", calls=Calls.of(1, start=1, end=2, kind=0, count=1))

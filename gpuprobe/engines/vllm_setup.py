@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import sys
+from importlib import import_module
 from typing import Any
 
 from .native import Recorder
@@ -53,7 +53,7 @@ def _kv_capacity(worker: Any, blocks: int | None) -> Any:
         cache.num_blocks = blocks
     elif getattr(config.cache_config, "enable_extensible_kv_cache", False):
         return None
-    helpers = sys.modules["vllm.v1.core.kv_cache_utils"]
+    helpers = import_module("vllm.v1.core.kv_cache_utils")  # A worker of 0.16 has not loaded it.
     if hasattr(helpers, "get_kv_cache_capacity"):
         return helpers.get_kv_cache_capacity(config, cache)[0]
     groups, parallel = cache.kv_cache_groups, config.parallel_config

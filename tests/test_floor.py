@@ -129,6 +129,16 @@ def test_what_is_no_floor(saved, text, cause):
         read_floor(saved(text))
 
 
+@pytest.mark.parametrize("old", [False, True])
+def test_a_row_with_a_damaged_byte_is_read_right_or_said_to_be_left_out(saved, old):
+    text = table(old=old)
+    whole = read_floor(saved(text)).points
+    for at in range(*re.search(r"  16384 .*", text).span()):
+        floor = read_floor(saved(f"{text[:at]}\0{text[at + 1 :]}"))
+        assert all(point in whole for point in floor.points)
+        assert floor.points == whole or "Left out as damaged: 1 row." in floor.notes, text[at:]
+
+
 def test_it_shows_in_every_form(run, saved):
     floor = saved(table())
     line = "157 allreduces at 48 µs; this host does 26 µs; up to 3.5 ms a step to gain."

@@ -21,6 +21,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ROW = re.compile(
     r"(?<![\w.,])(\d{1,15})\s+(\d{1,15})\s+(u?int\d+|half|float|double|bfloat16|f8e\dm\d)\s+(\S.*)"
 )
+# What is left of a row whose first cells are damaged: a time and two bandwidths.
+_TIMINGS = re.compile(r"\d\s{1,20}\d{1,9}\.\d\d\s{1,20}\d{1,9}\.\d\d\s")
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,9})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)")
 _HEADER = re.compile(r"#\s+size\s+count\s+type\s+(.*)")
 _PROGRAM = re.compile(r"Collective test starting:\s*(\S+)")
@@ -145,6 +147,8 @@ def list_runs(text: str) -> Iterator[Run]:
             run.wrong_sums = True
         elif row := _ROW.search(line):
             _add_row(run, int(row[1]), int(row[2]), row[3], row[4].split())
+        elif run.columns and _TIMINGS.search(line):
+            run.damaged_rows += 1
     yield run
 
 
@@ -157,9 +161,13 @@ def _add_row(run: Run, size: int, count: int, type_name: str, cells: list[str]) 
         *("time", "algbw", "busbw", "error") * 2,  # One wrong value is above the limit too.
     ]
     named = dict(zip(columns, cells, strict=False))
-    # Gathers and scatters count one rank's part, and a reduce has a root.
-    if named.get("redop") != "sum" or named.get("root", "-1") != "-1" or size != count * element:
+    if not "".join(cells).isprintable():
+        run.damaged_rows += 1
+        return
+    is_sum = named.get("redop") == "sum" and named.get("root", "-1") == "-1"  # A reduce has a root.
+    if not is_sum or size != count * element:  # Gathers and scatters count one rank's part.
         run.other_collective = True
+        run.damaged_rows += is_sum  # if the run proves to be an allreduce after all
         return
     starts = [at for at, name in enumerate(columns) if name in ("time", "cputime")]
     rows: list[Row | None] = []

@@ -5,12 +5,12 @@ import os
 import signal
 import socket
 import subprocess
-import time
 
 import psutil
 import pytest
 
 from tests.accepting import NO_KEYS, SMALL, accept, by_name, mock_command, saved
+from tests.live import until
 from tests.programs.mock_server import RIGHT_ANSWERS, serving
 from tests.servers import free_port
 from tests.support import GPUPROBE, ROOT, as_json, column, python, run, steps_of, unwrapped
@@ -21,13 +21,6 @@ KEY = "correct-horse-battery"
 @pytest.fixture
 def gpu(standin):
     return {"STANDIN": str(standin)}
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def living(pid_file):

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.error
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from tests.commands import invoke
+from tests.live import until
 from tests.servers import NO_PROXY
 from tests.support import GPUPROBE, PRELUDE, ROOT, need, python
 
@@ -111,14 +111,6 @@ def test_labels_stay_text_and_tell_unnumbered_ranks_apart():
     assert values(samples, "recording_intact", host=awkward, pid="8") == [1]
 
 
-def eventually(check):
-    deadline = time.monotonic() + 60
-    while not (found := check()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
 class Recorded:
     def __init__(self, standin, folder):
         options = ["-o", folder, "--metrics-port", "0", "--nvml-interval", "0"]
@@ -153,7 +145,7 @@ class Recorded:
                 return None
             return any(values(samples, name, **labels)) and samples
 
-        return eventually(scrape)
+        return until(scrape)
 
     def ask(self, request):
         with socket.create_connection(self.address, 30) as client:
@@ -234,8 +226,8 @@ def test_bad_clients_and_its_own_death_leave_the_command_alone(recorded):
         recorded.scrape_with("steps_total", path="eager")
 
     recorded.helper.kill()
-    eventually(lambda: not recorded.helper.is_running())  # A zombie counts as running.
-    eventually(lambda: not is_listening(recorded.address))
+    until(lambda: not recorded.helper.is_running())  # A zombie counts as running.
+    until(lambda: not is_listening(recorded.address))
     recorded.send("full")
     assert recorded.finish() == 5
 
@@ -247,7 +239,7 @@ def is_listening(address):
 
 def test_it_ends_when_record_is_killed_and_the_command_does_not(recorded):
     recorded.record.kill()
-    eventually(recorded.helper_has_ended)
+    until(recorded.helper_has_ended)
     recorded.send("full")
     assert recorded.finish() == -signal.SIGKILL
 

@@ -153,6 +153,10 @@ def list_runs(text: str) -> Iterator[Run]:
 
 
 def _add_row(run: Run, size: int, count: int, type_name: str, cells: list[str]) -> None:
+    # A damaged space joins two cells, and a time would then be read as a count of wrong sums.
+    if not "".join(cells).isprintable():
+        run.damaged_rows += 1
+        return
     bits = re.search(r"\d+", type_name)
     element = int(bits[0][:3]) // 8 if bits else _TYPE_BYTES[type_name]
     columns = run.columns or [
@@ -161,9 +165,6 @@ def _add_row(run: Run, size: int, count: int, type_name: str, cells: list[str]) 
         *("time", "algbw", "busbw", "error") * 2,  # One wrong value is above the limit too.
     ]
     named = dict(zip(columns, cells, strict=False))
-    if not "".join(cells).isprintable():
-        run.damaged_rows += 1
-        return
     is_sum = named.get("redop") == "sum" and named.get("root", "-1") == "-1"  # A reduce has a root.
     if not is_sum or size != count * element:  # Gathers and scatters count one rank's part.
         run.other_collective = True

@@ -78,8 +78,6 @@ def test_the_phase_is_true_at_every_line(name):
             del signs[begun]
         if count := re.search(rb"Running: (\d+) reqs", line):
             running = int(count[1])
-        if 500 < number < len(lines) - 100 and number % 200:
-            continue
         state = reader.state()
         allowed = {"serving" if phase == "ready" and running else phase}
         allowed |= {"unknown"} if phase == "starting" and not state.moves else set()

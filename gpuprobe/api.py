@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsIndex
@@ -92,21 +93,24 @@ def load(
     rank: int | Iterable[int] | None = None,
     kind: str | Iterable[str] | None = None,
     index: int | range | slice | None = None,
+    last: str | timedelta | None = None,
+    since: str | datetime | None = None,
+    until: str | datetime | None = None,
     target: float | None = None,
     floor: AnyPath | None = None,
 ) -> Profile:
     """Reads and analyses one capture of one run, from any input that the commands take.
 
-    `step` is a regular expression for the ranges that mark steps. `rank`, `kind` and `index`
-    choose a part. `target` and `floor` are as for `report`. Bad input, and a choice that matches
-    nothing, raise GpuprobeError.
+    `step` is a regular expression for the ranges that mark steps. `rank`, `kind`, `index`,
+    `last`, `since` and `until` choose a part. `target` and `floor` are as for `report`. Bad input,
+    and a choice that matches nothing, raise GpuprobeError.
     """
     paths = [Path(item) for item in _listed("path", path)]
     choice = Choice(
         ranks=() if rank is None else tuple(map(operator.index, _listed("rank", rank))),
         kinds=() if kind is None else checked_kinds(_listed("kind", kind)),
         indexes=None if index is None else _indexes(index),
-    )
+    ).in_time(last, since, until)
     target = checked_target(target)
     measured = None if floor is None else read_floor(Path(floor))
     return Profile(load_analysis(paths, step, choice), target, measured)

@@ -28,6 +28,8 @@ def steps_frame(analysis: Analysis) -> pd.DataFrame:
         parts = [rank.steps[name] for rank in analysis.ranks]
         if name in _WORD_FIELDS:
             return _categorical(parts, [meanings[name] for meanings in words])
+        if name == "time":
+            return _times(parts)
         if name in _FLAG_FIELDS:
             return _flags(parts)
         return _joined(parts) if name in ("rank", "index") else _nullable(parts)
@@ -131,6 +133,14 @@ def _joined(parts: PerRank) -> Ints:
 def _nullable(parts: PerRank) -> Any:
     values = _joined(parts)
     return pd.arrays.IntegerArray(values, values == UNKNOWN)
+
+
+def _times(parts: PerRank) -> Any:
+    """In microseconds, as the commands print them, so that one may be given back as `since`."""
+    values = _joined(parts)
+    times = (values // 1000 * 1000).view("datetime64[ns]")
+    times[values == UNKNOWN] = np.datetime64("NaT")
+    return pd.DatetimeIndex(times).tz_localize("UTC").array
 
 
 def _flags(parts: PerRank) -> Any:

@@ -2,9 +2,11 @@
 
 import math
 import re
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from gpuprobe.errors import GpuprobeError
+from gpuprobe.time_of_day import parse_span, parse_time, span_text, time_text
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.words import ranks_text
 
@@ -35,21 +37,73 @@ class Indexes(NamedTuple):
         return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
 
 
+class TimeWindow(NamedTuple):
+    """It holds the steps that began from `since` until before `until`. None is no limit."""
+
+    since: int | None
+    until: int | None
+
+
 class Choice(NamedTuple):
     """A part of the input. What is left empty chooses all."""
 
     ranks: tuple[int, ...] = ()
     kinds: tuple[str, ...] = ()
     indexes: Indexes | None = None
+    last: int | None = None  # nanoseconds before the input's end
+    since: int | None = None  # Unix nanoseconds
+    until: int | None = None
+    slowest: int | None = None  # so many steps, of those that the rest chooses
+
+    @property
+    def narrows_time(self) -> bool:
+        return (self.last, self.since, self.until) != (None, None, None)
 
     @property
     def narrows_steps(self) -> bool:
-        return bool(self.kinds or self.indexes)
+        return bool(self.kinds or self.indexes or self.narrows_time or self.slowest)
+
+    def window(self, end: int | None) -> TimeWindow:
+        """`end` is the input's, as wall_clock.trace_end gives it."""
+        recent = None if self.last is None or end is None else end - self.last
+        limits = [limit for limit in (self.since, recent) if limit is not None]
+        return TimeWindow(max(limits, default=None), self.until)
+
+    def in_time(
+        self,
+        last: str | timedelta | None = None,
+        since: str | datetime | None = None,
+        until: str | datetime | None = None,
+        prefix: str = "--",
+    ) -> "Choice":
+        """Narrowed further, by the values of the options whose names begin with `prefix`."""
+        if last is not None and since is not None:
+            raise GpuprobeError(f"{prefix}last and {prefix}since both say where to begin; give one")
+        span = self.last if last is None else parse_span(f"{prefix}last", last)
+        begin, end = self.since, self.until
+        if since is not None:
+            begin = max(parse_time(f"{prefix}since", since), begin or 0)
+        if until is not None:
+            end = min(given := parse_time(f"{prefix}until", until), end or given)
+        if begin is not None and end is not None and end <= begin:
+            raise GpuprobeError(
+                f"no time lies from {time_text(begin)} until {time_text(end)}; make {prefix}since "
+                f"earlier, or {prefix}until later"
+            )
+        return self._replace(last=span, since=begin, until=end)
+
+    @property
+    def times_text(self) -> str:
+        words = [f"in the last {span_text(self.last)}"] if self.last else []
+        words += [f"since {time_text(self.since)}"] if self.since else []
+        words += [f"until {time_text(self.until)}"] if self.until else []
+        return " ".join(words)
 
     def __str__(self) -> str:
         """For example "decode steps with index 100-199 on rank 0"."""
         words = [" and ".join(self.kinds), "steps"]
         words += [f"with index {self.indexes}"] if self.indexes else []
+        words += [self.times_text] if self.narrows_time else []
         words += [f"on {ranks_text(self.ranks)}"] if self.ranks else []
         return " ".join(words).strip()
 

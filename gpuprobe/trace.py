@@ -238,6 +238,9 @@ class Process:
     gpu_name: str | None = None
     rank: int | None = None
     group: int | None = None  # ranks that share collectives
+    # From this time on its time line, add this to get Unix time. They ascend, and the first also
+    # holds for all earlier times. None if the source has no wall clock.
+    wall_clock: list[tuple[int, int]] | None = None
     watched: bool = True  # whether launches were being watched
     watched_until: int | None = None
     # When a later capture of the same process began. Nothing was watched just before then.

@@ -66,6 +66,7 @@ def test_a_verdict_on_a_part_says_so(two_ranks):
         "first_index": 2,
         "last_index": None,
         "description": described,
+        **dict.fromkeys(("since", "until", "last_ns", "slowest")),
     }
     assert report["verdict"]["message"].endswith(f"Only {described} were chosen.")
     assert {kind: summary["steps"] for kind, summary in report["kinds"].items()} == {"decode": 3}

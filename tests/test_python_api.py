@@ -27,7 +27,8 @@ def test_the_example_in_the_docs_prints_what_they_say(tmp_path, monkeypatch, cap
 def test_it_agrees_with_the_commands():
     trace = real_trace("nsys/vllm-2gpu-nccl.sqlite")
     run = gpuprobe.load([trace])
-    assert records(run.steps) == json_of("steps", trace)["steps"]
+    rows = json_of("steps", trace)["steps"]
+    assert records(run.steps) == [row | {"time": pd.Timestamp(row["time"])} for row in rows]
     assert run.report_dict() == json_of("report", trace)
     assert run.report_text() == text_of("report", trace)
     assert isinstance(run.report, gpuprobe.Report)

@@ -10,16 +10,19 @@ import numpy as np
 
 from gpuprobe.analysis.budget import BUDGET_COLUMNS, Bounds, analyse_budget, step_bounds
 from gpuprobe.analysis.collectives import RankCollectives, split_collectives
+from gpuprobe.analysis.durations import duration_columns
 from gpuprobe.analysis.inference import infer_markers
 from gpuprobe.analysis.inference.outside import Outside, work_outside
 from gpuprobe.analysis.launches import Work, join
 from gpuprobe.analysis.markers import choose_markers
 from gpuprobe.analysis.replay import Replay, analyse_replay
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, constant
+from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, blocks, constant
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import Choice
+from gpuprobe.time_of_day import iso_time
 from gpuprobe.trace import Markers, Process, Trace
 from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath
+from gpuprobe.wall_clock import unix_times
 from gpuprobe.words import ranks_text
 
 # The fields of a row, in order. Scripts depend on them: add at the end.
@@ -34,6 +37,7 @@ ROW_FIELDS = (
     *("target_graph_launches", "target_kernel_launches"),
     *("draft_graph_launches", "draft_kernel_launches", "traced"),
     *("collectives_matched", "collectives_last"),
+    *("time", "duration_ns"),
 )
 
 
@@ -42,7 +46,7 @@ class Rank:
     number: int
     process: Process
     work: Work
-    steps: dict[str, Ints]  # a column for each of ROW_FIELDS
+    steps: dict[str, Ints]  # a column for each of ROW_FIELDS, and `step_ns`
     places: Ints  # for each row of `steps`, its step as `work` numbers them
     has_draft_model: bool  # by the engine's word
     # These have an entry for each step as `work` numbers them, whether or not it has a row.
@@ -96,14 +100,17 @@ class Rank:
     def rows(self) -> Iterator[dict[str, Any]]:
         words = self.words()
 
-        def values(name: str) -> Iterator[Any]:
-            numbers = self.steps[name].tolist()
+        def values(name: str, rows: slice) -> Iterator[Any]:
+            numbers = self.steps[name][rows].tolist()
+            if name == "time":
+                return (None if number == UNKNOWN else iso_time(number) for number in numbers)
             if name in words:
                 return map(words[name].get, numbers)
             return (None if number == UNKNOWN else number for number in numbers)
 
-        for row in zip(*map(values, ROW_FIELDS), strict=True):
-            yield dict(zip(ROW_FIELDS, row, strict=True))
+        for rows in blocks(len(self.places)):
+            for row in zip(*(values(name, rows) for name in ROW_FIELDS), strict=True):
+                yield dict(zip(ROW_FIELDS, row, strict=True))
 
 
 @dataclass(frozen=True)
@@ -251,7 +258,11 @@ def _finish_rank(
         **collectives.columns(replay.columns["allreduces"]),
         **analyse_budget(markers, work, bounds, transfer),
         "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
+        "time": unix_times(process, markers.start),
     }
+    columns |= duration_columns(
+        markers, work, bounds.timed, columns["wall_ns"], columns["period_ns"]
+    )
     count = int(closed.sum())
     steps = {name: values[closed] for name, values in columns.items()} | {
         "rank": constant(number, count),

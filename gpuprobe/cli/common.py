@@ -60,6 +60,24 @@ IndexOption = Annotated[
         "--index", metavar="A-B", help="Only the steps with these indexes: 100-199, 100- or 100."
     ),
 ]
+LastOption = Annotated[
+    str | None,
+    typer.Option(
+        "--last", metavar="SPAN", help="Only the steps this near the input's end: 90s, 5m or 1h30m."
+    ),
+]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--since",
+        metavar="TIME",
+        help='Only the steps from this time on: "2026-12-31 06:30", 06:30:15 or "10 min ago".',
+    ),
+]
+UntilOption = Annotated[
+    str | None,
+    typer.Option("--until", metavar="TIME", help="Only the steps that began before this time."),
+]
 FormatOption = Annotated[TextOrJson, typer.Option("--format", help="Output format.")]
 OutputOption = Annotated[
     Path | None,

@@ -3,16 +3,19 @@ import os
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpuprobe.cli.common import (
     IndexOption,
     KindOption,
+    LastOption,
     OutputOption,
     RankOption,
+    SinceOption,
     StepOption,
+    UntilOption,
     choice_of,
     load,
     protect_inputs,
@@ -40,6 +43,10 @@ _BY_SUFFIX = {
     ".html": Format.HTML,
     ".htm": Format.HTML,
 }
+
+
+def _one_side(option: str, side: str) -> Any:
+    return typer.Option(metavar="TIME", help=f"As {option}, for {side} alone.")
 
 
 def diff(
@@ -74,6 +81,13 @@ def diff(
     rank: RankOption = None,
     kind: KindOption = None,
     index: IndexOption = None,
+    last: LastOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    old_since: Annotated[str | None, _one_side("--since", "OLD")] = None,
+    old_until: Annotated[str | None, _one_side("--until", "OLD")] = None,
+    new_since: Annotated[str | None, _one_side("--since", "NEW")] = None,
+    new_until: Annotated[str | None, _one_side("--until", "NEW")] = None,
 ) -> None:
     """Did the path, the answers or the time get worse? Exits 0 no, 1 yes, 3 cannot tell."""
     from gpuprobe.analysis.comparison.allowing import Allow
@@ -84,7 +98,9 @@ def diff(
     if form == Format.HTML and output is None and sys.stdout.isatty():
         raise GpuprobeError("--format html is not for a terminal; add -o diff.html")
     limit, allows = _percent(max_regression), [Allow.parse(text) for text in allow or []]
-    choice = choice_of(rank, kind, index)
+    choice = choice_of(rank, kind, index).in_time(last, since, until)
+    old_choice = choice.in_time(None, old_since, old_until, "--old-")
+    new_choice = choice.in_time(None, new_since, new_until, "--new-")
     protect_inputs(output, [old, new])
     with showing_progress(output) as write:
         results = read_result(old), read_result(new)
@@ -93,8 +109,14 @@ def diff(
                 "both inputs hold results, whose steps are already chosen; leave out --step, "
                 "--rank and --index"
             )
-        before, after = _side(old, results[0], step, choice), _side(new, results[1], step, choice)
-        comparison = compare(before, after, limit, allows, same_input=old.samefile(new))
+        for path, result, own in zip((old, new), results, (old_choice, new_choice), strict=True):
+            if result and (own != choice or (all(results) and own.narrows_time)):
+                cause = "it holds a result, whose steps cannot be chosen by time"
+                raise InputError(path, cause, "leave out the times, or give a run folder")
+        before = _side(old, results[0], step, old_choice)
+        after = _side(new, results[1], step, new_choice)
+        same_input = old.samefile(new) and before.shares_time_with(after)
+        comparison = compare(before, after, limit, allows, same_input)
         write([_render(comparison, form, whole)])
     raise typer.Exit(EXIT_CODES[comparison.verdict])
 
@@ -118,6 +140,8 @@ def _side(path: Path, result: "Acceptance | None", step: str | None, choice: Cho
 
     name = os.fsencode(path).decode(errors="replace")
     if result is None:
+        if times := choice.times_text:
+            name += f" {times}"
         try:
             return side_of_analysis(name, load([path], step, choice))
         except ResultFileError as error:  # Its own advice is to run this command.

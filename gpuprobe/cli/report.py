@@ -10,9 +10,12 @@ from gpuprobe.cli.common import (
     IndexOption,
     Inputs,
     KindOption,
+    LastOption,
     OutputOption,
     RankOption,
+    SinceOption,
     StepOption,
+    UntilOption,
     choice_of,
     load,
     protect_inputs,
@@ -70,6 +73,9 @@ def report(
     rank: RankOption = None,
     kind: KindOption = None,
     index: IndexOption = None,
+    last: LastOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
 ) -> None:
     """The verdict, what to try, and where a step's time goes."""
     chosen = output_format or _format_of(output)
@@ -88,7 +94,7 @@ def report(
 
         measured = read_floor(floor)
     with showing_progress(output) as write:
-        analysis = load(inputs, step, choice_of(rank, kind, index))
+        analysis = load(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
         write(_render(analysis, chosen, target, measured, whole))
 
 

@@ -7,9 +7,12 @@ import typer
 from gpuprobe.cli.common import (
     Inputs,
     KindOption,
+    LastOption,
     OutputOption,
     RankOption,
+    SinceOption,
     StepOption,
+    UntilOption,
     choice_of,
     load,
     protect_inputs,
@@ -39,6 +42,9 @@ def steps(
             help="One step in depth, as 100, or the rows of a range, as 100-199 or 100-.",
         ),
     ] = None,
+    last: LastOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
 ) -> None:
     """One row for each step and rank, or one step in depth."""
     from gpuprobe.analysis.listing import build_listing, rows_of
@@ -52,7 +58,7 @@ def steps(
 
     protect_inputs(output, inputs)
     with showing_progress(output) as write:
-        analysis = load(inputs, step, choice_of(rank, kind, index))
+        analysis = load(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
         detail = None
         if index is not None and index.isdigit():
             same = same_step_on_each_rank(analysis)

@@ -7,9 +7,12 @@ from gpuprobe.cli.common import (
     IndexOption,
     Inputs,
     KindOption,
+    LastOption,
     RankOption,
+    SinceOption,
     StepOption,
     TextOrJson,
+    UntilOption,
     choice_of,
     load,
     showing_progress,
@@ -36,6 +39,9 @@ def verify(
     rank: RankOption = None,
     kind: KindOption = None,
     index: IndexOption = None,
+    last: LastOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
     """Were graphs replayed? Exits 0 proven, 1 failed, 3 cannot tell."""
@@ -50,7 +56,7 @@ def verify(
     requirements = [Requirement.parse(text) for text in require or ()]
     render = render_document if output_format == TextOrJson.JSON else render_verification
     with showing_progress() as write:
-        analysis = load(inputs, step, choice_of(rank, kind, index))
+        analysis = load(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
         result = build_verification(analysis, requirements, min_share)
         write([render(result)])
     raise typer.Exit(EXIT_CODES[result.verdict])

@@ -91,6 +91,7 @@ def _joined(captures: Sequence[Worker]) -> Process:
     return replace(
         working[0],
         device=next((p.device for p in processes if p.device is not None), None),
+        wall_clock=working[0].wall_clock if all(p.wall_clock for p in processes) else None,
         watched=all(process.watched for process in working),
         watched_until=min(filter(None, (p.watched_until for p in processes)), default=None),
         ends_early=any(process.ends_early for process in processes),

@@ -18,6 +18,7 @@ from gpuprobe.readers.nccl_ranges import ROLES, Nodes, messages_of
 from gpuprobe.readers.nsys_tables import ID_BITS, Table, Tables
 from gpuprobe.readers.sqlite_file import Database, TruncatedError, open_database
 from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.wall_clock import adopt_wall_clock
 from gpuprobe.words import counted
 
 SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
@@ -75,6 +76,7 @@ def _trace(database: Database) -> Trace:
         trace.absorb(Trace([], facts.world_size, facts.engine, facts.synthetic))
         trace.configurations.append(facts.configuration)
         process.gpu_name = facts.gpu_name
+        adopt_wall_clock(process)
         add_process(trace, process, ran["device"])
     _describe(trace, database)
     trace.silence.append(

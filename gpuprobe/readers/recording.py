@@ -107,6 +107,7 @@ def process_of(tables: Tables, header: np.void, names: dict[int, str]) -> Proces
         pid=int(header["pid"]),
         host=header["host"].decode(errors="replace"),
         device=int(header["device"]) if header["device"] >= 0 else None,
+        wall_clock=[(0, 0)],
         watched=bool(header["watch"] == layout.WATCH_ATTACHED),
         watched_until=int(header["watched_until"]) or None,
         names=list(names.values()),

@@ -20,6 +20,7 @@ from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
 from gpuprobe.readers.torch_cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch_events import Event, EventTables, Table
 from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.wall_clock import adopt_wall_clock
 
 _MOST_RANKS = 1 << 20
 _REEXPORT = "copy it again, or stop the profiler before the server so that it can finish writing"
@@ -146,6 +147,7 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         "This may be the API server's trace (give the workers' files, which lie beside it), or "
         "the profiler ran without CUDA activities, or while the server was idle."
     )
+    adopt_wall_clock(process)
     add_process(trace, process, devices)
     _describe(trace, head, distributed)
     return trace

@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
-from gpuprobe.analysis.findings.case import step_times
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.columns import UNKNOWN, Bools, Ints
@@ -108,7 +107,7 @@ def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
 class _Series:
     def __init__(self, rank: Rank, decodes: bool, unit: str) -> None:
         self.rank, self.index = rank, rank.steps["index"]
-        self.batch, self.ns = rank.steps[unit], step_times(rank)
+        self.batch, self.ns = rank.steps[unit], rank.steps["step_ns"]
         self.main = rank.not_empty & ((rank.steps["kind"] == StepKind.DECODE) | (not decodes))
         self.other = rank.not_empty & ~self.main
         self.lanes: dict[LaneKey, Ints] = {}  # their rows

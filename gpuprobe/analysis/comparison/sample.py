@@ -5,7 +5,6 @@ from typing import Annotated, Literal, get_args
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.findings.case import step_times
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
@@ -152,7 +151,7 @@ def _timed(rank: Rank, chosen: Bools) -> Series | None:
 
 
 def _untraced(rank: Rank, chosen: Bools) -> Series | None:
-    steps, times = rank.steps, step_times(rank)
+    steps, times = rank.steps, rank.steps["step_ns"]
     # The host may run a step ahead of the GPU, so a period is a step's own only among its like.
     kind = np.where((steps["traced"] == 1) | (steps["wall_ns"] != UNKNOWN), UNKNOWN, steps["kind"])
     follows_its_like = (kind != UNKNOWN) & (kind == previous(kind, UNKNOWN))

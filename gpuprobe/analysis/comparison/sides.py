@@ -50,6 +50,12 @@ class Side:
     correctness: Outcome | None = None  # null where no answer was asked for
     answers: list[Answer] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)  # the requirements that `accept` found broken
+    covered: tuple[int, int] | None = None  # when its first and last steps began, in Unix time
+
+    def shares_time_with(self, other: "Side") -> bool:
+        if not (self.covered and other.covered):
+            return True
+        return self.covered[0] <= other.covered[1] and other.covered[0] <= self.covered[1]
 
     def holds_the_run_of(self, other: "Side") -> bool:
         """Two runs never agree in every time."""
@@ -75,7 +81,15 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
         lacks=lacks and lacks + " (choose with --rank)" * bool(analysis.missing_ranks),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
+        covered=_covered(analysis),
     )
+
+
+def _covered(analysis: Analysis) -> tuple[int, int] | None:
+    times = [r.steps["time"] for r in analysis.ranks if r.process.wall_clock and len(r.places)]
+    if not times:
+        return None
+    return min(int(own.min()) for own in times), max(int(own.max()) for own in times)
 
 
 def what_is_missing(analysis: Analysis) -> str | None:

@@ -12,7 +12,7 @@ from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
-from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.columns import Bools
 from gpuprobe.floor import Floor
 from gpuprobe.trace import Engine
 from gpuprobe.vocabulary import StepKind
@@ -95,17 +95,7 @@ class Case:
 
     def time_in(self, steps: Callable[[Rank], Bools]) -> float | None:
         """On the median rank."""
-        times = [step_times(rank)[steps(rank)].clip(min=0).sum() for rank in self.analysis.ranks]
+        times = [
+            rank.steps["step_ns"][steps(rank)].clip(min=0).sum() for rank in self.analysis.ranks
+        ]
         return float(np.median(times)) or None if times else None
-
-
-def step_times(rank: Rank) -> Ints:
-    """A timed step's own time; else its period, if a request waited all through that."""
-    waiting = rank.markers.request_waiting
-    kind = rank.markers.kind
-    assumed = ~np.isin(kind, (StepKind.PREFILL, StepKind.EMPTY))
-    follows_on = np.append(np.where(waiting == UNKNOWN, assumed, waiting == 1)[1:], False)
-    period = np.where(follows_on[rank.places], rank.steps["period_ns"], UNKNOWN)
-    # A step's own time holds the gap before it, so the gap after a window would be nobody's.
-    wall, next_is_timed = rank.steps["wall_ns"], np.append(rank.bounds.timed[1:], False)
-    return np.where((wall != UNKNOWN) & next_is_timed[rank.places], wall, np.maximum(wall, period))

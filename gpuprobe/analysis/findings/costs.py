@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuprobe.analysis.findings.case import Case, step_times
+from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Cost
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
@@ -92,7 +92,7 @@ class _Batches:
 
     def __init__(self, rank: Rank, lost: Bools) -> None:
         kind, path, self.tokens = (rank.steps[name] for name in ("kind", "path", "tokens"))
-        self.times = step_times(rank)
+        self.times = rank.steps["step_ns"]
         better = (path == StepPath.FULL) | (path == StepPath.GRAPH)
         if not better.any():
             better = path == StepPath.PIECEWISE

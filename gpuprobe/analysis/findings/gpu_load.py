@@ -7,7 +7,6 @@ from functools import reduce
 
 import numpy as np
 
-from gpuprobe.analysis.findings.case import step_times
 from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at
@@ -78,7 +77,9 @@ def _of_host(analysis: Analysis, readings: GpuReadings) -> Iterator[LoadedGpu]:
 def _spans(rank: Rank) -> tuple[Ints, Ints]:
     """From each step's start on the host, for as long as it kept the rank at work."""
     start, end = rank.markers.start[rank.places], rank.markers.end[rank.places]
-    length = np.maximum(step_times(rank), np.where(end < LATEST, end - start, 0)) * rank.not_empty
+    length = (
+        np.maximum(rank.steps["step_ns"], np.where(end < LATEST, end - start, 0)) * rank.not_empty
+    )
     if (length > 0).any():
         most = int(_PAUSE_IN_STEPS * np.median(length[length > 0]))
         waiting = np.append(rank.markers.request_waiting[1:], 0)[rank.places] == 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuprobe.analysis.findings.case import Case, step_times
+from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_per_step, unknown_cost
 from gpuprobe.analysis.findings.evidence import Affected, replayed
 from gpuprobe.analysis.findings.finding import Cost, Finding
@@ -100,7 +100,7 @@ def _better_sizes(sizes: Ints, batches: Ints, counts: Ints, width: int) -> list[
 def _cost(case: Case, steps: Selection) -> Cost:
     means = []
     for rank, mask in steps.parts:
-        times = step_times(rank)
+        times = rank.steps["step_ns"]
         if (known := mask & (times != UNKNOWN)).any():
             real = rank.steps["tokens"][known] / rank.steps["padded_tokens"][known]
             means.append(np.mean(times[known] * (1 - real)))

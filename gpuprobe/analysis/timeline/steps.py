@@ -7,6 +7,7 @@ import numpy as np
 from gpuprobe.analysis.steps import ROW_FIELDS, Rank
 from gpuprobe.analysis.timeline.track import Argument, Counter, Details, Flags, Track, Words
 from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Ints, max_by
+from gpuprobe.time_of_day import iso_time
 from gpuprobe.vocabulary import StepKind, StepPath
 
 
@@ -51,6 +52,8 @@ class _StepDetails:
 
         def argument(name: str) -> Argument:
             values = steps[name][rows]
+            if name == "time":
+                return Words(values, lambda time: None if time == UNKNOWN else iso_time(time))
             if name not in words:
                 return values
             is_flag = words[name].get(1) is True

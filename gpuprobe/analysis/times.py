@@ -1,0 +1,74 @@
+"""When steps ran: choosing them by time, and the time that they cover."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.errors import GpuprobeError
+from gpuprobe.options import Choice, TimeWindow
+from gpuprobe.time_of_day import iso_time, period_text
+from gpuprobe.trace import Trace
+from gpuprobe.wall_clock import trace_end
+from gpuprobe.words import duration, ranks_text
+
+
+class Covered(msgspec.Struct):
+    """From when the first step began until the last one ended."""
+
+    first: str
+    last: str
+
+
+def time_covered(ranks: Sequence[Rank]) -> Covered | None:
+    dated = [rank.steps for rank in ranks if rank.process.wall_clock and len(rank.places)]
+    if not dated:
+        return None
+    first = min(int(steps["time"].min()) for steps in dated)
+    last = max(int((steps["time"] + steps["duration_ns"].clip(min=0)).max()) for steps in dated)
+    return Covered(iso_time(first), iso_time(last))
+
+
+def time_of_row(rank: Rank, row: int) -> str | None:
+    time = int(rank.steps["time"][row])
+    return None if time == UNKNOWN else iso_time(time)
+
+
+def coverage_text(ranks: Sequence[Rank]) -> str | None:
+    if covered := time_covered(ranks):
+        return f"its steps cover {period_text(covered.first, covered.last)}"
+    starts = [rank.markers.start[rank.places] for rank in ranks if len(rank.places)]
+    longest = max((int(own[-1] - own[0]) for own in starts), default=0)
+    return f"its steps cover {duration(longest)}" if longest else None
+
+
+def require_wall_clock(analysis: Analysis, choice: Choice) -> None:
+    undated = [r for r in analysis.ranks if r.process.wall_clock is None and len(r.places)]
+    if undated and (choice.since, choice.until) != (None, None):
+        is_all = len(undated) == len(analysis.ranks)
+        where = "" if is_all else f" for {ranks_text(rank.number for rank in undated)}"
+        covers = f" ({text})" if (text := coverage_text(undated)) else ""
+        raise GpuprobeError(
+            f"the input has no time of day{where}{covers}; choose steps with --last or --index"
+        )
+
+
+def began_in_time(rank: Rank, trace: Trace, choice: Choice, end: int | None) -> Bools:
+    """`end` is the trace's."""
+    times = rank.steps["time"]
+    if rank.process.wall_clock is None:
+        times = rank.markers.start[rank.places]
+        if any(process.wall_clock for process in trace.processes):
+            end = trace_end(Trace([rank.process]))
+    return _within(times, choice.window(end))
+
+
+def _within(times: Ints, window: TimeWindow) -> Bools:
+    rows = np.ones(len(times), bool)
+    if window.since is not None:
+        rows &= times >= window.since
+    if window.until is not None:
+        rows &= times < window.until
+    return rows

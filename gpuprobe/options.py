@@ -101,11 +101,12 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         """For example "decode steps with index 100-199 on rank 0"."""
-        words = [" and ".join(self.kinds), "steps"]
+        words = [f"the {self.slowest:,} slowest of the"] if self.slowest else []
+        words += [" and ".join(self.kinds), "steps"]
         words += [f"with index {self.indexes}"] if self.indexes else []
         words += [self.times_text] if self.narrows_time else []
         words += [f"on {ranks_text(self.ranks)}"] if self.ranks else []
-        return " ".join(words).strip()
+        return " ".join(filter(None, words))
 
 
 def checked_kinds(kinds: list[str]) -> tuple[str, ...]:
@@ -115,6 +116,12 @@ def checked_kinds(kinds: list[str]) -> tuple[str, ...]:
                 f"--kind {kind}: not a kind of step; choose from {', '.join(KINDS)}"
             )
     return tuple(dict.fromkeys(kind.lower() for kind in kinds))
+
+
+def checked_slowest(count: int | None) -> int | None:
+    if count is not None and count < 1:
+        raise GpuprobeError(f"--slowest {count}: give how many steps to list, as 5")
+    return count
 
 
 def checked_target(target: float | None) -> float | None:

@@ -128,7 +128,15 @@ def test_inferred_steps_with_no_calls_have_no_known_launch_host_or_gap_time(monk
     assert len(re.findall(r"(Launches|GPU gaps|Host) +\? +the input has no calls", report)) == 3
     assert "In the whole input, all ranks together: at least 8 kernels" in report
     table = text_of("steps", "in").splitlines()
-    assert table[2].split()[-7:] == ["1.00", "0.50", "0.00", "?", "?", "?", "0.50"]
+    assert [table[4].split()[-1], *table[5].split()] == [
+        "1.00",
+        "0.50",
+        "0.00",
+        "?",
+        "?",
+        "?",
+        "0.50",
+    ]
     assert "inferred" in table[-1]
     gap = json_of("steps", "in", "--index", 1)["detail"]["ranks"][0]["largest_gaps"][0]
     assert (gap["columns"], gap["call"]) == ({"unknown_ns": 400_000}, None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.slowest import keep_slowest
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.times import began_in_time, coverage_text, require_wall_clock
 from gpuprobe.columns import LATEST, Bools
@@ -42,10 +43,17 @@ def choose(analysis: Analysis, choice: Choice) -> Analysis:
         end = trace_end(analysis.trace)
         ranks = [rank.take(began_in_time(rank, analysis.trace, choice, end)) for rank in ranks]
     if not any(len(rank.places) for rank in ranks):
+        choice = choice._replace(slowest=None)
         exists = _what_exists(analysis)
         if choice.narrows_time and (covers := coverage_text(analysis.ranks)):
             exists += f", and {covers}; choose a time within that"
         raise GpuprobeError(f"there are no {choice}; {exists}")
+    if choice.slowest:
+        ranks = keep_slowest(ranks, choice.slowest)
+        if not any(len(rank.places) for rank in ranks):
+            raise GpuprobeError(
+                "--slowest: each chosen step is empty, or its duration is not known; leave it out"
+            )
     return replace(analysis, ranks=ranks, choice=choice)
 
 

@@ -34,6 +34,13 @@ def build_listing(analysis: Analysis, detail: StepDetail | None = None) -> Listi
 
 
 def rows_of(analysis: Analysis) -> Iterator[dict[str, Any]]:
+    rows = _by_rank(analysis)
+    if analysis.choice.slowest:
+        return iter(sorted(rows, key=lambda row: -(row["duration_ns"] or 0)))
+    return rows
+
+
+def _by_rank(analysis: Analysis) -> Iterator[dict[str, Any]]:
     with stage("Writing rows", sum(len(rank.places) for rank in analysis.ranks)) as advance:
         for rank in analysis.ranks:
             for row in rank.rows():

@@ -46,7 +46,7 @@ class Rank:
     number: int
     process: Process
     work: Work
-    steps: dict[str, Ints]  # a column for each of ROW_FIELDS, and `step_ns`
+    steps: dict[str, Ints]  # a column for each of ROW_FIELDS, `step_ns`, `number` and `cold`
     places: Ints  # for each row of `steps`, its step as `work` numbers them
     has_draft_model: bool  # by the engine's word
     # These have an entry for each step as `work` numbers them, whether or not it has a row.
@@ -235,6 +235,14 @@ def _not_empty(kind: Ints, path: Ints) -> Bools:
     return (kind != StepKind.EMPTY) & (path != StepPath.EMPTY)
 
 
+def _in_first_window(process: Process, index: Ints, traced: Ints) -> Ints:
+    """A sampled recording's first window holds the server's coldest steps."""
+    if not (process.recording and process.recording.timing == "sampled"):
+        return constant(0, len(index))
+    unbroken = (traced == 1) & (np.diff(index, prepend=-1) == 1)
+    return np.logical_and.accumulate(unbroken).astype(np.int8)
+
+
 def _finish_rank(
     number: int,
     trace: Trace,
@@ -258,6 +266,7 @@ def _finish_rank(
         **collectives.columns(replay.columns["allreduces"]),
         **analyse_budget(markers, work, bounds, transfer),
         "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
+        "number": markers.number,
         "time": unix_times(process, markers.start),
     }
     columns |= duration_columns(
@@ -269,6 +278,7 @@ def _finish_rank(
         "index": np.arange(count),
         "synthetic": constant(trace.synthetic, count),
     }
+    steps["cold"] = _in_first_window(process, steps["index"], steps["traced"])
     return Rank(
         number=number,
         process=process,

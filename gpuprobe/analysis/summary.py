@@ -19,12 +19,13 @@ from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
 _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
 _KNOWN_WITHOUT_TIMING = (
     *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
-    *("collectives", "collectives_in_graph", "period_ns"),
+    *("collectives", "collectives_in_graph", "period_ns", "duration_ns"),
     *("target_graph_launches", "target_kernel_launches"),
     *("draft_graph_launches", "draft_kernel_launches"),
 )
 _STEPS_FOR_P99 = 100
 _TYPICAL_BATCH_TOLERANCE = 0.25
+_FEWEST_WARM_STEPS = 3
 
 
 class Spread(msgspec.Struct):
@@ -76,10 +77,12 @@ class KindSummary(msgspec.Struct):
     collectives: Spread | None
     collectives_in_graph: Spread | None
     period_ns: Spread | None
+    duration_ns: Spread | None
     timed_steps: int  # those that the times below rest on
     timed_requests: Spread | None
     timed_steps_are_atypical: bool  # another batch size or path than most steps of the kind
     edge_steps_left_out: int
+    cold_steps_left_out: int  # those of a sampled recording's first window
     rests_on_edge_steps: bool
     wall_ns: Spread | None
     budget: dict[str, Spread] | None
@@ -178,20 +181,40 @@ class KindSteps(NamedTuple):
         """How many steps the timed ones stand for."""
         return (self.basis if self.atypical else self.every).size
 
+    @property
+    def cold_steps_left_out(self) -> int:
+        return 0 if self.basis.where(_is_cold).size else self.inner.where(_is_cold).size
+
     @classmethod
     def of(cls, ranks: Sequence[Rank], kind: StepKind) -> "KindSteps":
         every = Selection(ranks, lambda rank: rank.steps["kind"] == kind)
         timed = every.where(lambda rank: rank.steps["wall_ns"] != UNKNOWN)
         inner = timed.where(lambda rank: rank.steps["edge"] == 0)
         edges = timed.where(lambda rank: rank.steps["edge"] == 1)
-        basis = inner if inner.size else edges
         # Timing windows are a sample, and the first may hold a smoke test and not the real load.
         is_typical = _typical_of(every)
         is_sample = inner.size + edges.size < every.size
-        if is_sample and (typical := inner.where(is_typical)).size and not inner.mostly(is_typical):
-            basis = typical
+        basis = (
+            (_basis_of_sample(inner, is_typical) if is_sample else inner) if inner.size else edges
+        )
         atypical = bool(is_sample and basis.size and not basis.mostly(is_typical))
         return cls(every, inner, edges, basis, atypical)
+
+
+def _is_cold(rank: Rank) -> Bools:
+    return rank.steps["cold"] == 1
+
+
+def _basis_of_sample(timed: Selection, is_typical: Callable[[Rank], Bools]) -> Selection:
+    """Typical steps are preferred, and then warm ones."""
+
+    def typical_of(steps: Selection) -> Selection:
+        typical = steps.where(is_typical)
+        return typical if typical.size and not steps.mostly(is_typical) else steps
+
+    basis, warm = typical_of(timed), typical_of(timed.where(lambda rank: ~_is_cold(rank)))
+    is_enough = warm.size >= _FEWEST_WARM_STEPS and len(warm.parts) >= len(basis.parts)
+    return warm if is_enough and warm.mostly(is_typical) >= basis.mostly(is_typical) else basis
 
 
 def kind_steps(ranks: Sequence[Rank]) -> dict[str, KindSteps]:
@@ -219,10 +242,11 @@ def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:
         timed_requests=basis.spread("requests"),
         timed_steps_are_atypical=atypical,
         edge_steps_left_out=edges.size if inner.size else 0,
+        cold_steps_left_out=kind.cold_steps_left_out,
         rests_on_edge_steps=bool(edges.size and not inner.size),
         wall_ns=basis.spread("wall_ns"),
         budget={name: s for name in BUDGET_COLUMNS if (s := basis.spread(name))} or None,
-        headlines=_headlines(basis) if basis.size else None,
+        headlines=headlines_of(basis) if basis.size else None,
         allreduce=_allreduce(every, basis),
         compute=compute,
     )
@@ -255,7 +279,7 @@ def _typical_of(every: Selection) -> Callable[[Rank], Bools]:
     return is_typical
 
 
-def _headlines(basis: Selection) -> dict[str, Headline]:
+def headlines_of(basis: Selection) -> dict[str, Headline]:
     spreads = {
         name: spread(
             [np.sum(parts, axis=0) for parts in zip(*map(basis.column, columns), strict=True)]

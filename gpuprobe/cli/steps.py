@@ -18,6 +18,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
+from gpuprobe.options import checked_slowest
 
 
 class StepsFormat(str, Enum):
@@ -45,6 +46,10 @@ def steps(
     last: LastOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
+    slowest: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Only the N steps that took longest, the worst first."),
+    ] = None,
 ) -> None:
     """One row for each step and rank, or one step in depth."""
     from gpuprobe.analysis.listing import build_listing, rows_of
@@ -56,9 +61,10 @@ def steps(
     from gpuprobe.render.steps_text import render_steps
     from gpuprobe.render.terminal import wrap
 
+    choice = choice_of(rank, kind, index).in_time(last, since, until)
     protect_inputs(output, inputs)
     with showing_progress(output) as write:
-        analysis = load(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
+        analysis = load(inputs, step, choice._replace(slowest=checked_slowest(slowest)))
         detail = None
         if index is not None and index.isdigit():
             same = same_step_on_each_rank(analysis)

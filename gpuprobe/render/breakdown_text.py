@@ -6,7 +6,7 @@ from itertools import compress
 from gpuprobe.analysis.ceilings import Ceilings
 from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary import Allreduce, Headline, Spread
+from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     microseconds,
@@ -42,6 +42,15 @@ def median_text(spread: Spread | None, show: Callable[[float], str] = number) ->
     return show(spread.median) if spread else NOT_KNOWN
 
 
+def left_out_text(kind: KindSummary) -> str:
+    counts = {
+        "at an edge": kind.edge_steps_left_out,
+        "from the cold first window": kind.cold_steps_left_out,
+    }
+    parts = [f"{count:,} {where}" for where, count in counts.items() if count]
+    return f"{' and '.join(parts)} left out" if parts else ""
+
+
 def breakdown_lines(report: Report, label: str) -> list[str]:
     kind = report.kinds[label]
     wall = kind.wall_ns
@@ -50,8 +59,8 @@ def breakdown_lines(report: Report, label: str) -> list[str]:
     basis = counted(kind.timed_steps, "timed step")
     if kind.rests_on_edge_steps:
         basis += " that may queue behind unrecorded work"
-    elif kind.edge_steps_left_out:
-        basis += f" ({kind.edge_steps_left_out:,} at an edge left out)"
+    elif left_out := left_out_text(kind):
+        basis += f" ({left_out})"
     rate = ""
     if label == "decode" and wall.median and not kind.rests_on_edge_steps:
         rate = f" ({1e9 / wall.median:,.0f} a second)"

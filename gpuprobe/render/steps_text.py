@@ -1,17 +1,20 @@
-"""One line for each step and rank, with the budget folded into its headlines."""
+"""A line for each step and rank, with the budget folded into its headlines."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.headlines import headlines_of_row
 from gpuprobe.analysis.listing import Listing
-from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table, wrap
+from gpuprobe.render.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
+from gpuprobe.time_of_day import clock_text
 from gpuprobe.vocabulary import INFERRED
 
 _COUNTS = {
     "rank": "rank",
     "index": "step",
+    "time": "time",
     "kind": "kind",
     "requests": "reqs",
     "tokens": "tokens",
@@ -20,28 +23,97 @@ _COUNTS = {
     "kernel_launches": "kernels",
     "allreduces": "allred",
 }
-_TIMES = ("ms", "compute", "comm", "launch", "gaps", "host", "hidden")
-_LEGEND = "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known."
+_PARTS = ("compute", "comm", "launch", "gaps", "host", "hidden")
+_COLUMNS = (*_COUNTS.values(), "ms", *_PARTS)
+# While a line is too long, these move to a second one, a group at a time.
+_MOVABLE = (_PARTS, ("allred",), ("kernels",), ("graphs",))
+_PAGE_ROWS = 500
+_LEGEND = (
+    "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known.",
+    "~: on the host. It is the period, or the step's own span if the server then went idle.",
+)
 _NOT_MARKED = "Nothing marks these steps: they are inferred from the repeating launch pattern."
+
+Cells = dict[str, str]
 
 
 def render_steps(listing: Listing, rows: Iterable[dict[str, Any]]) -> Iterator[str]:
-    cells = [[*_COUNTS.values(), *_TIMES], *map(_cells, rows)]
-    lines = [SYNTHETIC] if listing.synthetic else []
-    if len(cells) > 1:
-        lines += [*table(cells, left=(2, 5), gap=" "), _LEGEND]
+    """Only a page is held at a time. The header comes again when a width or the date changes."""
+    if listing.synthetic:
+        yield SYNTHETIC + "\n"
+    by_duration = bool(listing.chosen and listing.chosen.slowest)
+    remaining = (_cells(row, by_duration) for row in rows)
+    widths: dict[str, int] = {}
+    has_periods = False
+    headed = None
+    while page := list(islice(remaining, _PAGE_ROWS)):
+        widths = _widened(widths, page)
+        layout, lines = _Layout(widths), []
+        for cells in page:
+            if headed != (heading := (widths, cells.get("date"))):
+                titles = {name: name for name in widths} | {"time": cells.get("date", "time")}
+                lines += layout.lines(titles)
+                headed = heading
+            lines += layout.lines(cells)
+            has_periods |= cells["ms"].startswith("~")
+        yield "\n".join(lines) + "\n"
+    if widths:
+        lines = [*_LEGEND[: 1 + has_periods]]
         lines += [_NOT_MARKED] if listing.step_source == INFERRED else []
         if listing.chosen and not listing.detail:
             lines += wrap(f"Only {listing.chosen.description} were chosen.")
-    yield from (line + "\n" for line in lines)
+        yield "\n".join(lines) + "\n"
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    cells = [NOT_KNOWN if row[field] is None else str(row[field]) for field in _COUNTS]
+def _cells(row: dict[str, Any], by_duration: bool) -> Cells:
+    cells = {name: NOT_KNOWN if row[f] is None else str(row[f]) for f, name in _COUNTS.items()}
+    if time := row["time"]:
+        cells |= {"time": clock_text(time, 3), "date": time[:10]}
+    else:
+        del cells["time"]
     if row["draft_path"]:
-        cells[list(_COUNTS).index("path")] += f"+{row['draft_path']}"
-    if row["wall_ns"] is None:
-        return cells + ["" if row["path"] == "empty" else NOT_KNOWN] * len(_TIMES)
-    times = headlines_of_row(row)
-    wall = ("*" if row["edge"] else "") + milliseconds(row["wall_ns"])
-    return [*cells, wall, *map(milliseconds, times.values())]
+        cells["path"] += f"+{row['draft_path']}"
+    wall, duration = row["wall_ns"], row["duration_ns"]
+    if wall is not None:
+        cells |= zip(_PARTS, map(milliseconds, headlines_of_row(row).values()), strict=True)
+    if wall is not None and (wall == duration or not by_duration):
+        cells["ms"] = ("*" if row["edge"] else "") + milliseconds(wall)
+    elif row["path"] == "empty":
+        cells["ms"] = ""
+    else:
+        cells["ms"] = NOT_KNOWN if duration is None else f"~{milliseconds(duration)}"
+    return cells
+
+
+def _widened(widths: dict[str, int], page: Sequence[Cells]) -> dict[str, int]:
+    """Columns only appear and grow, so that the table soon settles."""
+    needed = {name: max(len(cells.get(name, "")) for cells in page) for name in _COLUMNS}
+    return {
+        name: max(len(name), width, widths.get(name, 0))
+        for name, width in needed.items()
+        if width or name in widths
+    }
+
+
+class _Layout:
+    def __init__(self, widths: dict[str, int]) -> None:
+        self._widths, first = widths, list(widths)
+        for names in _MOVABLE:
+            if len(self._line(first, {})) > WIDTH:
+                first = [name for name in first if name not in names]
+        self._first, self._second = first, [name for name in widths if name not in first]
+
+    def lines(self, cells: Cells) -> list[str]:
+        first = self._line(self._first, cells)
+        if not any(name in cells for name in self._second):
+            return [first.rstrip()]
+        return [first.rstrip(), self._line(self._second, cells).rjust(len(first)).rstrip()]
+
+    def _line(self, names: Sequence[str], cells: Cells) -> str:
+        absent = NOT_KNOWN if cells.get("ms") else ""
+        return " ".join(
+            (str.ljust if name in ("time", "kind", "path") else str.rjust)(
+                cells.get(name, absent), self._widths[name]
+            )
+            for name in names
+        )

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from gpuprobe import words
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render import topology_tables
+from gpuprobe.render.breakdown_text import left_out_text
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
@@ -81,6 +82,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
     "evidence": evidence_text,
+    "left_out": left_out_text,
     "log_sentence": log_sentence,
     "log_facts": log_facts,
     "with_effects": with_effects,

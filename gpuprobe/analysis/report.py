@@ -6,6 +6,7 @@ import msgspec
 
 from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
 from gpuprobe.analysis.ceilings import Ceilings, Target, find_ceilings, judge_target
+from gpuprobe.analysis.changes import Change, find_changes
 from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.findings import list_findings, list_graph_findings
@@ -16,8 +17,10 @@ from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
+from gpuprobe.analysis.slowest import SlowStep, slowest_step
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSummary
+from gpuprobe.analysis.times import Covered, time_covered
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.floor import Floor
@@ -60,6 +63,10 @@ class Report(msgspec.Struct):
     floor: FloorComparison | None
     manifests: list[Manifest]  # one for each run folder
     log: LogSummary | None
+    covered: Covered | None  # by the chosen steps
+    slowest_step: SlowStep | None  # of `main_kind`
+    changes: list[Change]  # the latest of `changes_total`
+    changes_total: int
 
 
 class Verification(Verdict):
@@ -76,6 +83,7 @@ def build_report(
     """`target` is in tokens a second for each request."""
     case = Case(analysis, floor)
     totals = {rank.number: rank_totals(rank) for rank in analysis.all_ranks}
+    changes, main = find_changes(case), case.steps_by_kind.get(case.main_kind or "")
     return Report(
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
@@ -97,6 +105,10 @@ def build_report(
         floor=None if floor is None else compare_with_floor(case, floor),
         manifests=analysis.trace.manifests,
         log=summarise_log(analysis.trace.log) if analysis.trace.log else None,
+        covered=time_covered(analysis.ranks),
+        slowest_step=slowest_step(main.every.where(lambda rank: rank.not_empty)) if main else None,
+        changes=changes.latest,
+        changes_total=changes.total,
     )
 
 

@@ -121,7 +121,7 @@ def _bar(headline: Headline) -> list[str]:
     return [time, part, ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
 
 
-def allreduce_lines(report: Report, label: str) -> list[str]:
+def allreduce_lines(report: Report, label: str, with_split: bool) -> list[str]:
     kind = report.kinds[label]
     allreduce = kind.allreduce
     if allreduce is None:
@@ -140,7 +140,8 @@ def allreduce_lines(report: Report, label: str) -> list[str]:
         inside, every = median_text(kind.collectives_in_graph), median_text(kind.collectives)
         facts.append(f"with {inside} of {every} collectives inside graphs")
     of_some_ranks = bool(report.chosen and report.chosen.ranks)
-    return wrap(f"Allreduce: {', '.join(facts)}.") + _allreduce_split(allreduce, of_some_ranks)
+    split = _allreduce_split(allreduce, of_some_ranks) if with_split else []
+    return wrap(f"Allreduce: {', '.join(facts)}.") + split
 
 
 def distortion_lines(found: Distortion) -> list[str]:

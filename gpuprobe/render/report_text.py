@@ -13,6 +13,7 @@ from gpuprobe.render.breakdown_text import (
     distortion_lines,
     median_text,
 )
+from gpuprobe.render.changes_text import change_lines, times_text
 from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
 from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.log_text import log_lines
@@ -32,6 +33,8 @@ from gpuprobe.words import counted, shares_text
 SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.
 _IMPORTANT_CAVEATS = 3
+_IMPORTANT_CHANGES = 3
+_NO_ROOM = "The breakdown of all the timed steps together is shown by --all."
 
 
 class _Shown(NamedTuple):
@@ -39,6 +42,12 @@ class _Shown(NamedTuple):
 
     findings: tuple[Finding, ...]
     caveats: int = 1
+    times: bool = False
+    changes: int = 1
+    breakdowns: int = 0  # before and after a change
+    # These two give way only to a change.
+    main_breakdown: bool = True
+    details: bool = True  # of allreduces, and the cost of timing
     categories: bool = False
     totals: bool = False
     kernels: int = 0
@@ -66,10 +75,23 @@ def render_report(report: Report, whole: bool = False) -> str:
             if show_if_room(shown._replace(caveats=count)):
                 break
 
+    def show_changes(most: int) -> None:
+        for count in range(shown.changes, most):
+            show_if_room(shown._replace(changes=count + 1))
+
+    if report.changes:
+        has_breakdown = report.changes[-1].breakdown is not None
+        shown = shown._replace(breakdowns=1, main_breakdown=not has_breakdown, details=False)
+    show_if_room(shown._replace(times=True))
+    show_if_room(shown._replace(main_breakdown=True))
+    show_if_room(shown._replace(details=True))
     show_findings("warning")
+    show_changes(_IMPORTANT_CHANGES)
     show_caveats(_IMPORTANT_CAVEATS)
     show_if_room(shown._replace(categories=True))
     show_findings("info")
+    show_changes(len(report.changes))
+    show_if_room(shown._replace(breakdowns=len(report.changes)))
     show_caveats(caveats if whole else min(caveats, SCREEN_LINES))
     if shown.caveats >= caveats and len(shown.findings) == len(findings):
         show_if_room(shown._replace(totals=True))
@@ -81,12 +103,14 @@ def render_report(report: Report, whole: bool = False) -> str:
 def _text(report: Report, shown: _Shown, whole: bool) -> str:
     has_totals = report.ranks and not (report.log and report.log.is_alone)
     overview = _kinds(report.kinds) if report.kinds else _totals(report) if has_totals else []
+    overview += wrap(times_text(report)) if shown.times else []
     if shown.totals and report.step_source == INFERRED and report.kinds:
         overview += _totals_in_brief(report.totals)
     breakdown, kernels, allreduce = [], [], []
     if label := report.main_kind:
-        breakdown = breakdown_lines(report, label)
-        allreduce = allreduce_lines(report, label) + distortion_lines(report.distortion)
+        breakdown = breakdown_lines(report, label) if shown.main_breakdown else [_NO_ROOM]
+        allreduce = allreduce_lines(report, label, shown.details)
+        allreduce += distortion_lines(report.distortion) if shown.details else []
         if shown.categories and (compute := report.kinds[label].compute):
             kernels = category_lines(compute, len(report.ranks) > 1)
             kernels += top_kernel_lines(compute)[: shown.kernels] if kernels else []
@@ -96,6 +120,7 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         wrap(report.target.message) if report.target else [],
         finding_lines(report.findings, shown.findings, effects_too=whole),
         _floor(report.floor, said) if report.floor else [],
+        change_lines(report, shown.changes, shown.breakdowns),
         overview,
         breakdown,
         kernels,

@@ -116,8 +116,12 @@ def _loss_of(rank: Rank, decode: Bools, in_a_row: int) -> _Loss | None:
     return _Loss(rank, int(rows[first - 1]), int(rows[first]), back, len(changes) // 2, lasts)
 
 
+def steps_in_a_state(case: Case) -> int:
+    return _IN_A_ROW_OF_UNKNOWN_KIND if case.kinds_are_unknown else _IN_A_ROW
+
+
 def _losses(case: Case) -> dict[int, _Loss]:
-    in_a_row = _IN_A_ROW_OF_UNKNOWN_KIND if case.kinds_are_unknown else _IN_A_ROW
+    in_a_row = steps_in_a_state(case)
     found = (_loss_of(rank, mask, in_a_row) for rank, mask in case.decode.parts)
     return {loss.rank.number: loss for loss in found if loss}
 

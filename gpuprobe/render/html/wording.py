@@ -13,6 +13,7 @@ from gpuprobe import words
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render import topology_tables
 from gpuprobe.render.breakdown_text import left_out_text
+from gpuprobe.render.changes_text import basis_text, times_text
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
@@ -82,6 +83,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
     "evidence": evidence_text,
+    "times": times_text,
+    "basis": basis_text,
     "left_out": left_out_text,
     "log_sentence": log_sentence,
     "log_facts": log_facts,

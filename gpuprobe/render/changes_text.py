@@ -1,0 +1,78 @@
+"""When the steps ran, the slowest of them, and what changed meanwhile."""
+
+from gpuprobe.analysis.changes import Change
+from gpuprobe.analysis.changes.windows import BeforeAndAfter, TimedSide
+from gpuprobe.analysis.report import Report
+from gpuprobe.analysis.summary import Headline
+from gpuprobe.render.breakdown_text import part_names
+from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table, wrap
+from gpuprobe.time_of_day import clock_text, period_text
+from gpuprobe.words import counted, step_noun
+
+
+def times_text(report: Report) -> str:
+    sentences = []
+    if covered := report.covered:
+        sentences.append(f"Steps ran from {period_text(covered.first, covered.last)}.")
+    if (slowest := report.slowest_step) and (label := report.main_kind):
+        spread = report.kinds[label].duration_ns
+        p99 = f"p99 {milliseconds(spread.p99)} ms" if spread and spread.p99 else "too few for a p99"
+        where = f"step {slowest.index:,} on rank {slowest.rank}"
+        if slowest.time and covered:
+            dated = covered.first[:10] != covered.last[:10]
+            where += f" at {clock_text(slowest.time, 3, dated)}"
+        if slowest.traced and report.distortion.outside_steps:
+            where += ", in a timing window"
+        sentences.append(
+            f"{step_noun(label).capitalize()}s: {p99}, slowest "
+            f"{milliseconds(slowest.duration_ns)} ms ({where})."
+        )
+    return " ".join(sentences)
+
+
+def change_lines(report: Report, most: int, breakdowns: int) -> list[str]:
+    """The latest `most` changes, with the latest `breakdowns` that they have."""
+    total = report.changes_total
+    if not total:
+        return []
+    shown = report.changes[-most:]
+    detailed = [change for change in shown if change.breakdown][::-1][:breakdowns]
+    title = "Changes" if len(shown) == total else f"Changes ({len(shown)} of {total:,})"
+    hidden = sum(bool(change.breakdown) for change in report.changes) > len(detailed)
+    if len(shown) < len(report.changes) or hidden:
+        title += f"; --all shows more{', with breakdowns before and after' * hidden}"
+    lines = [title]
+    for change in shown:
+        lines += wrap(change.message, "- ")
+        if change in detailed:
+            lines += _breakdown(change, report.dispatch_includes_waits)
+    return lines
+
+
+def _breakdown(change: Change, dispatch_includes_waits: bool) -> list[str]:
+    if (both := change.breakdown) is None:
+        return []
+    names = part_names(dispatch_includes_waits)
+    rows = [["    ms", "from step", "step", *(names[key] for key in both.before.headlines)]]
+    for name, side in (("before", both.before), ("after", both.after)):
+        parts = map(headline_text, side.headlines.values())
+        rows.append([f"    {name}", f"{side.index:,}", milliseconds(side.wall_ns), *parts])
+    return [*table(rows), *wrap(basis_text(both), "    ", "    ")]
+
+
+def headline_text(headline: Headline) -> str:
+    if headline.ns is None:
+        return NOT_KNOWN
+    ns = headline.ns.median
+    return f">={ns / 1e6:,.2f}" if headline.lower_bound else milliseconds(ns)
+
+
+def basis_text(both: BeforeAndAfter) -> str:
+    text = f"Medians of {_steps(both.before)} before, and of {_steps(both.after)} after."
+    text += " THE BATCHES DIFFER." * (both.like_batch is False)
+    return text + " Those before are the server's first, and may be cold." * both.before.cold
+
+
+def _steps(side: TimedSide) -> str:
+    batch = "" if side.requests is None else f" of {counted(side.requests, 'request')}"
+    return counted(side.steps, "timed step") + batch

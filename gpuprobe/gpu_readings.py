@@ -51,7 +51,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class GpuReadings:
-    """Of one run folder. A week's samples take seconds to read, so that waits for a need."""
+    """Of one run folder. Its samples are read only when they are needed."""
 
     host: str | None
     gpus: list[Gpu]

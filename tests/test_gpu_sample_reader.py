@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import random
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
 from gpuprobe.analysis.report import build_report, build_verification
 from gpuprobe.readers import gpu_samples
+from gpuprobe.record.gpu_samples import gap_record
+from gpuprobe.record.side_file import SideFile
 from tests.sampled import SECOND, gpu, lines_of
 from tests.support import analysed
 
@@ -83,6 +86,46 @@ def test_samples_that_end_early_say_why(read, last, cause):
 def test_without_its_first_line_the_file_is_not_used(read, head):
     sampled = read(head, *BODY)
     assert not sampled.by_gpu and "links and clocks are not checked" in sampled.caveats[0]
+
+
+def test_a_long_file_is_read_in_stretches_and_its_newest_part_whole(read, monkeypatch):
+    monkeypatch.setattr(gpu_samples, "_NEWEST_BYTES", 30_000)
+    monkeypatch.setattr(gpu_samples, "_STRETCH_BYTES", 500)
+    sampled = read(*lines_of(gpu(), seconds=range(10_000)))
+    seconds = (sampled.by_gpu[0].time_ns // SECOND).tolist()
+    assert len(seconds) < 500 and seconds[-100:] == list(range(9900, 10_000))
+    assert {second // 100 for second in seconds} == set(range(100))
+    (caveat,) = sampled.caveats
+    assert "128 even stretches" in caveat
+
+
+def test_the_latest_starts_samples_are_read_across_cuts_and_a_deletion(tmp_path):
+    path = tmp_path / "samples"
+
+    def sample(file, lines):
+        for line in lines:
+            file.append(line)
+            if file.needs_bookmark:
+                file.save_bookmark()
+
+    def seconds(start):
+        (readings,) = gpu_samples.read(path, {}, start)
+        (caveat,) = readings.sampled.caveats
+        assert readings.host == f"host{start}" and "were not kept" in caveat
+        return (readings.sampled.by_gpu[0].time_ns // SECOND).tolist()
+
+    for start in (1, 2, 3):
+        file = SideFile(path, 80_000, start, gap_record)
+        times = range(1000 * start, 1000 * start + 1000)
+        file.opening, *lines = lines_of(gpu(), seconds=times, host=f"host{start}")
+        sample(file, lines)
+        assert (seconds(start)[0], seconds(start)[-1]) == (times[0], times[-1])
+        if start == 3:
+            path.unlink()
+            sample(file, lines[-2:])
+        os.close(file.descriptor)
+    assert seconds(3) == [3998, 3999]
+    assert gpu_samples.read(path, {}, start=4) == []
 
 
 def test_no_samples_are_no_fault(tmp_path):

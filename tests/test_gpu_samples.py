@@ -85,6 +85,16 @@ def test_a_report_has_the_fault_of_its_own_gpu_only(nvml, record, tmp_path, inde
     assert finding["cost"]["kind"] == "upper_bound"
 
 
+def test_a_deleted_file_is_begun_again(nvml, tmp_path):
+    script = """cd "$GPUPROBE_RUN"; sampled() {
+        until grep -qs '"sample"' gpu-samples.jsonl; do sleep 0.05; done
+    }; sampled; rm gpu-samples.jsonl; sampled"""
+    result = run("record", "-o", tmp_path, "--nvml-interval", "0.1", "sh", "-c", script, env=nvml)
+    assert result.returncode == 0
+    lines = (tmp_path / "gpu-samples.jsonl").read_text().splitlines()
+    assert [json.loads(line)["record"] for line in lines[:3]] == ["host", "gap", "sample"]
+
+
 def test_no_driver_is_not_an_error(nvml, tmp_path):
     (host,) = sampled(tmp_path, 1, nvml | {"STANDIN_NO_DRIVER": "1"})
     assert (host["gpus"], host["unavailable"]) == (None, "Driver Not Loaded")

@@ -5,7 +5,10 @@ import stat
 
 import pytest
 
+from gpuprobe.record.frames import SHORTENED
 from gpuprobe.record.masking import find_secrets, mask_command, mask_text
+from gpuprobe.record.relay import LONGEST_LINE, WholeLines
+from gpuprobe.record.saver import masked
 from tests.support import python, run
 
 
@@ -60,6 +63,23 @@ def test_secrets_in_output_are_masked(line):
 )
 def test_ordinary_output_is_kept(line):
     assert mask_text(line) == line
+
+
+@pytest.mark.parametrize("line", ["keys: api_key=['S3CR3T',", f'"key": "{"x " * 2000}S3CR3T"'])
+def test_an_open_list_and_a_long_value_are_masked_whole(line):
+    assert "S3CR3T" not in mask_text(f"{line}\nport 8000")
+    assert mask_text(f"{line}\nport 8000").endswith("\nport 8000")
+
+
+@pytest.mark.parametrize("shift", range(1, 60, 7))
+def test_a_huge_line_is_never_cut_so_as_to_show_a_secret(shift):
+    batches = []
+    lines = WholeLines(batches.append)
+    text = b"x" * (LONGEST_LINE - shift) + b" S3CR3T-as-given api_key='S3CR3T of several words' "
+    for piece in (text, b"y" * 100, b" --api-key ", b"S3CR3T\nnext\n"):
+        lines.add(piece)
+    saved = masked(b"".join(batches), ["S3CR3T-as-given"])
+    assert saved.lstrip(b"x") == SHORTENED + b"next\n"
 
 
 def test_no_file_of_a_run_holds_a_secret_and_the_terminal_sees_everything(tmp_path):

@@ -167,17 +167,6 @@ def test_a_child_left_behind_does_not_hold_record_up(start):
     os.kill(left_behind, 0)
 
 
-def test_a_run_is_never_overwritten(tmp_path):
-    assert run("record", "-o", tmp_path / "run", "echo", "first").returncode == 0
-    (tmp_path / "file").write_text("mine")
-    for target in ("run", "file"):
-        result = run("record", "-o", tmp_path / target, "echo", "second")
-        assert (result.returncode, result.stdout) == (2, "")
-        assert "never overwritten" in result.stderr
-    assert (tmp_path / "run/output.log").read_text() == "first\n"
-    assert (tmp_path / "file").read_text() == "mine"
-
-
 def test_a_mistyped_command_leaves_the_name_free(tmp_path):
     result = run("record", "-o", tmp_path / "run", "no-such-program")
     assert result.returncode == 127

@@ -157,7 +157,7 @@ def test_a_server_that_outlives_a_killed_record(recorded, watch, folder):
     server = recorded()
     server("come_up()")
     os.kill(server.process.pid, signal.SIGKILL)
-    until(lambda: watch(folder)().takes_requests)
+    until(lambda: (found := watch(folder)()).takes_requests and "log" in found.sources)
     assert watch(pid=server.pid)().phase == "ready"
 
     server.kill()

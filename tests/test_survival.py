@@ -195,7 +195,7 @@ def test_the_size_cap_holds_for_the_whole_folder_and_stops_only_the_recording(re
     folder = record(program, "--max-size", "2M")
     assert len(record.result.stdout) == 400_000
     assert 1_700_000 < sum(f.stat().st_size for f in folder.rglob("*") if f.is_file()) <= 2 << 20
-    assert (folder / "output.log").read_text().endswith("--max-size leaves no room\n")
+    assert "left out here, for lack of room" in (folder / "output.log").read_text()
     assert "the run reached --max-size" in caveats(folder)
     assert run("verify", folder).returncode == 3
 

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import re
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ from gpuprobe.options import Choice
 from gpuprobe.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
 from gpuprobe.readers import run_folder
 from gpuprobe.record.environment import check_recorder
+from gpuprobe.record.launcher import check_runnable
 from gpuprobe.record.manifest import OUTPUT
 
 _NO_FOLDER = "no run folder was given; start the server with `gpuprobe record`, and name its folder"
@@ -147,13 +147,14 @@ def _on_the_key(command: Sequence[str], key: Key | None) -> str | None:
 
 
 def _check_program(program: str) -> None:
-    if not shutil.which(program):
+    try:
+        check_runnable(program)
+    except CommandNotRunError as error:
         if run_folder.recognises(Path(program)):
-            raise GpuprobeError(f"{program} is a run folder; add --url with its server's address")
-        is_there = os.sep in program and os.path.exists(program)
-        code = errno.EACCES if is_there else errno.ENOENT
-        error = CommandNotRunError(program, OSError(code, os.strerror(code)))
-        raise GpuprobeError(str(error))
+            raise GpuprobeError(
+                f"{program} is a run folder; add --url with its server's address"
+            ) from None
+        raise GpuprobeError(str(error)) from None
 
 
 def _check_live(recording: Path) -> None:

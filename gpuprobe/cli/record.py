@@ -36,7 +36,11 @@ def record(
     output: Annotated[
         Path | None,
         typer.Option(
-            "-o", "--output", metavar="DIR", help="A new run folder.  [default: gpuprobe-DATE-TIME]"
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="A new run folder, or that of a run that has ended.  "
+            "[default: gpuprobe-DATE-TIME]",
         ),
     ] = None,
     timing: TimingOption = Timing.SAMPLED,
@@ -72,6 +76,7 @@ def record(
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
     from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
+    from gpuprobe.record.claim import Claim, DiskFullError
     from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
 
@@ -86,9 +91,17 @@ def record(
     launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
     run.nsys = nsys
+    launcher.check_runnable(command[0])
     listener = None if metrics_port is None else metrics.listen(metrics_host, metrics_port)
-    manifest.create_run_folder(folder, run)
-    tell(f"recording to {folder}")
+    share = options.side_file_bytes
+    try:
+        claim = Claim(folder, run, share)
+    except DiskFullError as error:
+        tell(f"{error}, so the command runs unrecorded; make room, and start it again to record")
+        launcher.run_unrecorded(command, folder)
+    tell(f"recording to {folder}" + (f", as start {run.start}" if run.start > 1 else ""))
+    if claim.is_short_of_room:
+        tell("its disk is nearly full, so little or nothing is saved until there is room")
     if listener:
         tell(f"metrics at {metrics.url_of(listener)}")
     if environment.under_nsys(os.environ):
@@ -98,25 +111,26 @@ def record(
             tell(f"another tool has set {name}, so those calls go to it and not to us")
 
     variables = environment.recording_environment(os.environ, folder, options)
-    room = options.side_file_bytes
+    samples, samples_share = folder / manifest.GPU_SAMPLES, share - claim.history_bytes
     try:
         with (
             surveying(folder, run) as survey,
-            gpu_samples.sampling(folder / manifest.GPU_SAMPLES, nvml_interval, room) as sampler,
+            gpu_samples.sampling(samples, nvml_interval, samples_share, run.start) as sampler,
             metrics.serving(listener, folder) as metrics_server,
         ):
-            copy = OutputCopy(folder / manifest.OUTPUT, room, find_secrets(command, os.environ))
+            copy = OutputCopy(folder, run.start, share, find_secrets(command, os.environ))
             helpers = [helper for helper in (survey, sampler, metrics_server) if helper]
             run.exit_code = launcher.run(command, variables, copy, launch, helpers)
             run.ended = manifest.now()
     except CommandNotRunError:
-        manifest.empty_unused_run_folder(folder)
+        claim.undo()
         raise
     # From here on, nothing may replace the command's exit code.
     try:
         manifest.write_manifest(folder, run)
     except OSError as error:
         tell(f"the manifest was not updated: {error.strerror}")
+    claim.release()
     try:
         with launcher.interruptible():
             _say("\n" + _closing_words(folder))

@@ -46,7 +46,9 @@ class FollowedLog:
         until = time.monotonic() + _TURN_SECONDS
         for index, source in enumerate(self.sources):
             for piece in source.pieces(until):
-                if piece is not None:
+                if isinstance(piece, ServerLog):
+                    self._log, self.bytes_read = piece, source.bytes_passed
+                elif piece is not None:
                     self._feed(index, piece)
                 elif self._log.state().phase in ENDED_PHASES:
                     self._log = ServerLog()  # Whatever comes now is another start's.

@@ -70,9 +70,6 @@ class GpuWatch:
 
     def _sampled(self) -> Path | None:
         with contextlib.suppress(OSError):
-            if self._own_file and self._own_file.stat().st_size > _MOST_BYTES / 2:
-                self.close()
-        with contextlib.suppress(OSError):
             if self._own_file is None:
                 folder = self._sampler.enter_context(tempfile.TemporaryDirectory("-gpuprobe"))
                 self._own_file = Path(folder, GPU_SAMPLES)

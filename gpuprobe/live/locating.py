@@ -5,6 +5,7 @@ A pid alone never decides: it may have been reused, or be of another host or pid
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -19,10 +20,15 @@ from gpuprobe.live.processes import (
     own_pid,
     with_descendants,
 )
-from gpuprobe.record.manifest import MANIFEST, PROCESSES
+from gpuprobe.record.manifest import MANIFEST, PROCESSES, UNRECORDED
 
 _RUN_VARIABLE = "GPUPROBE_RUN"
 _OUTPUTS = (1, 2)
+_CLOCK_TICK_SECONDS = 0.02
+# The folder on a command line of `record`, whose words are joined by NUL.
+_FOLDER_TO_RECORD = re.compile(
+    r"(?:^|[/\0])gpuprobe\0record\0(?:(?!--\0)[^\0]*\0)*?(?:-o\0?|--output[=\0])([^\0]+)"
+)
 
 
 def _others() -> list[int]:
@@ -103,6 +109,36 @@ def started_for(folder: Path) -> list[Proc]:
         return False
 
     return _described(filter(belongs, _others()))
+
+
+def _is_its_name_for(folder: Path, pid: int, name: str) -> bool:
+    """It may be in a container, or in another working directory."""
+    base = "root" if name.startswith("/") else "cwd"
+    try:
+        return Path(f"/proc/{pid}/{base}", name.lstrip("/")).samefile(folder)
+    except OSError:
+        return name == os.path.realpath(folder)
+
+
+def is_about_to_record(folder: Path, since: float) -> bool:
+    """A `record` for it has begun since then, and has noted nothing yet."""
+    for pid in _others():
+        with contextlib.suppress(OSError):
+            words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes())
+            found = _FOLDER_TO_RECORD.search(words)
+            proc = describe(pid) if found and _is_its_name_for(folder, pid, found[1]) else None
+            if proc and proc.started > since - _CLOCK_TICK_SECONDS:
+                return True
+    return False
+
+
+def unrecorded_server(folder: Path, since: float) -> int | None:
+    """The command that a `record` became since then, for lack of room in the folder."""
+    named = {pid: environment_of(pid).get(UNRECORDED) for pid in _others()}
+    pids = [pid for pid, name in named.items() if name and _is_its_name_for(folder, pid, name)]
+    tops = [proc for proc in _described(pids) if proc.parent not in pids]
+    recent = [proc for proc in tops if proc.started > since - _CLOCK_TICK_SECONDS]
+    return min(recent, key=lambda proc: proc.started).pid if recent else None
 
 
 def recording_processes(folder: Path, own_pids: Collection[int]) -> dict[int, int | None]:

@@ -1,5 +1,6 @@
 """Where a log's bytes come from. No read waits for a writer."""
 
+import contextlib
 import os
 import select
 import stat
@@ -9,13 +10,19 @@ from pathlib import Path
 
 from gpuprobe.errors import InputError
 from gpuprobe.live.pipes import FOLLOWERS, Feeder, feeder_of, leave
+from gpuprobe.logs import ServerLog
+from gpuprobe.logs.resuming import read_latest_start
+from gpuprobe.record.bookmark import REMEMBERED_BYTES, Bookmark, bytes_before, read_bookmark
+from gpuprobe.record.manifest import MANIFEST, OUTPUT, read_manifest
 
 _PIECE_BYTES = 1 << 20
-_REMEMBERED_BYTES = 256
 # A pipe that gives more than this in one turn is still replaying the past.
 _TRICKLE_BYTES = 256 << 10
 _PIPE_PAUSE_SECONDS = 0.05
 _TAIL_BEGINS_SECONDS = 1
+
+# None stands for the start of another file. A ServerLog replaces all that came before it.
+Piece = bytes | ServerLog | None
 
 
 class LogSource:
@@ -24,9 +31,10 @@ class LogSource:
     is_open_stream = False
     written: float | None = None  # when its last bytes were, on the wall clock
     problem: str | None = None
+    bytes_passed = 0  # that the last ServerLog which it gave stands for
 
-    def pieces(self, until: float) -> Iterator[bytes | None]:
-        """What is new, until that monotonic time. None stands for the start of another file."""
+    def pieces(self, until: float) -> Iterator[Piece]:
+        """What is new, until that monotonic time."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -102,7 +110,7 @@ class LogFile(LogSource):
         self._offset = 0
         self._tail = b""
 
-    def pieces(self, until: float) -> Iterator[bytes | None]:
+    def pieces(self, until: float) -> Iterator[Piece]:
         try:
             if self._descriptor is not None:
                 yield from self._read(self._descriptor, until)
@@ -139,7 +147,7 @@ class LogFile(LogSource):
         self.behind = False
         while not self.behind and (data := os.pread(descriptor, _PIECE_BYTES, self._offset)):
             self._offset += len(data)
-            self._tail = (self._tail + data[-_REMEMBERED_BYTES:])[-_REMEMBERED_BYTES:]
+            self._tail = (self._tail + data[-REMEMBERED_BYTES:])[-REMEMBERED_BYTES:]
             yield data
             self.behind = len(data) == _PIECE_BYTES and time.monotonic() > until
         self.written = os.fstat(descriptor).st_mtime
@@ -148,6 +156,48 @@ class LogFile(LogSource):
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+
+class SavedOutput(LogFile):
+    """The latest start in a run folder's log, at a cost that does not grow with the log."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / OUTPUT)
+        self._start = 1
+        self._basis: tuple[int, Bookmark | None] | None = None  # of what has been read
+
+    def pieces(self, until: float) -> Iterator[Piece]:
+        with contextlib.suppress(OSError):
+            manifest = read_manifest(self.path.parent)
+            self._start = manifest.start if manifest else self._start
+        try:
+            is_there = self.path.is_file()
+            with open(self.path if is_there else os.devnull, "rb") as file:
+                yield from self._find_place(file.fileno())
+                if is_there:
+                    yield from self._read(file.fileno(), until)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def _find_place(self, descriptor: int) -> Iterator[Piece]:
+        bookmark = read_bookmark(self.path)
+        if self._basis != (self._start, bookmark) and (bookmark or not self._has_this_start):
+            self._basis = self._start, bookmark
+            log, self._offset, self.problem = read_latest_start(descriptor, self._start, bookmark)
+            self.bytes_passed = self._offset
+            yield log
+        elif bookmark and bytes_before(descriptor, self._offset) != self._tail:
+            # It has been cut, and the next bookmark will say what we have missed.
+            self._offset = os.fstat(descriptor).st_size
+        else:
+            return
+        self._tail = bytes_before(descriptor, self._offset)
+
+    @property
+    def _has_this_start(self) -> bool:
+        return self._basis is not None and self._basis[0] == self._start
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
@@ -159,6 +209,8 @@ def source_of(path: Path) -> LogSource:
     is_stdin = str(path) == "-"
     try:
         mode = (os.fstat(0) if is_stdin else os.stat(path)).st_mode
+        if stat.S_ISREG(mode) and path.name == OUTPUT and path.with_name(MANIFEST).is_file():
+            return SavedOutput(path.parent)
         if stat.S_ISREG(mode):
             return LogFile(Path("/proc/self/fd/0") if is_stdin else path)
         if is_stdin and not os.isatty(0):

@@ -39,7 +39,7 @@ class RecordedRun:
         # After a long read, the ranks that were read first would seem to lag behind the others.
         for _ in range(_MOST_PASSES):
             now = time.time_ns()
-            files = self._outlines(now)
+            files = self._outlines(now, manifest)
             if time.time_ns() - now < _ONE_MOMENT_NS:
                 break
         trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
@@ -79,9 +79,12 @@ class RecordedRun:
         found = {folder / n for n in names if n.endswith(layout.SUFFIX) and not n.startswith(".")}
         return sorted(found | set(self._processes), key=lambda p: (creation_time(p) or 0, p))
 
-    def _outlines(self, now: int) -> dict[Path, Trace]:
+    def _outlines(self, now: int, manifest: Manifest | None) -> dict[Path, Trace]:
         try:
-            found = {path: self._outline(path, now) for path in self._paths()}
+            paths = self._paths()
+            if manifest:
+                paths = [p for p in paths if not manifest.is_of_an_earlier_start(creation_time(p))]
+            found = {path: self._outline(path, now) for path in paths}
         except PermissionError as error:
             raise InputError(
                 self.folder, "its recordings may not be read", "run this as the folder's owner"

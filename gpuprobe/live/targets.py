@@ -11,7 +11,7 @@ from gpuprobe.live import locating
 from gpuprobe.live.authors import CLIENTS, last_line_moments
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.followed_log import FollowedLog
-from gpuprobe.live.log_sources import LogFile, PipedLog, source_of, unreadable
+from gpuprobe.live.log_sources import LogFile, PipedLog, SavedOutput, source_of, unreadable
 from gpuprobe.live.pipes import Feeder
 from gpuprobe.live.processes import Proc, describe
 from gpuprobe.live.systemd import Journal, Unit
@@ -80,16 +80,18 @@ class FolderTarget(Target):
     def __init__(self, folder: Path, since: float) -> None:
         super().__init__()
         self._path, self._since = folder, since
+        self._noted = 0.0  # the manifest that we hold is no older than this
         self._manifest = self._read_manifest()
         self._is_open = self._manifest is not None and not self._manifest.command
         self._was_seen = False
         self._logging: int | None = None
         self.folder = folder
         if not self._is_open:
-            self.log = FollowedLog([LogFile(folder / OUTPUT)])
+            self.log = FollowedLog([SavedOutput(folder)])
             self.gpu_samples = folder / GPU_SAMPLES
 
     def _read_manifest(self) -> Manifest | None:
+        self._noted = _last_noted(self._path)
         try:
             return read_manifest(self._path)
         except FileNotFoundError:
@@ -99,10 +101,25 @@ class FolderTarget(Target):
 
     def gather(self, now: float) -> Evidence:
         old, self._manifest = self._manifest, self._read_manifest()
-        if old and (not self._manifest or self._manifest.started != old.started):
+        new = self._manifest
+        if old and (not new or (new.start, new.started) != (old.start, old.started)):
             self.replaced = True
-            return Evidence(now, "The run folder has been replaced.")
-        return super().gather(now)
+            return Evidence(now, "The run folder has a new start, or has been replaced.")
+        seen = super().gather(now)
+        if seen.alive or self._is_open:
+            return seen
+        # What has been seen is the last start's, if the next has yet to note itself.
+        self.replaced = bool(locating.unrecorded_server(self._path, self._noted))
+        is_restarting = self.replaced or locating.is_about_to_record(self._path, self._noted)
+        if is_restarting or self._has_a_new_start():
+            return Evidence(now, "It is being started again.")
+        return seen
+
+    def _has_a_new_start(self) -> bool:
+        with contextlib.suppress(OSError):
+            found = read_manifest(self._path)
+            return bool(found and self._manifest and found.start != self._manifest.start)
+        return False
 
     def search(self, seen: Evidence) -> list[int]:
         if self._manifest and self._manifest.ended:
@@ -203,7 +220,7 @@ class PidTarget(Target):
                 manifest = read_manifest(self.folder)
                 seen.exit_code = manifest.exit_code if manifest else None
         if self.log is None and self.folder and (self.folder / OUTPUT).is_file():
-            self.log = _log_of_files([self.folder / OUTPUT])
+            self.log = FollowedLog([SavedOutput(self.folder)])
         elif self.log is None:
             seen.caveats.append(
                 f"{self._given_log} is not there yet."
@@ -211,6 +228,22 @@ class PidTarget(Target):
                 else "Its output goes to no file that we can read: give its log with --pid."
             )
         _allow_for_clients(seen)
+
+
+class UnrecordedTarget(PidTarget):
+    """A server that `record` started while the folder's disk was full."""
+
+    def __init__(self, pid: int, folder: Path) -> None:
+        super().__init__(pid, None)
+        self._path, self._noted = folder, _last_noted(folder)
+
+    def gather(self, now: float) -> Evidence:
+        self.replaced = _last_noted(self._path) != self._noted
+        return Evidence(now, "It has been started again.") if self.replaced else super().gather(now)
+
+    def conclude(self, seen: Evidence) -> None:
+        super().conclude(seen)
+        seen.caveats.append("It runs unrecorded, since the disk was full when it was started.")
 
 
 class UnitTarget(Target):
@@ -254,11 +287,24 @@ class UnitTarget(Target):
 def of_path(path: Path, since: float) -> Target | None:
     """None while nothing is there, or only the beginnings of a run folder."""
     try:
-        if str(path) != "-" and path.is_dir():
+        is_folder = str(path) != "-" and path.is_dir()
+        may_have_had_no_room = is_folder or (str(path) != "-" and not path.exists())
+        if may_have_had_no_room and (pid := locating.unrecorded_server(path, _last_noted(path))):
+            with contextlib.suppress(GpuprobeError):  # It has just ended.
+                return UnrecordedTarget(pid, path)
+        if is_folder:
             return FolderTarget(path, since) if (path / MANIFEST).exists() else None
         return LogTarget(path, since) if str(path) == "-" or path.exists() else None
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _last_noted(folder: Path) -> float:
+    """When `record` last wrote the manifest."""
+    try:
+        return (folder / MANIFEST).stat().st_mtime
+    except OSError:
+        return 0
 
 
 def _allow_for_clients(seen: Evidence) -> None:

@@ -1,8 +1,18 @@
 """Reads the logs of vLLM and SGLang."""
 
 import copy
+import zlib
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from gpuprobe.logs.state import LogState
+
+if TYPE_CHECKING:
+    from gpuprobe.logs.decoding import Decoder
+    from gpuprobe.logs.scanning import Scanner
+
+_MOST_SUMMARY_BYTES = 16 << 20
 
 
 class ServerLog:
@@ -30,11 +40,36 @@ class ServerLog:
             self._scanner.scan(lines)
         self._decoder = type(self._decoder)()
 
+    def skip(self) -> None:
+        """Lines are left out here, so the statistics so far may be of long ago."""
+        self.next_file()
+        self._scanner.forget_statistics()
+
     def state(self) -> LogState:
         """So far, counting a last line that has no end yet. More may be fed afterwards."""
-        decoder, scanner = copy.deepcopy((self._decoder, self._scanner))
-        for lines in decoder.finish():
-            scanner.scan(lines)
+        decoder, scanner = self._finished_copy()
         state = scanner.state()
         state.caveats += decoder.caveats()
         return state
+
+    def _finished_copy(self) -> "tuple[Decoder, Scanner]":
+        decoder, scanner = copy.deepcopy((self._decoder, self._scanner))
+        for lines in decoder.finish():
+            scanner.scan(lines)
+        return decoder, scanner
+
+    def summary(self) -> bytes:
+        """A few kilobytes that stand for all the lines so far."""
+        return zlib.compress(msgspec.msgpack.encode(self._finished_copy()[1]))
+
+    @classmethod
+    def from_summary(cls, summary: bytes) -> "ServerLog | None":
+        """It goes on as the log that was summed up would. None if the summary is damaged."""
+        log = cls()
+        try:
+            packed = zlib.decompressobj().decompress(summary, _MOST_SUMMARY_BYTES)
+            log._scanner = msgspec.msgpack.decode(packed, type=type(log._scanner))
+        except (zlib.error, ValueError, msgspec.DecodeError):
+            return None
+        log._scanner.relink()
+        return log

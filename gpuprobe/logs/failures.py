@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gpuprobe.logs.causes import CAUSES, causes_in
 from gpuprobe.logs.excerpts import masked, said, shown
-from gpuprobe.logs.records import Record, split
+from gpuprobe.logs.records import Record, Speaker, split
 from gpuprobe.logs.state import Failure
 from gpuprobe.phases import ServerPhase
 
@@ -93,7 +93,7 @@ class Crash:
 
 @dataclass
 class Fatal:
-    logger: tuple[object, str | None]  # the process, and vLLM's source file
+    logger: tuple[Speaker, str | None]  # the process, and vLLM's source file
     message: str
     phase: ServerPhase
     rank: int | None
@@ -131,13 +131,24 @@ class Fatal:
 
 @dataclass
 class Tracebacks:
-    _reading: dict[object, Crash] = field(default_factory=dict)  # by speaker
+    _reading: dict[Speaker, Crash] = field(default_factory=dict)  # by speaker
     _latest: Crash | None = None
     _fatal: Fatal | None = None
 
     @property
     def want_every_line(self) -> bool:
         return bool(self._reading or (self._fatal and self._fatal.after < _LINES_AFTER_FATAL))
+
+    def relink(self) -> Fatal | None:
+        """Makes equal copies of a traceback one again, so that its further lines reach them all."""
+
+        def original(crash: Crash | None) -> Crash | None:
+            return next((one for one in self._reading.values() if one == crash), crash)
+
+        self._latest = original(self._latest)
+        if fatal := self._fatal:
+            fatal.crash, fatal.earlier = original(fatal.crash), original(fatal.earlier)
+        return fatal
 
     def is_reading(self, record: Record) -> bool:
         return record.speaker in self._reading and self._reading[record.speaker].is_open

@@ -56,6 +56,8 @@ _ECHOING_SOURCE = re.compile(r"(?:^|/)(?:(?:request_)?logger|serving\w*|protocol
 _OF_ONE_MACHINE = ("Worker", "VllmWorker", "EngineCore", "APIServer", "ApiServer")
 _RAY_REPEAT = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
+Speaker = tuple[int | None, str | None]  # pid and host
+
 
 @dataclass
 class Record:
@@ -78,7 +80,7 @@ class Record:
         return ("uvicorn", "sglang") if is_stamped else (self.header,)
 
     @property
-    def speaker(self) -> tuple[object, ...]:
+    def speaker(self) -> Speaker:
         """SGLang's label is no part of it, since only the first line of a message has that."""
         return self.pid, self.host
 

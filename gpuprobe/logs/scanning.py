@@ -16,7 +16,7 @@ from gpuprobe.logs.records import Record, begins_a_record, clean, split
 from gpuprobe.logs.rules import bar_in
 from gpuprobe.logs.start import Stage
 from gpuprobe.logs.state import LogState
-from gpuprobe.logs.statistics import line_at, records_from_end
+from gpuprobe.logs.statistics import Statistics, line_at, records_from_end
 
 _VLLM_LINE = rf"\d\d:\d\d:\d\d\S* \S*\.py:\d+\]|\({VLLM_PROCESS}\S* pid="
 # One process has written into another's line, and may have cut a sign in two.
@@ -75,6 +75,13 @@ class Scanner:
     def state(self) -> LogState:
         """Nothing more may be scanned afterwards."""
         return describe(self._reader.start, self._reader.earlier_starts + 1)
+
+    def forget_statistics(self) -> None:
+        self._reader.start.statistics = Statistics()
+
+    def relink(self) -> None:
+        """After decoding, which makes copies of what was shared."""
+        self._reader.start.fatal = self._reader.start.tracebacks.relink()
 
     def scan(self, lines: bytes) -> None:
         at = self._skimmed = 0

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gpuprobe.logs.records import Record
+from gpuprobe.logs.records import Record, Speaker
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
 from gpuprobe.trace import Engine
 
@@ -74,8 +74,8 @@ class Worker:
 @dataclass
 class Workers:
     # A process whose rank has not been named is kept under its pid.
-    found: dict[object, Worker] = field(default_factory=dict)
-    ranks: dict[object, int] = field(default_factory=dict)  # by speaker
+    found: dict[int | Speaker, Worker] = field(default_factory=dict)
+    ranks: dict[Speaker, int] = field(default_factory=dict)  # by speaker
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(self.found.values())

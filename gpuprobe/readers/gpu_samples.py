@@ -1,6 +1,7 @@
 """A run folder's gpu-samples.jsonl. Nothing in it can make the rest of a run unreadable."""
 
 import codecs
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -13,11 +14,14 @@ import numpy as np
 
 from gpuprobe.columns import LATEST, UNKNOWN, Ints, starts_of_runs
 from gpuprobe.gpu_readings import Gpu, GpuReadings, Sampled, Samples, reason_bits
-from gpuprobe.progress import stage
+from gpuprobe.record.bookmark import read_bookmark
 from gpuprobe.words import counted
 
 _SCHEMA = 1
 _BLOCK_BYTES = 1 << 20
+# Of a long file, the newest part is read whole, and what is before it in even stretches.
+_NEWEST_BYTES = 8 << 20
+_STRETCHES, _STRETCH_BYTES = 128, 64 << 10
 _UNUSED = "so links and clocks are not checked"
 _DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 # Anything else is a driver's way of saying that it does not know.
@@ -52,12 +56,16 @@ class _Sample(msgspec.Struct, tag_field="record", tag="sample", gc=False):
     pids: tuple[int, ...] | None
 
 
-class _End(msgspec.Struct, tag_field="record", tag="end"):
+class _Gap(msgspec.Struct, tag_field="record", tag="gap"):
     pass
 
 
-def read(path: Path, environment: Mapping[str, str]) -> list[GpuReadings]:
-    """Reads only the first line. There is nothing to give if NVML was not there, or not asked."""
+class _End(msgspec.Struct, tag_field="record", tag="end"):
+    """Written by releases whose samples stopped when they had no more room."""
+
+
+def read(path: Path, environment: Mapping[str, str], start: int = 1) -> list[GpuReadings]:
+    """Reads only the start's first line. There is nothing if NVML was not there, or not asked."""
 
     def unusable(cause: str) -> list[GpuReadings]:
         return [GpuReadings(None, [], lambda: Sampled(caveats=[f"{cause}, {_UNUSED}."]))]
@@ -66,7 +74,7 @@ def read(path: Path, environment: Mapping[str, str]) -> list[GpuReadings]:
         if not path.is_file():
             return []
         with path.open("rb") as file:
-            first = file.readline(_BLOCK_BYTES)
+            first = _first_line(file, path, start)
         if not first:
             return []
         head = msgspec.json.decode(first.removeprefix(codecs.BOM_UTF8), type=_Host)
@@ -85,7 +93,9 @@ def read(path: Path, environment: Mapping[str, str]) -> list[GpuReadings]:
                 setattr(gpu, f"max_{name}", None)
     gpus = list({gpu.gpu: gpu for gpu in head.gpus}.values())
     return [
-        GpuReadings(head.host, gpus, partial(_read_samples, path, gpus), environment, head.driver)
+        GpuReadings(
+            head.host, gpus, partial(_read_samples, path, gpus, start), environment, head.driver
+        )
     ]
 
 
@@ -93,35 +103,67 @@ def _unreadable(path: Path, error: OSError) -> str:
     return f"{path.name} cannot be read ({error.strerror})"
 
 
-def _read_samples(path: Path, gpus: Sequence[Gpu]) -> Sampled:
+def _first_line(file: BinaryIO, path: Path, start: int) -> bytes:
+    """Of that start's samples. A start may have taken none."""
+    bookmark = read_bookmark(path)
+    if (bookmark.start if bookmark else 1) != start:
+        return b""
+    file.seek(bookmark.begins if bookmark else 0)
+    return file.readline(_BLOCK_BYTES)
+
+
+def _read_samples(path: Path, gpus: Sequence[Gpu], start: int) -> Sampled:
     tables = _Tables([gpu.gpu for gpu in gpus])
     try:
-        with path.open("rb") as file, stage("Reading GPU samples", path.stat().st_size) as advance:
-            file.readline(_BLOCK_BYTES)
-            for block in _blocks(file):
+        with path.open("rb") as file:
+            if not _first_line(file, path, start):
+                return Sampled(tables.by_gpu())
+            begins, size = file.tell(), os.fstat(file.fileno()).st_size
+            stretches = _stretches(begins, size)
+            for block in _blocks(file, stretches):
                 tables.add(block)
-                advance(len(block))
                 if tables.stop:
                     break
     except OSError as error:
         return Sampled(caveats=[f"{_unreadable(path, error)}, {_UNUSED}."])
     caveats = [f"The GPU samples end early: {tables.stop}."] if tables.stop else []
+    bookmark = read_bookmark(path)
+    if tables.has_gap or (bookmark and bookmark.left_out):
+        caveats.append(f"Some of the older GPU samples were not kept; {path.name} says where.")
+    if len(stretches) > 1:
+        caveats.append(
+            f"Of {(size - begins) / 1e6:,.0f} MB of GPU samples, the newest "
+            f"{_NEWEST_BYTES / 1e6:.0f} MB were read, and {_STRETCHES} even stretches of the rest."
+        )
     if tables.damaged:
         caveats.append(f"Left out, as damaged: {counted(tables.damaged, 'line')} of {path.name}.")
     return Sampled(tables.by_gpu(), tables.pid_lists(), caveats)
 
 
-def _blocks(file: BinaryIO) -> Iterator[bytes]:
-    while block := file.read(_BLOCK_BYTES):
-        yield block + file.readline(_BLOCK_BYTES)
+def _stretches(begins: int, size: int) -> list[tuple[int, int]]:
+    newest = size - _NEWEST_BYTES
+    if newest - begins <= _STRETCHES * _STRETCH_BYTES:
+        return [(begins, size)]
+    firsts = (begins + (newest - begins) * index // _STRETCHES for index in range(_STRETCHES))
+    return [*((first, first + _STRETCH_BYTES) for first in firsts), (newest, size)]
+
+
+def _blocks(file: BinaryIO, stretches: Sequence[tuple[int, int]]) -> Iterator[bytes]:
+    """The lines that begin within each."""
+    for first, end in stretches:
+        file.seek(first - 1)
+        file.readline(_BLOCK_BYTES)
+        while block := file.read(min(max(end - file.tell(), 0), _BLOCK_BYTES)):
+            yield block if block.endswith(b"\n") else block + file.readline(_BLOCK_BYTES)
 
 
 class _Tables:
     def __init__(self, indexes: Sequence[int]) -> None:
         self.damaged = 0
+        self.has_gap = False
         self.stop: str | None = None
         self._parts: dict[int, list[Samples]] = {index: [Samples.of()] for index in indexes}
-        self._decoder = msgspec.json.Decoder(_Sample | _Host | _End)
+        self._decoder = msgspec.json.Decoder(_Sample | _Host | _Gap | _End)
         self._pid_lists: dict[tuple[int, ...], int] = defaultdict(lambda: len(self._pid_lists))
 
     def add(self, block: bytes) -> None:
@@ -155,7 +197,11 @@ class _Tables:
                     self.damaged += line.endswith((b"\n", b"\r")) or not line.startswith(b"{")
         if set(map(type, records)) <= {_Sample}:
             return records
-        end = next(place for place, record in enumerate(records) if type(record) is not _Sample)
+        self.has_gap |= _Gap() in records
+        records = [record for record in records if type(record) is not _Gap]
+        end = next((at for at, record in enumerate(records) if type(record) is not _Sample), None)
+        if end is None:
+            return records
         is_full = isinstance(records[end], _End)
         self.stop = (
             "there was no room for more" if is_full else "another run's follow in their file"

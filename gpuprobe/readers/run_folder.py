@@ -70,9 +70,12 @@ def _environment(manifest: Manifest | None) -> dict[str, str]:
 def read(folder: Path) -> Trace:
     files: dict[Path, Trace] = {}
     unreadable = None
+    manifest, step = _manifest_and_step(folder)
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
     for path in sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0):
         if path.suffix != layout.SUFFIX or path.name.startswith("."):
+            continue
+        if manifest and manifest.is_of_an_earlier_start(creation_time(path)):
             continue
         try:
             if _is_begun(path):
@@ -82,7 +85,6 @@ def read(folder: Path) -> Trace:
         except DamagedFileError as error:
             unreadable = error
             files[path] = _missing(f"The recording {path.name} is damaged beyond reading")
-    manifest, step = _manifest_and_step(folder)
     made_by_env = manifest is not None and not manifest.command
     trace = latest_start(folder, files, made_by_env)
     if unreadable and not trace.processes:
@@ -91,7 +93,13 @@ def read(folder: Path) -> Trace:
         trace.silence.append(_NOT_ATTACHED)
     if manifest.nsys if manifest else (folder / NSYS_LOG).exists():
         adopt_nsys_capture(folder, trace, step)
-    trace.gpus += gpu_samples.read(folder / GPU_SAMPLES, _environment(manifest))
+    start = manifest.start if manifest else 1
+    trace.gpus += gpu_samples.read(folder / GPU_SAMPLES, _environment(manifest), start)
+    if start > 1:
+        trace.caveats.append(
+            f"`record` was started {start:,} times in this folder. Only the latest start is "
+            f"reported and judged. For an earlier one, give its files from {PROCESSES}/."
+        )
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.side_file import SideFile
 from gpuprobe.record.signals import ignore_the_commands_signals
 
@@ -21,20 +22,25 @@ THROTTLE_REASONS = (
     *("software_thermal", "hardware_thermal", "power_brake", "display_clocks"),
     *("board_limit", "reliability"),
 )
-_LAST_WORDS = b'{"record": "end", "reason": "the disk or --max-size leaves no room"}\n'
 _PARTING_SECONDS = 1
 
 
 @contextlib.contextmanager
 def sampling(
-    path: Path, interval: float, max_bytes: int
+    path: Path, interval: float, share: int, start: int = 1
 ) -> Iterator[subprocess.Popen[bytes] | None]:
     """The sampler also ends when we are killed, since its stdin then closes."""
     sampler = None
     if interval:
         with contextlib.suppress(OSError):
             sampler = subprocess.Popen(
-                [sys.executable, "-m", __name__, path.resolve(), str(interval), str(max_bytes)],
+                [
+                    sys.executable,
+                    "-m",
+                    __name__,
+                    path.resolve(),
+                    *map(str, (interval, share, start)),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -43,6 +49,10 @@ def sampling(
             )
     try:
         yield sampler
+    except CommandNotRunError:
+        if sampler:
+            sampler.kill()  # It is not to begin the samples of a start that never was.
+        raise
     finally:
         if sampler:
             try:
@@ -119,10 +129,23 @@ def _lines(*records: dict[str, Any]) -> bytes:
     return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
 
 
-def _main(path: str, interval: str, max_bytes: str) -> None:
+def gap_record(remark: str) -> bytes:
+    return _lines({"record": "gap", "reason": remark})
+
+
+def _save(file: SideFile, lines: bytes) -> None:
+    file.append(lines)
+    if file.needs_bookmark:
+        file.save_bookmark()
+
+
+def _main(path: str, interval: str, share: str, start: str) -> None:
     ignore_the_commands_signals()
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    file = SideFile(descriptor, int(max_bytes), _LAST_WORDS)
+    # By its descriptor, since the folder may be moved, and another run may take its name.
+    folder = os.open(Path(path).parent, os.O_PATH)
+    file = SideFile(
+        Path(f"/proc/self/fd/{folder}", Path(path).name), int(share), int(start), gap_record
+    )
     head = {"record": "host", "schema": 1, "host": platform.node()}
     try:
         import pynvml
@@ -131,12 +154,14 @@ def _main(path: str, interval: str, max_bytes: str) -> None:
         driver = _text(pynvml.nvmlSystemGetDriverVersion())
         gpus = [_Gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
     except Exception as error:
-        file.append(_lines(head | {"driver": None, "gpus": None, "unavailable": str(error)}))
+        file.opening = _lines(head | {"driver": None, "gpus": None, "unavailable": str(error)})
+        _save(file, b"")
         return
     described = [gpu.describe() for gpu in gpus]
-    file.append(_lines(head | {"driver": driver, "gpus": described, "unavailable": None}))
-    while gpus and not file.is_full:
-        file.append(_lines(*(gpu.sample() for gpu in gpus)))
+    file.opening = _lines(head | {"driver": driver, "gpus": described, "unavailable": None})
+    _save(file, b"")
+    while gpus:
+        _save(file, _lines(*(gpu.sample() for gpu in gpus)))
         if select.select([sys.stdin], [], [], float(interval))[0]:
             return
 

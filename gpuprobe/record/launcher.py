@@ -1,15 +1,19 @@
 """Runs the command as if we were not there: same terminal, signals and exit code."""
 
 import contextlib
+import errno
 import os
 import resource
+import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from gpuprobe.errors import CommandNotRunError
+from gpuprobe.record.manifest import UNRECORDED
 from gpuprobe.record.output import OutputCopy
 from gpuprobe.record.signals import FORWARDED, STOPPING, ignore_the_commands_signals
 
@@ -75,10 +79,32 @@ class _Witness:
         except subprocess.TimeoutExpired:
             return False
 
+    @property
+    def was_killed(self) -> bool:
+        return self._process is not None and self._process.poll() == -signal.SIGKILL
+
     def dismiss(self) -> None:
         if self._process:
             self._process.kill()
             self._process.communicate()
+
+
+def check_runnable(program: str) -> None:
+    """Before anything is changed for its sake."""
+    if not shutil.which(program):
+        is_there = os.sep in program and os.path.exists(program)
+        code = errno.EACCES if is_there else errno.ENOENT
+        raise CommandNotRunError(program, OSError(code, os.strerror(code)))
+
+
+def run_unrecorded(command: Sequence[str], folder: Path) -> NoReturn:
+    """The command takes our place, with a variable by which `status` finds it."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has ignored these.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), os.environ | {UNRECORDED: os.path.realpath(folder)})
+    except OSError as error:
+        raise CommandNotRunError(command[0], error) from error
 
 
 def run(
@@ -110,6 +136,10 @@ def run(
         while launch.is_running(child):
             for helper in helpers:
                 helper.poll()  # One that has ended would stay a zombie as long as the server runs.
+            output.keep_flowing()
+            if witness.was_killed:
+                witness.dismiss()
+                witness = _Witness(mask)
             number = launch.next_signal(awaited)
             if number == signal.SIGWINCH:
                 output.resize()

@@ -10,21 +10,34 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe import __version__
-from gpuprobe.errors import InputError, UnwritableFolderError
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.record.masking import find_secrets, mask_command
 
+SCHEMA = 1
 MANIFEST = "manifest.json"
 PROCESSES = "processes"
 OUTPUT = "output.log"
 GPU_SAMPLES = "gpu-samples.jsonl"
 NSYS_REPORT, NSYS_EXPORT, NSYS_LOG = "nsys/capture.nsys-rep", "nsys/capture.sqlite", "nsys/nsys.log"
+# A variable of a server that runs unrecorded. It names the folder that had no room.
+UNRECORDED = "GPUPROBE_UNRECORDED_RUN"
 
 _KEPT_VARIABLES = re.compile(r"NCCL_\w+|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER")
 
 
+class EarlierStart(msgspec.Struct):
+    start: int
+    command: list[str]
+    host: str
+    started: str
+    ended: str | None  # null, as is the exit code, if `record` was killed
+    exit_code: int | None
+
+
 class Manifest(msgspec.Struct, kw_only=True):
-    schema: int = 1
+    """It describes the latest start."""
+
+    schema: int = SCHEMA
     gpuprobe: str = __version__
     command: list[str]
     timing: str
@@ -36,6 +49,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     ended: str | None = None
     exit_code: int | None = None
     topology: Topology | None = None  # A helper adds it, a moment after the start.
+    start: int = 1  # counts the starts in this folder
+    earlier_starts: list[EarlierStart] = []  # the first and the most recent, oldest first
+    # The TIME in the name of the earlier starts' newest recording.
+    earlier_recordings_until_ns: int | None = None
+
+    def is_of_an_earlier_start(self, created_ns: int | None) -> bool:
+        """Of a recording, by the time in its name."""
+        return 0 < (created_ns or 0) <= (self.earlier_recordings_until_ns or 0)
 
 
 def now() -> str:
@@ -93,25 +114,6 @@ def remove_drafts(folder: Path) -> None:
 
 
 def create_run_folder(folder: Path, manifest: Manifest) -> None:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        folder.chmod(0o700)  # It may have been there, and open to others.
-        # Of two recorders given one empty folder, only one gets past this.
-        (folder / PROCESSES).mkdir(mode=0o700)
-        write_manifest(folder, manifest)
-    except FileExistsError:
-        raise InputError(
-            folder, "it exists, and a run is never overwritten", "choose a new name with -o"
-        ) from None
-    except OSError as error:
-        raise UnwritableFolderError(folder, error) from error
-
-
-def empty_unused_run_folder(folder: Path) -> None:
-    """After a command that never started, so that the same -o works on the next try."""
-    (folder / MANIFEST).unlink()
-    for name in (OUTPUT, GPU_SAMPLES):
-        (folder / name).unlink(missing_ok=True)
-    (folder / PROCESSES).rmdir()
+    (folder / PROCESSES).mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)  # It may have been there, and open to others.
+    write_manifest(folder, manifest)

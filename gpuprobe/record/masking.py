@@ -1,4 +1,7 @@
-"""Hides keys and tokens in what a run folder keeps. Standard library alone, for the relay."""
+"""Hides keys and tokens in what a run folder keeps.
+
+It takes time in proportion to the text: no pattern may scan far, fail, and be tried again nearby.
+"""
 
 import re
 import shlex
@@ -29,15 +32,16 @@ _HARMLESS = "".join(
 )
 # SGLang counts tokens in every line of its log: "#token: 44, #new-token: 7".
 _HARMLESS += r"(?!token: \d{1,9}\b[,\s])(?!token: \d{1,9}$)"
-_VALUE = r"""(?:\[[^\]\n]{0,2000}\]|\\?"[^"\n]{0,2000}"|'[^'\n]{0,2000}'|[^\s,;&"')\]}]+)"""
+# A list that is not closed reaches to the end of its line.
+_VALUE = r"""(?:\[[^\]\r\n]*\]?|\\?"[^"\n]*"|'[^'\n]*'|[^\s,;&"')\]}]+)"""
 _AFTER_ITS_NAME = re.compile(
-    rf"""(?=[ktspc]){_HARMLESS}((?:{_WORD}|{_API_KEYS})"""
+    rf"""(?=[ktspc])(?={_WORD}){_HARMLESS}((?:{_WORD}|{_API_KEYS})"""
     r"""\\?["']?[ \t]{0,8}[=:][ \t]{0,8})"""
     rf"(?!(?:none|null|true|false)\b){_VALUE}",
     re.IGNORECASE,
 )
 _AFTER_ITS_FLAG = re.compile(
-    rf"""(--(?:[a-z_-]{{0,40}}[-_])?(?:api)?(?:{_WORD}|{_API_KEYS})"""
+    rf"""(--(?!-)(?:[a-z_-]{{0,40}}[-_])?(?:api)?(?:{_WORD}|{_API_KEYS})"""
     r"""(?:["'], |(?:[ \t]|\\\n)+))"""
     rf"""(?!["']?-|\\\n){_VALUE}""",
     re.IGNORECASE,
@@ -47,6 +51,9 @@ _BY_ITS_LOOK = re.compile(
     r"|(://[^\s/:@]{0,200}:|https?://(?=[^\s/:@]{16,200}@))[^\s/@]{1,200}(?=@)"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|nvapi-[\w-]{20,}|AKIA[A-Z0-9]{16}\b)"
 )
+# Most text has none of these, and a plain search is many times as fast as a pattern.
+_SIGNS_OF_A_NAME = ("key", "token", "secret", "passw", "credential")
+_SIGNS_OF_A_LOOK = ("Bearer ", "Basic ", "sig=", "ignature=", "://", "hf_", "sk-", "nvapi-", "AKIA")
 # A shorter value, such as "1", would blot out ordinary text.
 _SHORTEST_RECOGNISABLE = 6
 
@@ -94,8 +101,12 @@ def find_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list
 def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in secrets:
         text = text.replace(secret, MASK)
-    text = _AFTER_ITS_FLAG.sub(rf"\1{MASK}", _AFTER_ITS_NAME.sub(rf"\1{MASK}", text))
-    return _BY_ITS_LOOK.sub(rf"\1\2{MASK}", text)
+    folded = text.casefold()
+    if any(sign in folded for sign in _SIGNS_OF_A_NAME):
+        text = _AFTER_ITS_FLAG.sub(rf"\1{MASK}", _AFTER_ITS_NAME.sub(rf"\1{MASK}", text))
+    if any(sign in text for sign in _SIGNS_OF_A_LOOK):
+        text = _BY_ITS_LOOK.sub(rf"\1\2{MASK}", text)
+    return text
 
 
 def mask_command(command: Sequence[str], secrets: Sequence[str] = ()) -> list[str]:

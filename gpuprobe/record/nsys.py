@@ -1,7 +1,6 @@
 """Runs the command under Nsight Systems, and leaves its export in the run folder."""
 
 import contextlib
-import errno
 import json
 import os
 import shutil
@@ -105,11 +104,6 @@ class NsysLaunch(Launch):
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], streams: Streams
     ) -> subprocess.Popen[bytes]:
-        if not shutil.which(command[0], path=environment.get("PATH")):
-            code = (
-                errno.EACCES if os.sep in command[0] and Path(command[0]).exists() else errno.ENOENT
-            )
-            raise OSError(code, os.strerror(code))
         self._report.parent.mkdir(mode=0o700)
         variables = {k: v for k, v in environment.items() if k not in INJECTION_VARIABLES}
         variables["GPUPROBE_NSYS_SKIP"], variables["GPUPROBE_NSYS_STEPS"] = map(str, self._bounds)

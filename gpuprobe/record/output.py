@@ -2,19 +2,19 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import subprocess
-import sys
 import termios
 from pathlib import Path
+
+from gpuprobe.record import vault
+from gpuprobe.record.relay_plan import Plan, relay_command
 
 _STDOUT, _STDERR = 1, 2
 # A process that the command left behind may hold its output open for ever.
 _DRAIN_SECONDS = 2
-_START_RELAY = (
-    "import sys; sys.path += sys.argv[1:]; from gpuprobe.record import relay; relay.main()"
-)
+# Once the output has ended, for the saver to catch up with a flood.
+_SAVING_SECONDS = 10
 
 
 def _copy_window_size(source: int, destination: int) -> None:
@@ -38,7 +38,7 @@ def _open_channel(destination: int) -> tuple[int, int]:
 class OutputCopy:
     """`stdout` and `stderr` are the descriptors to give to the command."""
 
-    def __init__(self, log_path: Path, max_bytes: int, secrets: list[str]) -> None:
+    def __init__(self, folder: Path, start: int, share: int, secrets: list[str]) -> None:
         # Streams that share a destination share a channel, which keeps their order.
         shared = os.path.sameopenfile(_STDOUT, _STDERR)
         channels = {fd: _open_channel(fd) for fd in ([_STDOUT] if shared else [_STDOUT, _STDERR])}
@@ -46,25 +46,46 @@ class OutputCopy:
         self.stdout = self._writers[_STDOUT]
         self.stderr = self._writers.get(_STDERR, self.stdout)
 
-        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        handed_over = [log, *(reader for reader, _ in channels.values())]
-        plan = {
-            "log": log,
-            "max_bytes": max_bytes,
-            "routes": [(reader, destination) for destination, (reader, _) in channels.items()],
-            "secrets": secrets,
-        }
-        self._relay = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START_RELAY, Path(__file__).parents[2]],
-            stdin=subprocess.PIPE,
-            pass_fds=handed_over,
-            start_new_session=True,
-        )
-        assert self._relay.stdin
-        with self._relay.stdin as pipe:
-            pipe.write(json.dumps(plan).encode())
-        for descriptor in handed_over:
-            os.close(descriptor)
+        routes = [(vault.deposit(reader), to) for to, (reader, _) in channels.items()]
+        self._plan = Plan(os.open(folder, os.O_PATH), start, share, routes, secrets)
+        self._stored = self._plan.store()
+        self._relay = self._start_relay()
+
+    def _start_relay(self) -> subprocess.Popen[bytes] | None:
+        try:
+            return subprocess.Popen(
+                relay_command(self._stored, waits=True),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[self._stored, *self._plan.descriptors],
+                start_new_session=True,
+            )
+        except OSError:
+            self._pass_on_unsaved()
+            return None
+
+    def _pass_on_unsaved(self) -> None:
+        """For when no relay will run, as after gpuprobe was uninstalled under the server."""
+        for held_in, destination in self._plan.routes:
+            if (source := vault.borrow(held_in)) is not None:
+                with contextlib.suppress(OSError):
+                    subprocess.Popen(
+                        ["cat"],
+                        stdin=source,
+                        stdout=destination,
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
+                    vault.empty(held_in)
+                os.close(source)
+
+    def keep_flowing(self) -> None:
+        """To be called whenever a child of ours has ended."""
+        code = self._relay.poll() if self._relay else None
+        if code and code < 0:
+            self._relay = self._start_relay()
+        elif code:
+            self._relay = None
+            self._pass_on_unsaved()
 
     def resize(self) -> None:
         for destination, writer in self._writers.items():
@@ -73,5 +94,14 @@ class OutputCopy:
     def close(self) -> None:
         while self._writers:
             os.close(self._writers.popitem()[1])
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._relay.wait(_DRAIN_SECONDS)
+        self.keep_flowing()
+        if not self._relay_ends_in(_DRAIN_SECONDS) and all(
+            vault.is_empty(held_in) for held_in, _ in self._plan.routes
+        ):
+            self._relay_ends_in(_SAVING_SECONDS)
+
+    def _relay_ends_in(self, seconds: float) -> bool:
+        try:
+            return self._relay is None or self._relay.wait(seconds) is not None
+        except subprocess.TimeoutExpired:
+            return False

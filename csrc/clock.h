@@ -2,10 +2,18 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format.h"
 
 namespace gpuprobe {
 
 int64_t realtime_ns();
+// Equal in processes whose steady clocks are the same one. Empty if that is not known.
+std::string boot_name();
 
 class ClockSource {
  public:
@@ -17,21 +25,24 @@ class ClockSource {
 // step by time. While CUPTI's clock agrees with it, that one is read, to match the GPU's records.
 class Clock {
  public:
-  Clock();
+  // With the `lead` of an earlier process, its time line goes on, so that starts stay in order.
+  explicit Clock(std::optional<int64_t> lead);
 
   int64_t now();
   // Null: go on without it.
   void follow(ClockSource* source) { source_.store(source, std::memory_order_release); }
-  // Whether the wall clock, and so CUPTI's, has been set since this time line began.
-  bool was_stepped();
-  // Forgets such a step. Only while no time has been recorded.
-  void restart();
+  // The time line minus the steady clock.
+  int64_t lead() const { return lead_; }
+  // The wall clock, and so CUPTI's, minus the time line. It changes only when that is stepped.
+  int64_t offset();
+  std::vector<ClockStep> steps();
 
  private:
   std::atomic<ClockSource*> source_{nullptr};
-  // Wall minus steady time. NTP's slewing moves both clocks alike, so only a step changes it.
-  std::atomic<int64_t> lead_;
-  std::atomic<bool> stepped_{false};
+  const int64_t lead_;
+  std::atomic<int64_t> offset_{0};
+  std::mutex mutex_;
+  std::vector<ClockStep> steps_;
 };
 
 }  // namespace gpuprobe

@@ -1,5 +1,4 @@
-// The driver's entry point into this library, and our one thread.
-#include <signal.h>
+// The driver's entry point into this library.
 #include <unistd.h>
 
 #include <chrono>
@@ -27,21 +26,13 @@ struct Claims {
   std::string other_profiler = under_nsys() ? "Nsight Systems" : "";
 };
 
+// Not the keeper's thread, since CUPTI may never return.
 void start_ticking(Recorder& recorder) {
-  // The thread inherits this mask, so the program's signals never land on it.
-  struct BlockSignals {
-    BlockSignals() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &previous);
+  start_thread("gpuprobe", [&recorder] {
+    for (; !exiting; std::this_thread::sleep_for(kTickInterval)) {
+      guarded([&] { recorder.timing.tick(); });
     }
-    ~BlockSignals() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
-    sigset_t previous;
-  } blocked;
-  std::thread([&recorder] {
-    pthread_setname_np(pthread_self(), "gpuprobe");
-    for (; !exiting; std::this_thread::sleep_for(kTickInterval)) guarded([&] { recorder.tick(); });
-  }).detach();
+  });
 }
 
 void flush_at_exit() {
@@ -57,7 +48,7 @@ void attach() {
   std::lock_guard lock(claims.mutex);
   if (!claims.other_profiler.empty()) {
     recorder.log.problem(stepped_aside_for(claims.other_profiler));
-    publish(recorder.log.header().watch, Watch::Refused);
+    recorder.set_watch(Watch::Refused);
     return;
   }
   CuptiTracer& tracer = PerProcess<CuptiTracer>::get();
@@ -67,15 +58,16 @@ void attach() {
   }
   if (!refusal.empty()) {
     recorder.log.problem("CUPTI refused, so launches were not watched: " + refusal);
-    publish(recorder.log.header().watch, Watch::Refused);
+    recorder.set_watch(Watch::Refused);
     return;
   }
-  publish(recorder.log.header().watch, Watch::Attached);
+  recorder.set_watch(Watch::Attached);
   // Only now: without a driver, CUPTI 13.2 crashes in this call.
   tracer.cupti.get_version(&tracer.version);
-  recorder.log.append_text(TextKind::Facts,
-                           "{\"cupti_version\":" + std::to_string(tracer.version) + "}");
-  recorder.follow_clock(tracer);
+  recorder.log.add_facts("{\"cupti_version\":" + std::to_string(tracer.version) + "}");
+  // It is the wall clock too, so times from before it attached stay comparable.
+  recorder.clock.follow(&tracer);
+  recorder.start_keeper();
   // The thread comes first, since it is what ends tracing at the budget.
   start_ticking(recorder);
   recorder.timing.attach(tracer);

@@ -206,6 +206,7 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
     uint32_t device = 0;
     if (tracer.cupti.get_device_id(data.context, &device) == CUPTI_SUCCESS) {
       publish(recorder.log.header().device, int32_t(device));
+      recorder.log.save_header();
     }
   }
 }

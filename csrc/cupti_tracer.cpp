@@ -195,28 +195,24 @@ void CUPTIAPI CuptiTracer::buffer_completed(CUcontext context, uint32_t stream, 
 }
 
 void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
-  Log& log = recorder().log;
   Timing& timing = recorder().timing;
+  TimedWork& work = recorder().timed_work;
   std::lock_guard lock(storing_mutex_);
   name_ids_.next_buffer();
   operations_.clear();
-  const bool clocks_agree = timing.clocks_agree();
+  const bool clock_held = timing.clock_held();
   uint64_t delivered = 0;
   CUpti_Activity* record = nullptr;
   while (valid_bytes && cupti.get_next_record(buffer, valid_bytes, &record) == CUPTI_SUCCESS) {
     delivered += 1;
     OperationRecord operation;
-    if (!read_operation(record, operation)) continue;
-    if (!clocks_agree) operation.start = 0;
-    if (!timing.wants(operation.start, operation.end)) continue;
+    if (!read_operation(record, operation) || !timing.admit(operation, clock_held)) continue;
     if (operation.kind == OperationKind::Kernel) {
-      operation.name = name_ids_.find(log, reinterpret_cast<const KernelActivity*>(record)->name);
+      operation.name = name_ids_.find(work, reinterpret_cast<const KernelActivity*>(record)->name);
     }
-    operation.window = timing.window();
     operations_.push_back(operation);
   }
-  log.append_many(operations_.data(), operations_.size());
-  timing.count_delivered(delivered);
+  timing.store(operations_, delivered);
 }
 
 }  // namespace gpuprobe

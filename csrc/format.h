@@ -1,5 +1,6 @@
 // The recording format. gpuprobe/record/format.py mirrors it, and docs/recording-format.md says
-// how it may change. A file is a Header, then blocks that each hold records of one type.
+// how it may change. A process's file is two copies of its Header, a ring of Spans, and frames.
+// Its files of steps and of windows hold only frames.
 #pragma once
 
 #include <cstddef>
@@ -8,89 +9,72 @@
 namespace gpuprobe {
 
 constexpr char kMagic[8] = {'G', 'P', 'U', 'P', 'R', 'O', 'B', 'E'};
-constexpr uint32_t kFormatVersion = 2;
-constexpr uint32_t kHeaderBytes = 4096;
-constexpr uint32_t kBlockBytes = 64 * 1024;
+constexpr char kFrameMagic[4] = {'\x89', 'G', 'P', 'F'};
+constexpr uint32_t kFormatVersion = 3;
+constexpr size_t kHeaderCopyBytes = 512;
+constexpr size_t kRingOffset = 2 * kHeaderCopyBytes;
 
 enum class TimingMode : uint32_t { Off, Sampled, Full };
 enum class Watch : uint32_t { NeverAsked, Attached, Refused };
 enum class StepKind : uint8_t { Unknown, Decode, Prefill, Mixed, Dummy, Empty };
-enum class DeclaredPath : uint8_t { None, Full, Piecewise, Eager };
+// An engine declares one of the first four.
+enum class Path : uint8_t { Unknown, Full, Piecewise, Eager, Partial, Graph, Empty };
 enum class CallKind : uint8_t { Kernel, Graph, Memory, Captured };
 enum class OperationKind : uint8_t { Kernel, Memory };
-enum class Traced : uint8_t { Unknown, No, Yes };
+// Why a step is inside a timing window.
+enum class Cause : uint8_t { None, Scheduled, Asked, Change };
 enum class Stop : uint32_t { NotStopped, WriteFailed, DiskFull, SizeCap, FileLimit };
-enum class TextKind : uint8_t { Name, Facts, Problem };
+enum class Answer : uint32_t { None, Accepted, Late, Refused, Done };
 
 // The full list is in gpuprobe/kernel_names.py.
 enum class Collective : uint8_t { None = 0, AllReduce = 1, Ambiguous = 6, Unnamed = 255 };
 
 // Why something was not stored. Each has a counter in the header.
-enum class Loss : uint32_t { LogFull, CuptiDropped, BadTimestamp, OutsideWindow, Internal, Count };
+enum class Loss : uint32_t {
+  Spans,
+  CuptiDropped,
+  BadTimestamp,
+  OutsideWindow,
+  Internal,
+  TimingUnstored,
+  Count
+};
+
+// How far a process has come. Working steps are those that are not empty.
+struct Progress {
+  int64_t working_steps;
+  int64_t decode_steps;
+  int64_t dummy_steps;
+  // Its answer to the request for a timing window that it saw last.
+  uint32_t request;
+  Answer answer;
+  int64_t first_asked_step;  // -1 until the window has begun
+  int64_t last_asked_step;
+};
 
 struct Header {
   char magic[8];
   uint32_t version;
-  uint32_t header_bytes;
-  uint32_t block_bytes;
-  uint32_t blocks;
+  uint32_t ring_slots;
   uint32_t pid;
   int32_t device;  // -1 until a context exists
   TimingMode timing;
   Watch watch;
   int64_t watched_until;  // 0 while launches are still counted
   char host[72];
+  char boot[64];       // processes that agree in this share a steady clock
+  int64_t clock_lead;  // the time line minus that clock
   uint64_t losses[size_t(Loss::Count)];
-  Stop stop;              // why the file grows no more
-  uint32_t request_seen;  // the id of a live request for a timing window; readers ignore it
-};
-
-enum class RecordType : uint32_t {
-  Unused,
-  Text,
-  Step,
-  Counts,
-  Call,
-  Operation,
-  Graph,
-  Capture,
-  DraftCounts
-};
-constexpr size_t kRecordTypes = 9;
-
-struct BlockHeader {
-  RecordType type;
-  uint32_t record_bytes;
-};
-
-// In every record `committed` comes first and is written last.
-
-struct TextRecord {
-  static constexpr RecordType kType = RecordType::Text;
-  uint32_t committed;
-  uint32_t id;  // from 1; the parts of a long text share it
-  uint32_t offset;
-  uint32_t total_bytes;
-  TextKind kind;
-  char bytes[111];
-};
-
-struct StepRecord {
-  static constexpr RecordType kType = RecordType::Step;
-  uint32_t committed;
-  StepKind kind;
-  DeclaredPath declared_path;
-  int8_t request_waiting;  // since the previous step; -1 if not known
-  Traced traced;           // whether it began inside a timing window
-  int64_t start;
-  int64_t end;  // 0 while open
-  int64_t number;
-  int32_t requests;  // these three are -1 if not known
-  int32_t tokens;
-  int32_t padded_tokens;
-  uint32_t reason;      // text id, or 0
-  uint32_t range_name;  // text id of the NVTX range; 0 for a step from the C interface
-  uint32_t drafted;     // 1 if it has a DraftCountsRecord
+  Stop stop;       // why the last write failed, if it did
+  uint32_t notes;  // facts and problems so far
+  int64_t spans;   // at least so many have begun
+  uint64_t captures;
+  uint64_t failed_captures;
+  uint64_t forgotten_graphs;
+  uint64_t nccl_allreduce_calls;  // NCCL's own ranges, in and out of windows, captured or not
+  uint64_t nccl_allreduce_bytes;
+  Progress progress;
+  uint64_t checksum;
 };
 
 // What a set of launches holds, as seen when they were launched or captured.
@@ -104,64 +88,76 @@ struct Contents {
   uint64_t allreduce_bytes;
 };
 
-// The launches that have no CallRecord, from `start` to the next CountsRecord. Updated in place.
-struct CountsRecord {
-  static constexpr RecordType kType = RecordType::Counts;
-  uint32_t committed;
-  uint32_t captured_launches;
-  int64_t start;
+struct Counts {
   Contents loose;
   Contents replayed;
   uint32_t graph_launches;
   uint32_t unsized_graph_launches;
+  uint32_t captured_launches;
   uint32_t largest_graph_kernels;
-  uint32_t nccl_allreduce_calls;  // NCCL's own ranges, in and out of windows, captured or not
-  uint64_t nccl_allreduce_bytes;
 };
 
-// The same for a draft model's launches, in the whole of the step that begins at `start`.
-struct DraftCountsRecord : CountsRecord {
-  static constexpr RecordType kType = RecordType::DraftCounts;
+// A step, or a time between steps in which something was launched.
+struct Span {
+  int64_t serial;  // from 0
+  int64_t number;  // of the step; between steps, of the next
+  int64_t start;
+  int64_t end;       // 0 while open
+  int64_t period;    // until the next step's start; -1 in the ring, and if not known
+  int32_t requests;  // these three are -1 if not known
+  int32_t tokens;
+  int32_t padded_tokens;
+  uint32_t reason;      // name id, or 0
+  uint32_t range_name;  // name id of the NVTX range; 0 for a step from the C interface
+  uint32_t window;      // from 1; 0 outside windows
+  uint8_t is_step;
+  StepKind kind;
+  Path declared_path;
+  int8_t request_waiting;  // since the previous step; -1 if not known
+  Cause traced;
+  uint8_t drafted;
+  Path path;
+  Path draft_path;
+  uint8_t doubtful;    // bit 0, and for the draft bit 1: many kernels beside graphs of unknown size
+  uint8_t follows_on;  // a request waited all through its period
+  uint8_t spare[14];
+  Counts target;
+  Counts draft;
+  uint64_t checksum;  // only in the ring
 };
 
 struct CallRecord {
-  static constexpr RecordType kType = RecordType::Call;
-  uint32_t committed;
-  CallKind kind;
-  Collective collective;
-  uint8_t draft;
-  uint8_t padding;
-  uint32_t correlation;
-  uint32_t window;  // correlation ids wrap, so they are unique only within a window
+  int64_t span;  // the serial of the one that counts it
   int64_t start;
   int64_t end;
-  int64_t allreduce_bytes;  // -1 if not known
-  uint32_t graph;           // GraphRecord::id, or 0
-  uint32_t communicator;    // part of NCCL's hash of it, which its ranks share; 0 if not known
+  uint32_t correlation;
+  uint32_t window;        // correlation ids wrap, so they are unique only within a window
+  uint32_t communicator;  // part of NCCL's hash of it, which its ranks share; 0 if not known
+  CallKind kind;
+  uint8_t draft;
+  uint8_t sized;  // 0 if `contents` may leave out kernels
+  uint8_t spare;
+  Contents contents;
 };
 
 struct OperationRecord {
-  static constexpr RecordType kType = RecordType::Operation;
-  uint32_t committed;
-  OperationKind kind;
-  uint8_t padding;
-  uint16_t device;
-  uint32_t correlation;
-  uint32_t window;
   int64_t start;
   int64_t end;
+  uint32_t correlation;
+  uint32_t window;
   uint32_t stream;
-  uint32_t name;  // text id, or 0
+  uint16_t device;
+  OperationKind kind;
+  uint8_t spare;
+  uint64_t name;  // name id, or 0
 };
 
-// An executable graph. `replays` and `destroyed` are updated in place.
+// An executable graph. A later record with its id replaces it.
 struct GraphRecord {
-  static constexpr RecordType kType = RecordType::Graph;
-  uint32_t committed;
-  uint32_t id;  // from 1
+  uint64_t id;  // from 1
   Contents contents;
   uint32_t nodes;
-  uint32_t sized;         // 0 if `contents` may leave out kernels
+  uint32_t sized;
   int64_t capture_start;  // 0 if it was not captured from a stream
   int64_t capture_end;
   int64_t instantiated;
@@ -170,16 +166,118 @@ struct GraphRecord {
 };
 
 struct CaptureRecord {
-  static constexpr RecordType kType = RecordType::Capture;
-  uint32_t committed;
-  uint32_t succeeded;
   int64_t start;
   int64_t end;
+  uint64_t succeeded;
 };
 
-static_assert(sizeof(Header) == 168 && sizeof(TextRecord) == 128 && sizeof(StepRecord) == 56 &&
-              sizeof(CountsRecord) == 104 && sizeof(CallRecord) == 48 &&
-              sizeof(OperationRecord) == 40 && sizeof(GraphRecord) == 88 &&
-              sizeof(CaptureRecord) == 24);
+// From `time` on, the wall clock reads the time line plus `offset`.
+struct ClockStep {
+  int64_t time;
+  int64_t offset;
+};
+
+// A slice sums up neighbouring spans: a SliceHead, Cells, Bins and its slowest Spans.
+struct SliceHead {
+  int64_t first_serial, end_serial;
+  int64_t first_step, end_step;
+  int64_t start, end;  // from its first step's start
+  int64_t graph_launches, kernel_launches, captured_launches;
+  int64_t graph_launches_in_steps, kernel_launches_in_steps;
+  int64_t by_tokens;  // whether decode steps are told apart by their tokens too
+};
+
+struct CellKey {
+  StepKind kind;
+  Path path;
+  Path draft_path;
+  Path declared_path;
+  uint8_t drafted;
+  uint8_t doubtful;
+  uint8_t request_waiting;  // only of a prefill
+  uint8_t spare;
+  uint32_t reason;
+  int32_t requests;
+  int32_t tokens;  // these two are -1 unless they tell steps apart
+  int32_t padded_tokens;
+};
+
+struct Launches {
+  Contents contents;
+  uint32_t graphs, kernels;
+  uint32_t draft_graphs, draft_kernels;
+  uint32_t collectives_in_graphs;
+  uint32_t sized;
+};
+
+// The steps of a slice that are alike.
+struct Cell {
+  CellKey key;
+  int64_t steps;
+  int64_t first_step, last_step;
+  int64_t steps_with_time, time;  // those that follow on, and the sum of their periods
+  int64_t durations;              // the sum over all
+  int32_t least_tokens, most_tokens;
+  int64_t votes;
+  Launches launches;  // of one of them: of most, if most are alike
+};
+
+enum class Measure : uint32_t {
+  Period,
+  Duration,
+  Tokens,
+  PaddedTokens,
+  GraphLaunches,
+  KernelLaunches,
+  Count
+};
+
+struct Bin {
+  uint32_t kind;
+  Measure measure;
+  int64_t value;  // its middle
+  int64_t steps;
+};
+
+enum class FrameType : uint16_t { Notes = 1, Slice, Spans, Timing };
+
+struct FrameHeader {
+  char magic[4];
+  FrameType type;
+  uint16_t compressed;  // 1: zlib
+  uint32_t stored_bytes;
+  uint32_t plain_bytes;
+  // Of its spans, so that a reader can pass over it.
+  int64_t first_step, end_step;
+  int64_t start, end;
+  int64_t longest_duration;
+  uint32_t content_crc;
+  uint32_t header_crc;
+};
+
+enum class Section : uint32_t {
+  Names = 1,
+  Facts,
+  Problems,
+  Spans,
+  Calls,
+  Operations,
+  Graphs,
+  Captures,
+  ClockSteps,
+  SliceHead,
+  Cells,
+  Bins
+};
+
+struct SectionHeader {
+  Section section;
+  uint32_t count;
+  uint32_t bytes;
+};
+
+static_assert(sizeof(Header) == 344 && sizeof(Span) == 256 && sizeof(CallRecord) == 72 &&
+              sizeof(OperationRecord) == 40 && sizeof(GraphRecord) == 88 && sizeof(Cell) == 144 &&
+              sizeof(Bin) == 24 && sizeof(SliceHead) == 96 && sizeof(FrameHeader) == 64);
 
 }  // namespace gpuprobe

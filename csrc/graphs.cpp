@@ -2,8 +2,19 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace gpuprobe {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Some programs make and destroy graphs for as long as they run. Those of start-up stay.
+constexpr size_t kMostGraphs = 16384, kMostCaptures = 16384, kLatestCaptures = 256;
+constexpr auto kBetweenCountsOfReplays = 2s;
+constexpr auto kIdle = 80ms;
+
+}  // namespace
 
 void Graphs::capture_began(Handle stream, int64_t time) {
   std::lock_guard lock(mutex_);
@@ -16,7 +27,10 @@ bool Graphs::capture_ended(Handle stream, Handle graph, int64_t time) {
   if (open == open_captures_.end()) return false;
   const int64_t start = open->second.start;
   open_captures_.erase(open);
-  log_.append(CaptureRecord{0, graph != nullptr, start, time});
+  add_to(graph ? log_.header().captures : log_.header().failed_captures, 1);
+  if (captures_.size() == kMostCaptures) captures_.erase(captures_.end() - kLatestCaptures);
+  captures_.push_back({start, time, graph != nullptr});
+  new_captures_ = std::min(new_captures_ + 1, captures_.size());
   if (graph) {
     definitions_[graph].capture_start = start;
     definitions_[graph].capture_end = time;
@@ -74,14 +88,21 @@ GraphRecord Graphs::describe(Handle graph, int64_t time) const {
 void Graphs::store(Handle executable, GraphRecord record) {
   retire(executable, record.instantiated);
   record.id = ++last_id_;
-  if (GraphRecord* stored = log_.append(record)) executables_[executable] = stored;
+  executables_[executable] = &(by_id_[record.id] = {record, 0});
+  changed_.insert(record.id);
 }
 
 void Graphs::retire(Handle executable, int64_t time) {
   const auto found = executables_.find(executable);
   if (found == executables_.end()) return;
-  publish(found->second->destroyed, time);
+  const uint64_t id = found->second->record.id;
+  found->second->record.destroyed = time;
   executables_.erase(found);
+  changed_.insert(id);
+  if (by_id_.size() <= kMostGraphs) return;
+  by_id_.erase(id);
+  changed_.erase(id);
+  add_to(log_.header().forgotten_graphs, 1);
 }
 
 void Graphs::instantiated(Handle executable, Handle graph, int64_t time) {
@@ -95,7 +116,7 @@ void Graphs::updated(Handle executable, Handle graph, int64_t time) {
   const GraphRecord record = describe(graph, time);
   const auto old = executables_.find(executable);
   if (old == executables_.end() ||
-      memcmp(&old->second->contents, &record.contents, sizeof(Contents)) != 0) {
+      memcmp(&old->second->record.contents, &record.contents, sizeof(Contents)) != 0) {
     store(executable, record);
   }
 }
@@ -105,12 +126,42 @@ void Graphs::executable_destroyed(Handle executable, int64_t time) {
   retire(executable, time);
 }
 
-const GraphRecord* Graphs::replayed(Handle executable) {
+std::optional<Contents> Graphs::replayed(Handle executable) {
   std::lock_guard lock(mutex_);
   const auto found = executables_.find(executable);
-  if (found == executables_.end()) return nullptr;
-  add_to(found->second->replays, 1);
-  return found->second;
+  if (found == executables_.end()) return std::nullopt;
+  auto& [record, replays_stored] = *found->second;
+  if (record.replays == replays_stored) replayed_.push_back(record.id);
+  if (record.replays++ == 0) changed_.insert(record.id);
+  was_replayed_ = true;
+  return record.sized ? std::optional(record.contents) : std::nullopt;
+}
+
+Graphs::Tables Graphs::all() {
+  std::lock_guard lock(mutex_);
+  Tables tables{{}, {captures_.begin(), captures_.end()}};
+  tables.graphs.reserve(by_id_.size());
+  for (const auto& [id, executable] : by_id_) tables.graphs.push_back(executable.record);
+  return tables;
+}
+
+Graphs::Tables Graphs::take_changes(bool is_last) {
+  const auto now = std::chrono::steady_clock::now();
+  std::lock_guard lock(mutex_);
+  if (std::exchange(was_replayed_, false)) idle_from_ = now + kIdle;
+  if (is_last || now >= std::min(replays_due_, idle_from_)) {
+    changed_.insert(replayed_.begin(), replayed_.end());
+    replayed_.clear();
+    replays_due_ = now + kBetweenCountsOfReplays;
+  }
+  Tables tables{{}, {captures_.end() - std::exchange(new_captures_, 0), captures_.end()}};
+  for (const uint64_t id : std::exchange(changed_, {})) {
+    if (const auto found = by_id_.find(id); found != by_id_.end()) {
+      tables.graphs.push_back(found->second.record);
+      found->second.replays_stored = found->second.record.replays;
+    }
+  }
+  return tables;
 }
 
 }  // namespace gpuprobe

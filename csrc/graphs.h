@@ -1,6 +1,11 @@
 #pragma once
 
+#include <chrono>
+#include <deque>
+#include <map>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <thread>
 #include <unordered_map>
 
@@ -31,8 +36,16 @@ class Graphs {
   void instantiated(Handle executable, Handle graph, int64_t time);
   void updated(Handle executable, Handle graph, int64_t time);
   void executable_destroyed(Handle executable, int64_t time);
-  // Counts a replay. Returns null for a graph whose instantiation was not seen.
-  const GraphRecord* replayed(Handle executable);
+  // Counts a replay. Returns what the graph holds, if all of that is known.
+  std::optional<Contents> replayed(Handle executable);
+
+  struct Tables {
+    std::vector<GraphRecord> graphs;
+    std::vector<CaptureRecord> captures;
+  };
+  Tables all();
+  // Since the last call. Counts of replays that keep rising come only now and then.
+  Tables take_changes(bool is_last);
 
  private:
   struct Definition {
@@ -57,8 +70,19 @@ class Graphs {
   std::mutex mutex_;
   std::unordered_map<Handle, OpenCapture> open_captures_;
   std::unordered_map<Handle, Definition> definitions_;
-  std::unordered_map<Handle, GraphRecord*> executables_;
-  uint32_t last_id_ = 0;
+  struct Executable {
+    GraphRecord record;
+    uint64_t replays_stored;
+  };
+  std::map<uint64_t, Executable> by_id_;
+  std::unordered_map<Handle, Executable*> executables_;
+  uint64_t last_id_ = 0;
+  std::set<uint64_t> changed_;
+  std::vector<uint64_t> replayed_;
+  bool was_replayed_ = false;
+  std::chrono::steady_clock::time_point replays_due_, idle_from_;
+  std::deque<CaptureRecord> captures_;
+  size_t new_captures_ = 0;
 };
 
 }  // namespace gpuprobe

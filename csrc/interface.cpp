@@ -24,24 +24,31 @@ void mark(Body body) {
 extern "C" {
 
 void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting) {
-  StepRecord step{};
+  Span step{};
   step.kind = StepKind(kind);
   step.requests = requests;
   step.tokens = tokens;
-  step.padded_tokens = -1;
   step.request_waiting = int8_t(request_waiting);
   mark([&](auto& steps) { steps.begin_step(step); });
 }
 
 void gpuprobe_expect_steps() {
-  guarded([] { PerProcess<Recorder>::get().timing.expect_steps(); });
+  guarded([] {
+    PerProcess<Recorder>::get().timing.expect_steps();
+    PerProcess<Recorder>::get().start_keeper();
+  });
+}
+
+// The wall clock minus the recording's time line.
+int64_t gpuprobe_clock_offset() {
+  int64_t offset = 0;
+  guarded([&] { offset = PerProcess<Recorder>::get().clock.offset(); });
+  return offset;
 }
 
 // What the engine chose for the open step. `reason` may be null. Known `tokens` replace the step's.
 void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason, int tokens) {
-  mark([&](auto& steps) {
-    steps.decide_step(DeclaredPath(declared_path), padded_tokens, reason, tokens);
-  });
+  mark([&](auto& steps) { steps.decide_step(Path(declared_path), padded_tokens, reason, tokens); });
 }
 
 void gpuprobe_draft_begin() {
@@ -59,7 +66,7 @@ void gpuprobe_step_end() {
 // A JSON object of facts about this process. Later values replace earlier ones.
 void gpuprobe_facts(const char* json) {
   guarded([&] {
-    PerProcess<Recorder>::get().log.append_text(TextKind::Facts, json);
+    PerProcess<Recorder>::get().log.add_facts(json);
     if (under_nsys()) PerProcess<NvtxEmitter>::get().add_facts(json);
   });
 }

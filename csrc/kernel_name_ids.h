@@ -2,23 +2,23 @@
 
 #include <string_view>
 
-#include "log.h"
+#include "timed_work.h"
 
 namespace gpuprobe {
 
-// The text id of each kernel record's name. Records of one kernel share the pointer to it, but
+// The id of each kernel record's name. Records of one kernel share the pointer to it, but
 // nothing promises that a pointer keeps its meaning, so its text is checked once in each buffer.
 class KernelNameIds {
  public:
   void next_buffer() { buffer_ += 1; }
 
-  uint32_t find(Log& log, const char* name) {
+  uint32_t find(TimedWork& work, const char* name) {
     if (!name) return 0;
     Entry& entry = entry_for(name);
     if (entry.pointer == name && entry.checked_in == buffer_) return entry.id;
     const size_t hash = std::hash<std::string_view>()(name);
     const bool known = entry.pointer == name && entry.hash == hash;
-    entry = {name, hash, buffer_, known ? entry.id : log.name_id(name)};
+    entry = {name, hash, buffer_, known ? entry.id : work.name_id(name)};
     return entry.id;
   }
 

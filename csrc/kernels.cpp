@@ -63,14 +63,26 @@ void add_kernel(Contents& contents, const Kernel& kernel) {
   if (kernel.allreduce_bytes > 0) add_to(contents.allreduce_bytes, kernel.allreduce_bytes);
 }
 
-void add_contents(Contents& total, const Contents& more) {
-  add_to(total.kernels, more.kernels);
-  add_to(total.named_kernels, more.named_kernels);
-  add_to(total.collectives, more.collectives);
-  add_to(total.ambiguous_collectives, more.ambiguous_collectives);
-  add_to(total.allreduces, more.allreduces);
-  add_to(total.sized_allreduces, more.sized_allreduces);
-  add_to(total.allreduce_bytes, more.allreduce_bytes);
+Contents contents_of(const Kernel& kernel) {
+  Contents contents{};
+  contents.kernels = 1;
+  contents.named_kernels = kernel.collective != Collective::Unnamed;
+  contents.collectives = contents.named_kernels && kernel.collective != Collective::None;
+  contents.ambiguous_collectives = kernel.collective == Collective::Ambiguous;
+  contents.allreduces = kernel.collective == Collective::AllReduce;
+  contents.sized_allreduces = contents.allreduces && kernel.allreduce_bytes >= 0;
+  contents.allreduce_bytes = contents.sized_allreduces ? kernel.allreduce_bytes : 0;
+  return contents;
+}
+
+void sum_into(Contents& total, const Contents& more) {
+  total.kernels += more.kernels;
+  total.named_kernels += more.named_kernels;
+  total.collectives += more.collectives;
+  total.ambiguous_collectives += more.ambiguous_collectives;
+  total.allreduces += more.allreduces;
+  total.sized_allreduces += more.sized_allreduces;
+  total.allreduce_bytes += more.allreduce_bytes;
 }
 
 }  // namespace gpuprobe

@@ -33,7 +33,9 @@ class KernelClassifier {
   std::atomic<bool> cache_used_{false};
 };
 
+// Any number of threads may do this at once.
 void add_kernel(Contents& contents, const Kernel& kernel);
-void add_contents(Contents& total, const Contents& more);
+Contents contents_of(const Kernel& kernel);
+void sum_into(Contents& total, const Contents& more);
 
 }  // namespace gpuprobe

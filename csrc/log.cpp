@@ -1,193 +1,272 @@
 #include "log.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
-#include "clock.h"
+#include "retention.h"
 
 namespace gpuprobe {
 namespace {
 
-constexpr size_t kMaxFileBytes = size_t(4) << 30;
-constexpr size_t kMinMappingBytes = size_t(1) << 20;
-// Range names may hold a step number, so remembering them all would grow without bound.
-constexpr size_t kMaxKnownTextBytes = 4 << 20;
-constexpr size_t kBytesAroundKnownText = 96;
-constexpr uint32_t kMaxProblems = 64;
+constexpr uint32_t kFewestSlots = 64, kMostSlots = 2048;
+constexpr uint64_t kShareOfCapForARing = 32;
+constexpr size_t kMostFactBytes = 4 << 20;
+constexpr size_t kMostProblems = 64, kMostReasons = 1024, kMostNames = 1 << 16;
+// Every reader decodes them all.
+constexpr size_t kMostFramesAppended = 48;
+
+uint32_t ring_slots(uint64_t cap) {
+  const uint64_t most_bytes = std::min(cap / kShareOfCapForARing, file_size_limit() / 4);
+  uint32_t slots = kMostSlots;
+  while (slots > kFewestSlots && slots * sizeof(Span) > most_bytes) slots /= 2;
+  return slots;
+}
 
 }  // namespace
 
-Log::Log(const std::string& folder, TimingMode timing, uint64_t size_cap)
-    : space_(folder, size_cap) {
-  if (folder.empty()) return;
-  Header& initial = unmapped_header_;
-  initial.version = kFormatVersion;
-  initial.header_bytes = kHeaderBytes;
-  initial.block_bytes = kBlockBytes;
-  initial.pid = getpid();
-  initial.device = -1;
-  initial.timing = timing;
-  gethostname(initial.host, sizeof(initial.host) - 1);
+std::optional<int64_t> inherited_clock_lead(Folder& folder) {
+  const std::string boot = boot_name();
+  for (const std::string& name : boot.empty() ? std::vector<std::string>() : folder.names()) {
+    if (name.find(kProcessSuffix) == std::string::npos) continue;
+    Header header{};
+    const OpenFile file(folder.open(name, O_RDONLY));
+    if (pread(file.fd, &header, sizeof(header), 0) == sizeof(header) &&
+        header.version == kFormatVersion && header.checksum == checksum_of(header) &&
+        boot.compare(0, sizeof(header.boot), header.boot, boot.size()) == 0) {
+      return header.clock_lead;
+    }
+  }
+  return std::nullopt;
+}
 
+Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> wake_keeper)
+    : ring(ring_slots(folder.cap()), std::move(wake_keeper)), folder_(folder) {
+  memcpy(header_.magic, kMagic, sizeof(kMagic));
+  header_.version = kFormatVersion;
+  header_.ring_slots = ring.slots();
+  header_.pid = getpid();
+  header_.device = -1;
+  header_.timing = timing;
+  gethostname(header_.host, sizeof(header_.host) - 1);
+  boot_name().copy(header_.boot, sizeof(header_.boot) - 1);
+  header_.clock_lead = clock.lead();
   // The time keeps a reused pid apart.
-  const std::string path =
-      folder + "/" + std::to_string(getpid()) + "-" + std::to_string(realtime_ns()) + ".gprec";
-  if (!open_file(path)) {
-    // An empty file, if one could be made, stays: it tells the reader that a process is missing.
-    fprintf(stderr, "gpuprobe: process %d is not recorded: cannot write %s: %s\n", getpid(),
-            path.c_str(),
-            initial.stop == Stop::SizeCap ? "--max-size was reached" : strerror(errno));
+  folder.own_stem = std::to_string(getpid()) + "-" + std::to_string(clock.now());
+  name_ = folder.own_stem + kProcessSuffix;
+  if (folder.path().empty()) return;
+
+  int error = 0;
+  const std::string frames =
+      Frame(FrameType::Notes).add(Section::ClockSteps, clock.steps()).plain();
+  const Stop stop = folder.write_within_cap(ring.end_offset() + frames.size(), true,
+                                            [&] { return error = replace_file(frames, {}); });
+  usable_ = stop == Stop::NotStopped;
+  if (usable_) return;
+  // An empty file, if one can be made, tells the reader that a process is missing.
+  const OpenFile empty(folder.open(name_, O_WRONLY | O_CREAT));
+  fprintf(
+      stderr, "gpuprobe: process %d is not recorded: cannot write %s/%s: %s\n", getpid(),
+      folder.path().c_str(), name_.c_str(),
+      stop == Stop::SizeCap ? "--max-size is too small for so many processes" : strerror(error));
+}
+
+std::string Log::header_bytes_locked() {
+  Header copy;
+  peek_words(header_, copy);
+  copy.progress = progress_;
+  copy.spans = ring.spans_begun();
+  copy.losses[size_t(Loss::Spans)] = ring.spans_lost();
+  copy.checksum = checksum_of(copy);
+  std::string bytes(kRingOffset, '\0');
+  for (const size_t offset : {size_t(0), kHeaderCopyBytes}) {
+    memcpy(bytes.data() + offset, &copy, sizeof(copy));
+  }
+  return bytes;
+}
+
+void Log::save_header() {
+  if (!usable_) return;
+  std::lock_guard lock(file_mutex_);
+  std::string bytes = header_bytes_locked();
+  if (bytes != saved_header_ && write_at(file_.fd(), bytes, 0) == 0) {
+    saved_header_ = std::move(bytes);
+  }
+}
+
+void Log::set_progress(const Progress& progress) {
+  std::lock_guard lock(file_mutex_);
+  progress_ = progress;
+}
+
+void Log::add_facts(std::string_view json) {
+  if ((fact_bytes_ += json.size()) <= kMostFactBytes) return add_note(Section::Facts, json);
+  problem("The process gave more facts about itself than are kept, so the latest are missing.");
+}
+
+void Log::problem(std::string_view message) { add_note(Section::Problems, message); }
+
+void Log::add_note(Section section, std::string_view text) {
+  if (!usable_) return;
+  std::unique_lock lock(texts_mutex_);
+  const auto is_same = [&](const auto& known) { return known.second == text; };
+  if (section == Section::Problems && (problems_.size() >= kMostProblems ||
+                                       std::any_of(problems_.begin(), problems_.end(), is_same))) {
     return;
   }
-  header_ = reinterpret_cast<Header*>(base_);
-  *header_ = initial;
-  std::atomic_signal_fence(std::memory_order_release);
-  memcpy(header_->magic, kMagic, sizeof(kMagic));
-  full_ = false;
+  const Texts note{{++last_text_id_, std::string(text)}};
+  (section == Section::Facts ? facts_ : problems_).insert(*note.begin());
+  lock.unlock();
+  append(Frame(FrameType::Notes).add(section, note).plain());
+  // Only now, so that a reader who finds fewer knows that some were lost.
+  add_to(header_.notes, 1);
+  save_header();
 }
 
-bool Log::open_file(const std::string& path) {
-  path_ = path;
-  capacity_ = kMaxFileBytes;
-  fd_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-  if (fd_ < 0 || fstat(fd_, &file_identity_) != 0) return false;
-  int error = extend_file(0, kHeaderBytes);
-  // Map the largest size now, so that records never move. Only the part on disk is touched.
-  while (!error && !base_) {
-    void* mapped = mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
-    if (mapped != MAP_FAILED) {
-      base_ = static_cast<char*>(mapped);
-      madvise(base_, capacity_, MADV_DONTFORK);
-    } else if ((capacity_ /= 8) < kMinMappingBytes) {
-      error = errno;
-    }
+uint32_t Log::name_id(std::string_view name, int64_t serial) {
+  std::unique_lock lock(texts_mutex_);
+  if (const auto found = names_.find(name); found != names_.end()) {
+    found->second.last_serial = std::max(found->second.last_serial, serial);
+    return found->second.id;
   }
-  if (error) close(fd_);
-  errno = error;
-  return !error;
-}
-
-bool Log::is_our_file(int fd) const {
-  struct stat found{};
-  return fstat(fd, &found) == 0 && found.st_dev == file_identity_.st_dev &&
-         found.st_ino == file_identity_.st_ino;
-}
-
-// Space is reserved before it is touched: on a full disk a sparse mapping raises SIGBUS.
-int Log::extend_file(size_t offset, size_t bytes) {
-  const auto refuse = [&](Stop why, int error) {
-    publish(header_->stop, why);
-    return error;
-  };
-  if (offset + bytes > capacity_) return refuse(Stop::FileLimit, EFBIG);
-  // A program may close our descriptor, and reuse its number for a file of its own.
-  if (!is_our_file(fd_)) fd_ = open(path_.c_str(), O_RDWR | O_CLOEXEC);
-  if (!is_our_file(fd_)) return refuse(Stop::WriteFailed, EBADF);
-  if (const Stop why = space_.claim(fd_, offset, bytes); why != Stop::NotStopped) {
-    return refuse(why, why == Stop::DiskFull ? ENOSPC : EFBIG);
-  }
-  int error;
-  do {
-    error = posix_fallocate(fd_, offset, bytes);
-  } while (error == EINTR);
-  if (!error) return 0;
-  return refuse(error == ENOSPC || error == EDQUOT ? Stop::DiskFull : Stop::WriteFailed, error);
-}
-
-std::pair<char*, size_t> Log::reserve(RecordType type, uint32_t record_bytes, size_t wanted) {
-  const uint32_t slots = (kBlockBytes - sizeof(BlockHeader)) / record_bytes;
-  while (!full()) {
-    const uint64_t cursor = cursors_[size_t(type)].fetch_add(wanted, std::memory_order_acq_rel);
-    const uint64_t block = cursor >> 32;
-    const uint32_t slot = uint32_t(cursor);
-    if (block && slot < slots) {
-      return {block_at(block) + sizeof(BlockHeader) + slot * record_bytes,
-              std::min<size_t>(wanted, slots - slot)};
-    }
-    start_block(type, record_bytes, block);
-  }
-  lose(Loss::LogFull, wanted);
-  return {nullptr, 0};
-}
-
-void Log::append_many(OperationRecord* records, size_t count) {
-  while (count) {
-    const auto [place, taken] = reserve(OperationRecord::kType, sizeof(*records), count);
-    if (!place) return;
-    // Twice, so that no record is marked as committed before it is whole.
-    write_at(place, records, taken * sizeof(*records));
-    for (size_t i = 0; i < taken; ++i) records[i].committed = 1;
-    write_at(place, records, taken * sizeof(*records));
-    records += taken;
-    count -= taken;
-  }
-}
-
-// Through the descriptor where that is safe, since the mapping takes a fault for every page.
-void Log::write_at(char* place, const void* data, size_t bytes) {
-  std::lock_guard lock(growth_mutex_);
-  const size_t offset = place - base_;
-  const bool written = offset + bytes <= file_size_limit() && is_our_file(fd_) &&
-                       pwrite(fd_, data, bytes, offset) == ssize_t(bytes);
-  if (!written) memcpy(place, data, bytes);
-}
-
-void Log::start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted) {
-  std::lock_guard lock(growth_mutex_);
-  std::atomic<uint64_t>& cursor = cursors_[size_t(type)];
-  if (full() || cursor.load() >> 32 != exhausted) return;
-  const uint32_t number = header_->blocks + 1;
-  if (extend_file(block_at(number) - base_, kBlockBytes) != 0) {
-    full_ = true;
-    return;
-  }
-  auto* block = reinterpret_cast<BlockHeader*>(block_at(number));
-  block->record_bytes = record_bytes;
-  publish(block->type, type);
-  publish(header_->blocks, number);
-  cursor.store(uint64_t(number) << 32, std::memory_order_release);
-  // The data stays in the file; this keeps the worker's resident memory flat.
-  if (exhausted) madvise(block_at(exhausted), kBlockBytes, MADV_DONTNEED);
-}
-
-uint32_t Log::append_text(TextKind kind, std::string_view text) {
-  const uint32_t id = ++texts_;
-  for (size_t offset = 0; offset < text.size(); offset += sizeof(TextRecord::bytes)) {
-    TextRecord part{};
-    part.id = id;
-    part.offset = offset;
-    part.total_bytes = text.size();
-    part.kind = kind;
-    text.copy(part.bytes, sizeof(part.bytes), offset);
-    append(part);
-  }
+  if (names_.size() >= (serial == INT64_MAX ? kMostReasons : kMostNames)) return 0;
+  const uint32_t id = ++last_text_id_;
+  names_by_id_[id] = &names_.emplace(name, Name{id, serial}).first->first;
+  lock.unlock();
+  std::lock_guard file_lock(file_mutex_);
+  append_locked(
+      Frame(FrameType::Notes).add(Section::Names, Texts{{id, std::string(name)}}).plain());
+  frames_appended_ -= frames_appended_ > 0;  // There may be one for each step, and they are cheap.
   return id;
 }
 
-uint32_t Log::append_once(TextKind kind, std::string_view text) {
-  std::string key(1, char(kind));
-  key += text;
-  std::lock_guard lock(known_texts_mutex_);
-  if (known_text_bytes_ >= kMaxKnownTextBytes) {
-    known_texts_.clear();
-    known_text_bytes_ = 0;
+Texts Log::names_in(const std::vector<Span>& spans) {
+  std::vector<uint32_t> ids;
+  for (const Span& span : spans) {
+    for (const uint32_t id : {span.reason, span.range_name}) {
+      if (id && (ids.empty() || ids.back() != id)) ids.push_back(id);
+    }
   }
-  const auto [entry, is_new] = known_texts_.try_emplace(std::move(key));
-  if (is_new) {
-    known_text_bytes_ += text.size() + kBytesAroundKnownText;
-    entry->second = append_text(kind, text);
+  Texts found;
+  std::lock_guard lock(texts_mutex_);
+  for (const uint32_t id : ids) {
+    const auto name = names_by_id_.find(id);
+    if (name != names_by_id_.end()) found.try_emplace(id, *name->second);
   }
-  return entry->second;
+  return found;
 }
 
-void Log::problem(std::string_view message) {
-  if (problems_++ < kMaxProblems) append_once(TextKind::Problem, message);
+void Log::forget_names_before(int64_t serial) {
+  std::lock_guard lock(texts_mutex_);
+  for (auto name = names_.begin(); name != names_.end();) {
+    const bool is_old = name->second.last_serial < serial;
+    if (is_old) names_by_id_.erase(name->second.id);
+    name = is_old ? names_.erase(name) : std::next(name);
+  }
+}
+
+bool Log::is_intact_locked() const {
+  struct stat open{}, named{};
+  return fstat(file_.fd(), &open) == 0 && size_t(open.st_size) == end_ &&
+         fstatat(folder_.descriptor(), name_.c_str(), &named, 0) == 0 &&
+         named.st_ino == open.st_ino;
+}
+
+int Log::append_locked(const std::string& frame) {
+  if (appended_meanwhile_) *appended_meanwhile_ += frame;
+  // An append would hide that the file was truncated.
+  const int error = is_intact_locked() ? write_at(file_.fd(), frame, end_) : ESTALE;
+  lacks_something_ |= error != 0;
+  if (error) return error;
+  end_ += frame.size();
+  frames_appended_ += 1;
+  return 0;
+}
+
+bool Log::append(const std::string& frame) {
+  const Stop stop = folder_.write_within_cap(frame.size(), true, [&] {
+    std::lock_guard lock(file_mutex_);
+    return append_locked(frame);
+  });
+  if (stop == Stop::NotStopped) return true;
+  publish(header_.stop, stop);
+  std::lock_guard lock(file_mutex_);
+  if (appended_meanwhile_) *appended_meanwhile_ += frame;
+  lacks_something_ = true;
+  return false;
+}
+
+bool Log::is_whole() {
+  std::lock_guard lock(file_mutex_);
+  // The program ends our lock if it opens and closes the file.
+  mark_as_alive(file_.fd());
+  return !lacks_something_ && !ring.missed_a_write() && is_intact_locked();
+}
+
+bool Log::has_grown_by(size_t bytes) {
+  std::lock_guard lock(file_mutex_);
+  return end_ - end_when_written_ > bytes || frames_appended_ > kMostFramesAppended;
+}
+
+bool Log::rewrite(const std::string& frames, const std::vector<Span>& unsealed) {
+  {
+    std::lock_guard lock(file_mutex_);
+    appended_meanwhile_ = "";
+  }
+  Frame notes(FrameType::Notes);
+  {
+    std::lock_guard lock(texts_mutex_);
+    Texts names;
+    for (const auto& [id, name] : names_by_id_) names.emplace(id, *name);
+    notes.add(Section::Facts, facts_).add(Section::Problems, problems_).add(Section::Names, names);
+  }
+  const std::string all = notes.compressed() + frames;
+  const Stop stop = folder_.write_within_cap(ring.end_offset() + all.size(), true,
+                                             [&] { return replace_file(all, unsealed); });
+  publish(header_.stop, stop);
+  std::lock_guard lock(file_mutex_);
+  appended_meanwhile_.reset();
+  return stop == Stop::NotStopped;
+}
+
+// Until the rename the old file is the whole recording, and from then on the new one.
+int Log::replace_file(const std::string& frames, const std::vector<Span>& unsealed) {
+  const std::string draft = "." + folder_.own_stem + kDraftSuffix;
+  const int fd = folder_.open(draft, O_RDWR | O_CREAT | O_TRUNC);
+  if (fd < 0) return errno;
+  OwnFile next(fd);
+  mark_as_alive(fd);
+  size_t end = ring.end_offset() + frames.size();
+  int error = write_at(fd, frames, ring.end_offset());
+  if (!error) error = ring.copy_to(next, unsealed);
+
+  std::unique_lock lock(file_mutex_);
+  const std::string header = header_bytes_locked(), more = appended_meanwhile_.value_or("");
+  if (!error) error = write_at(fd, more, end);
+  if (!error) error = write_at(fd, header, 0);
+  const int folder = folder_.descriptor();
+  if (!error && renameat(folder, draft.c_str(), folder, name_.c_str()) != 0) error = errno;
+  if (error) {
+    unlinkat(folder, draft.c_str(), 0);
+    lacks_something_ = true;
+  } else {
+    // The same number means that the old one was closed behind our back.
+    next = std::exchange(file_, next);
+    if (next.fd() == fd) next = OwnFile();
+    saved_header_ = header;
+    end_ = end_when_written_ = end + more.size();
+    frames_appended_ = 0;
+    lacks_something_ = false;
+  }
+  ring.keep_only(file_);
+  lock.unlock();
+  next.close();
+  return error;
 }
 
 }  // namespace gpuprobe

@@ -1,79 +1,85 @@
 #pragma once
 
-#include <sys/stat.h>
-
 #include <atomic>
+#include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
-#include "disk_space.h"
-#include "format.h"
+#include "clock.h"
+#include "folder.h"
+#include "frames.h"
+#include "ring.h"
 #include "shared_field.h"
 
 namespace gpuprobe {
 
-// One process's memory-mapped file. It is valid at every instant, so nothing is done at exit.
-// If the file cannot be made or cannot grow, appends are counted as lost and the process goes on.
+// Of the time line that earlier processes of this boot have used in the folder.
+std::optional<int64_t> inherited_clock_lead(Folder& folder);
+
+// One process's file. It is valid at every instant, and all that it holds is in memory too, so it
+// can be written anew: to make it smaller, or because someone truncated or deleted it.
 class Log {
  public:
-  Log(const std::string& folder, TimingMode timing, uint64_t size_cap);
+  Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> wake_keeper);
 
-  // Returns the stored record, whose address never changes, or null if there is no room.
-  template <class Record>
-  Record* append(const Record& record) {
-    void* slot = reserve(Record::kType, sizeof(Record), 1).first;
-    if (!slot) return nullptr;
-    Record* stored = static_cast<Record*>(slot);
-    *stored = record;
-    publish(stored->committed, 1u);
-    return stored;
-  }
+  bool usable() const { return usable_; }
+  Ring ring;
 
-  // A third of the cost of `append` for each. One thread at a time.
-  void append_many(OperationRecord* records, size_t count);
+  // Its fields are atomic, and reach the file with `save_header`.
+  Header& header() { return header_; }
+  void save_header();
+  void set_progress(const Progress& progress);
+  void lose(Loss why, uint64_t count = 1) { add_to(header_.losses[size_t(why)], count); }
 
-  uint32_t append_text(TextKind kind, std::string_view text);
-  uint32_t name_id(std::string_view name) { return append_once(TextKind::Name, name); }
+  void add_facts(std::string_view json);
   void problem(std::string_view message);
-  void lose(Loss why, uint64_t count = 1) { add_to(header_->losses[size_t(why)], count); }
+  // A reason is kept for good. Range names may hold a step number, and go with their spans.
+  uint32_t reason_id(std::string_view reason) { return name_id(reason, INT64_MAX); }
+  uint32_t name_id(std::string_view name, int64_t serial);
 
-  Header& header() { return *header_; }
-  bool usable() const { return base_ != nullptr; }
-  bool full() const { return full_.load(std::memory_order_relaxed); }
+  // The rest is for the keeper.
+  Texts names_in(const std::vector<Span>& spans);
+  void forget_names_before(int64_t serial);
+  bool append(const std::string& frame);
+  bool is_whole();
+  // Since it was last written anew.
+  bool has_grown_by(size_t bytes);
+  // With our own notes, these `frames`, and the spans that no slice among them has counted.
+  bool rewrite(const std::string& frames, const std::vector<Span>& unsealed);
 
  private:
-  bool open_file(const std::string& path);
-  bool is_our_file(int fd) const;
-  int extend_file(size_t offset, size_t bytes);
-  // The first slot and how many follow it, which may be fewer than wanted. Null if there is none.
-  std::pair<char*, size_t> reserve(RecordType type, uint32_t record_bytes, size_t wanted);
-  void write_at(char* place, const void* data, size_t bytes);
-  void start_block(RecordType type, uint32_t record_bytes, uint64_t exhausted);
-  char* block_at(uint64_t number) const {
-    return base_ + kHeaderBytes + (number - 1) * kBlockBytes;
-  }
-  uint32_t append_once(TextKind kind, std::string_view text);
+  struct Name {
+    uint32_t id;
+    int64_t last_serial;
+  };
 
-  const DiskSpace space_;
-  std::string path_;
-  int fd_ = -1;
-  struct stat file_identity_{};
-  char* base_ = nullptr;
-  size_t capacity_ = 0;
-  Header unmapped_header_{};
-  Header* header_ = &unmapped_header_;
-  std::atomic<bool> full_{true};
-  // For each type: its current block's number (from 1) << 32 | the next free slot.
-  std::atomic<uint64_t> cursors_[kRecordTypes] = {};
-  std::mutex growth_mutex_;
+  void add_note(Section section, std::string_view text);
+  int append_locked(const std::string& frame);
+  bool is_intact_locked() const;
+  std::string header_bytes_locked();
+  int replace_file(const std::string& frames, const std::vector<Span>& unsealed);
 
-  std::atomic<uint32_t> texts_{0};
-  std::atomic<uint32_t> problems_{0};
-  std::mutex known_texts_mutex_;
-  std::unordered_map<std::string, uint32_t> known_texts_;
-  size_t known_text_bytes_ = 0;
+  Folder& folder_;
+  std::string name_;
+  bool usable_ = false;
+  Header header_{};
+
+  std::mutex file_mutex_;
+  OwnFile file_;
+  Progress progress_{};
+  std::string saved_header_;
+  size_t end_ = 0, end_when_written_ = 0, frames_appended_ = 0;
+  bool lacks_something_ = false;
+  std::optional<std::string> appended_meanwhile_;  // while it is being written anew
+
+  std::mutex texts_mutex_;
+  uint32_t last_text_id_ = 0;
+  Texts facts_, problems_;
+  std::atomic<size_t> fact_bytes_{0};
+  std::map<std::string, Name, std::less<>> names_;
+  std::map<uint32_t, const std::string*> names_by_id_;
 };
 
 }  // namespace gpuprobe

@@ -62,7 +62,7 @@ bool under_nsys() {
 
 NvtxEmitter::NvtxEmitter() : domain_(nvtxDomainCreateA("gpuprobe")), facts_(launcher_facts()) {}
 
-void NvtxEmitter::begin_step(const StepRecord& step) {
+void NvtxEmitter::begin_step(const Span& step) {
   std::lock_guard lock(mutex_);
   close_step();
   const int64_t number = steps_++;
@@ -82,7 +82,7 @@ void NvtxEmitter::begin_step(const StepRecord& step) {
   end(domain_, start_registered(domain_, facts_name_));
 }
 
-void NvtxEmitter::decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason,
+void NvtxEmitter::decide_step(Path path, int32_t padded_tokens, const char* reason,
                               int32_t tokens) {
   std::lock_guard lock(mutex_);
   if (!step_is_open_) return;

@@ -17,8 +17,8 @@ class NvtxEmitter {
  public:
   NvtxEmitter();
 
-  void begin_step(const StepRecord& step);
-  void decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason, int32_t tokens);
+  void begin_step(const Span& step);
+  void decide_step(Path path, int32_t padded_tokens, const char* reason, int32_t tokens);
   void begin_draft();
   void end_draft();
   void end_step();

@@ -112,11 +112,7 @@ nvtxRangeId_t begin_step_if_chosen(Message message) {
   const nvtxRangeId_t id = ++last_range_id;
   if (nvtxRangeId_t none = 0; !ranges.open_step.compare_exchange_strong(none, id)) return 0;
 
-  Recorder& recorder = PerProcess<Recorder>::get();
-  StepRecord step{};
-  step.requests = step.tokens = step.padded_tokens = step.request_waiting = -1;
-  step.range_name = recorder.log.name_id(name);
-  recorder.begin_step(step);
+  PerProcess<Recorder>::get().begin_range(name);
   return id;
 }
 

@@ -5,13 +5,14 @@
 #include <mutex>
 #include <string>
 
+#include "background.h"
 #include "graphs.h"
+#include "keeper.h"
 #include "kernels.h"
 #include "log.h"
 #include "per_process.h"
 #include "settings.h"
 #include "timing.h"
-#include "timing_request.h"
 
 namespace gpuprobe {
 
@@ -28,19 +29,20 @@ class Recorder {
  public:
   Recorder();
 
-  void follow_clock(ClockSource& source);
   int64_t now() { return clock.now(); }
+  void set_watch(Watch watch);
   void stop_watching();
+  // A process that only gives facts, as an engine's front end does, needs no thread of ours.
+  void start_keeper();
 
-  // Closes any open step.
-  void begin_step(StepRecord step);
-  void decide_step(DeclaredPath path, int32_t padded_tokens, const char* reason, int32_t tokens);
+  // Closes any open step. Of `step`, only what the caller can know is read.
+  void begin_step(const Span& step);
+  void begin_range(const std::string& name);
+  void decide_step(Path path, int32_t padded_tokens, const char* reason, int32_t tokens);
   // Between these, the open step's launches are a draft model's. They may nest and repeat.
   void begin_draft();
   void end_draft();
   void end_step();
-  // Between steps, and in a program that has none, counts are kept for each second.
-  void tick();
 
   // For a launch outside windows and captures. It takes no lock and makes no system call.
   void count_kernel(Handle function, const char* name) noexcept;
@@ -50,36 +52,54 @@ class Recorder {
   void memory_call_made(const Call& call);
   void nccl_allreduce_called(int64_t bytes, uint32_t communicator);
 
-  const Settings settings;
-  Clock clock;
-  Log log;
-  Graphs graphs;
-  Timing timing;
+  const Settings settings = Settings::from_environment();
+  Folder folder{settings.folder, settings.size_cap};
+  Clock clock{inherited_clock_lead(folder)};
+  Log log{folder, clock, settings.timing, [this] { wake_keeper(); }};
+  Graphs graphs{log};
+  TimedWork timed_work{[this] { wake_keeper(); }};
+  Timing timing{log, clock, timed_work, settings.timing, settings.record_budget};
   KernelClassifier classifier;
 
  private:
-  void answer_timing_requests();
+  void wake_keeper();
+  void keep(bool is_last);
+  void process_exits();
+  void show_open_span();
+  void open_step(const Span& step, const std::string* range_name);
+
+  // These need `step_mutex_`.
   int64_t next_boundary();
-  template <class Record>
-  CountsRecord* new_counts(int64_t time);
-  void start_counts(int64_t time);
-  CountsRecord& counts() { return *counts_.load(std::memory_order_acquire); }
+  bool gather_counts();
+  void close_span(int64_t time);
+  void store_call(const Call& call, int64_t end, CallKind kind, const Contents& contents = {},
+                  bool sized = false, uint32_t communicator = 0);
+  Counts& counts() { return draft_depth_ ? open_.draft : open_.target; }
+
   Kernel identify(Handle function, const char* name);
-  bool store_call(const Call& call, CallKind kind, const Kernel& kernel = {}, uint32_t graph = 0);
   void count_captured(const Call& call);
 
-  TimingRequests timing_requests_{settings.timing_request};
-  CountsRecord unstored_counts_{};
-  std::atomic<CountsRecord*> counts_{&unstored_counts_};
-  std::atomic<bool> drafting_{false};
+  // Kernel launches since the process began, the target's and the draft's. They are never reset,
+  // so a launch on another thread cannot fall between two spans.
+  Contents launched_[2] = {};
+  std::atomic<Contents*> launching_{launched_};
 
   std::mutex step_mutex_;
-  StepRecord* open_step_ = nullptr;
-  CountsRecord* target_counts_ = nullptr;
-  CountsRecord* draft_counts_ = nullptr;
+  Span open_{};
+  Contents launched_before_[2] = {};
+  std::atomic<int64_t> open_since_{1};
+  std::atomic<bool> step_is_open_{false};
+  // An engine's label closes before its sampler runs, so it owns all until the next one.
+  bool owns_until_next_ = false;
   int draft_depth_ = 0;
-  int64_t steps_ = 0;
+  std::atomic<int64_t> steps_{0};
   int64_t last_boundary_ = 0;
+
+  Keeper keeper_{folder, clock, log, graphs, timed_work, timing};
+  std::mutex keeper_mutex_, alarm_mutex_;
+  Condition alarm_;
+  bool is_woken_ = false;
+  std::atomic<bool> keeper_started_{false}, exiting_{false};
 };
 
 // Every entry point runs inside this: an exception that left a callback would abort the worker.

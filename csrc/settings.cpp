@@ -21,10 +21,7 @@ std::string launcher_facts() {
 Settings Settings::from_environment() {
   Settings settings;
   const std::string run = variable("GPUPROBE_RUN");
-  if (!run.empty()) {
-    settings.folder = run + "/processes";
-    settings.timing_request = run + "/.timing-request";
-  }
+  if (!run.empty()) settings.folder = run + "/processes";
   const std::string timing = variable("GPUPROBE_TIMING");
   if (timing == "off") settings.timing = TimingMode::Off;
   if (timing == "full") settings.timing = TimingMode::Full;

@@ -17,7 +17,6 @@ struct Settings {
   static Settings from_environment();
 
   std::string folder;  // empty: record nothing
-  std::string timing_request;
   TimingMode timing = TimingMode::Sampled;
   uint64_t record_budget = 0;
   uint64_t size_cap = 0;

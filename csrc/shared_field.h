@@ -1,6 +1,7 @@
-// Atomic access to the plain fields of records, which other threads and processes read and update.
+// Atomic access to the plain fields of records, which other threads read and update.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace gpuprobe {
@@ -22,16 +23,17 @@ T peek(const T& field) {
   return __atomic_load_n(&field, __ATOMIC_RELAXED);
 }
 
+template <class Record>
+void peek_words(const Record& shared, Record& copy) {
+  typedef uint64_t __attribute__((may_alias)) Word;
+  for (size_t index = 0; index < sizeof(Record) / 8; ++index) {
+    reinterpret_cast<Word*>(&copy)[index] = peek(reinterpret_cast<const Word*>(&shared)[index]);
+  }
+}
+
 template <class T>
 void publish(T& field, T value) {
   __atomic_store(&field, &value, __ATOMIC_RELEASE);
-}
-
-inline void raise_to(uint32_t& field, uint32_t value) {
-  uint32_t seen = peek(field);
-  while (seen < value && !__atomic_compare_exchange_n(&field, &seen, value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
 }
 
 }  // namespace gpuprobe

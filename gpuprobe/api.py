@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import msgspec
 
 from gpuprobe.analysis.report import Report, build_report
-from gpuprobe.analysis.steps import Analysis
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.floor import Floor
-from gpuprobe.loading import load_analysis
+from gpuprobe.loading import Input
 from gpuprobe.options import Choice, Indexes, checked_kinds, checked_target
 from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.render.report_text import render_report
@@ -29,30 +28,31 @@ class Profile:
     """What `load` returns. Each part is built when it is first used."""
 
     def __init__(
-        self, analysis: Analysis, target: float | None = None, floor: Floor | None = None
+        self, source: Input, target: float | None = None, floor: Floor | None = None
     ) -> None:
-        self._analysis, self._target, self._floor = analysis, target, floor
+        self._input, self._target, self._floor = source, target, floor
+        self._analysis = source.summary
 
     @cached_property
     def steps(self) -> "pd.DataFrame":
         """A row for each step and rank, with the fields of `gpuprobe steps`."""
         from gpuprobe.frames import steps_frame
 
-        return steps_frame(self._analysis)
+        return steps_frame(self._input.singles)
 
     @cached_property
     def kernels(self) -> "pd.DataFrame":
         """A row for each kernel that has a GPU record, collectives included."""
         from gpuprobe.frames import kernels_frame
 
-        return kernels_frame(self._analysis)
+        return kernels_frame(self._input.singles)
 
     @cached_property
     def collectives(self) -> "pd.DataFrame":
         """A row for each collective kernel on each rank, split into transfer and waiting."""
         from gpuprobe.frames import collectives_frame
 
-        return collectives_frame(self._analysis)
+        return collectives_frame(self._input.singles)
 
     @cached_property
     def report(self) -> Report:
@@ -78,11 +78,11 @@ class Profile:
         """As `gpuprobe report --format perfetto` gives it."""
         from gpuprobe.render.perfetto import render_perfetto
 
-        return b"".join(render_perfetto(self._analysis))
+        return b"".join(render_perfetto(self._input.singles))
 
     def __repr__(self) -> str:
         ranks = self._analysis.ranks
-        rows = sum(len(rank.places) for rank in ranks)
+        rows = sum(rank.step_count for rank in ranks)
         return f"<gpuprobe.Profile ranks={len(ranks)} step_rows={rows}>"
 
 
@@ -113,7 +113,7 @@ def load(
     ).in_time(last, since, until)
     target = checked_target(target)
     measured = None if floor is None else read_floor(Path(floor))
-    return Profile(load_analysis(paths, step, choice), target, measured)
+    return Profile(Input(paths, step, choice), target, measured)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Tables held as one numpy array for each column, and the array operations they share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
 
@@ -204,3 +204,16 @@ def starts_of_runs(column: NDArray[Any]) -> Bools:
     starts = np.ones(len(column), bool)
     starts[1:] = column[1:] != column[:-1]
     return starts
+
+
+def uncovered(steps: range, covered: Iterable[tuple[int, int]]) -> list[range]:
+    """`covered` are pairs of a first number and an end."""
+    gaps, reached = [], steps.start
+    for first, end in (*sorted(covered), (LATEST, LATEST)):
+        gaps.append(range(reached, min(first, steps.stop)))
+        reached = max(reached, end)
+    return [gap for gap in gaps if gap]
+
+
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))

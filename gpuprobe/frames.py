@@ -15,7 +15,7 @@ from gpuprobe.kernel_categories import category_of
 from gpuprobe.kernel_names import classify
 from gpuprobe.trace import CallKind, OperationKind
 
-_WORD_FIELDS = ("kind", "path", "draft_path", "declared_path", "reason", "evidence")
+_WORD_FIELDS = ("kind", "path", "draft_path", "declared_path", "reason", "evidence", "traced_for")
 _FLAG_FIELDS = ("edge", "synthetic", "traced")
 
 PerRank = Sequence[NDArray[Any]]

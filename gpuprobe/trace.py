@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -73,7 +73,12 @@ class Ranges(Columns):
     end: Ints
     closed: Ints  # 0 if the source ended first; `end` then means nothing
     name: Ints
-    traced: Ints  # as for Markers
+    # As for Markers.
+    traced: Ints
+    traced_for: Ints
+    index: Ints
+    period: Ints
+    follows_on: Ints
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,11 @@ class Markers(Columns):
     request_waiting: Ints  # 1 if one waited ever since the previous step
     drafted: Ints  # 1 if a draft model's part of it was marked
     traced: Ints  # 1 inside one of the recorder's timing windows, 0 outside
+    traced_for: Ints
+    # Known where the source may be read in part, so that neighbouring rows cannot tell.
+    index: Ints
+    period: Ints
+    follows_on: Ints  # 1 if a request waited all through its period
 
 
 class Graph(msgspec.Struct):
@@ -216,6 +226,10 @@ class Recording(msgspec.Struct):
     nccl_allreduce_bytes: int | None
     discarded: dict[str, int]
     graphs: list[Graph]
+    steps: int = 0  # that it has finished
+    # Earlier steps are counted, and only a few of them are kept. Null while none has been dropped.
+    single_steps_from_index: int | None = None
+    single_steps_from: str | None = None
 
 
 class Counts(msgspec.Struct):
@@ -226,6 +240,24 @@ class Counts(msgspec.Struct):
     captured_launches: int | None = None
     kernels: int | None = None
     collectives: int | None = None
+
+
+class Histogram(NamedTuple):
+    values: Ints  # ascending
+    counts: Ints
+
+
+@dataclass
+class Folded:
+    """The chosen steps of a recording that were not read singly."""
+
+    steps: list[range]  # the indexes of each slice of time
+    histograms: dict[tuple[int, str], Histogram]  # of all their steps, by kind and field
+    is_sample: bool  # more could have been read
+    widened_to: tuple[int, int] | None  # in Unix time, if they reach beyond the choice
+    may_lack_slowest: bool
+    # A row for each set of like steps in a slice, without those that were read singly.
+    columns: dict[str, Ints] = field(default_factory=dict)
 
 
 @dataclass
@@ -258,6 +290,13 @@ class Process:
     recording: Recording | None = None
     may_hide_graphs: bool = False  # whole replays may have left neither a call nor a GPU record
     counts: Counts | None = None  # in place of calls and operations
+    steps_are_unnumbered: bool = False  # their numbers do not pair them with other ranks'
+    # For a recording that is read in part.
+    source: object = None  # from which the rest can be read
+    end_ns: int | None = None  # of its last step or launch
+    folded: Folded | None = None
+    all_launches: Counts | None = None
+    lost_steps: int = 0  # of those that were chosen; nothing is known of them
 
     @property
     def used_gpu(self) -> bool:

@@ -37,6 +37,14 @@ class StepPath(Named):
     EMPTY = 6
 
 
+class WindowCause(Named):
+    """Why a step was in a timing window. These numbers are part of the recording format."""
+
+    SCHEDULE = 1
+    REQUEST = 2
+    CHANGE = 3
+
+
 class Evidence(Named):
     NONE = 0
     DECLARED = 1

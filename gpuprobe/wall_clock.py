@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpuprobe.columns import LATEST, UNKNOWN, Ints, constant
+from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, constant
+from gpuprobe.options import Choice
 from gpuprobe.trace import Process, Trace
 
 # Outside 2015 to 2060, a profiler counted from boot, or its base time was added twice.
@@ -27,6 +28,8 @@ def adopt_wall_clock(process: Process) -> None:
 
 def process_end(process: Process) -> int | None:
     """The latest time of its steps and launches, on its own time line."""
+    if process.end_ns is not None:
+        return process.end_ns
     hooks = process.hook_steps
     launches = process.calls.end if len(process.calls) else process.operations.start
     ends = hooks.end[(hooks.closed == 1) & (hooks.end < LATEST)]
@@ -46,3 +49,19 @@ def trace_end(trace: Trace) -> int | None:
     return max(
         (int(unix_times(p, np.array([end]))[0]) if dated else end for p, end in ends), default=None
     )
+
+
+def recent_from(process: Process, last: int, end: int) -> int:
+    """`last` before the trace's `end`, on the process's time line, which no clock step bends."""
+    own_end = process_end(process) or 0
+    offset = int(unix_times(process, np.array([own_end]))[0]) - own_end if process.wall_clock else 0
+    return end - offset - last
+
+
+def began_in_time(process: Process, starts: Ints, choice: Choice, end: int | None) -> Bools:
+    """`end` is the trace's."""
+    times = unix_times(process, starts)
+    rows = (times >= (choice.since or EARLIEST)) & (times < (choice.until or LATEST))
+    if choice.last and end is not None:
+        rows &= starts >= recent_from(process, choice.last, end)
+    return rows

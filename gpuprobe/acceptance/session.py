@@ -21,7 +21,7 @@ from gpuprobe.analysis.steps import Analysis
 from gpuprobe.errors import CommandNotRunError, GpuprobeError, InputError, UnwritableFolderError
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
-from gpuprobe.loading import load_analysis
+from gpuprobe.loading import Input
 from gpuprobe.options import Choice
 from gpuprobe.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
 from gpuprobe.readers import run_folder
@@ -128,7 +128,7 @@ class Session:
 
     def _analysis(self) -> Analysis | None:
         try:
-            return load_analysis([self._recording], None, Choice()) if self._recording else None
+            return Input([self._recording], None, Choice()).singles if self._recording else None
         except (GpuprobeError, MemoryError) as error:
             self._no_recording = f"the recording cannot be read: {str(error) or 'out of memory'}"
             return None

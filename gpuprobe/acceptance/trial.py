@@ -25,7 +25,7 @@ from gpuprobe.acceptance.workloads import (
 )
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.live.stalls import Patience
-from gpuprobe.record.timing_request import timing_requested
+from gpuprobe.live.timing_request import timing_requested
 from gpuprobe.words import some_of
 
 LONG_CONTEXT = "long-context"

@@ -72,7 +72,7 @@ def _why_none(case: Case) -> str | None:
 
 
 def _holds_up_decode(rank: Rank) -> Bools:
-    kind, waiting = rank.steps["kind"], rank.markers.request_waiting[rank.places] == 1
+    kind, waiting = rank.steps["kind"], rank.steps["request_waiting"] == 1
     return (kind == StepKind.MIXED) | ((kind == StepKind.PREFILL) & waiting)
 
 

@@ -7,14 +7,19 @@ import numpy as np
 
 from gpuprobe.analysis.slowest import keep_slowest
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.times import began_in_time, coverage_text, require_wall_clock
-from gpuprobe.columns import LATEST, Bools
+from gpuprobe.analysis.summary import kind_steps
+from gpuprobe.analysis.times import coverage_text, require_wall_clock, rows_in_time
+from gpuprobe.columns import LATEST
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import KINDS, Choice, Indexes
 from gpuprobe.time_of_day import iso_time
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.wall_clock import trace_end
 from gpuprobe.words import counted, ranks_text
+
+
+class NothingChosenError(GpuprobeError):
+    pass
 
 
 class Chosen(msgspec.Struct):
@@ -38,16 +43,10 @@ def choose(analysis: Analysis, choice: Choice) -> Analysis:
     if not choice.narrows_steps:
         return analysis
     require_wall_clock(analysis, choice)
-    ranks = [rank.take(_matching(rank, choice)) for rank in analysis.ranks]
-    if choice.narrows_time:
-        end = trace_end(analysis.trace)
-        ranks = [rank.take(began_in_time(rank, analysis.trace, choice, end)) for rank in ranks]
-    if not any(len(rank.places) for rank in ranks):
-        choice = choice._replace(slowest=None)
-        exists = _what_exists(analysis)
-        if choice.narrows_time and (covers := coverage_text(analysis.ranks)):
-            exists += f", and {covers}; choose a time within that"
-        raise GpuprobeError(f"there are no {choice}; {exists}")
+    end = trace_end(analysis.trace) if choice.narrows_time else None
+    ranks = [_narrowed(rank, analysis, choice, end) for rank in analysis.ranks]
+    if not any(rank.step_count for rank in ranks):
+        raise explain_empty_choice(analysis, choice)
     if choice.slowest:
         ranks = keep_slowest(ranks, choice.slowest)
         if not any(len(rank.places) for rank in ranks):
@@ -55,6 +54,29 @@ def choose(analysis: Analysis, choice: Choice) -> Analysis:
                 "--slowest: each chosen step is empty, or its duration is not known; leave it out"
             )
     return replace(analysis, ranks=ranks, choice=choice)
+
+
+def _narrowed(rank: Rank, analysis: Analysis, choice: Choice, end: int | None) -> Rank:
+    """Only the chosen indexes and times were folded in the first place."""
+    index = rank.steps["index"]
+    first, last = choice.indexes or Indexes(0, None)
+    rows = (index >= first) & (index <= (LATEST if last is None else last))
+    if choice.narrows_time:
+        rows &= rows_in_time(rank, analysis.trace, choice, end)
+    kinds = [StepKind[kind.upper()] for kind in choice.kinds] or list(StepKind)
+    narrowed = rank.take(rows & np.isin(rank.steps["kind"], kinds))
+    if rank.folded is None:
+        return narrowed
+    rows = np.isin(rank.folded["kind"], kinds)
+    return replace(narrowed, folded={name: column[rows] for name, column in rank.folded.items()})
+
+
+def explain_empty_choice(analysis: Analysis, choice: Choice) -> NothingChosenError:
+    analysis = analysis.only(choice.ranks) if choice.ranks else analysis
+    exists = _what_exists(analysis)
+    if choice.narrows_time and (covers := coverage_text(analysis.ranks)):
+        exists += f", and {covers}; choose a time within that"
+    return NothingChosenError(f"there are no {choice._replace(slowest=None)}; {exists}")
 
 
 def describe_choice(analysis: Analysis) -> Chosen | None:
@@ -78,25 +100,17 @@ def describe_choice(analysis: Analysis) -> Chosen | None:
     )
 
 
-def _matching(rank: Rank, choice: Choice) -> Bools:
-    index = rank.steps["index"]
-    first, last = choice.indexes or Indexes(0, None)
-    rows = (index >= first) & (index <= (LATEST if last is None else last))
-    if choice.kinds:
-        rows &= np.isin(rank.steps["kind"], [StepKind[kind.upper()] for kind in choice.kinds])
-    return rows
-
-
 def _what_exists(analysis: Analysis) -> str:
     kinds = []
-    for kind in (StepKind[label.upper()] for label in KINDS):
-        found = [rank.steps["index"][rank.steps["kind"] == kind] for rank in analysis.ranks]
-        if found := [indexes for indexes in found if len(indexes)]:
-            span = Indexes(int(min(i[0] for i in found)), int(max(i[-1] for i in found)))
-            bound = "up to " if len(set(map(len, found))) > 1 else ""
-            steps = counted(max(map(len, found)), f"{kind.label} step")
-            kinds.append(f"{bound}{steps} (index {span})")
+    for label, kind in kind_steps(analysis.ranks).items():
+        first, last = (np.concatenate(kind.every.column(name)) for name in ("index", "last_index"))
+        counts = kind.every.counts
+        steps = counted(max(counts), f"{label} step")
+        span = Indexes(int(first.min()), int(last.max()))
+        kinds.append(
+            (KINDS.index(label), f"{'up to ' * (len(set(counts)) > 1)}{steps} (index {span})")
+        )
     where = f" on {ranks_text(analysis.choice.ranks)}" if analysis.choice.ranks else ""
     if not kinds:
         return f"no step was found{where}, and `gpuprobe report` with no choice says why"
-    return f"the input has {', '.join(kinds)}{where}"
+    return f"the input has {', '.join(text for _, text in sorted(kinds))}{where}"

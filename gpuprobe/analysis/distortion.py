@@ -85,13 +85,15 @@ def _steady(rank: Rank) -> Bools:
     """Decode steps that another follows, so that their period holds no wait for a request."""
     kind = rank.steps["kind"]
     decodes = np.isin(kind, (StepKind.DECODE, StepKind.UNKNOWN)) & (rank.steps["period_ns"] > 0)
+    decodes &= np.append(np.diff(rank.steps["index"]) == 1, False)[: len(kind)]
     return decodes & (kind == np.append(kind[1:], UNKNOWN)[: len(kind)])
 
 
 def _matches(rank: Rank, chosen: Bools, outside: Bools) -> Iterator[_Match]:
-    candidates = np.flatnonzero(outside)
+    candidates, index = np.flatnonzero(outside), rank.steps["index"]
+    nearby = index[candidates]
     for step in np.flatnonzero(chosen).tolist() if len(candidates) else ():
-        first, stop = np.searchsorted(candidates, (step - _NEARBY_STEPS, step + _NEARBY_STEPS))
+        first, stop = np.searchsorted(nearby, index[step] + np.array([-1, 1]) * _NEARBY_STEPS)
         peers = candidates[first:stop]
         for name in _SAME_WORK if len(peers) else ():
             peers = peers[rank.steps[name][peers] == rank.steps[name][step]]

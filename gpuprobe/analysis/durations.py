@@ -9,7 +9,7 @@ from gpuprobe.vocabulary import StepKind
 
 
 def duration_columns(
-    markers: Markers, work: Work, timed: Bools, wall: Ints, period: Ints
+    markers: Markers, work: Work, timed: Bools, resumes: Bools, wall: Ints, period: Ints
 ) -> dict[str, Ints]:
     """`step_ns` is a timed step's own time; else its period, if a request waited all through that.
 
@@ -18,9 +18,10 @@ def duration_columns(
     waiting = markers.request_waiting
     assumed = ~np.isin(markers.kind, (StepKind.PREFILL, StepKind.EMPTY))
     follows_on = _of_next(np.where(waiting == UNKNOWN, assumed, waiting == 1))
+    follows_on = np.where(markers.follows_on == UNKNOWN, follows_on, markers.follows_on == 1)
     # A step's own time holds the gap before it, so the gap after a window would be nobody's.
     longer = np.maximum(wall, np.where(follows_on, period, UNKNOWN))
-    step = np.where((wall != UNKNOWN) & _of_next(timed), wall, longer)
+    step = np.where((wall != UNKNOWN) & _of_next(timed & ~resumes), wall, longer)
     duration = np.where(step == UNKNOWN, _host_spans(markers, work), step)
     return {"step_ns": step, "duration_ns": duration}
 

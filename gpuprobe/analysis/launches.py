@@ -139,12 +139,13 @@ def _implied_calls(operations: Operations) -> Calls:
 def _is_replay_where_records_stop(calls: Calls, recorded: Bools, resumed_at: list[int]) -> Bools:
     """A profiler may stop in the middle of a replay, whose rows then understate its size."""
     is_last = np.zeros(len(calls), bool)
-    for capture_ends in (*resumed_at, LATEST):
+    is_unsized = (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
+    for capture_ends in (*resumed_at, LATEST) if (is_unsized & recorded).any() else ():
         so_far = calls.start < capture_ends
         last_recorded = calls.start.max(initial=EARLIEST, where=recorded & so_far)
         if (calls.is_launch & so_far & (calls.start > last_recorded)).any():
             is_last |= calls.start == last_recorded
-    return is_last & (calls.kind == CallKind.GRAPH) & (calls.kernels == UNKNOWN)
+    return is_last & is_unsized
 
 
 def _in_running_order(operations: Operations) -> Operations:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuprobe.analysis.labels import LABEL_READERS, Label, LabelReader, any_label
-from gpuprobe.columns import EARLIEST, LATEST, previous
+from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Ints, constant, previous
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.trace import Markers, Process
 from gpuprobe.vocabulary import StepPath
@@ -24,6 +24,11 @@ def choose_markers(
             _from_ranges(process, lambda name: any_label(name) if pattern.match(name) else None)
             for process in processes
         ]
+        # What the recorder noted of its own steps' neighbours does not hold for these.
+        chosen = [
+            replace(some, **dict.fromkeys(_OF_NEIGHBOURS, constant(UNKNOWN, len(some))))
+            for some in chosen
+        ]
         if not any(map(len, chosen)):
             raise GpuprobeError(
                 f"--step {pattern.pattern} matches the start of no range's name; "
@@ -36,6 +41,7 @@ def choose_markers(
     return None, [Markers.of() for _ in processes]
 
 
+_OF_NEIGHBOURS = ("index", "period", "follows_on")
 _NO_RANGES = "the input has none (a recording keeps only those that `record --step` chose)"
 
 
@@ -60,12 +66,22 @@ def _numbered_across_hosts(processes: Sequence[Process], chosen: list[Markers]) 
     marking = [(p, markers) for p, markers in zip(processes, chosen, strict=True) if len(markers)]
     if len({p.host for p, _ in marking}) < 2 or not all(p.recording for p, _ in marking):
         return chosen
-    sequences = {
-        tuple(p.names[i] if i >= 0 else None for i in p.ranges.name.tolist()) for p, _ in marking
-    }
-    if len(sequences) > 1:
+    names: dict[int, str | None] = {}
+    for process, _ in marking:
+        ranges = process.ranges
+        for index, name in zip(
+            indexes_of(ranges.index).tolist(), ranges.name.tolist(), strict=True
+        ):
+            text = process.names[name] if name >= 0 else None
+            if names.setdefault(index, text) != text:
+                return chosen
+    if len({process.recording.steps for process, _ in marking if process.recording}) > 1:
         return chosen
-    return [replace(markers, number=np.arange(len(markers))) for markers in chosen]
+    return [replace(markers, number=indexes_of(markers.index)) for markers in chosen]
+
+
+def indexes_of(given: Ints) -> Ints:
+    return np.arange(len(given)) if (given == UNKNOWN).any() else given
 
 
 def range_names(processes: Sequence[Process]) -> str:
@@ -104,7 +120,7 @@ def _from_ranges(process: Process, read: LabelReader) -> Markers:
             start=ranges.start,
             end=np.where(owns_until_next, LATEST, ranges.end),
             closed=ranges.closed,
-            traced=ranges.traced,
+            **{name: getattr(ranges, name) for name in ("traced", "traced_for", *_OF_NEIGHBOURS)},
             kind=kind,
             requests=requests,
             tokens=tokens,

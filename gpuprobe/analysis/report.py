@@ -151,7 +151,7 @@ def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:
         host=process.host,
         pid=process.pid,
         device=process.device,
-        steps=len(rank.steps["index"]),
+        steps=rank.step_count,
         totals=totals,
         phases=process.phases,
         recording=process.recording,

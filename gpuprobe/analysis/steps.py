@@ -11,17 +11,18 @@ import numpy as np
 from gpuprobe.analysis.budget import BUDGET_COLUMNS, Bounds, analyse_budget, step_bounds
 from gpuprobe.analysis.collectives import RankCollectives, split_collectives
 from gpuprobe.analysis.durations import duration_columns
+from gpuprobe.analysis.folded import Rows, counting_columns, folded_rows, interleave
 from gpuprobe.analysis.inference import infer_markers
 from gpuprobe.analysis.inference.outside import Outside, work_outside
 from gpuprobe.analysis.launches import Work, join
-from gpuprobe.analysis.markers import choose_markers
+from gpuprobe.analysis.markers import choose_markers, indexes_of
 from gpuprobe.analysis.replay import Replay, analyse_replay
 from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, blocks, constant
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import Choice
 from gpuprobe.time_of_day import iso_time
 from gpuprobe.trace import Markers, Process, Trace
-from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath
+from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath, WindowCause
 from gpuprobe.wall_clock import unix_times
 from gpuprobe.words import ranks_text
 
@@ -37,7 +38,7 @@ ROW_FIELDS = (
     *("target_graph_launches", "target_kernel_launches"),
     *("draft_graph_launches", "draft_kernel_launches", "traced"),
     *("collectives_matched", "collectives_last"),
-    *("time", "duration_ns"),
+    *("time", "duration_ns", "traced_for"),
 )
 
 
@@ -46,13 +47,34 @@ class Rank:
     number: int
     process: Process
     work: Work
-    steps: dict[str, Ints]  # a column for each of ROW_FIELDS, `step_ns`, `number` and `cold`
+    steps: dict[str, Ints]  # a column for each of ROW_FIELDS, and some more
     places: Ints  # for each row of `steps`, its step as `work` numbers them
     has_draft_model: bool  # by the engine's word
     # These have an entry for each step as `work` numbers them, whether or not it has a row.
     markers: Markers
     bounds: Bounds
     identified: Bools  # all its kernels were
+    folded: Rows | None = None  # the chosen steps that have no row of their own
+
+    @cached_property
+    def counted(self) -> "Rank":
+        """With the folded rows among its own, so that by `count` it holds every chosen step."""
+        if self.folded is None:
+            return self
+        steps, places = interleave(self.steps, self.places, self.folded)
+        return replace(self, steps=steps, places=places, folded=None)
+
+    def count(self, rows: Bools) -> int:
+        """Of the steps that these rows stand for."""
+        return int(self.steps["count"].sum(where=rows))
+
+    @property
+    def step_count(self) -> int:
+        return len(self.places) + (0 if self.folded is None else int(self.folded["count"].sum()))
+
+    @property
+    def is_single(self) -> Bools:
+        return self.places != UNKNOWN
 
     @property
     def finished(self) -> Bools:
@@ -80,8 +102,9 @@ class Rank:
         return np.where(own == UNKNOWN, self.steps[f"{kind}_launches"], own)
 
     def take(self, rows: Bools) -> "Rank":
+        """Only these, and no folded rows."""
         steps = {name: column[rows] for name, column in self.steps.items()}
-        return replace(self, steps=steps, places=self.places[rows])
+        return replace(self, steps=steps, places=self.places[rows], folded=None)
 
     def words(self) -> dict[str, dict[Any, Any]]:
         """What the numbers mean, in the fields that are not counts. Any other is not known."""
@@ -93,6 +116,7 @@ class Rank:
             "draft_path": paths,
             "declared_path": paths | {StepPath.UNKNOWN: None},
             "reason": {i: self.process.names[i] for i in reasons if i != UNKNOWN},
+            "traced_for": {cause: cause.label for cause in WindowCause},
             "evidence": {evidence: evidence.label for evidence in Evidence if evidence},
             **{name: {0: False, 1: True} for name in ("edge", "synthetic", "traced")},
         }
@@ -257,27 +281,30 @@ def _finish_rank(
     empty = ~_not_empty(markers.kind, replay.columns["path"])
     transfer = collectives.transfer_of_operations()
     resumes = np.diff(_capture_of(process, markers), prepend=0) > 0
-    periods = np.where(resumes[1:], UNKNOWN, np.diff(markers.start))
+    periods = np.append(np.where(resumes[1:], UNKNOWN, np.diff(markers.start)), UNKNOWN)
     bounds = step_bounds(markers, work, replay.timed & closed, empty, resumes)
-    copied = ("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "traced")
+    copied = (
+        *("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"),
+        *("traced", "traced_for", "number", "start", "request_waiting"),
+    )
     columns = {
         **{name: getattr(markers, name) for name in copied},
         **replay.columns,
         **collectives.columns(replay.columns["allreduces"]),
         **analyse_budget(markers, work, bounds, transfer),
-        "period_ns": np.append(periods, UNKNOWN)[: len(markers)],
-        "number": markers.number,
+        "period_ns": np.where(markers.period == UNKNOWN, periods[: len(markers)], markers.period),
         "time": unix_times(process, markers.start),
     }
     columns |= duration_columns(
-        markers, work, bounds.timed, columns["wall_ns"], columns["period_ns"]
+        markers, work, bounds.timed, resumes, columns["wall_ns"], columns["period_ns"]
     )
     count = int(closed.sum())
     steps = {name: values[closed] for name, values in columns.items()} | {
         "rank": constant(number, count),
-        "index": np.arange(count),
+        "index": indexes_of(markers.index[closed]),
         "synthetic": constant(trace.synthetic, count),
     }
+    steps |= counting_columns(steps)
     steps["cold"] = _in_first_window(process, steps["index"], steps["traced"])
     return Rank(
         number=number,
@@ -289,4 +316,5 @@ def _finish_rank(
         markers=markers,
         bounds=bounds,
         identified=collectives.identified,
+        folded=folded_rows(process),
     )

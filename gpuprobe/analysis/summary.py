@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from gpuprobe.analysis.budget import BUDGET_COLUMNS
 from gpuprobe.analysis.compute import Compute, summarise_compute
+from gpuprobe.analysis.folded import percentiles
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints, at
+from gpuprobe.columns import UNKNOWN, Bools, Ints, at, constant, is_constant, pick, sum_by
 from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.record.format import MEASURES
+from gpuprobe.trace import Histogram
 from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
 
 _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
@@ -23,6 +26,7 @@ _KNOWN_WITHOUT_TIMING = (
     *("target_graph_launches", "target_kernel_launches"),
     *("draft_graph_launches", "draft_kernel_launches"),
 )
+_PERCENTILES = (50, 10, 90, 99)
 _STEPS_FOR_P99 = 100
 _TYPICAL_BATCH_TOLERANCE = 0.25
 _FEWEST_WARM_STEPS = 3
@@ -91,23 +95,34 @@ class KindSummary(msgspec.Struct):
     compute: Compute | None
 
 
-def spread(per_rank: Sequence[NDArray[np.int64] | NDArray[np.float64]]) -> Spread | None:
-    known = [values[values != UNKNOWN] for values in per_rank]
-    known = [values for values in known if len(values)]
-    if not known:
+def spread(per_rank: Sequence[NDArray[Any]]) -> Spread | None:
+    """Of single steps."""
+    return spread_of([Histogram(values, constant(1, len(values))) for values in per_rank])
+
+
+def spread_of(per_rank: Sequence[Histogram]) -> Spread | None:
+    rows, sizes = [], []
+    for values, counts in per_rank:
+        if (known := values != UNKNOWN).any():
+            sizes.append(int(counts.sum(where=known)))
+            rows.append(
+                np.percentile(values[known], _PERCENTILES).tolist()
+                if is_constant(counts)
+                else percentiles(Histogram(values[known], counts[known]), _PERCENTILES)
+            )
+    if not rows:
         return None
-    percentiles = np.array([np.percentile(values, (50, 10, 90, 99)) for values in known])
-    median, p10, p90, p99 = np.median(percentiles, axis=0).tolist()
-    enough = min(map(len, known)) >= _STEPS_FOR_P99
-    medians = percentiles[:, 0].tolist()
+    median, p10, p90, p99 = np.median(rows, axis=0).tolist()
+    medians = [float(row[0]) for row in rows]
+    enough = min(sizes) >= _STEPS_FOR_P99
     return Spread(median, p10, p90, p99 if enough else None, min(medians), max(medians))
 
 
 class Selection:
-    """Some of the steps of each rank."""
+    """Some of the steps of each rank. A row may stand for many, so count them with this."""
 
     def __init__(self, ranks: Sequence[Rank], choose: Callable[[Rank], Bools]) -> None:
-        masks = ((rank, choose(rank)) for rank in ranks)
+        masks = ((rank.counted, choose(rank.counted)) for rank in ranks)
         self.parts = [(rank, mask) for rank, mask in masks if mask.any()]
 
     def where(self, choose: Callable[[Rank], Bools]) -> "Selection":
@@ -121,22 +136,32 @@ class Selection:
         return [rank.steps[name][mask] for rank, mask in self.parts]
 
     def spread(self, name: str) -> Spread | None:
-        return spread(self.column(name))
+        return self.spread_by(lambda rank: rank.steps[name])
+
+    def spread_by(self, values: Callable[[Rank], NDArray[Any]]) -> Spread | None:
+        return spread_of([_histogram(rank, mask, values(rank)) for rank, mask in self.parts])
 
     def spread_of_ratio(self, name: str, per: str) -> Spread | None:
-        pairs = zip(self.column(name), self.column(per), strict=True)
-        return spread([a[ok] / b[ok] for a, b in pairs for ok in [(a != UNKNOWN) & (b > 0)]])
+        def ratio(rank: Rank) -> NDArray[np.float64]:
+            a, b = rank.steps[name], rank.steps[per]
+            return np.where((a != UNKNOWN) & (b > 0), a / b.clip(min=1), UNKNOWN)
+
+        return self.spread_by(ratio)
+
+    @property
+    def counts(self) -> list[int]:
+        return [rank.count(mask) for rank, mask in self.parts]
 
     @property
     def size(self) -> int:
         """On the median rank."""
-        sizes = sorted(int(mask.sum()) for _, mask in self.parts)
+        sizes = sorted(self.counts)
         return sizes[(len(sizes) - 1) // 2] if sizes else 0
 
     def _shares(self, name: str, label: Callable[[Rank, int], str | None]) -> dict[str, float]:
         counts: Counter[str | None] = Counter()
         for rank, mask in self.parts:
-            values, times = np.unique(rank.steps[name][mask], return_counts=True)
+            values, times = tally(*_histogram(rank, mask, rank.steps[name]))
             for value, count in zip(values.tolist(), times.tolist(), strict=True):
                 counts[label(rank, value)] += count
         return {key: count / counts.total() for key, count in counts.most_common() if key}
@@ -155,7 +180,7 @@ class Selection:
         backends = set()
         for rank, mask in self.parts:
             chosen = np.zeros(len(rank.finished), bool)
-            chosen[rank.places] = mask
+            chosen[rank.places[mask & rank.is_single]] = True
             work = rank.work
             rows = np.flatnonzero(work.collective == int(kind) if kind else work.collective > 0)
             rows = rows[at(chosen, work.step_of_operation[rows], False)]
@@ -167,6 +192,18 @@ class Selection:
         return self._shares(
             "reason", lambda rank, value: None if value == UNKNOWN else rank.process.names[value]
         )
+
+
+def _histogram(rank: Rank, rows: Bools, values: NDArray[Any]) -> Histogram:
+    return Histogram(values[rows], pick(rank.steps["count"], np.flatnonzero(rows)))
+
+
+def tally(values: Ints, counts: Ints) -> Histogram:
+    """Each value once."""
+    if is_constant(counts):
+        return Histogram(*np.unique(values, return_counts=True))
+    distinct, places = np.unique(values, return_inverse=True)
+    return Histogram(distinct, sum_by(places, len(distinct), counts))
 
 
 class KindSteps(NamedTuple):
@@ -254,10 +291,25 @@ def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:
 
 def _spread_of_kind(every: Selection, name: str) -> Spread | None:
     """A few eager steps say nothing of the collectives that the others' graphs hide."""
+    if name in MEASURES:
+        return spread_of([_of_whole_kind(rank, mask, name) for rank, mask in every.parts])
     is_content = name.startswith(("collectives", "allreduces"))
     if not is_content or every.mostly(lambda rank: rank.steps[name] != UNKNOWN):
         return every.spread(name)
     return every.where(_has_commonest_path(every)).spread(name)
+
+
+def _of_whole_kind(rank: Rank, rows: Bools, name: str) -> Histogram:
+    """A folded row has one value for steps that may differ, and its slice knows them better."""
+    values, folded = rank.steps[name], rank.process.folded
+    of_folded = values[rows & ~rank.is_single]
+    if not (folded and len(of_folded)) or ("tokens" in name and UNKNOWN not in of_folded):
+        return _histogram(rank, rows, values)
+    borders = np.sort([border for steps in folded.steps for border in (steps.start, steps.stop)])
+    in_no_slice = np.searchsorted(borders, rank.steps["index"], "right") % 2 == 0
+    parts = [_histogram(rank, rows & in_no_slice, values)]
+    parts += filter(None, [folded.histograms.get((int(rank.steps["kind"][rows][0]), name))])
+    return Histogram(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _has_commonest_path(every: Selection) -> Callable[[Rank], Bools]:

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.columns import UNKNOWN, Bools
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.options import Choice, TimeWindow
+from gpuprobe.options import Choice
 from gpuprobe.time_of_day import iso_time, period_text
 from gpuprobe.trace import Trace
-from gpuprobe.wall_clock import trace_end
+from gpuprobe.wall_clock import began_in_time, trace_end
 from gpuprobe.words import duration, ranks_text
 
 
@@ -23,7 +22,7 @@ class Covered(msgspec.Struct):
 
 
 def time_covered(ranks: Sequence[Rank]) -> Covered | None:
-    dated = [rank.steps for rank in ranks if rank.process.wall_clock and len(rank.places)]
+    dated = [rank.counted.steps for rank in ranks if rank.process.wall_clock and rank.step_count]
     if not dated:
         return None
     first = min(int(steps["time"].min()) for steps in dated)
@@ -55,20 +54,8 @@ def require_wall_clock(analysis: Analysis, choice: Choice) -> None:
         )
 
 
-def began_in_time(rank: Rank, trace: Trace, choice: Choice, end: int | None) -> Bools:
+def rows_in_time(rank: Rank, trace: Trace, choice: Choice, end: int | None) -> Bools:
     """`end` is the trace's."""
-    times = rank.steps["time"]
-    if rank.process.wall_clock is None:
-        times = rank.markers.start[rank.places]
-        if any(process.wall_clock for process in trace.processes):
-            end = trace_end(Trace([rank.process]))
-    return _within(times, choice.window(end))
-
-
-def _within(times: Ints, window: TimeWindow) -> Bools:
-    rows = np.ones(len(times), bool)
-    if window.since is not None:
-        rows &= times >= window.since
-    if window.until is not None:
-        rows &= times < window.until
-    return rows
+    if rank.process.wall_clock is None and any(process.wall_clock for process in trace.processes):
+        end = trace_end(Trace([rank.process]))
+    return began_in_time(rank.process, rank.steps["start"], choice, end)

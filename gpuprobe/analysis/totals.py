@@ -27,9 +27,11 @@ def rank_totals(rank: Rank) -> Totals:
     is_cut_off = process.ends_early and process.recording is None
     watched = process.watched and (is_cut_off or not process.watched_until)
     lacks_rows = (calls.is_launch & (~work.recorded | work.opaque)).any()
-    complete = watched and not (process.ends_early or lacks_rows)
+    complete = watched and not (process.ends_early or lacks_rows or process.all_launches)
 
     def launches(kind: CallKind) -> int | None:
+        if process.all_launches and watched:
+            return getattr(process.all_launches, f"{kind.name.lower()}_launches")
         return int(calls.count.sum(where=calls.kind == kind)) if watched else None
 
     return Totals(

@@ -1,15 +1,17 @@
 """Were graphs replayed? Only what was launched can prove it, and never what the engine claims."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import msgspec
 
+from gpuprobe.analysis.caveats import lost_steps_text
 from gpuprobe.analysis.inference.wording import Inference, why_none_match
 from gpuprobe.analysis.log import why_a_log_is_no_proof
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import Selection, spread
+from gpuprobe.analysis.summary import Selection
 from gpuprobe.analysis.totals import add_up, rank_totals
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.words import counted, ranks_text, shares_text
@@ -77,7 +79,8 @@ def _worst(outcomes: Sequence[Outcome]) -> Outcome:
 
 def _judge(rank: Rank, wanted: Requirement, min_share: float) -> RankResult:
     steps, met, undecided = (
-        int(select(rank).sum()) for select in (wanted.matching, wanted.met, wanted.undecided)
+        rank.counted.count(select(rank.counted))
+        for select in (wanted.matching, wanted.met, wanted.undecided)
     )
     outcome: Outcome = "unknown"
     if steps and met / steps >= min_share:
@@ -122,6 +125,8 @@ def _check(
     if outcome == "proven" and cut_short:
         outcome = "unknown"
         message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
+    if outcome == "proven" and (lost := lost_steps_text(analysis)):
+        outcome, message = "unknown", f"nothing is known of {lost}. Of the others, {message}"
     doubt = inference and inference.doubt([result.met for result in results], min_share)
     if outcome == "proven" and doubt and wanted.path != "eager":
         outcome, message = "unknown", f"{doubt} Apart from that, {message}"
@@ -133,8 +138,7 @@ def _check(
 
 def _launches_text(steps: Selection, wanted: Requirement) -> str:
     graphs, kernels = (
-        spread([wanted.launches(rank, kind)[mask] for rank, mask in steps.parts])
-        for kind in ("graph", "kernel")
+        steps.spread_by(partial(wanted.launches, kind=kind)) for kind in ("graph", "kernel")
     )
     assert graphs and kernels, "only watched steps are described by their launches"
     return (

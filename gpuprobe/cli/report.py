@@ -17,7 +17,6 @@ from gpuprobe.cli.common import (
     StepOption,
     UntilOption,
     choice_of,
-    load,
     protect_inputs,
     showing_progress,
 )
@@ -25,8 +24,8 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import checked_target
 
 if TYPE_CHECKING:
-    from gpuprobe.analysis.steps import Analysis
     from gpuprobe.floor import Floor
+    from gpuprobe.loading import Input
 
 
 class Format(str, Enum):
@@ -93,9 +92,11 @@ def report(
         from gpuprobe.readers.floor_file import read_floor
 
         measured = read_floor(floor)
+    from gpuprobe.loading import Input
+
     with showing_progress(output) as write:
-        analysis = load(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
-        write(_render(analysis, chosen, target, measured, whole))
+        source = Input(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
+        write(_render(source, chosen, target, measured, whole))
 
 
 def _format_of(output: Path | None) -> Format:
@@ -105,20 +106,20 @@ def _format_of(output: Path | None) -> Format:
 
 
 def _render(
-    analysis: "Analysis", form: Format, target: float | None, floor: "Floor | None", whole: bool
+    source: "Input", form: Format, target: float | None, floor: "Floor | None", whole: bool
 ) -> Iterable[str | bytes]:
     if form == Format.PERFETTO:
         from gpuprobe.render.perfetto import render_perfetto
 
-        return render_perfetto(analysis)
+        return render_perfetto(source.singles)
     from gpuprobe.analysis.report import build_report
 
-    built = build_report(analysis, target, floor)
+    built = build_report(source.summary, target, floor)
     if form == Format.HTML:
         from gpuprobe.analysis.charts import build_charts
         from gpuprobe.render.html import render_html
 
-        return [render_html(built, build_charts(analysis)).encode()]
+        return [render_html(built, build_charts(source.summary)).encode()]
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.report_text import render_report
 

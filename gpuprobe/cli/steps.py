@@ -14,7 +14,6 @@ from gpuprobe.cli.common import (
     StepOption,
     UntilOption,
     choice_of,
-    load,
     protect_inputs,
     showing_progress,
 )
@@ -52,9 +51,10 @@ def steps(
     ] = None,
 ) -> None:
     """One row for each step and rank, or one step in depth."""
-    from gpuprobe.analysis.listing import build_listing, rows_of
+    from gpuprobe.analysis.listing import build_listing, missing_rows, rows_of
     from gpuprobe.analysis.same_step import same_step_on_each_rank
     from gpuprobe.analysis.step_detail import describe_step
+    from gpuprobe.loading import Input
     from gpuprobe.render.json_text import render_with_steps
     from gpuprobe.render.step_detail_text import render_step_detail
     from gpuprobe.render.steps_csv import render_csv
@@ -64,12 +64,13 @@ def steps(
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     protect_inputs(output, inputs)
     with showing_progress(output) as write:
-        analysis = load(inputs, step, choice._replace(slowest=checked_slowest(slowest)))
-        detail = None
-        if index is not None and index.isdigit():
+        source = Input(inputs, step, choice._replace(slowest=checked_slowest(slowest)))
+        analysis, detail, gaps = source.summary, None, source.gaps()
+        rows = rows_of(analysis, source.ranks_in_parts())
+        if index is not None and index.isdigit() and any(len(r.places) for r in analysis.ranks):
             same = same_step_on_each_rank(analysis)
-            analysis, detail = same.analysis, describe_step(same)
-        listing, rows = build_listing(analysis, detail), rows_of(analysis)
+            analysis, detail, rows = same.analysis, describe_step(same), rows_of(same.analysis)
+        listing = build_listing(analysis, detail, gaps)
         if output_format == StepsFormat.JSON:
             write(render_with_steps(listing, rows))
         elif output_format == StepsFormat.CSV:
@@ -81,3 +82,5 @@ def steps(
     if not any(len(chosen.places) for chosen in analysis.ranks):
         notice = " ".join(["No steps were found.", *listing.caveats])
         print(*wrap(notice), sep="\n", file=sys.stderr)
+    elif output_format != StepsFormat.JSON and (notes := missing_rows(analysis, gaps)):
+        print(*wrap(" ".join(notes), rest=""), sep="\n", file=sys.stderr)

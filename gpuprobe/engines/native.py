@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 
 # These numbers are part of the recording format.
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
@@ -21,8 +21,7 @@ class Recorder:
         waiting = ctypes.CDLL(path)
         self._begin, self._step_aside = waiting.gpuprobe_step_begin, waiting.gpuprobe_step_aside
         self._library = library = ctypes.PyDLL(path)
-        # Like the library's clock, ours goes on steadily if the wall clock is stepped.
-        self._clock_lead = time.time_ns() - time.monotonic_ns()
+        library.gpuprobe_clock_offset.restype = ctypes.c_int64
         self._decide = library.gpuprobe_step_decide
         # These need no wrapper, and every step would pay for one.
         self.end_step: Callable[[], object] = library.gpuprobe_step_end
@@ -71,9 +70,15 @@ class Recorder:
 
         self._library.gpuprobe_facts(json.dumps(facts).encode())
 
+    @cached_property
+    def clock_lead(self) -> int:
+        """The recording's time line, which a clock step does not bend, minus the steady clock."""
+        offset: int = self._library.gpuprobe_clock_offset()
+        return time.time_ns() - time.monotonic_ns() - offset
+
     def span(self, fact: str, start: int, end: int, **fields: object) -> None:
         """Its times are those of `time.monotonic_ns`."""
-        times = {"start_ns": start + self._clock_lead, "duration_ns": end - start}
+        times = {"start_ns": start + self.clock_lead, "duration_ns": end - start}
         self.facts(**{fact: times | {k: v for k, v in fields.items() if v is not None}})
 
     def problem(self, message: str) -> None:

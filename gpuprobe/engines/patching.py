@@ -182,7 +182,8 @@ class Patcher:
 
         def begins(call: Call) -> None:
             nonlocal start, steady_start
-            start, steady_start = time.time_ns(), time.monotonic_ns()
+            steady_start = time.monotonic_ns()
+            start = steady_start + self._recorder.clock_lead
             self._recorder.facts(phase={"name": name, "start_ns": start})
             if first:
                 first(call)

@@ -85,7 +85,8 @@ class SchedulerHooks:
             SETUP, record_scheduler_setup, self.native, call.owner, call.argument("server_args")
         )
         # Setting up the device is no one method, so the phase lasts until the weights load.
-        self.device_phase = time.time_ns(), time.monotonic_ns()
+        steady_start = time.monotonic_ns()
+        self.device_phase = steady_start + self.native.clock_lead, steady_start
         self.native.facts(phase={"name": "init_device", "start_ns": self.device_phase[0]})
         if call.argument("tp_rank") is None:
             # Unlike the runner's own method, this one holds the draft's captures too.

@@ -4,18 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
+from gpuprobe.options import Choice
 from gpuprobe.readers import run_folder
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.listing import families, files_in
+from gpuprobe.readers.sealed.filling import Depth, fill
 from gpuprobe.readers.sources import Sources, read_file
 from gpuprobe.trace import Trace
 
-__all__ = ["is_input", "read_inputs"]
+__all__ = ["is_input", "open_inputs", "read_inputs"]
 
 
 def read_inputs(paths: Sequence[Path]) -> Trace:
+    """With every step that they have kept."""
+    return fill(open_inputs(paths), Choice(), Depth.SINGLES)
+
+
+def open_inputs(paths: Sequence[Path]) -> Trace:
+    """Recordings come as outlines, to be filled with the steps that are wanted."""
     try:
         files = {path: list(files_in(path)) for path in paths}
+        if not any(files.values()) and not any(map(Path.is_dir, paths)):
+            raise InputError(paths[0], "it is only a part of a recording", "give its run folder")
         sources = Sources()
         for family in families([file for found in files.values() for file in found], paths):
             sources.read_family(family)

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuprobe.errors import InputError
 from gpuprobe.readers import cache, run_folder
 from gpuprobe.readers.forms import Form, identify, names_a_trace
+from gpuprobe.readers.sealed.side_files import is_side_file
 
 _COMPRESSED = re.compile(r"\.(gz|zstd?)$")
 _NSYS_FILE = re.compile(r"(.*)\.(?:sqlite|nsys-rep|qdrep|qdstrm)")
@@ -30,6 +31,8 @@ class Entry:
 
 def files_in(path: Path) -> Iterator[Path]:
     """A run folder counts as one file."""
+    if is_side_file(path.name):
+        return  # It is read with its process's file.
     if not path.is_dir() or run_folder.recognises(path):
         yield path
         return

@@ -20,7 +20,7 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
         trace.silence = [_why_no_export(folder, trace)]
         return
     capture = nsys_sqlite.read(folder / NSYS_EXPORT)
-    ran = {process.pid: len(process.hook_steps) for process in trace.processes}
+    ran = {process.pid: _steps_run(process) for process in trace.processes}
     if max(trace.starts.values(), default=1) > 1:
         capture.processes = [process for process in capture.processes if process.pid in ran]
     recorded = {process.pid: process for process in trace.processes}
@@ -50,13 +50,17 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
             _keep_ranges(process, step)
 
 
+def _steps_run(process: Process) -> int:
+    return process.recording.steps if process.recording and len(process.hook_steps) else 0
+
+
 def _why_no_export(folder: Path, recorded: Trace) -> str:
     if (folder / NSYS_REPORT).exists():
         return (
             f"The nsys report has not been exported. If `record` has ended, run in the run folder: "
             f"nsys export -t sqlite -o {NSYS_EXPORT} {NSYS_REPORT}"
         )
-    if steps := max((len(process.hook_steps) for process in recorded.processes), default=0):
+    if steps := max(map(_steps_run, recorded.processes), default=0):
         return (
             f"nsys has made no report after {counted(steps, 'step')}: its capture has not begun "
             f"or not ended. Check --nsys-skip, and see {NSYS_LOG}."

@@ -1,12 +1,10 @@
-"""A recording's counters and call records, as the Calls of a Trace."""
+"""A recording's counters and GPU records, as the tables of a Trace."""
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Bools, Ints, at, find
-from gpuprobe.kernel_names import Collective
-from gpuprobe.readers.recording_file import Records
-from gpuprobe.record import format as layout
-from gpuprobe.trace import CallKind, Calls
+from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.record.format import Records
+from gpuprobe.trace import CallKind, Calls, Operations
 
 
 def correlation_keys(records: Records) -> Ints:
@@ -30,8 +28,8 @@ def known_contents(contents: Records, sized: Bools) -> dict[str, Ints]:
     }
 
 
-def calls_from_counts(counts: Records, draft: bool) -> Calls:
-    length, start = len(counts), counts["start"]
+def calls_from_counts(counts: Records, start: Ints, draft: bool) -> Calls:
+    length = len(counts)
     loose = known_contents(counts["loose"], np.ones(length, bool))
     replayed = known_contents(counts["replayed"], counts["unsized_graph_launches"] == 0)
     replayed["largest_launch"] = counts["largest_graph_kernels"]
@@ -51,37 +49,10 @@ def calls_from_counts(counts: Records, draft: bool) -> Calls:
     return rows.take(rows.count > 0)
 
 
-def calls_from_records(records: Records, graphs: Records) -> Calls:
-    is_kernel = records["kind"] == CallKind.KERNEL
-    collective = records["collective"]
-    communicator = records["communicator"].astype(np.int64)
-    named = collective != layout.UNNAMED_KERNEL
-    is_allreduce = collective == Collective.ALLREDUCE
-    own = np.zeros(len(records), layout.CONTENTS)
-    own["kernels"] = 1
-    own["named_kernels"] = named
-    own["collectives"] = named & (collective != Collective.NONE)
-    own["ambiguous_collectives"] = collective == Collective.AMBIGUOUS
-    own["allreduces"] = is_allreduce
-    own["sized_allreduces"] = is_allreduce & (records["allreduce_bytes"] >= 0)
-    own["allreduce_bytes"] = np.where(own["sized_allreduces"], records["allreduce_bytes"], 0)
-
-    of_kernel = known_contents(own, is_kernel)
-    of_graph = known_contents(graphs["contents"], graphs["sized"] != 0)
-    graph_row = find(graphs["id"].astype(np.int64), records["graph"].astype(np.int64))
-    contents = {
-        name: np.where(is_kernel, values, at(of_graph[name], graph_row))
-        for name, values in of_kernel.items()
-    }
-    return Calls.of(
+def operations_of(records: Records, names: Ints) -> Operations:
+    return Operations.of(
         len(records),
-        start=records["start"],
-        end=records["end"],
-        kind=records["kind"],
+        **{name: records[name] for name in ("start", "end", "kind", "stream")},
         correlation=correlation_keys(records),
-        count=1,
-        draft=records["draft"],
-        communicator=np.where(communicator, communicator, UNKNOWN),
-        largest_launch=contents["kernels"],
-        **contents,
+        name=names,
     )

@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.columns import UNKNOWN
 from gpuprobe.readers.facts import CaptureSpan
 from gpuprobe.readers.recording_calls import known_contents
-from gpuprobe.readers.recording_file import Records
+from gpuprobe.record.format import Records
 from gpuprobe.trace import Graph, Pause
 
 

@@ -23,6 +23,7 @@ from gpuprobe.record.manifest import (
 )
 from gpuprobe.trace import Trace
 
+_PAGE_BYTES = 4096
 _NOT_ATTACHED = (
     "No process attached: none initialised CUDA with the recorder in its environment. There may "
     "be no GPU or driver here, or the workers were started by something that does not pass the "
@@ -44,7 +45,7 @@ def owns(file: Path) -> bool:
 def _is_begun(path: Path) -> bool:
     """A process killed while it made its file leaves one with no header, and no data either."""
     with path.open("rb") as file:
-        return any(file.read(len(layout.MAGIC))) or path.stat().st_size > layout.HEADER_BYTES
+        return any(file.read(len(layout.MAGIC))) or path.stat().st_size > _PAGE_BYTES
 
 
 def _missing(cause: str) -> Trace:
@@ -82,6 +83,8 @@ def read(folder: Path) -> Trace:
                 files[path] = recording.read(path)
             else:
                 files[path] = _missing(f"The recording {path.name} is empty")
+        except FileNotFoundError:
+            continue  # An earlier start has just made room for this one.
         except DamagedFileError as error:
             unreadable = error
             files[path] = _missing(f"The recording {path.name} is damaged beyond reading")
@@ -89,6 +92,11 @@ def read(folder: Path) -> Trace:
     trace = latest_start(folder, files, made_by_env)
     if unreadable and not trace.processes:
         raise unreadable
+    if (folder / PROCESSES / layout.DROPPED_MARKER).exists():
+        trace.caveats.append(
+            "The recordings of some processes that had ended were removed, to stay within "
+            "--max-size."
+        )
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED)
     if manifest.nsys if manifest else (folder / NSYS_LOG).exists():

@@ -97,5 +97,10 @@ def spells(workers: Sequence[Worker]) -> list[list[Worker]]:
 def forget_step_numbers(workers: Iterable[Worker]) -> None:
     """Each start counts its steps from 0, so equal numbers would pair steps that never met."""
     for worker in workers:
-        steps = worker.process.hook_steps
-        worker.process.hook_steps = replace(steps, number=constant(UNKNOWN, len(steps)))
+        forget_numbers_of(worker.process)
+
+
+def forget_numbers_of(process: Process) -> None:
+    steps = process.hook_steps
+    process.hook_steps = replace(steps, number=constant(UNKNOWN, len(steps)))
+    process.steps_are_unnumbered = True

@@ -1,102 +1,153 @@
 """The layout of a process's recording: the mirror of csrc/format.h."""
 
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-MAGIC = b"GPUPROBE"
-VERSION = 2
-SUFFIX = ".gprec"
-HEADER_BYTES, BLOCK_BYTES = 4096, 65536
+Records = NDArray[np.void]
+
+MAGIC, FRAME_MAGIC = b"GPUPROBE", b"\x89GPF"
+VERSION = 3
+SUFFIX, STEPS_SUFFIX, WINDOW_SUFFIX = ".gprec", ".gpsteps", ".gpwindow"
+DROPPED_MARKER = ".earlier-starts-dropped"
+HEADER_COPY_BYTES = 512
+RING_OFFSET = 2 * HEADER_COPY_BYTES
+SLOWEST_OF_EACH_KIND = 16
 
 TIMING_MODES = ("off", "sampled", "full")
-LOSSES = ("file_full", "dropped_by_cupti", "bad_timestamp", "outside_window", "internal_error")
+LOSSES = (
+    *("file_full", "dropped_by_cupti", "bad_timestamp", "outside_window", "internal_error"),
+    "timing_not_stored",
+)
 WATCH_ATTACHED, WATCH_REFUSED = 1, 2
-TEXT_NAME, TEXT_FACTS, TEXT_PROBLEM = range(3)
-UNNAMED_KERNEL = 255
-TRACED_UNKNOWN, TRACED_NO, TRACED_YES = range(3)
 STOP_DISK_FULL, STOP_SIZE_CAP, STOP_FILE_LIMIT = 2, 3, 4
+# As the fields of a step's row are named.
+MEASURES = (
+    *("period_ns", "duration_ns", "tokens", "padded_tokens"),
+    *("graph_launches", "kernel_launches"),
+)
 
 
-def _struct(*members: tuple[Any, ...]) -> np.dtype[np.void]:
+class Answer(IntEnum):
+    NONE = 0
+    ACCEPTED = 1
+    LATE = 2
+    REFUSED = 3
+    DONE = 4
+
+
+class FrameType(IntEnum):
+    NOTES = 1
+    SLICE = 2
+    SPANS = 3
+    TIMING = 4
+
+
+def struct(*members: tuple[Any, ...]) -> np.dtype[np.void]:
     return np.dtype(list(members), align=True)
 
 
-def _all(kind: str, names: str) -> list[tuple[str, str]]:
+def each(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-HEADER = _struct(
+PROGRESS = struct(
+    *each("<i8", "working_steps decode_steps dummy_steps"),
+    *each("<u4", "request answer"),
+    *each("<i8", "first_asked_step last_asked_step"),
+)
+HEADER = struct(
     ("magic", "S8"),
-    *_all("<u4", "version header_bytes block_bytes blocks pid"),
+    *each("<u4", "version ring_slots pid"),
     ("device", "<i4"),
-    *_all("<u4", "timing watch"),
+    *each("<u4", "timing watch"),
     ("watched_until", "<i8"),
     ("host", "S72"),
+    ("boot", "S64"),
+    ("clock_lead", "<i8"),
     ("losses", "<u8", len(LOSSES)),
-    *_all("<u4", "stop request_seen"),
+    *each("<u4", "stop notes"),
+    *each("<i8", "spans captures failed_captures forgotten_graphs"),
+    *each("<i8", "nccl_allreduce_calls nccl_allreduce_bytes"),
+    ("progress", PROGRESS),
+    ("checksum", "<u8"),
 )
-BLOCK_HEADER = _struct(*_all("<u4", "type record_bytes"))
-
-CONTENTS = _struct(
-    *_all("<u4", "kernels named_kernels collectives ambiguous_collectives"),
-    *_all("<u4", "allreduces sized_allreduces"),
+CONTENTS = struct(
+    *each("<u4", "kernels named_kernels collectives ambiguous_collectives"),
+    *each("<u4", "allreduces sized_allreduces"),
     ("allreduce_bytes", "<i8"),
 )
-TEXT = _struct(
-    *_all("<u4", "committed id offset total_bytes"),
-    ("kind", "u1"),
-    ("bytes", "V111"),
+COUNTS = struct(
+    *each(CONTENTS, "loose replayed"),
+    *each("<u4", "graph_launches unsized_graph_launches captured_launches largest_graph_kernels"),
 )
-STEP = _struct(
-    ("committed", "<u4"),
-    *_all("u1", "kind declared_path"),
+SPAN = struct(
+    *each("<i8", "serial number start end period"),
+    *each("<i4", "requests tokens padded_tokens"),
+    *each("<u4", "reason range_name window"),
+    *each("u1", "is_step kind declared_path"),
     ("request_waiting", "i1"),
-    ("traced", "u1"),
-    *_all("<i8", "start end number"),
-    *_all("<i4", "requests tokens padded_tokens"),
-    *_all("<u4", "reason range_name drafted"),
+    *each("u1", "traced drafted path draft_path doubtful follows_on"),
+    ("spare", "V14"),
+    *each(COUNTS, "target draft"),
+    ("checksum", "<u8"),
 )
-COUNTS = _struct(
-    *_all("<u4", "committed captured_launches"),
-    ("start", "<i8"),
-    ("loose", CONTENTS),
-    ("replayed", CONTENTS),
-    *_all("<u4", "graph_launches unsized_graph_launches largest_graph_kernels"),
-    ("nccl_allreduce_calls", "<u4"),
-    ("nccl_allreduce_bytes", "<i8"),
-)
-CALL = _struct(
-    ("committed", "<u4"),
-    *_all("u1", "kind collective draft"),
-    *_all("<u4", "correlation window"),
-    *_all("<i8", "start end allreduce_bytes"),
-    *_all("<u4", "graph communicator"),
-)
-OPERATION = _struct(
-    ("committed", "<u4"),
-    ("kind", "u1"),
-    ("device", "<u2"),
-    *_all("<u4", "correlation window"),
-    *_all("<i8", "start end"),
-    *_all("<u4", "stream name"),
-)
-GRAPH = _struct(
-    *_all("<u4", "committed id"),
+CALL = struct(
+    *each("<i8", "span start end"),
+    *each("<u4", "correlation window communicator"),
+    *each("u1", "kind draft sized spare"),
     ("contents", CONTENTS),
-    *_all("<u4", "nodes sized"),
-    *_all("<i8", "capture_start capture_end instantiated destroyed replays"),
 )
-CAPTURE = _struct(*_all("<u4", "committed succeeded"), *_all("<i8", "start end"))
+OPERATION = struct(
+    *each("<i8", "start end"),
+    *each("<u4", "correlation window stream"),
+    ("device", "<u2"),
+    *each("u1", "kind spare"),
+    ("name", "<i8"),
+)
+GRAPH = struct(
+    ("id", "<i8"),
+    ("contents", CONTENTS),
+    *each("<u4", "nodes sized"),
+    *each("<i8", "capture_start capture_end instantiated destroyed replays"),
+)
+CAPTURE = struct(*each("<i8", "start end succeeded"))
+CLOCK_STEP = struct(*each("<i8", "time offset"))
+SLICE_HEAD = struct(
+    *each("<i8", "first_serial end_serial first_step end_step start end"),
+    *each("<i8", "graph_launches kernel_launches captured_launches"),
+    *each("<i8", "graph_launches_in_steps kernel_launches_in_steps by_tokens"),
+)
+CELL_KEY = struct(
+    *each("u1", "kind path draft_path declared_path drafted doubtful request_waiting spare"),
+    ("reason", "<u4"),
+    *each("<i4", "requests tokens padded_tokens"),
+)
+LAUNCHES = struct(
+    ("contents", CONTENTS),
+    *each("<u4", "graphs kernels draft_graphs draft_kernels collectives_in_graphs sized"),
+)
+CELL = struct(
+    ("key", CELL_KEY),
+    *each("<i8", "steps first_step last_step steps_with_time time durations"),
+    *each("<i4", "least_tokens most_tokens"),
+    ("votes", "<i8"),
+    ("launches", LAUNCHES),
+)
+BIN = struct(*each("<u4", "kind measure"), *each("<i8", "value steps"))
 
-# By name: the type in a block's header, and the layout of its records.
-RECORDS = {
-    "text": (1, TEXT),
-    "step": (2, STEP),
-    "counts": (3, COUNTS),
-    "call": (4, CALL),
-    "operation": (5, OPERATION),
-    "graph": (6, GRAPH),
-    "capture": (7, CAPTURE),
-    "draft_counts": (8, COUNTS),
+# By the number in a section's header.
+TEXTS = {1: "names", 2: "facts", 3: "problems"}
+TABLES = {
+    4: ("spans", SPAN),
+    5: ("calls", CALL),
+    6: ("operations", OPERATION),
+    7: ("graphs", GRAPH),
+    8: ("captures", CAPTURE),
+    9: ("clock_steps", CLOCK_STEP),
+    10: ("head", SLICE_HEAD),
+    11: ("cells", CELL),
+    12: ("bins", BIN),
 }

@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from gpuprobe.record.environment import LIBRARY
+
 HERE = Path(__file__).resolve().parent
 
 
@@ -30,3 +32,9 @@ def build_standin(folder, *flags):
     cupti = compile_library("cupti.cpp", folder / "libcupti.so.13", *flags)
     compile_library("driver.cpp", folder / "libcuda.so.1", cupti, "-Wl,-rpath,$ORIGIN", *flags)
     return folder
+
+
+def build_long_run(standin):
+    """tests/programs/long_run.cpp, beside the stand-in."""
+    linked = [LIBRARY, standin / "libcuda.so.1", f"-Wl,-rpath,{standin}", "-O2"]
+    return compile_program(HERE.parent / "programs/long_run.cpp", standin / "long_run", *linked)

@@ -166,6 +166,11 @@ void run_on_gpu(const Operation& operation) {
   state.buffers.back().operations.push_back(operation);
 }
 
+bool is_tracing() {
+  std::lock_guard lock(state.mutex);
+  return !state.kinds.empty();
+}
+
 void wait_for_gpu() {
   std::lock_guard lock(state.mutex);
   state.synchronized_until = state.last_end;

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
 #include <nvtx3/nvToolsExtPayload.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <map>
@@ -34,6 +35,8 @@ struct Driver {
 Driver& driver = *new Driver;
 const auto kContext = reinterpret_cast<CUcontext>(0xC0);
 thread_local int pushed_contexts;
+// As by a receive whose sender waits for this process's next step.
+std::atomic<bool> gpu_is_held{false};
 
 template <class Handle>
 Handle as(uintptr_t number) {
@@ -130,6 +133,7 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 }
 
 CUresult cuCtxSynchronize() {
+  while (gpu_is_held) usleep(1000);
   std::lock_guard lock(driver.mutex);
   if (inside_callback()) violation("the driver was called inside a callback");
   if (!driver.graph_of_capturing_stream.empty()) violation("synchronising invalidates a capture");
@@ -144,6 +148,8 @@ extern "C" {
 void standin_set_time(int64_t time) { clock_ns = time; }
 void standin_set_correlation(uint32_t last) { driver.correlation = last; }
 void standin_wait_for_gpu() { wait_for_gpu(); }
+bool standin_is_tracing() { return is_tracing(); }
+void standin_hold_gpu(bool held) { gpu_is_held = held; }
 void standin_fatal_error() { shut_down(); }
 bool standin_flush_is_hanging() { return flush_is_hanging; }
 int standin_disabled_by_thread() { return disabled_by_thread; }
@@ -292,6 +298,7 @@ void standin_launch_graph(uintptr_t executable, const int64_t* times) {
   call(id, &params, times, [&](uint32_t correlation) {
     // Nothing promises that a launch creates no node of the driver's own.
     graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, 0x8);
+    if (!is_tracing()) return CUDA_SUCCESS;
     const int64_t* next = times + 2;
     for (const Node& node : driver.executables.at(executable)) {
       run_on_gpu({node.kind, node.name, correlation, uint32_t(next[2]), next[0], next[1]});

@@ -30,6 +30,7 @@ bool inside_callback();
 // Reaches the subscriber only if it enabled this very id.
 void fire(CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
 void run_on_gpu(const Operation& operation);
+bool is_tracing();
 void wait_for_gpu();
 void shut_down();
 

@@ -62,7 +62,7 @@ def find_changes(case: Case) -> Changes:
     groups: dict[int | None, list[DecodeRows]] = defaultdict(list)
     for rank, mask in case.decode.parts:
         own = whole[rank.number]
-        chosen = np.isin(own.steps["index"], rank.steps["index"][mask])
+        chosen = np.isin(own.steps["index"], rank.steps["index"][mask & rank.is_single])
         groups[rank.process.group].append(DecodeRows(own, chosen))
     of_path, of_pace = [], []
     for group in groups.values():

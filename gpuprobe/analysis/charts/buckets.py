@@ -68,10 +68,14 @@ class Buckets:
     def most(self, values: Ints) -> Ints:
         return self._reduce(np.maximum, values)
 
-    def mean(self, values: Ints) -> Ints:
+    def total(self, values: Ints) -> Ints:
+        return self._reduce(np.add, values).clip(min=0)
+
+    def mean(self, values: Ints, weights: Ints | None = None) -> Ints:
         """Rounded up, so that something never becomes nothing."""
-        sums = self._reduce(np.add, values)
-        return np.where(self._filled, -(-sums // np.maximum(self.count, 1)), UNKNOWN)
+        sums = self._reduce(np.add, values if weights is None else values * weights)
+        sizes = self.count if weights is None else self.total(weights)
+        return np.where(self._filled, -(-sums // np.maximum(sizes, 1)), UNKNOWN)
 
     def label_of_most(self, values: Ints, labels: Ints) -> Ints:
         peaks = np.flatnonzero(values == np.repeat(self.most(values), self.count))

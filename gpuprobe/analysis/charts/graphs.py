@@ -51,18 +51,19 @@ def captured_graphs(ranks: Sequence[Rank], captured_sizes: Sequence[int]) -> Gra
     """Those of `captured_sizes` that no step was padded to are shown as unused."""
     if not ranks:
         return None
-    rank = max(ranks, key=lambda rank: (len(_graphs_of(rank)), len(rank.places)))
+    rank = max(ranks, key=lambda rank: (len(_graphs_of(rank)), rank.step_count)).counted
     path, tokens, padded = (rank.steps[name] for name in ("path", "tokens", "padded_tokens"))
     replayed = np.isin(path, _REPLAYED)
     sized = replayed & (padded > 0) & (tokens != UNKNOWN)
-    unsized = int((replayed & ~sized | (path == StepPath.UNKNOWN)).sum())
+    unsized = rank.count(replayed & ~sized | (path == StepPath.UNKNOWN))
     tokens, padded = np.minimum(tokens[sized], padded[sized]), padded[sized]
+    count = rank.steps["count"][sized]
 
     # A size is known to be unused only if every replayed step has one.
     unused = captured_sizes if len(path) and not unsized else []
     values = np.union1d(padded, np.array(unused, np.int64))
     place = np.searchsorted(values, padded)
-    steps, real = sum_by(place, len(values)), sum_by(place, len(values), tokens)
+    steps, real = sum_by(place, len(values), count), sum_by(place, len(values), tokens * count)
     kept = np.sort(np.argsort(-steps, kind="stable")[:_MOST_ROWS])
     sizes = list(map(_size_use, values[kept].tolist(), steps[kept].tolist(), real[kept].tolist()))
 
@@ -74,7 +75,7 @@ def captured_graphs(ranks: Sequence[Rank], captured_sizes: Sequence[int]) -> Gra
         rank=rank.number,
         sizes=sizes,
         sizes_left_out=len(values) - len(sizes),
-        padding=1 - int(tokens.sum()) / int(padded.sum()) if len(padded) else None,
+        padding=1 - int(tokens @ count) / int(padded @ count) if len(padded) else None,
         steps_without_size=unsized,
         graphs=len(graphs),
         never_replayed=sum(not graph.replays for graph in graphs),

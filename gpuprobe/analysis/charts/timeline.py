@@ -8,7 +8,9 @@ import numpy as np
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.analysis.summary import spread_of
+from gpuprobe.columns import UNKNOWN, Bools, Ints, pick, uncovered
+from gpuprobe.trace import Histogram
 from gpuprobe.vocabulary import StepKind, StepPath
 
 # Over all ranks. A number takes up to about three bytes of the page.
@@ -78,7 +80,7 @@ class Timeline(msgspec.Struct):
 
 
 def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
-    ranks = [rank for rank in ranks if len(rank.places)]
+    ranks = [rank.counted for rank in ranks if rank.step_count]
     if not ranks:
         return None
     decodes = any((r.not_empty & (r.steps["kind"] == StepKind.DECODE)).any() for r in ranks)
@@ -107,7 +109,11 @@ def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
 class _Series:
     def __init__(self, rank: Rank, decodes: bool, unit: str) -> None:
         self.rank, self.index = rank, rank.steps["index"]
-        self.batch, self.ns = rank.steps[unit], rank.steps["step_ns"]
+        self.batch, self.ns = (
+            rank.steps[unit.replace("tokens", "most_tokens")],
+            rank.steps["step_ns"],
+        )
+        self.count, self.weight = rank.steps["count"], rank.steps["count_with_time"]
         self.main = rank.not_empty & ((rank.steps["kind"] == StepKind.DECODE) | (not decodes))
         self.other = rank.not_empty & ~self.main
         self.lanes: dict[LaneKey, Ints] = {}  # their rows
@@ -127,16 +133,15 @@ class _Series:
 
     def line(self, keys: Sequence[LaneKey], edges: Ints) -> RankLine:
         counts, firsts = [], []
-        for indexes in map(self.indexes, keys):
-            lane = Buckets(indexes, edges)
-            counts.append(lane.count)
+        for key in keys:
+            lane = Buckets(indexes := self.indexes(key), edges)
+            counts.append(lane.total(self.count[self.lanes.get(key, slice(0))]))
             firsts.append(np.where(lane.count, lane.first(indexes) - edges[:-1], UNKNOWN))
-        every, starts = Buckets(self.index, edges), self.rank.markers.start
-        since = every.first(
-            (starts[self.rank.places] - starts[self.rank.finished.argmax()]) // 10**6
-        )
+        every, starts = Buckets(self.index, edges), self.rank.steps["start"]
+        first = self.rank.markers.start.min(initial=starts.min(), where=self.rank.finished)
+        since, steps = every.first((starts - first) // 10**6), every.total(self.count)
         measures = (self._measures(group, edges) for group in (self.main, self.other))
-        return RankLine(self.rank.number, since, every.count, counts, firsts, *measures)
+        return RankLine(self.rank.number, since, steps, counts, firsts, *measures)
 
     def _measures(self, group: Bools, edges: Ints) -> Measures:
         sized, rows = np.flatnonzero(group & (self.batch != UNKNOWN)), self.with_time(group)
@@ -145,8 +150,8 @@ class _Series:
         return Measures(
             least_batch=batches.least(batch),
             most_batch=batches.most(batch),
-            with_time=times.count,
-            mean_ns=rounded(times.mean(ns)),
+            with_time=times.total(self.weight[rows]),
+            mean_ns=rounded(times.mean(ns, self.weight[rows])),
             slowest_ns=rounded(times.most(ns)),
             slowest_index=times.label_of_most(ns, index),
         )
@@ -161,8 +166,16 @@ def _edges(series: Sequence[_Series], keys: Sequence[LaneKey]) -> Ints:
         for rows in map(one.with_time, (one.main, one.other))
     ]
     stretches = sorted((_ends_of_runs(one.indexes(key)) for one in series for key in keys), key=len)
-    first, last = min(one.index[0] for one in series), max(one.index[-1] for one in series)
-    return choose_edges(int(first), int(last) + 1, most, [*slowest, *stretches])
+    first = min(int(one.index[0]) for one in series)
+    end = max(int(one.rank.steps["last_index"].max()) for one in series) + 1
+    if not (folded := next(filter(None, (one.rank.process.folded for one in series)), None)):
+        return choose_edges(first, end, most, [*slowest, *stretches])
+    # A slice is one bucket, since nothing says where in it its steps lie.
+    edges = [[first, end], *([steps.start, steps.stop] for steps in folded.steps)]
+    between = uncovered(range(first, end), [(steps.start, steps.stop) for steps in folded.steps])
+    room = most // max(len(between), 1)
+    edges += (choose_edges(steps.start, steps.stop, room, []).tolist() for steps in between)
+    return np.unique(np.concatenate(edges).clip(first, end))
 
 
 def _ends_of_runs(indexes: Ints) -> Ints:
@@ -172,7 +185,7 @@ def _ends_of_runs(indexes: Ints) -> Ints:
 
 def _lane(key: LaneKey, series: Sequence[_Series]) -> Lane:
     holders = [one for one in series if key in one.lanes]
-    one = max(holders, key=lambda one: len(one.lanes[key]))
+    one = max(holders, key=lambda one: int(one.count[one.lanes[key]].sum()))
     rows, (kind, path) = one.lanes[key], key
     reason = int(one.rank.steps["reason"][rows[0]])
     return Lane(
@@ -180,10 +193,10 @@ def _lane(key: LaneKey, series: Sequence[_Series]) -> Lane:
         path=path,
         judged=kind in ("decode", _DRAFT, "unknown"),
         ranks=[holder.rank.number for holder in holders],
-        steps=len(rows),
+        steps=int(one.count[rows].sum()),
         rank=one.rank.number,
         first_index=int(one.index[rows[0]]),
-        last_index=int(one.index[rows[-1]]),
+        last_index=int(one.rank.steps["last_index"][rows].max()),
         reason=None if reason == UNKNOWN or kind == _DRAFT else one.rank.process.names[reason],
     )
 
@@ -193,9 +206,10 @@ def _slowest(series: Sequence[_Series]) -> list[SlowStep]:
     found = []
     for one in series:
         rows, steps = one.with_time(one.main), one.rank.steps
-        if len(rows) <= _SLOWEST_LISTED:
+        usual = spread_of([Histogram(one.ns[rows], pick(one.count, rows))])
+        if usual is None or len(rows := rows[one.rank.is_single[rows]]) <= _SLOWEST_LISTED:
             continue
-        median = float(np.median(one.ns[rows]))
+        median = usual.median
         for row in rows[np.argpartition(one.ns[rows], -_SLOWEST_LISTED)[-_SLOWEST_LISTED:]]:
             ns = int(one.ns[row])
             found.append(

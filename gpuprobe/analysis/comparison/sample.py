@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.findings.evidence import stretches
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
@@ -109,11 +110,11 @@ def _tallies(rank: Rank, chosen: Bools, kind: str) -> list[Tally]:
     if not chosen.any():
         return []
     columns = (rank.steps["requests"], rank.steps["tokens"], _standings(rank, kind))
-    keys = np.stack([column[chosen] for column in columns])
+    keys, steps = np.stack([column[chosen] for column in columns]), rank.steps["count"][chosen]
     if (order := order_by(*keys)) is not None:
-        keys = keys[:, order]
+        keys, steps = keys[:, order], steps[order]
     firsts = np.flatnonzero(np.any([starts_of_runs(key) for key in keys], axis=0))
-    counts = np.diff(firsts, append=keys.shape[1])
+    counts = np.add.reduceat(steps, firsts)
     return [
         Tally(rank.number, requests, tokens, _STANDINGS[standing], count)
         for requests, tokens, standing, count in np.vstack((keys[:, firsts], counts)).T.tolist()
@@ -154,6 +155,9 @@ def _untraced(rank: Rank, chosen: Bools) -> Series | None:
     steps, times = rank.steps, rank.steps["step_ns"]
     # The host may run a step ahead of the GPU, so a period is a step's own only among its like.
     kind = np.where((steps["traced"] == 1) | (steps["wall_ns"] != UNKNOWN), UNKNOWN, steps["kind"])
+    kind, stretch = kind[rank.is_single], stretches(rank)[rank.is_single]
     follows_its_like = (kind != UNKNOWN) & (kind == previous(kind, UNKNOWN))
-    steady = follows_its_like & np.append(follows_its_like[1:], False)
+    follows_its_like &= ~starts_of_runs(stretch)
+    steady = rank.is_single
+    steady[rank.is_single] = follows_its_like & np.append(follows_its_like[1:], False)
     return _series(rank, chosen & steady & (times > 0), times, {})

@@ -8,7 +8,12 @@ import msgspec
 
 from gpuprobe.acceptance.latency import Latency
 from gpuprobe.acceptance.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
-from gpuprobe.analysis.caveats import SYNTHETIC, list_caveats, waits_for_other_ranks
+from gpuprobe.analysis.caveats import (
+    SYNTHETIC,
+    list_caveats,
+    lost_steps_text,
+    waits_for_other_ranks,
+)
 from gpuprobe.analysis.comparison.batches import LIKE_TOKENS
 from gpuprobe.analysis.comparison.sample import StepSample, sample_steps
 from gpuprobe.analysis.findings.case import Case
@@ -98,6 +103,8 @@ def what_is_missing(analysis: Analysis) -> str | None:
             return ranks_text(analysis.missing_ranks)
         if analysis.lacks_processes:
             return "a process's recording"
+    if lost := lost_steps_text(analysis):
+        return lost
     cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
     return f"the end of {ranks_text(cut_short)}" if cut_short else None
 

@@ -24,7 +24,7 @@ def above_capture(case: Case) -> Callable[[Rank], Bools]:
 
     def is_above(rank: Rank) -> Bools:
         others = [i for i, reason in rank.words()["reason"].items() if reason not in _FOR_SIZE]
-        too_large = rank.steps["tokens"].astype(np.int64) > largest
+        too_large = rank.steps["most_tokens"].astype(np.int64) > largest
         return _fell_back(rank) & too_large & ~np.isin(rank.steps["reason"], others)
 
     return is_above
@@ -48,7 +48,7 @@ def batch_above_capture(case: Case) -> Iterator[Finding]:
 
 
 def limit_advice(case: Case, steps: Selection) -> str:
-    return _advice(case, max(int(tokens.max()) for tokens in steps.column("tokens")))
+    return _advice(case, max(int(tokens.max()) for tokens in steps.column("most_tokens")))
 
 
 def _largest_graph(case: Case) -> int | None:
@@ -81,11 +81,11 @@ def _advice(case: Case, tokens: int) -> str:
 
 def _exceeded(case: Case, steps: Selection, largest: int) -> Finding:
     affected = Affected(case, steps)
-    rank, mask = max(steps.parts, key=lambda part: part[0].steps["tokens"][part[1]].max())
+    rank, mask = max(steps.parts, key=lambda part: part[0].steps["most_tokens"][part[1]].max())
     rows = np.flatnonzero(mask)
-    peak = rows[rank.steps["tokens"][rows].argmax()]
-    requests, tokens = (int(rank.steps[name][peak]) for name in ("requests", "tokens"))
-    since = case.decode.where(lambda rank: rank.steps["index"] >= affected.first_step)
+    peak = rows[rank.steps["most_tokens"][rows].argmax()]
+    requests, tokens = (int(rank.steps[name][peak]) for name in ("requests", "most_tokens"))
+    since = case.decode.where(lambda rank: rank.steps["last_index"] >= affected.first_step)
     ways = {"eager": steps.where(ran_eager), "piecewise": steps.where(lambda r: ~ran_eager(r))}
     how = " or ".join(way for way, some in ways.items() if some.parts)
     when = f"{affected.counted} ran {how}, from step {affected.first_step:,}"

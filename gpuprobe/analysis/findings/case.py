@@ -69,7 +69,7 @@ class Case:
 
     @cached_property
     def kinds_are_unknown(self) -> bool:
-        ranks = self.analysis.ranks
+        ranks = [rank.counted for rank in self.analysis.ranks]
         return all((rank.steps["kind"][rank.not_empty] == StepKind.UNKNOWN).all() for rank in ranks)
 
     @property
@@ -95,7 +95,6 @@ class Case:
 
     def time_in(self, steps: Callable[[Rank], Bools]) -> float | None:
         """On the median rank."""
-        times = [
-            rank.steps["step_ns"][steps(rank)].clip(min=0).sum() for rank in self.analysis.ranks
-        ]
+        ranks = [rank.counted for rank in self.analysis.ranks]
+        times = [rank.steps["total_ns"][steps(rank)].clip(min=0).sum() for rank in ranks]
         return float(np.median(times)) or None if times else None

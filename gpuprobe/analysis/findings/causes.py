@@ -59,7 +59,7 @@ def _candidates(case: Case, steps: Selection) -> Iterator[tuple[float, Cause]]:
     """Each with the share of the steps that it holds for."""
 
     def share_of(some: Selection) -> float:
-        return sum(map(len, some.column("index"))) / sum(map(len, steps.column("index")))
+        return sum(some.counts) / sum(steps.counts)
 
     reasons = steps.reasons()
     yield (1 if case.engine.enforce_eager else reasons.get("enforce-eager", 0)), _eager_flag(case)

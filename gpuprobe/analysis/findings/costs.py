@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.evidence import stands_alone
 from gpuprobe.analysis.findings.finding import Cost
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
@@ -16,6 +17,7 @@ _FEWEST_STEPS = 3
 _MOST_OF = 0.9
 _SIMILAR_BATCH = 1.25
 _NEAREST_STEPS = 200
+_NEARBY_IN_A_SAMPLE = 1000
 _MOST_BATCH_SIZES = 64
 
 
@@ -59,7 +61,9 @@ def cost_of_lost_replay(case: Case, steps: Selection) -> Cost:
     """Of steps that were not fully replayed."""
     if not steps.parts:
         return unknown_cost("no step has run that way yet")
-    rank, lost = sorted(steps.parts, key=lambda part: part[1].sum())[(len(steps.parts) - 1) // 2]
+    rank, lost = sorted(steps.parts, key=lambda part: part[0].count(part[1]))[
+        (len(steps.parts) - 1) // 2
+    ]
     batches = _Batches(rank, lost)
     bounds = {}
     # A step that follows another rank also waits for that rank's larger batch.
@@ -100,8 +104,16 @@ class _Batches:
         traced = rank.steps["traced"] == 1
         usable = (self.times != UNKNOWN) & (self.tokens != UNKNOWN) & (kind == kind[lost][0])
         usable &= (traced == bool(traced[lost].all())) & (rank.steps["edge"] == 0)
+        usable &= rank.is_single & ~stands_alone(rank)
         self.lost = np.flatnonzero(lost & usable)
         self.replayed = np.flatnonzero(better & ~lost & usable)
+        if rank.process.folded and len(self.lost) and len(self.replayed):
+            # The nearest steps of a sample may be days away.
+            index, sides = rank.steps["index"], (self.lost, self.replayed)
+            self.lost, self.replayed = (
+                own[_distances(index[own], index[other]) <= _NEARBY_IN_A_SAMPLE]
+                for own, other in (sides, sides[::-1])
+            )
 
     def extra_at_same_batch(self) -> float | None:
         sizes, counts = np.unique(self.tokens[self.lost], return_counts=True)
@@ -130,6 +142,10 @@ class _Batches:
 
     def _time(self, rows: Ints, near: Ints) -> float:
         """Contexts grow and the load drifts, so only the nearest steps are compared."""
-        after = np.searchsorted(near, rows)
-        distance = abs(near[np.stack((after - 1, after)).clip(0, len(near) - 1)] - rows).min(axis=0)
-        return float(np.median(self.times[rows[np.argsort(distance)[:_NEAREST_STEPS]]]))
+        nearest = np.argsort(_distances(rows, near))[:_NEAREST_STEPS]
+        return float(np.median(self.times[rows[nearest]]))
+
+
+def _distances(places: Ints, others: Ints) -> Ints:
+    after = np.searchsorted(others, places)
+    return abs(others[np.stack((after - 1, after)).clip(0, len(others) - 1)] - places).min(axis=0)

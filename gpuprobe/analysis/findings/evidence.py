@@ -12,6 +12,8 @@ from gpuprobe.columns import Bools, Ints
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, StepPath
 from gpuprobe.words import counted, ranks_text
 
+_FEWEST_IN_A_STRETCH = 4
+
 
 def path_of(rank: Rank) -> Ints:
     """The engine's word stands in where launches were not watched. `Affected` then says so."""
@@ -29,14 +31,29 @@ def replayed(rank: Rank) -> Bools:
     return (path == StepPath.FULL) | (path == StepPath.PIECEWISE) | (path == StepPath.GRAPH)
 
 
+def stretches(rank: Rank) -> Ints:
+    """A number that single steps share unless steps that were not read lie between them."""
+    return np.searchsorted(
+        rank.process.resumed_at if rank.process.folded else [], rank.steps["start"], "right"
+    )
+
+
+def stands_alone(rank: Rank) -> Bools:
+    """Steps that were read for being the slowest, and so are no fair sample."""
+    if not rank.process.folded:
+        return np.zeros(len(rank.places), bool)
+    stretch = stretches(rank)
+    return np.bincount(stretch, rank.is_single)[stretch] < _FEWEST_IN_A_STRETCH
+
+
 class Affected:
     """Some of the decode steps. The counts are those of the rank with the largest share."""
 
     def __init__(self, case: Case, steps: Selection) -> None:
         self.case, self.steps = case, steps
         self.ranks = [rank.number for rank, _ in steps.parts]
-        every = {rank.number: int(mask.sum()) for rank, mask in case.decode.parts}
-        counts = [(int(mask.sum()), every[rank.number]) for rank, mask in steps.parts]
+        every = {rank.number: rank.count(mask) for rank, mask in case.decode.parts}
+        counts = [(rank.count(mask), every[rank.number]) for rank, mask in steps.parts]
         self.count, self.of = max(counts, key=lambda pair: pair[0] / pair[1])
         self.alike = len(set(counts)) == 1
         self.first_step = min(int(indexes[0]) for indexes in steps.column("index"))

@@ -149,7 +149,7 @@ def _untimed_and_timed(rank: Rank) -> tuple[int, int]:
 
 
 def _advice_on_loss(discarded: Counter[str], ranks: list[Rank]) -> str:
-    if discarded["file_full"]:
+    if discarded["file_full"] or discarded["timing_not_stored"]:
         return "Record again with more free disk, or a larger `--max-size`."
     if any(rank.process.recording for rank in ranks):
         return "Record again with `--timing sampled`, and let the server idle before you stop it."

@@ -9,7 +9,7 @@ from gpuprobe.analysis.findings.costs import cost_per_step, unknown_cost
 from gpuprobe.analysis.findings.evidence import Affected, replayed
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.summary import Selection, tally
 from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.words import percent, some_of
 
@@ -34,7 +34,7 @@ def padding_waste(case: Case) -> Iterator[Finding]:
     steps = case.decode.where(padded_by_size)
     if steps.size < _FEWEST_STEPS:
         return
-    batches, counts = np.unique(np.concatenate(steps.column("tokens")), return_counts=True)
+    batches, counts = tally(*(np.concatenate(steps.column(name)) for name in ("tokens", "count")))
     share, per_step = _padding(sizes, batches, counts)
     if share < _NOTABLE[0] or per_step < _NOTABLE[1]:
         return
@@ -103,7 +103,7 @@ def _cost(case: Case, steps: Selection) -> Cost:
         times = rank.steps["step_ns"]
         if (known := mask & (times != UNKNOWN)).any():
             real = rank.steps["tokens"][known] / rank.steps["padded_tokens"][known]
-            means.append(np.mean(times[known] * (1 - real)))
+            means.append(np.average(times[known] * (1 - real), weights=rank.steps["count"][known]))
     if not means:
         return unknown_cost("no such step has a time")
     how = "if its time grew in line with its tokens"

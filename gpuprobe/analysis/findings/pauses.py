@@ -51,7 +51,7 @@ def _finding(case: Case, kind: str, by_rank: dict[int, list[Stall]]) -> Finding:
     typical = _of_median_group(case, by_rank)
     times = median_low(map(len, by_rank.values()))
     left_out = kind != "capture" and any(
-        r.process.pauses_left_out for r in case.analysis.ranks if r.number in ranks
+        r.process.pauses_left_out or r.folded for r in case.analysis.ranks if r.number in ranks
     )
 
     cost = _cost(case, typical, left_out)

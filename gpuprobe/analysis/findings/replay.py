@@ -1,6 +1,7 @@
 """Decode steps that are not fully replayed, throughout or from some step on."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,18 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.causes import NEARLY_ALL, Cause, find_cause
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay
-from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager, replayed
+from gpuprobe.analysis.findings.evidence import (
+    Affected,
+    path_of,
+    ran_eager,
+    replayed,
+    stands_alone,
+    stretches,
+)
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.idle_replica import eager_while_idle
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import Selection, spread
+from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import UNKNOWN, Bools, starts_of_runs
 from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted
@@ -56,8 +64,7 @@ def piecewise_decode(case: Case) -> Iterator[Finding]:
 def _not_full(case: Case, name: str, steps: Selection, deed: str) -> Finding:
     affected, cause = Affected(case, steps), find_cause(case, steps)
     graphs, kernels = (
-        spread([rank.target_launches(kind)[mask] for rank, mask in steps.parts])
-        for kind in ("graph", "kernel")
+        steps.spread_by(partial(Rank.target_launches, kind=kind)) for kind in ("graph", "kernel")
     )
     text = f"{affected.counted} {deed}"
     text += f", from step {affected.first_step:,}" * (affected.count < affected.of)
@@ -101,8 +108,8 @@ class _Loss(NamedTuple):
 
 def _loss_of(rank: Rank, decode: Bools, in_a_row: int) -> _Loss | None:
     eager = ran_eager(rank)
-    rows = np.flatnonzero(decode & (eager | replayed(rank)))
-    firsts = np.flatnonzero(starts_of_runs(eager[rows]))
+    rows = np.flatnonzero(decode & (eager | replayed(rank)) & rank.is_single & ~stands_alone(rank))
+    firsts = np.flatnonzero(starts_of_runs(eager[rows]) | starts_of_runs(stretches(rank)[rows]))
     lengths, is_eager = np.diff(firsts, append=len(rows)), eager[rows[firsts]]
     states = np.flatnonzero(lengths >= np.where(is_eager, in_a_row, _IN_A_ROW))
     changes = states[starts_of_runs(is_eager[states])]
@@ -136,7 +143,7 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
     if not losses:
         return
     steps = case.decode.where(lambda rank: ran_eager(rank) & _after(rank, losses))
-    at_first = steps.where(lambda rank: ~_after(rank, losses, _IN_A_ROW))
+    at_first = steps.where(lambda rank: ~_after(rank, losses, _IN_A_ROW) & rank.is_single)
     affected, cause = Affected(case, steps), find_cause(case, at_first)
     loss = min(losses.values(), key=lambda loss: loss.rank.steps["index"][loss.first_lost])
     index, requests = loss.rank.steps["index"], loss.rank.steps["requests"]
@@ -173,5 +180,6 @@ def _sequel(loss: _Loss, back: int | None, affected: Affected) -> str:
     eager = counted(affected.count, affected.case.noun)
     if back is None:
         return f"It did not come back{'' if loss.lasts else ' for long'}: {eager} ran eager."
-    again = f", and was lost {counted(loss.times - 1, 'more time')}" if loss.times > 1 else ""
+    bound = "at least " * bool(loss.rank.process.folded)
+    again = f", and was lost {bound}{counted(loss.times - 1, 'more time')}" * (loss.times > 1)
     return f"It came back at step {back:,}{again}: {eager} ran eager."

@@ -41,6 +41,14 @@ def find_stalls(rank: Rank, ready_ns: int | None) -> list[Stall]:
     for pause, place, index in zip(pauses, places.tolist(), indexes.tolist(), strict=True):
         start, end, following = pause.start_ns, pause.start_ns + pause.duration_ns, place + 1
         has_next = following < len(markers)
+        if index != UNKNOWN and has_next and markers.index[following] > index + 1:
+            # The next step was not read, but this one knows when that began.
+            waited = markers.follows_on[place] == 1
+            if start < markers.start[place] + markers.period[place]:
+                inside = bool(start < markers.end[place])
+                idle = not (has_work[place] if inside else waited)
+                stalls.append(Stall(pause, index, inside, idle, 0 if idle else pause.duration_ns))
+            continue
         # If a whole step ran meanwhile, it was on another thread and held nothing up.
         if index == UNKNOWN or (has_next and markers.end[following] < end):
             continue

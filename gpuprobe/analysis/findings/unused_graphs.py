@@ -32,7 +32,7 @@ class Unused:
 
 def graphs_never_replayed(case: Case) -> Iterator[Finding]:
     for model, find in ("target", unused_by_target), ("draft", _unused_by_draft):
-        found = {rank.number: find(rank, case.engine) for rank in case.analysis.ranks}
+        found = {rank.number: find(rank.counted, case.engine) for rank in case.analysis.ranks}
         if any(unused.steps.any() for unused in found.values()):
             yield _finding(case, model, found)
 

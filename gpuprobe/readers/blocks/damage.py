@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, previous
-from gpuprobe.readers.recording_file import RecordingFile, Records
-from gpuprobe.record import format as layout
+from gpuprobe.readers.blocks import layout
+from gpuprobe.readers.blocks.file import RecordingFile
+from gpuprobe.record.format import Records
 from gpuprobe.trace import CallKind, OperationKind
 from gpuprobe.vocabulary import StepKind, StepPath
 
@@ -27,10 +28,10 @@ def read_intact(file: RecordingFile) -> Tables:
     names = ("step", "counts", "draft_counts", "call", "operation", "graph")
     steps, counts, drafts, calls, operations, graphs = map(file.records, names)
     found = Tables(steps, counts, drafts, calls, operations, graphs, file.damaged)
-    return intact_part(found, "call" in file.cut_short, file.header())
+    return _intact_part(found, "call" in file.cut_short, file.header())
 
 
-def intact_part(found: Tables, calls_lost: bool, header: np.void, first_step: int = 0) -> Tables:
+def _intact_part(found: Tables, calls_lost: bool, header: np.void) -> Tables:
     steps, counts, drafts, calls, operations, graphs = _tables(found)
     counts, drafts = (_until(table, _sound_counts(table)) for table in (counts, drafts))
     sound_calls = _sound_span(calls) & (calls["kind"] <= max(CallKind))
@@ -47,7 +48,7 @@ def intact_part(found: Tables, calls_lost: bool, header: np.void, first_step: in
         has_counts &= all_calls_in | (steps["traced"] == layout.TRACED_NO)
     # A step that is open, or came after counting stopped, claims no counts.
     uncounted = (steps["end"] == 0) | (steps["end"] > (header["watched_until"] or LATEST))
-    steps = _until(steps, _sound_steps(steps, first_step) & (has_counts | uncounted))
+    steps = _until(steps, _sound_steps(steps) & (has_counts | uncounted))
 
     kept = [steps, counts, drafts, calls, operations, graphs]
     dropped = any(len(part) < len(whole) for part, whole in zip(kept, _tables(found), strict=True))
@@ -71,10 +72,10 @@ def _sound_span(records: Records) -> Bools:
     return (records["start"] > 0) & (records["start"] <= records["end"]) & (records["end"] < LATEST)
 
 
-def _sound_steps(steps: Records, first: int) -> Bools:
+def _sound_steps(steps: Records) -> Bools:
     still_open = (steps["end"] == 0) & (steps["start"] > 0) & (steps["start"] < LATEST)
     return (
-        (steps["number"] == np.arange(first, first + len(steps)))
+        (steps["number"] == np.arange(len(steps)))
         & (_sound_span(steps) | still_open)
         & (steps["start"] > previous(np.maximum(steps["start"], steps["end"]), 0))
         & (steps["kind"] <= max(StepKind))

@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.columns import Bools
-from gpuprobe.errors import DamagedFileError, InputError
-from gpuprobe.record import format as layout
-
-Records = NDArray[np.void]
+from gpuprobe.errors import DamagedFileError
+from gpuprobe.readers.blocks import layout
+from gpuprobe.record.format import MAGIC, TIMING_MODES, WATCH_REFUSED, Records
 
 # Each thread that is killed while it writes leaves one slot empty. A lost page leaves more.
 _LONGEST_HARMLESS_HOLE_BYTES = 3072
-BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
+_BLOCK_HEADERS = {(number, dtype.itemsize) for number, dtype in layout.RECORDS.values()}
 
 
 class RecordingFile:
@@ -28,7 +27,7 @@ class RecordingFile:
 
     def header(self) -> np.void:
         with self.path.open("rb") as file:
-            return checked_header(self.path, file.read(layout.HEADER.itemsize))
+            return _checked_header(self.path, file.read(layout.HEADER.itemsize))
 
     def records(self, name: str) -> Records:
         """Those before the first damage."""
@@ -44,7 +43,7 @@ class RecordingFile:
         if ended is not None:
             records["end"] *= ended
 
-        intact = intact_slots(marks, records)
+        intact = _intact_slots(marks, records)
         self.damaged |= lost_blocks or intact < len(marks)
         if intact < len(marks) or (lost_blocks and marks[-1:].all()):
             self.cut_short.add(name)
@@ -57,33 +56,29 @@ class RecordingFile:
         count = len(body) // layout.BLOCK_BYTES
         blocks = body[: count * layout.BLOCK_BYTES].reshape(count, layout.BLOCK_BYTES)
         heads = np.array(blocks[:, : layout.BLOCK_HEADER.itemsize]).view(layout.BLOCK_HEADER)[:, 0]
-        good = first_of(np.array([head not in BLOCK_HEADERS for head in heads.tolist()], bool))
+        good = _first_of(np.array([head not in _BLOCK_HEADERS for head in heads.tolist()], bool))
         return blocks[:good], heads["type"][:good], good < promised
 
     def texts(self) -> dict[int, dict[int, str]]:
-        return whole_texts(self.records("text"))
+        return _whole_texts(self.records("text"))
 
 
-def checked_header(path: Path, head: bytes) -> np.void:
+def _checked_header(path: Path, head: bytes) -> np.void:
     if len(head) < layout.HEADER.itemsize:
         raise DamagedFileError(path, "the recording is truncated")
     header: np.void = np.frombuffer(head, layout.HEADER, count=1)[0]
     sizes = (header["header_bytes"], header["block_bytes"])
-    if header["magic"] == layout.MAGIC and header["version"] > layout.VERSION:
-        raise InputError(
-            path, f"recording format {header['version']} is too new", "upgrade gpuprobe"
-        )
     if (
-        header["magic"] != layout.MAGIC
+        header["magic"] != MAGIC
         or sizes != (layout.HEADER_BYTES, layout.BLOCK_BYTES)
-        or header["timing"] >= len(layout.TIMING_MODES)
-        or header["watch"] > layout.WATCH_REFUSED
+        or header["timing"] >= len(TIMING_MODES)
+        or header["watch"] > WATCH_REFUSED
     ):
         raise DamagedFileError(path, "the recording is damaged")
     return header
 
 
-def whole_texts(records: Records) -> dict[int, dict[int, str]]:
+def _whole_texts(records: Records) -> dict[int, dict[int, str]]:
     """For each kind of text, the complete ones by id, in the order written."""
     parts: dict[tuple[int, int, int], list[tuple[int, bytes]]] = defaultdict(list)
     for _, text_id, offset, total, kind, part in records.tolist():
@@ -96,20 +91,20 @@ def whole_texts(records: Records) -> dict[int, dict[int, str]]:
     return texts
 
 
-def first_of(flags: Bools) -> int:
+def _first_of(flags: Bools) -> int:
     """The length if there is none."""
     return int(np.append(flags, True).argmax())
 
 
-def intact_slots(marks: NDArray[np.uint32], records: Records) -> int:
+def _intact_slots(marks: NDArray[np.uint32], records: Records) -> int:
     """Up to a mark that no writer makes, or a hole too long for writers to have left."""
     if (marks == 1).all():
         return len(marks)
-    intact = first_of(marks > 1)
+    intact = _first_of(marks > 1)
     written = np.flatnonzero(marks[:intact])
     empty_so_far = np.cumsum(records["committed"][:intact] == 0)[written]
     longest_hole = _LONGEST_HARMLESS_HOLE_BYTES // records.itemsize
-    after_hole = first_of(np.diff(empty_so_far, prepend=0) > longest_hole)
+    after_hole = _first_of(np.diff(empty_so_far, prepend=0) > longest_hole)
     if after_hole < len(written):
         intact = int(written[after_hole - 1]) + 1 if after_hole else 0
     # The damage may begin inside the record before.

@@ -21,8 +21,8 @@ void SideFiles::add_steps(const std::vector<Span>& spans, const std::string& fra
   if (steps_.bytes && steps_.bytes < largest && append(steps_, frame)) return;
   // The very first span begins at time 1.
   const int64_t time = spans[0].start > 1 ? spans[0].start : spans[0].end;
-  steps_ = {folder_.own_stem + "." + std::to_string(time) + "-" +
-            std::to_string(spans[0].number) + kStepsSuffix};
+  steps_ = {folder_.own_stem + "." + std::to_string(time) + "-" + std::to_string(spans[0].number) +
+            kStepsSuffix};
   append(steps_, frame);
 }
 

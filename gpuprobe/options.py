@@ -10,6 +10,7 @@ from gpuprobe.time_of_day import parse_span, parse_time, span_text, time_text
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.words import ranks_text
 
+_BEYOND_ALL = 1 << 62
 KINDS = tuple(kind.label for kind in (*list(StepKind)[1:], StepKind.UNKNOWN))
 
 
@@ -54,6 +55,15 @@ class Choice(NamedTuple):
     since: int | None = None  # Unix nanoseconds
     until: int | None = None
     slowest: int | None = None  # so many steps, of those that the rest chooses
+    # The steps that each process was asked to time, by its host and pid.
+    by_process: tuple[tuple[str, int, Indexes], ...] = ()
+
+    def indexes_on(self, host: str | None, pid: int | None) -> range:
+        own = [indexes for *process, indexes in self.by_process if process == [host, pid]]
+        if self.by_process and not own:
+            return range(0)
+        first, last = own[0] if own else self.indexes or Indexes(0, None)
+        return range(first, _BEYOND_ALL if last is None else last + 1)
 
     @property
     def narrows_time(self) -> bool:
@@ -61,7 +71,9 @@ class Choice(NamedTuple):
 
     @property
     def narrows_steps(self) -> bool:
-        return bool(self.kinds or self.indexes or self.narrows_time or self.slowest)
+        return bool(
+            self.kinds or self.indexes or self.narrows_time or self.slowest or self.by_process
+        )
 
     def window(self, end: int | None) -> TimeWindow:
         """`end` is the input's, as wall_clock.trace_end gives it."""
@@ -104,6 +116,7 @@ class Choice(NamedTuple):
         words = [f"the {self.slowest:,} slowest of the"] if self.slowest else []
         words += [" and ".join(self.kinds), "steps"]
         words += [f"with index {self.indexes}"] if self.indexes else []
+        words += ["that were timed just now"] if self.by_process and not self.indexes else []
         words += [self.times_text] if self.narrows_time else []
         words += [f"on {ranks_text(self.ranks)}"] if self.ranks else []
         return " ".join(filter(None, words))

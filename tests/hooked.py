@@ -3,8 +3,9 @@
 import json
 import re
 
-from gpuprobe.readers.facts import merge_facts
 from gpuprobe.readers.recording_file import RecordingFile
+
+from gpuprobe.readers.facts import merge_facts
 from gpuprobe.record.format import TEXT_FACTS
 from tests.servers import MODEL
 

@@ -6,11 +6,11 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from gpuprobe.record.timing_request import REQUEST, timing_requested
 
 from gpuprobe.record import timing_request
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import create_run_folder, describe_run
-from gpuprobe.record.timing_request import REQUEST, timing_requested
 from tests.support import PRELUDE, ROOT, python, steps_of
 
 RANK = """

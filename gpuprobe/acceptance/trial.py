@@ -25,6 +25,7 @@ from gpuprobe.acceptance.workloads import (
 )
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.live.stalls import Patience
+from gpuprobe.live.timing_now import listeners_of, living_workers
 from gpuprobe.live.timing_request import timing_requested
 from gpuprobe.words import some_of
 
@@ -192,7 +193,8 @@ class Trial:
             self._note_failure(workload, workload.repeats[-1], f"repeat {number}")
         if self._recording and self._ledger.sees_launches and not workload.failure:
             short, most_steps = timing_load(name, load)
-            with timing_requested(self._recording, most_steps):
+            listeners = listeners_of(living_workers(self._recording) or [])
+            with timing_requested(self._recording, listeners, most_steps):
                 timed = self._send(name, "timing kernels", short, workload.timed)
             self._note_failure(workload, timed, "the pass that times kernels")
 

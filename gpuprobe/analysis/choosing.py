@@ -9,7 +9,6 @@ from gpuprobe.analysis.slowest import keep_slowest
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import kind_steps
 from gpuprobe.analysis.times import coverage_text, require_wall_clock, rows_in_time
-from gpuprobe.columns import LATEST
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import KINDS, Choice, Indexes
 from gpuprobe.time_of_day import iso_time
@@ -58,9 +57,8 @@ def choose(analysis: Analysis, choice: Choice) -> Analysis:
 
 def _narrowed(rank: Rank, analysis: Analysis, choice: Choice, end: int | None) -> Rank:
     """Only the chosen indexes and times were folded in the first place."""
-    index = rank.steps["index"]
-    first, last = choice.indexes or Indexes(0, None)
-    rows = (index >= first) & (index <= (LATEST if last is None else last))
+    index, wanted = rank.steps["index"], choice.indexes_on(rank.process.host, rank.process.pid)
+    rows = (index >= wanted.start) & (index < wanted.stop)
     if choice.narrows_time:
         rows &= rows_in_time(rank, analysis.trace, choice, end)
     kinds = [StepKind[kind.upper()] for kind in choice.kinds] or list(StepKind)

@@ -21,6 +21,7 @@ from gpuprobe.cli import (
     selftest,
     status,
     steps,
+    time,
     verify,
     wait,
 )
@@ -37,7 +38,8 @@ app = typer.Typer(
 # Whatever follows the command's name is the command's, with or without "--".
 _STARTS_A_COMMAND = (record.record, accept.accept)
 for command in (
-    *(record.record, env.env, verify.verify, report.report, steps.steps, status.status, wait.wait),
+    *(record.record, env.env, verify.verify, report.report, steps.steps, time.time),
+    *(status.status, wait.wait),
     *(accept.accept, diff.diff, doctor.doctor, allreduce.allreduce, selftest.selftest, demo.demo),
 ):
     if command in _STARTS_A_COMMAND:

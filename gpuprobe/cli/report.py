@@ -1,8 +1,8 @@
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -38,36 +38,42 @@ class Format(str, Enum):
 _SUFFIXES = {Format.JSON: ".json", Format.HTML: ".html", Format.PERFETTO: ".pftrace"}
 
 
+ReportFormatOption = Annotated[
+    Format | None,
+    typer.Option(
+        "--format",
+        help="Output format.  [default: text, or by -o's suffix: .json, .html, .pftrace]",
+    ),
+]
+TargetOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="N",
+        help="Say whether N tokens/s for each request is within reach of launches and "
+        "communication alone.",
+    ),
+]
+FloorOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Set the allreduces beside the JSON of `gpuprobe allreduce`, or the output of "
+        "all_reduce_perf.",
+        readable=False,
+    ),
+]
+AllOption = Annotated[
+    bool, typer.Option("--all", help="Print every finding and caveat, past one screen.")
+]
+
+
 def report(
     inputs: Inputs,
-    output_format: Annotated[
-        Format | None,
-        typer.Option(
-            "--format",
-            help="Output format.  [default: text, or by -o's suffix: .json, .html, .pftrace]",
-        ),
-    ] = None,
+    output_format: ReportFormatOption = None,
     output: OutputOption = None,
-    target: Annotated[
-        float | None,
-        typer.Option(
-            metavar="N",
-            help="Say whether N tokens/s for each request is within reach of launches and "
-            "communication alone.",
-        ),
-    ] = None,
-    floor: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Set the allreduces beside the JSON of `gpuprobe allreduce`, or the output of "
-            "all_reduce_perf.",
-            readable=False,
-        ),
-    ] = None,
-    whole: Annotated[
-        bool, typer.Option("--all", help="Print every finding and caveat, past one screen.")
-    ] = False,
+    target: TargetOption = None,
+    floor: FloorOption = None,
+    whole: AllOption = False,
     step: StepOption = None,
     rank: RankOption = None,
     kind: KindOption = None,
@@ -77,50 +83,67 @@ def report(
     until: UntilOption = None,
 ) -> None:
     """The verdict, what to try, and where a step's time goes."""
-    chosen = output_format or _format_of(output)
-    if chosen in (Format.HTML, Format.PERFETTO) and output is None and sys.stdout.isatty():
-        raise GpuprobeError(
-            f"--format {chosen.value} is not for a terminal; add -o report{_SUFFIXES[chosen]}"
-        )
-    for name, given in (("--target", target), ("--floor", floor)):
-        if given is not None and chosen == Format.PERFETTO:
-            raise GpuprobeError(f"{name} has no place in a Perfetto file; leave it out")
-    target = checked_target(target)
-    protect_inputs(output, [*inputs, floor] if floor else inputs)
-    measured = None
-    if floor is not None:
-        from gpuprobe.readers.floor_file import read_floor
-
-        measured = read_floor(floor)
+    reporter = Reporter.checked(inputs, output_format, output, target, floor, whole)
+    choice = choice_of(rank, kind, index).in_time(last, since, until)
     from gpuprobe.loading import Input
 
     with showing_progress(output) as write:
-        source = Input(inputs, step, choice_of(rank, kind, index).in_time(last, since, until))
-        write(_render(source, chosen, target, measured, whole))
+        write(reporter.render(Input(inputs, step, choice)))
+
+
+class Reporter(NamedTuple):
+    form: Format
+    target: float | None
+    floor: "Floor | None"
+    whole: bool
+
+    @classmethod
+    def checked(
+        cls,
+        inputs: Sequence[Path],
+        form: Format | None,
+        output: Path | None,
+        target: float | None,
+        floor: Path | None,
+        whole: bool,
+    ) -> "Reporter":
+        form = form or _format_of(output)
+        if form in (Format.HTML, Format.PERFETTO) and output is None and sys.stdout.isatty():
+            raise GpuprobeError(
+                f"--format {form.value} is not for a terminal; add -o report{_SUFFIXES[form]}"
+            )
+        for name, given in (("--target", target), ("--floor", floor)):
+            if given is not None and form == Format.PERFETTO:
+                raise GpuprobeError(f"{name} has no place in a Perfetto file; leave it out")
+        target = checked_target(target)
+        protect_inputs(output, [*inputs, floor] if floor else inputs)
+        if floor is None:
+            return cls(form, target, None, whole)
+        from gpuprobe.readers.floor_file import read_floor
+
+        return cls(form, target, read_floor(floor), whole)
+
+    def render(self, source: "Input") -> Iterable[str | bytes]:
+        if self.form == Format.PERFETTO:
+            from gpuprobe.render.perfetto import render_perfetto
+
+            return render_perfetto(source.singles)
+        from gpuprobe.analysis.report import build_report
+
+        built = build_report(source.summary, self.target, self.floor)
+        if self.form == Format.HTML:
+            from gpuprobe.analysis.charts import build_charts
+            from gpuprobe.render.html import render_html
+
+            return [render_html(built, build_charts(source.summary)).encode()]
+        from gpuprobe.render.json_text import render_document
+        from gpuprobe.render.report_text import render_report
+
+        is_json = self.form == Format.JSON
+        return [render_document(built) if is_json else render_report(built, self.whole)]
 
 
 def _format_of(output: Path | None) -> Format:
     suffix = output.suffix.lower() if output else ""
     suffix = {".htm": ".html", ".perfetto-trace": ".pftrace"}.get(suffix, suffix)
     return next((form for form, own in _SUFFIXES.items() if own == suffix), Format.TEXT)
-
-
-def _render(
-    source: "Input", form: Format, target: float | None, floor: "Floor | None", whole: bool
-) -> Iterable[str | bytes]:
-    if form == Format.PERFETTO:
-        from gpuprobe.render.perfetto import render_perfetto
-
-        return render_perfetto(source.singles)
-    from gpuprobe.analysis.report import build_report
-
-    built = build_report(source.summary, target, floor)
-    if form == Format.HTML:
-        from gpuprobe.analysis.charts import build_charts
-        from gpuprobe.render.html import render_html
-
-        return [render_html(built, build_charts(source.summary)).encode()]
-    from gpuprobe.render.json_text import render_document
-    from gpuprobe.render.report_text import render_report
-
-    return [render_document(built) if form == Format.JSON else render_report(built, whole)]

@@ -1,6 +1,7 @@
 """Asks the processes of a live recording to time the same steps, from a number yet to come."""
 
 import fcntl
+import itertools
 import math
 import os
 import secrets
@@ -33,9 +34,9 @@ class Listener(NamedTuple):
     group: object  # Those that agree in this run each step together.
 
 
-class NoAnswerError(Exception):
-    def __init__(self, path: Path, answer: Answer) -> None:
-        self.path, self.answer = path, answer
+class RefusedError(Exception):
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
 
 def progress_of(path: Path) -> np.void | None:
@@ -53,6 +54,8 @@ class TimingRequest:
     listeners: Sequence[Listener]
     deadline: float
     number: int = 0
+    has_turn: bool = False
+    is_unanswered: bool = False
 
     def __enter__(self) -> "TimingRequest":
         self._turn = os.open(self.folder, os.O_RDONLY)
@@ -61,6 +64,7 @@ class TimingRequest:
         except BaseException:
             os.close(self._turn)
             raise
+        self.has_turn = True
         return self
 
     def _takes_turn(self) -> bool:
@@ -81,7 +85,7 @@ class TimingRequest:
 
     def ask(self, steps: int, decode_steps: int = 0, is_idle: bool = False) -> None:
         """For so many steps, or fewer once `decode_steps` have followed the first."""
-        for attempt in range(sys.maxsize):
+        for attempt in itertools.count():
             starts = self._starts(0 if is_idle and not attempt else _NOTICE_SECONDS * 2**attempt)
             self.number = 1 + secrets.randbelow(2**32 - 1)
             lines = [f"{self.number} {min(max(steps, 1), MOST_STEPS)} {decode_steps}"]
@@ -93,10 +97,12 @@ class TimingRequest:
                 draft.replace(self.folder / REQUEST)
             finally:
                 draft.unlink(missing_ok=True)
+            self.is_unanswered = True
             self.wait_until(lambda: len(self.answers()) == len(self.listeners))
+            self.is_unanswered = False
             answers = {path: Answer(seen["answer"]) for path, seen in self.answers().items()}
             if refusing := [path for path in answers if answers[path] == Answer.REFUSED]:
-                raise NoAnswerError(refusing[0], Answer.REFUSED)
+                raise RefusedError(refusing[0])
             if all(answer in _ACCEPTING for answer in answers.values()):
                 return
 
@@ -149,7 +155,7 @@ def timing_requested(folder: Path, listeners: Sequence[Listener], steps: int) ->
     with ExitStack() as stack:
         try:
             stack.enter_context(request).ask(steps, is_idle=True)
-        except (TimeoutError, NoAnswerError):
+        except (TimeoutError, RefusedError):
             pass  # The recording says why a rank times nothing.
         except OSError as error:
             print(f"gpuprobe: cannot ask for timed steps: {error}", file=sys.stderr)

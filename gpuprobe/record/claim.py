@@ -183,7 +183,7 @@ def _sign_of_life(folder: Path, previous: Manifest) -> str | None:
     from gpuprobe.live.locating import started_for
 
     for path in (folder / PROCESSES).glob(_RECORDINGS):
-        if _is_held_by_its_worker(path):
+        if is_held_by_its_worker(path):
             return f"a process still records into {PROCESSES}/{path.name}"
     if previous.ended:
         return None  # A stray child of the command is no server.
@@ -192,7 +192,7 @@ def _sign_of_life(folder: Path, previous: Manifest) -> str | None:
     return "its server's output is still open" if is_being_written(folder / OUTPUT) else None
 
 
-def _is_held_by_its_worker(recording: Path) -> bool:
+def is_held_by_its_worker(recording: Path) -> bool:
     try:
         descriptor = os.open(recording, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:

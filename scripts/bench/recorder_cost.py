@@ -204,6 +204,7 @@ def measure_all(folder: Path, chosen: list[str]) -> list[Figure]:
 def _check_nothing_was_skipped(run: Path) -> None:
     """A recorder that has given up is fast."""
     from gpuprobe.readers.recording_file import RecordingFile
+
     from gpuprobe.record.format import TEXT_PROBLEM, WATCH_ATTACHED
 
     for file in map(RecordingFile, run.glob("processes/*.gprec")):

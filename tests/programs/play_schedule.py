@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+from gpuprobe.readers.recording_file import RecordingFile
 
 import gpuprobe
-from gpuprobe.readers.recording_file import RecordingFile
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from tests.standin.gpu import STREAM, Gpu
 

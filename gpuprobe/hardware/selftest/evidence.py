@@ -11,7 +11,11 @@ from gpuprobe.words import counted
 
 # The steps that `--timing sampled` must time.
 WINDOW_INTERVAL = 2000
-WINDOWS = (range(21), *(range(n * WINDOW_INTERVAL, n * WINDOW_INTERVAL + 6) for n in (1, 2, 3)))
+WINDOWS = (
+    range(21),
+    range(200, 211),
+    *(range(n * WINDOW_INTERVAL, n * WINDOW_INTERVAL + 6) for n in (1, 2, 3)),
+)
 
 _ROUND = len(ANSWERS)
 MODES = ("off", "full", "sampled")

@@ -74,6 +74,7 @@ def windows(evidence: Evidence) -> str:
     found = {step["index"] for step in run.steps() if step["kernels"]}
     if untraced := sorted(set(WINDOWS[0]) - found):
         raise WrongError(f"step {untraced[0]} of the first window has no GPU records")
+    planned |= {step["index"] for step in run.steps() if step["traced_for"] == "change"}
     if stray := sorted(found - planned):
         raise WrongError(f"step {stray[0]} has GPU records, and is in no window")
     _check_records(run, [step for step in run.steps() if step["index"] in WINDOWS[0]])

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.columns import LATEST, Bools, overlap
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.options import Choice
 from gpuprobe.readers.devices import add_process
 from gpuprobe.readers.sealed import folding, records, sampling
 from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
@@ -71,8 +71,9 @@ class Reader:
     @cached_property
     def steps(self) -> range:
         """The chosen ones. Where steps are gone, a time is known only to the nearest slice."""
-        first, last = self.choice.indexes or Indexes(0, None)
-        by_index = range(first, self.file.steps if last is None else min(last + 1, self.file.steps))
+        by_index = overlap(
+            self.choice.indexes_on(self.outline.host, self.outline.pid), range(self.file.steps)
+        )
         return overlap(by_index, range(self._ends[0].start, self._ends[1].stop))
 
     def _are_chosen(self, spans: Records) -> Bools:

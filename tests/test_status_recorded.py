@@ -14,8 +14,8 @@ from gpuprobe.render.status_text import render_status
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import GPUPROBE, ROOT
 
-BEGIN, END = "native.begin_step('decode', 1, 1)", "native.end_step()"
-STEP = f"{BEGIN}, {END}"
+BEGIN, END = "native.begin_step('decode', 1, 1), until_open_step_is_written()", "native.end_step()"
+STEP = f"native.begin_step('decode', 1, 1), {END}"
 EMPTY_STEP = f"native.begin_step('empty', 0, 0), {END}"
 VLLM = "native.facts(engine={'name': 'vllm'})"
 

@@ -142,18 +142,16 @@ def unrecorded_server(folder: Path, since: float) -> int | None:
 
 
 def recording_processes(folder: Path, own_pids: Collection[int]) -> dict[int, int | None]:
-    """By its own pid, the process that has a recording mapped; None where we may not look."""
+    """By its own pid, the process that has a recording open; None where we may not look."""
     found: dict[int, int | None] = {}
     for pid in psutil.pids() if own_pids else ():
         if (own := own_pid(pid)) in own_pids:
-            names = [os.fsencode(file.name) for file in folder.glob(f"{PROCESSES}/{own}-*")]
-            try:
-                maps = Path(f"/proc/{pid}/maps").read_bytes()
-            except PermissionError:
+            # Its name may be a draft's, or be marked as deleted.
+            stems = {file.name.partition(".")[0] for file in folder.glob(f"{PROCESSES}/{own}-*")}
+            # Twice, since one look may miss a file that is just being replaced.
+            first, second = open_files(pid), open_files(pid)
+            if first is None or second is None:
                 found.setdefault(own, None)
-            except OSError:
-                continue
-            else:
-                if any(name in maps for name in names):
-                    found[own] = pid
+            elif any(s in link for link in {*first.values(), *second.values()} for s in stems):
+                found[own] = pid
     return found

@@ -2,11 +2,48 @@
 
 import msgspec
 
+from gpuprobe.analysis.summary import Headline
 from gpuprobe.trace import Engine, Phase
+
+# In seconds. They are close together where decode steps fall.
+STEP_TIME_BOUNDS = (
+    *("0.001", "0.002", "0.003", "0.005", "0.0075", "0.01", "0.015", "0.02", "0.03", "0.04"),
+    *("0.05", "0.075", "0.1", "0.15", "0.25", "0.5", "1.0", "2.5", "5.0", "10.0", "30.0"),
+)
+
+
+class StepTimes(msgspec.Struct):
+    """How long the steps of one kind have taken, since the process began."""
+
+    steps: int
+    total_ns: int
+    at_most: dict[str, int]  # steps, by each of STEP_TIME_BOUNDS
+
+
+class RecentDecode(msgspec.Struct):
+    """The decode steps of the last ten seconds, and at least the latest hundred."""
+
+    steps: int
+    requests: float | None  # the median
+    p50_ns: float
+    p99_ns: float | None
+
+
+class Breakdown(msgspec.Struct):
+    """Medians over the decode steps of the last timing window."""
+
+    timed_ns: int  # when the last of them ended
+    steps: int
+    requests: float | None
+    wall_ns: float
+    headlines: dict[str, Headline]
 
 
 class Pulse(msgspec.Struct):
-    """One rank of the latest start. Times are on the wall clock. What is not known is null."""
+    """One rank of the latest start. What is not known is null.
+
+    Times are on the wall clock as it is set at this poll.
+    """
 
     rank: int | None
     pid: int
@@ -34,7 +71,7 @@ class Pulse(msgspec.Struct):
     steps_per_second: float | None
     replayed_share: float | None
     allreduce_ns_per_step: float | None  # in the decode steps of the last timing window
-    ends_early: bool  # its file is full or damaged, so its silence means nothing
+    ends_early: bool  # its file is damaged or cannot be written, so its silence means nothing
     rank_is_given: bool = True  # by the engine or the program; else it is by host and pid
     watched: bool = False  # launches are being counted
     # Since the process began, in steps or not.
@@ -42,6 +79,9 @@ class Pulse(msgspec.Struct):
     all_kernel_launches: int | None = None
     allreduce_timed_ns: int | None = None  # when the last of those timed steps ended
     polled_ns: int = 0
+    recent_decode: RecentDecode | None = None
+    breakdown: Breakdown | None = None
+    step_times: dict[str, StepTimes] = {}  # by kind
 
 
 class RunPulse(msgspec.Struct):
@@ -51,3 +91,4 @@ class RunPulse(msgspec.Struct):
     pids: list[int]  # of all of the latest start's recorded processes, its front end included
     ranks: list[Pulse]
     caveats: list[str]
+    clock_settings: list[tuple[float, float]] = []  # that its ranks have known, for Stamps

@@ -13,20 +13,16 @@ from gpuprobe.errors import InputError
 from gpuprobe.live.pulse import Pulse, RunPulse
 from gpuprobe.live.recorded_process import RecordedProcess
 from gpuprobe.readers.merging import absorb_all
+from gpuprobe.readers.sealed.side_files import side_files_in
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import Worker, creation_time, spells, workers_of
 from gpuprobe.record import format as layout
 from gpuprobe.record.manifest import PROCESSES, Manifest, read_manifest
-from gpuprobe.trace import Trace
-
-# A process writes its header just after it has made its file.
-_CREATION_NS = 2_000_000_000
-_ONE_MOMENT_NS = 500_000_000
-_MOST_PASSES = 3
+from gpuprobe.trace import Process, Trace
 
 
 class RecordedRun:
-    """Each poll reads only what is new."""
+    """A poll costs the same however long the run is."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,12 +32,7 @@ class RecordedRun:
 
     def poll(self) -> RunPulse:
         manifest = self._manifest()
-        # After a long read, the ranks that were read first would seem to lag behind the others.
-        for _ in range(_MOST_PASSES):
-            now = time.time_ns()
-            files = self._outlines(now, manifest)
-            if time.time_ns() - now < _ONE_MOMENT_NS:
-                break
+        files = self._outlines(manifest)
         trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
         kept = {id(process) for process in trace.processes}
         self._of_earlier_starts = {
@@ -50,13 +41,19 @@ class RecordedRun:
             if file.processes and id(file.processes[0]) not in kept
         }
         latest = {path: file for path, file in files.items() if path not in self._of_earlier_starts}
+        for path in self._of_earlier_starts:
+            self._processes[path].let_go()
+        workers = self._workers(latest, trace.engine.name is not None)
+        ranks = self._pulses(workers, trace.engine.name is not None)
+        followed = [self._processes[path] for path in workers]
         return RunPulse(
             engine=trace.engine,
             world_size=trace.world_size,
             synthetic=trace.synthetic,
             pids=[process.pid for process in trace.processes if process.pid is not None],
-            ranks=self._ranks(latest, trace.engine.name is not None, now),
-            caveats=trace.caveats,
+            ranks=ranks,
+            caveats=[*trace.caveats, *(text for one in followed for text in one.caveats())],
+            clock_settings=list({setting for one in followed for setting in one.clock_settings()}),
         )
 
     def _manifest(self) -> Manifest | None:
@@ -66,7 +63,11 @@ class RecordedRun:
             return None
         if manifest and manifest.started != self._started:  # Another run has taken the name.
             self._started = manifest.started
-            self._processes = {path: p for path, p in self._processes.items() if path.exists()}
+            self._processes = {
+                path: process
+                for path, process in self._processes.items()
+                if path.exists() and not manifest.is_of_an_earlier_start(creation_time(path))
+            }
         return manifest
 
     def _paths(self) -> list[Path]:
@@ -79,36 +80,26 @@ class RecordedRun:
         found = {folder / n for n in names if n.endswith(layout.SUFFIX) and not n.startswith(".")}
         return sorted(found | set(self._processes), key=lambda p: (creation_time(p) or 0, p))
 
-    def _outlines(self, now: int, manifest: Manifest | None) -> dict[Path, Trace]:
+    def _outlines(self, manifest: Manifest | None) -> dict[Path, Trace]:
         try:
             paths = self._paths()
             if manifest:
                 paths = [p for p in paths if not manifest.is_of_an_earlier_start(creation_time(p))]
-            found = {path: self._outline(path, now) for path in paths}
+            found = {path: self._outline(path) for path in paths}
         except PermissionError as error:
             raise InputError(
                 self.folder, "its recordings may not be read", "run this as the folder's owner"
             ) from error
         return {path: outline for path, outline in found.items() if outline}
 
-    def _outline(self, path: Path, now: int) -> Trace | None:
+    def _outline(self, path: Path) -> Trace | None:
         process = self._processes.get(path) or RecordedProcess(path)
-        if path in self._of_earlier_starts:
-            return process.outline()
-        try:
-            process.catch_up(now)
-            process.lost = None
-        except PermissionError:
-            raise
-        except FileNotFoundError:
-            process.lost = "was deleted or moved"
-        except (InputError, OSError) as error:
-            cause = error.cause if isinstance(error, InputError) else error.strerror
-            process.lost = f"cannot be read ({cause})"
-        if process.header is not None:
+        if path not in self._of_earlier_starts:
+            process.read()
+        if outline := process.outline():
             self._processes[path] = process
-            return process.outline()
-        if abs(now - (creation_time(path) or 0)) < _CREATION_NS or not path.exists():
+            return outline
+        if not path.exists():
             return None
         note = f"The recording {path.name} {process.lost}, so a process is missing."
         return Trace(lacks_processes=True, caveats=[note])
@@ -129,17 +120,29 @@ class RecordedRun:
             absorb_all(trace, [file for path, file in files.items() if path in new])
             return trace
 
-    def _ranks(self, files: Mapping[Path, Trace], is_engine: bool, now: int) -> list[Pulse]:
+    def _workers(self, files: Mapping[Path, Trace], is_engine: bool) -> dict[Path, Process]:
         workers = {worker.source for worker in workers_of(files.items())}
         processes = {path: file.processes[0] for path, file in files.items() if file.processes}
         if is_engine and all(process.group is None for process in processes.values()):
             # The engine has yet to name its workers, and its front end may have used a GPU.
-            workers = {path for path, p in processes.items() if p.phases or len(p.hook_steps)}
-        chosen = {path: process for path, process in processes.items() if path in workers}
-        numbers, renumbered = rank_numbers(list(chosen.values()))
+            workers = {
+                path
+                for path, p in processes.items()
+                if p.phases or len(p.hook_steps) or len(p.ranges)
+            }
+        # All are read before any is added up, or the first would seem to lag behind the others.
+        return {
+            path: process
+            for path, process in processes.items()
+            if path in workers and self._processes[path].follow()
+        }
+
+    def _pulses(self, workers: Mapping[Path, Process], is_engine: bool) -> list[Pulse]:
+        now, sides = time.time_ns(), side_files_in(self.folder / PROCESSES)
+        numbers, renumbered = rank_numbers(list(workers.values()))
         pulses = []
-        for number, (path, process) in zip(numbers, chosen.items(), strict=True):
-            pulse = self._processes[path].pulse(process, now)
+        for number, (path, process) in zip(numbers, workers.items(), strict=True):
+            pulse = self._processes[path].pulse(process, sides[path.stem], now)
             pulse.rank_is_given = process.rank is not None and not renumbered
             if process.rank is not None or pulse.steps_begun or not is_engine:
                 pulse.rank = number

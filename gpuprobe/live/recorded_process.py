@@ -1,229 +1,218 @@
 """Follows one process's recording."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import msgspec
 
-from gpuprobe.analysis.steps import analyse
-from gpuprobe.columns import LATEST, Ints, distinct
+from gpuprobe.analysis.labels import any_label
+from gpuprobe.errors import InputError
+from gpuprobe.live.clocks import offset_of
+from gpuprobe.live.last_window import LastWindow
+from gpuprobe.live.old_recording import OldRecording
 from gpuprobe.live.pulse import Pulse
-from gpuprobe.live.recorded_steps import PATIENCE_NS, StepTally
-from gpuprobe.readers.facts import Facts, merge_facts
-from gpuprobe.readers.recording import loss_caveats
-from gpuprobe.readers.recording_file import Records
-from gpuprobe.readers.recording_stretch import MOST_RECORDS, Stretch
-from gpuprobe.readers.recording_tail import RecordingTail, TextTail
+from gpuprobe.live.recorded_counts import LifeCounts
+from gpuprobe.live.recorded_steps import RecentSteps, had_work
+from gpuprobe.readers.recording import version_of
+from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
+from gpuprobe.readers.sealed.outline import outline
+from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.sealed.side_files import SideFiles
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
-from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Process, Recording, Trace
+from gpuprobe.trace import Process, Trace
+from gpuprobe.vocabulary import StepPath
 
-_CAPTURES_AT_ONCE = 1 << 16
 _LAUNCHED = "launched GPU work"
+# The last of an engine's labels goes on gaining launches, since the sampler runs after it closes.
+_SAMPLER_NS = 1_000_000_000
+# The recorder closes a span between steps once it is a second old and holds a launch.
+_CLOSED_IN_TIME_NS = 1_300_000_000
 
 
 class RecordedProcess:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.header: np.void | None = None
-        self.facts = Facts()
         self.lost: str | None = None  # why it can be read no further
-        self._tail = RecordingTail(path)
-        self._texts = TextTail(self._tail)
-        self._documents = 0
-        self._facts_are_whole = True
-        self._damaged = self._stuck = False
-        self._cursors = dict.fromkeys(MOST_RECORDS, 0)
-        self._tally = StepTally()
-        self._steps_begun = 0
-        self._open_since: int | None = None
-        # By CallKind: of the records that are done with, and of all.
-        self._calls_done = np.zeros(len(CallKind), np.int64)
-        self._calls = np.zeros_like(self._calls_done)
-        self._capture_slot = self._captures = 0
-        self._devices: set[int] = set()
-        self._moved_at: dict[str, int] = {}
-        self._first_step_ns = LATEST
+        self._is_followed = False  # Only then is its file held in memory.
+        self._file: ProcessFile | OldRecording | None = None
+        self._outline: Trace | None = None
+        self._counts, self._recent, self._window = LifeCounts(), RecentSteps(), LastWindow()
+        self._offset: int | None = None
+        self._moves: tuple[int, int] | None = None  # launches, and all others
         self._seen_launching_at = 0
 
-    def catch_up(self, now: int) -> None:
-        calls_before, moves_before = self._calls.sum(), dict(self._moved_at)
-        is_first_look = self.header is None
-        with self._tail.opened():
-            self.header = self._tail.header()
-            self._read_captures()
-            self._read_steps(now)
-            self._read_facts()
-        # Launches are counted in place, with no time of their own.
-        only_launched = self._calls.sum() > calls_before and self._moved_at == moves_before
-        if only_launched and not is_first_look:
-            self._seen_launching_at = now
-
-    def _moved(self, what: str, time: int) -> None:
-        if time > max(1, self._moved_at.get(what, 0)):
-            self._moved_at[what] = time
-
-    def _read_facts(self) -> None:
-        self._texts.catch_up()
-        documents = self._texts.texts[layout.TEXT_FACTS]
-        if len(documents) == self._documents:
+    def read(self) -> None:
+        """If the file has become worse, what it last said stands."""
+        try:
+            file = ProcessFile(self.path) if version_of(self.path) > 2 else OldRecording(self.path)
+        except PermissionError:
+            raise
+        except FileNotFoundError:
+            self.lost = "was deleted or moved"
             return
-        self._documents = len(documents)
-        self.facts, self._facts_are_whole = merge_facts(documents.values())
-        for phase in self.facts.phases:
-            self._moved(f"began {phase.name}", phase.start_ns)
-            if phase.duration_ns is not None:
-                self._moved(f"finished {phase.name}", phase.start_ns + phase.duration_ns)
-        for span in self.facts.captures:
-            if span.tokens is not None:
-                self._moved("captured a graph", span.start_ns + span.duration_ns)
+        except (InputError, OSError) as error:
+            cause = error.cause if isinstance(error, InputError) else error.strerror
+            self.lost = f"cannot be read ({cause})"
+            return
+        old = self._file
+        if old and (file.spans, not file.ends_early) < (old.spans, not old.ends_early):
+            self.lost = "is damaged or truncated"
+            return
+        self.lost, self._file = None, file if self._is_followed else None
+        trace = file.trace if isinstance(file, OldRecording) else outline(file)
+        self._outline = replace(trace, processes=[replace(trace.processes[0], source=None)])
 
-    def _read_captures(self) -> None:
-        while (part := self._tail.read("capture", self._capture_slot, _CAPTURES_AT_ONCE)).firm:
-            captures = part.records[: part.firm]
-            succeeded = captures["end"][captures["succeeded"] != 0]
-            self._capture_slot = part.slot_after(part.firm)
-            self._captures += len(succeeded)
-            self._moved("captured a graph", int(succeeded.max(initial=0)))
+    def follow(self) -> bool:
+        """Whether it can give a pulse."""
+        if not self._is_followed:
+            self._is_followed = True
+            self.read()
+        return self._file is not None
 
-    def _read_steps(self, now: int) -> None:
-        scale = 1
-        while not self._stuck:
-            stretch = Stretch(self._tail, self._cursors, scale)
-            self.header, self._damaged = stretch.header, stretch.tables.damaged
-            done = stretch.finished_with(self._count_steps(stretch, now))
-            self._note_activity(stretch, done)
-            self._cursors = stretch.cursors_after(done)
-            if not stretch.has_sequel:
-                return
-            # One step may hold more records than a stretch. No length gets past damage.
-            scale = 1 if any(done.values()) else 2 * scale
-            self._stuck = self._damaged and scale > 4
+    def let_go(self) -> None:
+        self._is_followed, self._file, self._recent = False, None, RecentSteps()
 
-    def _count_steps(self, stretch: Stretch, now: int) -> int:
-        """Returns how many of them can no longer change."""
-        if not len(stretch.steps):
-            return 0
-        begun = stretch.tables.steps
-        # A window's records are all in before the first step after it begins.
-        closed = begun["start"].max(initial=0, where=begun["traced"] == layout.TRACED_NO)
-        complete_until = max(int(closed), int(begun["start"][-1]) - PATIENCE_NS)
-        analysis = analyse(Trace([stretch.process(self._texts)]))
-        if analysis.step_source not in ("hooks", "step_option"):
-            return len(stretch.steps)  # Ranges whose names were lost.
-        (rank,), steps = analysis.ranks, stretch.steps
-        ended = steps["end"][np.searchsorted(steps["start"], rank.markers.start[rank.places])]
-        # While there is more to read, no step has waited long enough.
-        again_from = self._tally.add(rank, ended, complete_until, 0 if stretch.has_sequel else now)
-        return int(np.searchsorted(stretch.steps["start"], again_from))
-
-    def _note_activity(self, stretch: Stretch, done: dict[str, int]) -> None:
-        tables = stretch.tables
-        counts, drafts, calls = tables.counts, tables.draft_counts, tables.calls
-        self._calls = np.maximum(self._calls, self._calls_done + _calls_in(counts, drafts, calls))
-        self._calls_done += _calls_in(
-            counts[: done["counts"]], drafts[: done["draft_counts"]], calls[: done["call"]]
-        )
-        kernels = tables.operations["kind"] == OperationKind.KERNEL
-        self._devices.update(distinct(tables.operations["device"][kernels]).tolist())
-        if len(tables.steps):
-            last = tables.steps[-1]
-            self._steps_begun = max(self._steps_begun, int(last["number"]) + 1)
-            self._first_step_ns = min(self._first_step_ns, int(tables.steps["start"][0]))
-            self._open_since = None if last["end"] else int(last["start"])
-            self._moved("began a step", int(last["start"]))
-            self._moved("finished a step", int(tables.steps["end"].max()))
-        # Outside steps, new counts begin within a second of any launch.
-        if len(counts) and counts["start"][-1] > self._moved_at.get("finished a step", 0):
-            self._moved(_LAUNCHED, int(counts["start"][-1]))
-        self._moved(_LAUNCHED, int(calls["end"].max(initial=0)))
-
-    @property
-    def ends_early(self) -> bool:
-        is_full = self.header is not None and self.header["losses"][0] > 0
-        return bool(is_full or self.lost or self._is_damaged)
-
-    @property
-    def _is_damaged(self) -> bool:
-        return self._damaged or self._texts.damaged or not self._facts_are_whole
-
-    def outline(self) -> Trace:
+    def outline(self) -> Trace | None:
         """Enough for the reader's rules to tell workers, front ends and starts apart."""
-        assert self.header is not None
-        facts, last = self.facts, max(self._moved_at.values(), default=0)
-        first = min(self._first_step_ns, last)
-        process = Process(
-            pid=int(self.header["pid"]),
-            host=self.header["host"].decode(errors="replace"),
-            rank=facts.rank,
-            group=facts.group,
-            ends_early=self.ends_early,
-            calls=Calls.of(int(self._calls.any()), start=last, end=last),
-            hook_steps=Markers.of(int(self._steps_begun > 0), start=first, end=last),
-            phases=facts.phases,
-            recording=Recording("", None, None, None, None, None, {}, []),
-        )
-        caveats = [*self._texts.texts[layout.TEXT_PROBLEM].values(), *loss_caveats(self.header)]
-        if self.lost or self._is_damaged:
-            why = self.lost or "is damaged or truncated"
-            caveats.append(f"The recording {self.path.name} {why}. Its counts may stop there.")
-        if len(self._devices) > 1:
-            caveats.append(f"Process {process.pid} uses several GPUs, and is shown as one rank.")
-        return Trace([process], facts.world_size, facts.engine, facts.synthetic, caveats=caveats)
+        if not (trace := self._outline):
+            return None
+        (process,), caveats = trace.processes, list(trace.caveats)
+        if self.lost:
+            caveats.append(
+                f"The recording {self.path.name} {self.lost}. Its counts may stop there."
+            )
+        process = replace(process, ends_early=process.ends_early or bool(self.lost))
+        return replace(trace, processes=[process], caveats=caveats)
 
-    def pulse(self, process: Process, now: int) -> Pulse:
-        assert self.header is not None
-        facts, tally = self.facts, self._tally
-        attached = bool(self.header["watch"] == layout.WATCH_ATTACHED)
+    def pulse(self, process: Process, side: SideFiles, now: int) -> Pulse:
+        file, counts, recent, window = self._file, self._counts, self._recent, self._window
+        assert file
+        offset = self._offset = offset_of(file.header, file.wall_clock[-1][1])
+        self._catch_up(process, side, now - offset)
+
+        def on_our_clock(time: int | None) -> int | None:
+            return None if time is None else time + offset
+
+        facts, sums, breakdown = file.facts, counts.sums, window.breakdown
+        attached = bool(file.header["watch"] == layout.WATCH_ATTACHED)
         is_engine = facts.engine.name is not None
-        counts_steps = attached and (is_engine or self._steps_begun > 0)
-        knows_rate = (is_engine or self._steps_begun > 0) and not process.ends_early
-        # An engine's turn may capture many graphs, or be a trial: only its hooks can count them.
-        captured = self._captures if attached and not is_engine else facts.graphs_captured
+        has_steps = is_engine or file.steps_begun > 0
+        steps = file.ring[file.ring["is_step"] == 1][-2:]
+        finished = steps[steps["end"] != 0][-1:]
+        open_since = int(steps["start"][-1]) if len(steps) and not steps["end"][-1] else None
+        requests = int(finished["requests"][0] * had_work(finished)[0]) if len(finished) else -1
+        captures = (process.recording and process.recording.captures) or 0
         phase_moves = sum(1 + (phase.duration_ns is not None) for phase in facts.phases)
-        step_moves = 2 * self._steps_begun - (self._open_since is not None)
-        capture_moves = self._captures + len(facts.captures)
-        moved_at = dict(self._moved_at)
-        if self._seen_launching_at > moved_at.get(_LAUNCHED, 0):
-            moved_at[_LAUNCHED] = self._seen_launching_at
-        last_move = max(
-            moved_at, key=lambda what: (moved_at[what], what != _LAUNCHED), default=None
+        step_moves = 2 * file.steps_begun - (open_since is not None)
+        moves = counts.launches, step_moves + captures + len(facts.captures) + phase_moves
+        # Launches are counted in place, with no time of their own.
+        if self._moves and moves[0] > self._moves[0] and moves[1] == self._moves[1]:
+            self._seen_launching_at = now - offset
+        self._moves = moves
+        moved_at, last_move = max(
+            (move for move in self._moments() if move[0] > 1),
+            key=lambda move: (move[0], move[1] != _LAUNCHED),
+            default=(None, None),
         )
         return Pulse(
             rank=facts.rank,
-            pid=int(self.header["pid"]),
+            pid=int(file.header["pid"]),
             host=process.host,
             group=facts.group,
-            created_ns=creation_time(self.path) or min(self._moved_at.values(), default=now),
-            phases=facts.phases,
-            graphs_captured=captured,
+            created_ns=on_our_clock(creation_time(self.path) or moved_at) or now,
+            phases=[msgspec.structs.replace(p, start_ns=p.start_ns + offset) for p in facts.phases],
+            # An engine's turn may capture many graphs, or be a trial: only its hooks can count.
+            graphs_captured=captures if attached and not is_engine else facts.graphs_captured,
             graphs_planned=facts.graphs_planned,
-            moves=step_moves + int(self._calls.sum()) + capture_moves + phase_moves,
+            moves=sum(moves),
             last_move=last_move,
-            last_move_ns=moved_at[last_move] if last_move else None,
-            steps_begun=self._steps_begun,
-            step_open_since_ns=self._open_since,
-            last_step_ns=tally.last_step_ns,
-            last_step_requests=tally.last_requests,
-            steps=tally.steps(),
-            declared_steps=tally.declared_steps(),
-            graph_launches=tally.graph_launches if counts_steps else None,
-            kernel_launches=tally.kernel_launches if counts_steps else None,
-            steps_per_second=tally.steps_per_second(now) if knows_rate else None,
-            replayed_share=tally.replayed_share(),
-            allreduce_ns_per_step=tally.allreduce_ns_per_step(),
+            last_move_ns=on_our_clock(moved_at),
+            steps_begun=file.steps_begun,
+            step_open_since_ns=on_our_clock(open_since),
+            last_step_ns=on_our_clock(recent.last_end),
+            last_step_requests=None if requests < 0 else requests,
+            steps=counts.steps("path", StepPath.UNKNOWN),
+            declared_steps=counts.steps("declared_path", StepPath.FULL),
+            graph_launches=sums["graph_launches_in_steps"] if attached and has_steps else None,
+            kernel_launches=sums["kernel_launches_in_steps"] if attached and has_steps else None,
+            steps_per_second=(
+                recent.per_second(now - offset) if has_steps and not process.ends_early else None
+            ),
+            replayed_share=recent.replayed_share(),
+            allreduce_ns_per_step=window.allreduce_ns,
             ends_early=process.ends_early,
-            watched=attached and not self.header["watched_until"] and not self.ends_early,
-            all_graph_launches=int(self._calls[CallKind.GRAPH]) if attached else None,
-            all_kernel_launches=int(self._calls[CallKind.KERNEL]) if attached else None,
-            allreduce_timed_ns=tally.allreduce_timed_ns(),
+            watched=attached and not file.header["watched_until"] and not process.ends_early,
+            all_graph_launches=sums["graph_launches"] if attached else None,
+            all_kernel_launches=sums["kernel_launches"] if attached else None,
+            allreduce_timed_ns=on_our_clock(window.allreduce_timed_ns),
             polled_ns=now,
+            recent_decode=recent.decode(now - offset),
+            breakdown=breakdown
+            and msgspec.structs.replace(breakdown, timed_ns=breakdown.timed_ns + offset),
+            step_times=counts.step_times(),
         )
 
+    def _catch_up(self, process: Process, side: SideFiles, now: int) -> None:
+        file = self._file
+        assert file
+        steps_until = file.spans
+        for last in file.unsealed[file.unsealed["is_step"] == 1][-1:]:
+            name = file.names.get(last["range_name"], "") if isinstance(file, ProcessFile) else ""
+            may_grow = any_label(name).owns_until_next and now < last["end"] + _SAMPLER_NS
+            steps_until = int(last["serial"]) if may_grow or not last["end"] else steps_until
+        self._counts.update(file.slices, file.unsealed, steps_until)
+        if isinstance(file, OldRecording):
+            self._recent.update(
+                lambda some: within(file.ring, some), self._counts.last_working_step
+            )
+            if file.steps_begun:
+                self._window.take_from(file.trace)
+        else:
+            kept = KeptSteps(file, side)
+            self._recent.update(kept.read, self._counts.last_working_step)
+            if file.steps:
+                self._window.update(process, kept)
 
-def _calls_in(counts: Records, drafts: Records, calls: Records) -> Ints:
-    total = np.bincount(calls["kind"], minlength=len(CallKind))
-    for table in counts, drafts:
-        total[CallKind.KERNEL] += int(table["loose"]["kernels"].sum())
-        total[CallKind.GRAPH] += int(table["graph_launches"].sum())
-        total[CallKind.CAPTURED] += int(table["captured_launches"].sum())
-    return total
+    def _moments(self) -> Iterator[tuple[int, str]]:
+        """When it last did each thing, on its time line."""
+        file = self._file
+        assert file
+        for phase in file.facts.phases:
+            yield phase.start_ns, f"began {phase.name}"
+            if phase.duration_ns is not None:
+                yield phase.start_ns + phase.duration_ns, f"finished {phase.name}"
+        ends = [c.start_ns + c.duration_ns for c in file.facts.captures if c.tokens is not None]
+        captured = file.captures["end"].max(initial=0, where=file.captures["succeeded"] != 0)
+        yield max([int(captured), *ends]), "captured a graph"
+        steps = file.ring[file.ring["is_step"] == 1][-2:]
+        yield int(steps["start"].max(initial=0)), "began a step"
+        yield int(steps["end"].max(initial=0)), "finished a step"
+        yield self._seen_launching_at, _LAUNCHED
+        for span in file.ring[-2:]:
+            if not span["is_step"]:
+                waited = span["end"] - span["start"] > _CLOSED_IN_TIME_NS
+                yield int(span["end" if waited else "start"]), _LAUNCHED
+        if file.slices and not len(file.ring):
+            yield file.slices[-1].end, _LAUNCHED
+
+    def caveats(self) -> Iterator[str]:
+        assert self._file
+        pid = int(self._file.header["pid"])
+        if self._window.uses_several_gpus:
+            yield f"Process {pid} uses several GPUs, and is shown as one rank."
+        counted = sum(
+            sum(n.values()) for n in self._counts.steps("path", StepPath.UNKNOWN).values()
+        )
+        # The last may be open.
+        if self._file.steps_begun - counted > 1 and not self._file.ends_early:
+            yield f"Some steps of process {pid} were lost, and are missing from its counts."
+
+    def clock_settings(self) -> Iterator[tuple[float, float]]:
+        """That it has known, as Stamps takes them."""
+        assert self._file and self._offset is not None
+        steps = self._file.wall_clock
+        for (_, offset), (end, _) in zip(steps, [*steps[1:], (math.inf, 0)], strict=True):
+            yield (self._offset - offset) / 1e9, (end + self._offset) / 1e9

@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 kept = []
@@ -64,6 +65,15 @@ def be_rank(rank):
     globals()["native"] = native = recorder()
     native.expect_steps()
     native.facts(rank=rank, world_size=2, group=0)
+
+
+def until_open_step_is_written():
+    """An open step is written by the recorder's own thread, a moment after it begins."""
+    from gpuprobe.readers.sealed.process_file import ProcessFile
+
+    (path,) = Path(os.environ["GPUPROBE_RUN"]).glob(f"processes/{os.getpid()}-*.gprec")
+    while (file := ProcessFile(path)).steps_begun == file.steps:
+        time.sleep(0.01)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,12 @@
 """What the tests of the recorder share."""
 
-from tests.support import as_json, steps_of
+import tarfile
+
+import numpy as np
+
+from gpuprobe.readers.sealed.records import checksums
+from gpuprobe.record.format import HEADER, HEADER_COPY_BYTES
+from tests.support import ROOT, as_json, steps_of
 
 
 def decode_loop(count):
@@ -20,3 +26,21 @@ def timed_indexes(folder):
 
 def caveats(folder):
     return " ".join(as_json("report", folder)["caveats"])
+
+
+def rewrite_header(file, **fields):
+    for offset in 0, HEADER_COPY_BYTES:
+        header = np.memmap(file, HEADER, "r+", offset, shape=1)
+        for name, value in fields.items():
+            header[name] = value
+        header["checksum"] = checksums(header)
+        header.flush()
+
+
+def unpack_sample(version, folder):
+    """Gives the run folder of a released format. Its steps.json lies beside it."""
+    with tarfile.open(ROOT / f"tests/data/synthetic-format-{version}.tar.gz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder / "run"

@@ -1,20 +1,24 @@
 """The shipped library's counting and windows, against the stand-in."""
 
 import json
-import tarfile
 
 import pytest
 
 from gpuprobe.record.format import VERSION
-from tests.recordings import decode_loop, timed_indexes
-from tests.support import ROOT, as_json, column, pick, run, steps_of, unwrapped
+from tests.recordings import decode_loop, timed_indexes, unpack_sample
+from tests.support import as_json, column, pick, run, steps_of, unwrapped
 
 
 def test_windows_cover_twenty_decode_steps_and_then_a_few(record):
     folder = record(decode_loop(4100) + "print(gpu.driver.standin_synchronizations())")
-    assert timed_indexes(folder) == [*range(21), *range(2000, 2006), *range(4000, 4006)]
-    assert [row["index"] for row in steps_of(folder) if row["edge"]] == [0, 2000, 4000]
-    assert record.result.stdout == "3\n", "the GPU is synchronised only to close a window"
+    assert timed_indexes(folder) == [
+        *range(21),
+        *range(200, 211),
+        *range(2000, 2006),
+        *range(4000, 4006),
+    ]
+    assert [row["index"] for row in steps_of(folder) if row["edge"]] == [0, 200, 2000, 4000]
+    assert record.result.stdout == "4\n", "the GPU is synchronised only to close a window"
 
 
 def test_prefill_and_empty_steps_do_not_use_up_the_first_window(record):
@@ -61,8 +65,7 @@ def test_outside_windows_the_file_grows_by_step_and_not_by_launch(record):
         """,
     )
     assert column(steps_of(folder)[21:], "kernel_launches") == [8000] * 3
-    (file,) = folder.glob("processes/*.gprec")
-    assert file.stat().st_size < 400_000
+    assert sum(file.stat().st_blocks * 512 for file in folder.glob("processes/*")) < 40_000
 
 
 @pytest.mark.parametrize("timing", ["off", "full"])
@@ -234,7 +237,7 @@ def test_unloaded_kernels_and_destroyed_contexts_are_forgotten(record):
 @pytest.mark.parametrize(("steps", "timed_requests"), [(500, 1), (2100, 64)])
 def test_a_smoke_test_in_the_first_window_does_not_pass_for_the_load(record, steps, timed_requests):
     folder = record(f"""
-        for requests in [1] * 100 + [64] * {steps}:
+        for requests in [1] * 220 + [64] * {steps}:
             with step("decode", requests=requests):
                 gpu.allreduce(8 * requests)
         """)
@@ -250,10 +253,7 @@ def test_a_smoke_test_in_the_first_window_does_not_pass_for_the_load(record, ste
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_every_format_still_opens(tmp_path, version):
-    with tarfile.open(ROOT / f"tests/data/synthetic-format-{version}.tar.gz") as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    unpack_sample(version, tmp_path)
     known = json.loads((tmp_path / "steps.json").read_text())["steps"]
     rows = steps_of(tmp_path / "run")
     assert len(known) == 48

@@ -6,15 +6,14 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from gpuprobe.readers.workers import creation_time
-from gpuprobe.record import format as layout
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import create_run_folder, describe_run
 from gpuprobe.record.open_folder import create_or_join
 from tests.programs.play_rank import HOUR, STEPS, TIMED_STEPS, transfer_ns, wait_ns
+from tests.recordings import rewrite_header
 from tests.support import ROOT, as_json, column, run, steps_of
 from tests.test_readers import torch_trace
 
@@ -46,9 +45,7 @@ def node(standin, tmp_path):
             command = [sys.executable, "-m", "tests.programs.play_rank", json.dumps(play)]
             subprocess.run(command, env=variables, cwd=ROOT, check=True)
             (file,) = set(folder.glob("processes/*.gprec")) - before
-            header = np.memmap(file, layout.HEADER, "r+", shape=1)
-            header["host"], header["pid"] = host, pid or header["pid"]
-            header.flush()
+            rewrite_header(file, host=host, **{"pid": pid} if pid else {})
         return folder
 
     return node

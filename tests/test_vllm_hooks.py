@@ -2,12 +2,11 @@
 
 import textwrap
 
-import numpy as np
 import pytest
 
 from gpuprobe.engines.vllm_batch import Batch, GraphLimits, read_batch, reason_for
-from gpuprobe.record.format import HEADER
 from tests.programs.fake_vllm import scheduled
+from tests.recordings import rewrite_header
 from tests.support import PRELUDE, ROOT, as_json, column, pick, python, run, steps_of, unwrapped
 
 WORKER = "from vllm.v1.worker.gpu_worker import *\n"
@@ -141,9 +140,7 @@ def test_replicas_of_a_dense_model_are_told_that_they_are_alone(record, site, tm
     second = record(WORKER + program.format(1), env=variables)
     assert "lacks rank 0 of 2" in " ".join(as_json("report", second)["caveats"])
     # As on another node, whose clock says nothing.
-    header = np.memmap(next(first.glob("processes/*.gprec")), HEADER, "r+", shape=1)
-    header["host"] = "another"
-    header.flush()
+    rewrite_header(next(first.glob("processes/*.gprec")), host="another")
     assert column(steps_of(first, second), "rank") == [0, 1]
 
 

@@ -31,13 +31,17 @@ def first_of_each(records: Records, field: str) -> Records:
     return take(records, np.unique(records[field], return_index=True)[1])
 
 
-def has_its_checksum(records: Records) -> Bools:
+def checksums(records: Records) -> NDArray[np.uint64]:
     """As checksum_of in csrc/frames.h."""
     content: Any = words(records)[:, :-1]
     weights = np.arange(1, 2 * content.shape[1], 2).astype(np.uint64) * np.uint64(
         0x9E3779B97F4A7C15
     )
-    return (content ^ content >> np.uint64(32)) @ weights + np.uint64(1) == records["checksum"]
+    return (content ^ content >> np.uint64(32)) @ weights + np.uint64(1)
+
+
+def has_its_checksum(records: Records) -> Bools:
+    return checksums(records) == records["checksum"]
 
 
 def finished_steps(spans: Records) -> Bools:

@@ -45,6 +45,7 @@ def write_bookmark(side_file: Path, bookmark: Bookmark, most_bytes: int) -> None
     path = path_of_bookmark(side_file)
     draft = path.with_suffix(".draft")
     try:
+        draft.touch(0o600)  # It quotes the log.
         draft.write_bytes(content)
         draft.replace(path)
     finally:

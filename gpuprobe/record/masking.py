@@ -41,7 +41,7 @@ _AFTER_ITS_NAME = re.compile(
     re.IGNORECASE,
 )
 _AFTER_ITS_FLAG = re.compile(
-    rf"""(--(?!-)(?:[a-z_-]{{0,40}}[-_])?(?:api)?(?:{_WORD}|{_API_KEYS})"""
+    rf"""(--(?!-)(?:(?:[a-z_]|-(?!-)){{0,40}}[-_])?(?:api)?(?:{_WORD}|{_API_KEYS})"""
     r"""(?:["'], |(?:[ \t]|\\\n)+))"""
     rf"""(?!["']?-|\\\n){_VALUE}""",
     re.IGNORECASE,

@@ -20,7 +20,7 @@ SCRIPTS = ROOT / "scripts/nsys"
 
 
 def without_times(rows):
-    return [row | {"time": None, "period_ns": None, "traced": None} for row in rows]
+    return [row | dict.fromkeys(("time", "duration_ns", "period_ns", "traced")) for row in rows]
 
 
 def test_the_export_has_the_steps_of_a_plain_recording(nsys, tmp_path):

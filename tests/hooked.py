@@ -3,10 +3,7 @@
 import json
 import re
 
-from gpuprobe.readers.recording_file import RecordingFile
-
-from gpuprobe.readers.facts import merge_facts
-from gpuprobe.record.format import TEXT_FACTS
+from gpuprobe.readers.sealed.process_file import ProcessFile
 from tests.servers import MODEL
 
 # The stand-in GPU has a clock of its own, which the recorder follows. This puts the hooks on it.
@@ -18,8 +15,7 @@ time.time_ns = time.monotonic_ns = lambda: gpu.time
 
 def facts_in(folder):
     """Of each process."""
-    files = map(RecordingFile, folder.glob("processes/*.gprec"))
-    return [merge_facts(file.texts()[TEXT_FACTS].values())[0] for file in files]
+    return [ProcessFile(file).facts for file in folder.glob("processes/*.gprec")]
 
 
 def assert_setup(setup, folder, **settings):
@@ -42,7 +38,7 @@ def assert_setup(setup, folder, **settings):
     assert {"python", "torch", "transformers"} <= set(setup["versions"])
     assert setup["gpus"] is setup["engine"]["ready_ns"] is None
     assert setup["environment"]["NCCL_SECRET"] == "***"
-    texts = [RecordingFile(file).texts()[TEXT_FACTS] for file in folder.glob("processes/*.gprec")]
+    texts = [ProcessFile(file).texts("facts") for file in folder.glob("processes/*.gprec")]
     assert "S3CR3T" not in str(texts)
     port = setup["command"][-1]
     assert not re.search(rf"\b{port}\b|{re.escape(str(folder))}", str(setup | {"command": None}))

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from gpuprobe.readers.recording_file import RecordingFile
 
 import gpuprobe
+from gpuprobe.readers import read_inputs
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from tests.standin.gpu import STREAM, Gpu
 
@@ -36,10 +36,9 @@ def capture(gpu, scenario, kernels):
 
 
 def wait_for_periodic_flush(records):
-    folder = os.path.join(os.environ["GPUPROBE_RUN"], "processes")
-    (own,) = (Path(e) for e in os.scandir(folder) if e.name.startswith(f"{os.getpid()}-"))
+    (own,) = Path(os.environ["GPUPROBE_RUN"]).glob(f"processes/{os.getpid()}-*.gprec")
     deadline = time.monotonic() + 30
-    while len(RecordingFile(own).records("operation")) < records:
+    while len(read_inputs([own]).processes[0].operations) < records:
         assert time.monotonic() < deadline, "records were never flushed"
         time.sleep(0.05)
 

@@ -67,7 +67,7 @@ class ProcessFile:
         sealed_steps = 0 if sealed is None else sealed["end_step"]
         self.steps_begun, self.steps = (int(max(n, sealed_steps)) for n in (begun, finished))
 
-        documents, self.problems = self._texts("facts"), list(self._texts("problems").values())
+        documents, self.problems = self.texts("facts"), list(self.texts("problems").values())
         self.facts, facts_are_whole = merge_facts(documents.values())
         lacks_notes = len(documents) + len(self.problems) < header["notes"] or not facts_are_whole
         spoiled, last_start = slots[is_spoiled], latest["start"].max(initial=0)
@@ -93,7 +93,7 @@ class ProcessFile:
             spans, (spans["end"] != 0) | (is_last & (serial[: len(spans)] >= self.sealed_until))
         )
 
-    def _texts(self, name: str) -> dict[int, str]:
+    def texts(self, name: str) -> dict[int, str]:
         found = {n: text for frame in self._notes for n, text in frame.content.texts(name).items()}
         return dict(sorted(found.items()))
 
@@ -105,7 +105,7 @@ class ProcessFile:
     @cached_property
     def names(self) -> dict[int, str]:
         """Of reasons, and of the ring's ranges."""
-        return self._texts("names")
+        return self.texts("names")
 
     @cached_property
     def graphs(self) -> Records:

@@ -19,6 +19,9 @@ class Move(NamedTuple):
     time: float  # on the wall clock
     what: str
 
+    def later_by(self, seconds: float) -> "Move":
+        return Move(self.time + seconds, self.what)
+
 
 def latest(moves: Iterable[Move | None]) -> Move | None:
     """The first of those that are equally late."""
@@ -36,6 +39,12 @@ class Activity:
     watched_seconds: float = 0
     _before: tuple[float, Mapping[int, Proc]] | None = None
     _most_memory: dict[int, int] = field(default_factory=dict)
+
+    def follow_clock(self, step: float) -> None:
+        for moves in self.work, self.cpu:
+            moves.update({pid: move.later_by(step) for pid, move in moves.items()})
+        self.seen_running = {pid: time and time + step for pid, time in self.seen_running.items()}
+        self._before = self._before and (self._before[0] + step, self._before[1])
 
     def update(self, procs: Mapping[int, Proc], now: float) -> None:
         self.seen_running = {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpuprobe.live.activity import Activity, Move
 from gpuprobe.live.authors import CLIENTS, may_be_a_new_start, may_have_announced
+from gpuprobe.live.clocks import Stamps
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.followed_log import FollowedLog, LogView
 from gpuprobe.live.gpus import GpuWatch
@@ -44,6 +45,8 @@ class Target:
         self._next_search = 0.0
         self._activity = Activity()
         self._gpus = GpuWatch()
+        self._stamps = Stamps()
+        self._since = 0.0  # when we began
 
     def search(self, seen: Evidence) -> list[int]:
         """Pids to add to the tree. It is not asked while a front end is there."""
@@ -58,6 +61,8 @@ class Target:
         return None
 
     def gather(self, now: float) -> Evidence:
+        if step := self._stamps.begin_look(now):
+            self._follow_clock(step)
         # Processes first, so that the last words of one that is gone have been read.
         seen = Evidence(now, procs=self.tree.snapshot(), activity=self._activity)
         if self.log:
@@ -71,17 +76,21 @@ class Target:
             self._adopt(self.search(seen), seen)
             self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
         self._read_recordings(seen)
+        self._place_log(seen)
         self._drop_earlier_starts(seen)
         self._name_processes(seen)
         self._activity.update(seen.procs, now)
         self._miss_front_end(seen)
-        log = self.log
+        log, started = self.log, seen.started
         self.conclude(seen)
+        if seen.started != started:
+            seen.started = self._placed(seen.started)
+        seen.ended = self._placed(seen.ended)
         if self.log and self.log is not log:
             return self.gather(now)
         self._find_listener(seen)
         living = {proc.pid for proc in seen.living}
-        seen.gpus, seen.gpu_moves = self._gpus.look(self.gpu_samples, living, now), self._gpus.moves
+        self._look_at_gpus(seen, living)
         found = {
             "log": seen.log.state.is_server_log,
             "recording": seen.run and seen.run.pids,
@@ -91,6 +100,28 @@ class Target:
         seen.sources += [name for name, there in found.items() if there]
         self._last_look = now
         return seen
+
+    def _follow_clock(self, step: float) -> None:
+        """What we remember stays as old as it was."""
+        self._activity.follow_clock(step)
+        self._moves = {key: (n, move.later_by(step)) for key, (n, move) in self._moves.items()}
+        self._last_look = self._last_look and self._last_look + step
+        self._since += step
+
+    def _placed(self, stamp: float | None) -> float | None:
+        return stamp and self._stamps.place(stamp)
+
+    def _place_log(self, seen: Evidence) -> None:
+        log = seen.log
+        stamps = log.written, log.changed, log.moved, log.phase_began
+        seen.log = LogView(log.state, *map(self._placed, stamps))
+
+    def _look_at_gpus(self, seen: Evidence, pids: set[int]) -> None:
+        seen.gpus = self._gpus.look(self.gpu_samples, pids, seen.now)
+        for pid, move in list(self._gpus.moves.items()):
+            seen.gpu_moves[pid] = Move(self._stamps.place(move.time), move.what)
+            if move.time > seen.now + 1:  # It would hide all later ones.
+                del self._gpus.moves[pid]
 
     def _adopt(self, pids: list[int], seen: Evidence) -> None:
         if set(pids) - seen.procs.keys():
@@ -104,6 +135,7 @@ class Target:
             return
         self._run = self._run or RecordedRun(self.folder)
         seen.run = self._run.poll()
+        self._stamps.learn(seen.run.clock_settings)
         if new := {*seen.run.pids, *(pulse.pid for pulse in seen.run.ranks)} - self._sought:
             self._sought |= new
             self._recorders |= recording_processes(self.folder, new)

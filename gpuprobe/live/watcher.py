@@ -39,9 +39,12 @@ class Watcher:
     @classmethod
     def of_path(cls, path: Path, patience: Patience = _DEFAULT) -> "Watcher":
         """A run folder or a log, which need not be there yet. `-` is stdin."""
-        us = describe(os.getpid())
-        since = us.started if us else time.time()
-        return cls(lambda: targets.of_path(path, since), path, patience)
+
+        def find() -> Target | None:
+            us = describe(os.getpid())  # Each time, since the clock may have been stepped.
+            return targets.of_path(path, us.started if us else time.time())
+
+        return cls(find, path, patience)
 
     @classmethod
     def of_pid(cls, pid: int, log: Path | None = None, patience: Patience = _DEFAULT) -> "Watcher":

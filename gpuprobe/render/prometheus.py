@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.phases import PHASES
 from gpuprobe.vocabulary import StepKind, StepPath
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# Each name follows `gpuprobe_`. Those that end in `_total` are counters, and the others gauges.
+# Each name follows `gpuprobe_`. Those that end in `_total` are counters.
+_HISTOGRAM = "step_duration_seconds"
 METRICS = {
     "phase": "1 for the server's phase, and 0 for each of the others.",
     "phase_duration_seconds": "How long the server has been in its phase.",
@@ -19,10 +20,11 @@ METRICS = {
     "rank_lagging": "1 if the other ranks wait for this one.",
     "graphs_planned": "Graphs that the engine plans to capture for the target model.",
     "graphs_captured": "Graphs captured so far.",
-    "recording_intact": "0 once the rank's recording is full or damaged, and its counters stop.",
+    "recording_intact": "0 while the rank's recording is damaged, deleted or cannot be written.",
     "launches_watched": "1 while the rank's launches are counted, which a known path needs.",
     "steps_total": "Finished steps, by kind and by the path that their launches show.",
     "declared_steps_total": "Finished steps, by kind and by the path that the engine claims.",
+    _HISTOGRAM: "How long steps took, by kind. The wait for a request is left out.",
     "graph_launches_total": "Graph launches in finished steps.",
     "kernel_launches_total": "Kernel launches in finished steps.",
     "process_graph_launches_total": "Graph launches since the process began, in steps or not.",
@@ -44,19 +46,22 @@ class _Sample(NamedTuple):
     metric: str
     value: float | None
     labels: dict[str, str]
+    suffix: str = ""  # of a histogram's series
 
 
 def render_prometheus(status: Status) -> str:
     shared = {"synthetic": "true"} if status.synthetic else {}
     lines: dict[str, list[str]] = {metric: [] for metric in METRICS}
-    for metric, value, labels in _samples(status):
+    for metric, value, labels, suffix in _samples(status):
         if value is not None:
-            lines[metric].append(f"gpuprobe_{metric}{_braced(labels | shared)} {value + 0}\n")
+            series = f"gpuprobe_{metric}{suffix}{_braced(labels | shared)}"
+            lines[metric].append(f"{series} {value + 0}\n")
     return "".join(_heading(metric) + "".join(found) for metric, found in lines.items() if found)
 
 
 def _heading(metric: str) -> str:
     kind = "counter" if metric.endswith("_total") else "gauge"
+    kind = "histogram" if metric == _HISTOGRAM else kind
     return f"# HELP gpuprobe_{metric} {METRICS[metric]}\n# TYPE gpuprobe_{metric} {kind}\n"
 
 
@@ -73,8 +78,8 @@ def _samples(status: Status) -> Iterator[_Sample]:
         yield _Sample("engine_info", 1, {"engine": status.engine} | version)
     for rank in status.ranks:
         identity = _identity(rank)
-        for metric, value, labels in _of_rank(rank, status):
-            yield _Sample(metric, value, identity | labels)
+        for sample in _of_rank(rank, status):
+            yield sample._replace(labels=identity | sample.labels)
 
 
 def _identity(rank: RankStatus) -> dict[str, str]:
@@ -128,6 +133,18 @@ def _of_recording(pulse: Pulse) -> Iterator[_Sample]:
     ):
         for (kind, path), count in counts.items():
             yield _Sample(metric, count, {"kind": kind, "path": path})
+    yield from _step_times(pulse)
+
+
+def _step_times(pulse: Pulse) -> Iterator[_Sample]:
+    none_yet = StepTimes(0, 0, dict.fromkeys(STEP_TIME_BOUNDS, 0))
+    counts_steps = pulse.steps_begun or pulse.graph_launches is not None
+    zeros = {kind.label: none_yet for kind in _KINDS_FROM_THE_START if counts_steps}
+    for kind, times in (zeros | pulse.step_times).items():
+        for bound, steps in (times.at_most | {"+Inf": times.steps}).items():
+            yield _Sample(_HISTOGRAM, steps, {"kind": kind, "le": bound}, "_bucket")
+        yield _Sample(_HISTOGRAM, times.total_ns / 1e9, {"kind": kind}, "_sum")
+        yield _Sample(_HISTOGRAM, times.steps, {"kind": kind}, "_count")
 
 
 def _flat(steps: dict[str, dict[str, int]]) -> dict[tuple[str, str], int]:

@@ -3,6 +3,7 @@
 Tests install this file under the name `vllm`, so that its command line is a front end's.
 """
 
+import importlib
 import os
 import socket
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 kept = []
+READER = "gpuprobe.readers.sealed.process_file"
 
 
 def say(text, who="APIServer", level="INFO"):
@@ -62,6 +64,7 @@ def burn(seconds=0.15):
 def be_rank(rank):
     from gpuprobe.engines.native import recorder
 
+    importlib.import_module(READER)  # Later, the bytes that this reads would count as progress.
     globals()["native"] = native = recorder()
     native.expect_steps()
     native.facts(rank=rank, world_size=2, group=0)
@@ -69,8 +72,7 @@ def be_rank(rank):
 
 def until_open_step_is_written():
     """An open step is written by the recorder's own thread, a moment after it begins."""
-    from gpuprobe.readers.sealed.process_file import ProcessFile
-
+    ProcessFile = sys.modules[READER].ProcessFile
     (path,) = Path(os.environ["GPUPROBE_RUN"]).glob(f"processes/{os.getpid()}-*.gprec")
     while (file := ProcessFile(path)).steps_begun == file.steps:
         time.sleep(0.01)

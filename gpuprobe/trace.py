@@ -326,6 +326,7 @@ class Trace:
     caveats: list[str] = field(default_factory=list)
     # Likely reasons why the source saw no CUDA activity, if it saw none.
     silence: list[str] = field(default_factory=list)
+    start_up: str | None = None  # how far it has come, if it is alive and has finished no step
     manifests: list[Manifest] = field(default_factory=list)
     gpus: list[GpuReadings] = field(default_factory=list)
     configurations: list[Configuration] = field(default_factory=list)
@@ -344,5 +345,6 @@ class Trace:
         self.engine.fill_from(other.engine)
         self.synthetic |= other.synthetic
         self.lacks_processes |= other.lacks_processes
+        self.start_up = self.start_up or other.start_up
         self.caveats = list(dict.fromkeys(self.caveats + other.caveats))
         self.silence = list(dict.fromkeys(self.silence + other.silence))

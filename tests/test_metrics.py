@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.live.metrics_server import MOST_CLIENTS
-from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from tests.commands import invoke
@@ -31,7 +31,7 @@ MANUAL = (ROOT / "docs/monitoring.md").read_text()
 NOTHING_KNOWN = Pulse(
     **dict.fromkeys(Pulse.__struct_fields__)
     | {"rank": 0, "pid": 7, "steps": {}, "declared_steps": {}, "rank_is_given": True}
-    | {"ends_early": False, "watched": False, "polled_ns": 9 * 10**9}
+    | {"ends_early": False, "watched": False, "step_times": {}, "polled_ns": 9 * 10**9}
 )
 # Each line on its stdin is a step. `open` stays open.
 SERVER = """
@@ -64,6 +64,10 @@ def samples_in(text):
     return found
 
 
+def family_of(name):
+    return re.sub("_(bucket|sum|count)$", "", name)
+
+
 def values(samples, name, **labels):
     own = [s for s in samples if s.name == f"gpuprobe_{name}"]
     return [s.value for s in own if labels.items() <= s.labels.items()]
@@ -84,12 +88,25 @@ def test_what_is_not_known_has_no_series():
     assert not any("synthetic" in s.labels for s in samples)
 
 
-def test_times_are_in_seconds_and_a_full_recording_claims_no_silence():
+def test_times_are_in_seconds_and_a_damaged_recording_claims_no_silence():
     pulse = replace(NOTHING_KNOWN, last_step_ns=6_500_000_000, allreduce_ns_per_step=2.5e6)
     assert values(rendered(pulse), "last_step_age_seconds") == [2.5]
     assert values(rendered(pulse), "step_allreduce_seconds") == [0.0025]
     full = rendered(replace(pulse, ends_early=True))
     assert (values(full, "last_step_age_seconds"), values(full, "recording_intact")) == ([], [0])
+
+
+def test_step_times_are_a_histogram():
+    at_most = {bound: 3 * (float(bound) >= 0.02) for bound in STEP_TIME_BOUNDS}
+    pulse = replace(NOTHING_KNOWN, step_times={"decode": StepTimes(4, 60_050_000_000, at_most)})
+    text = render_prometheus(Status(1, False, "ready", [RankStatus(0, "ready", pulse)]))
+    (family,) = (f for f in text_string_to_metric_families(text) if f.type == "histogram")
+    *buckets, total, count = family.samples
+    bounds = [float(bucket.labels["le"]) for bucket in buckets]
+    assert bounds == sorted(set(bounds)) and bounds[-1] == float("inf")
+    assert [bucket.value for bucket in buckets] == [*at_most.values(), 4]
+    assert total[:3] == (f"{family.name}_sum", {"rank": "0", "kind": "decode"}, 60.05)
+    assert (count.name, count.value) == ("gpuprobe_step_duration_seconds_count", 4)
 
 
 def test_a_status_with_no_recording():
@@ -178,6 +195,7 @@ def test_all_that_the_manual_uses_is_served(recorded):
     assert values(at_first, "phase", phase="capturing") == [1]
     recorded.send("full", "full", "eager", "open")
     recorded.scrape_with("open_step_age_seconds")
+    recorded.scrape_with("steps_total", path="eager")
     samples = recorded.scrape_with("step_allreduce_seconds")
     assert [values(samples, "steps_total", kind="decode", path=p) for p in ("full", "eager")] == [
         *([2], [1])
@@ -186,17 +204,20 @@ def test_all_that_the_manual_uses_is_served(recorded):
     assert values(samples, "graph_launches_total") == [2]
     assert values(samples, "kernel_launches_total") == [4]
     assert values(samples, "step_allreduce_seconds") == [5e-6]
+    assert values(at_first, "step_duration_seconds_count", kind="decode", rank="0") == [0]
+    assert values(samples, "step_duration_seconds_count", kind="decode") == [3]
     assert all(s.labels["synthetic"] == "true" for s in samples)
 
     samples += at_first
     rows = re.findall(r"^\| `(gpuprobe_\w+)` \|([^|]*)\|", MANUAL, re.MULTILINE)
     assert {name for name, _ in rows} == {f"gpuprobe_{name}" for name in METRICS}
-    assert set(re.findall(r"gpuprobe_\w+", MANUAL)) == {s.name for s in samples}
+    named = set(re.findall(r"gpuprobe_\w+", MANUAL))
+    assert set(map(family_of, named)) == {family_of(s.name) for s in samples}
     for name, labels in rows:
-        served = {label for s in samples if s.name == name for label in s.labels}
+        served = {label for s in samples if family_of(s.name) == name for label in s.labels}
         assert served - {"rank", "synthetic"} == set(re.findall(r"\w+", labels))
     selectors = re.findall(r"gpuprobe_(\w+)\{(.*?)\}", MANUAL)
-    assert len(selectors) == 3
+    assert len(selectors) == 4
     for name, matchers in selectors:
         for label, wanted in re.findall(r'(\w+)=~?"(.*?)"', matchers):
             assert all(values(samples, name, **{label: value}) for value in wanted.split("|"))

@@ -5,21 +5,27 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest.mock import Mock
 
 import pytest
 
 from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recorded_process import RecordedProcess
 from tests.support import ROOT, python, run
 from tests.test_vllm_hooks import WORKER, site  # noqa: F401
 
 # The recorded program looks at its own recording.
 LOOK = """
 import os, pathlib
+from tests.live import until
 from gpuprobe.live.recorded import RecordedRun
 own = RecordedRun(pathlib.Path(os.environ["GPUPROBE_RUN"]))
 def look():
     (pulse,) = own.poll().ranks
     return pulse
+def seen_when(condition):
+    # Only a step's end is written at once.
+    return until(lambda: condition(pulse := own.poll().ranks) and pulse[0])
 def progress():
     return look().graphs_captured, look().graphs_planned
 """
@@ -87,34 +93,26 @@ def test_a_program_with_no_markers(record, timing):
         assert own.poll().ranks == [] and own.poll().pids == [os.getpid()]
         graph = gpu.graph_of(3)
         for turn in range(1, 4):
-            moves = look().moves
             gpu.replay(graph), gpu.kernel(), gpu.kernel()
-            pulse = look()
-            assert (pulse.all_graph_launches, pulse.all_kernel_launches) == (turn, 2 * turn)
-            assert (pulse.moves, pulse.last_move) == (moves + 3, "launched GPU work")
+            pulse = seen_when(lambda ranks: ranks and ranks[0].all_kernel_launches == 2 * turn)
+            assert pulse.all_graph_launches == turn
+            assert pulse.moves == 4 + 3 * turn, "the capture, its launches, and those since"
+        assert pulse.last_move == "launched GPU work"
         assert (pulse.rank, pulse.rank_is_given, pulse.steps) == (0, False, {})
         assert progress() == (1, None) and pulse.graph_launches is pulse.last_step_ns is None
         """
     record(LOOK + textwrap.dedent(program), "--timing", timing)
 
 
-def test_a_graph_of_unknown_size_waits_for_the_records_that_give_its_path(record):
+def test_a_graph_of_unknown_size_has_one_path_whether_or_not_it_was_timed(record):
     program = """
-        import time
-        gpu.set_time(time.time_ns() + 10**12)
         nested = gpu.capture(gpu.kernel)
         gpu.driver.standin_add_child_graph(nested)
-        graph = gpu.driver.standin_instantiate(nested), 1
         with step("decode"):
-            gpu.replay(graph, lost=1)
-        assert look().steps == {} and look().steps_begun == 1
-        gpu.advance(6 * 10**9)
-        with step("decode"):
-            gpu.replay(graph)
+            gpu.replay((gpu.driver.standin_instantiate(nested), 1))
+        assert look().steps == {"decode": {"graph": 1}}
         gpu.driver.standin_wait_for_gpu()
-        while len(look().steps["decode"]) < 2:
-            assert look().steps["decode"]["graph"] == 1
-        assert look().steps == {"decode": {"graph": 1, "full": 1}}
+        assert seen_when(lambda ranks: ranks[0].breakdown).steps == {"decode": {"graph": 1}}
         """
     record(LOOK + textwrap.dedent(program))
 
@@ -126,7 +124,8 @@ def test_the_last_of_an_engines_labels_gains_its_samplers_launches(record):
         ended = look().last_step_ns
         for launches in 2, 3:
             gpu.kernel()
-            assert (look().kernel_launches, look().steps) == (launches, {"decode": {"eager": 1}})
+            pulse = seen_when(lambda ranks: ranks[0].kernel_launches == launches)
+            assert pulse.steps == {"decode": {"eager": 1}}
         assert ended == look().last_step_ns < gpu.time and look().last_step_requests == 2
         """
     record(LOOK + textwrap.dedent(program), "--step", "step")
@@ -154,10 +153,46 @@ def test_the_rate_is_of_the_last_ten_seconds_and_an_empty_step_is_no_work(record
         """
     recorded = RecordedRun(record(program))
     for now, rate in (30.5, 0.8), (37.5, 0.1), (39, 0):
-        monkeypatch.setattr("time.time_ns", lambda now=now: int(now * 1e9))
+        monkeypatch.setattr("gpuprobe.live.recorded.time", Mock(time_ns=lambda t=now: int(t * 1e9)))
         (pulse,) = recorded.poll().ranks
         assert pulse.steps_per_second == rate
     assert (pulse.last_step_ns // 10**9, pulse.last_step_requests) == (28, 0)
+
+
+@pytest.mark.parametrize(("steps", "p99"), [(99, None), (200, 30e6)])
+def test_step_times_leave_out_the_wait_for_a_request(record, steps, p99):
+    program = f"""
+        now, native = 10**9, recorder()
+        for index in range({steps}):
+            was_idle = index % 4 == 0
+            now += 3600 * 10**9 if was_idle else 0
+            gpu.set_time(now)
+            native.begin_step("decode", 7, 7, not was_idle)
+            gpu.kernel()
+            now += 30_000_000 if index % 20 == 10 else 12_000_000
+            gpu.set_time(now)
+            native.end_step()
+        """
+    (pulse,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
+    recent, times = pulse.recent_decode, pulse.step_times["decode"]
+    assert (recent.steps, recent.requests, pulse.breakdown) == (min(steps, 100), 7, None)
+    assert recent.p50_ns == pytest.approx(12e6) and recent.p99_ns == (p99 and pytest.approx(p99))
+    slow = len(range(10, steps - 1, 20))
+    assert [times.at_most[bound] for bound in ("0.01", "0.015", "0.04")] == [
+        *(0, steps - 1 - slow, steps - 1)
+    ]
+    assert times.total_ns == pytest.approx((steps - 1) * 12e6 + slow * 18e6, rel=1e-4)
+
+
+def test_the_last_work_is_known_behind_any_number_of_dummy_steps(record):
+    program = """
+        for kind in ["decode"] * 3 + ["dummy"] * 6000:
+            with step(kind, requests=2):
+                gpu.kernel()
+        """
+    (pulse,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
+    assert (pulse.recent_decode.steps, pulse.replayed_share, pulse.last_step_requests) == (3, 0, 0)
+    assert pulse.last_step_ns < pulse.last_move_ns
 
 
 @pytest.fixture
@@ -190,6 +225,14 @@ def test_a_restart_replaces_the_ranks_from_when_its_front_end_begins(service, tm
         for found in recorded.poll(), RecordedRun(tmp_path / "run").poll():
             assert found.pids == [front_end, worker]
             assert [pulse.steps_begun for pulse in found.ranks] == [steps]
+
+
+def test_an_earlier_start_is_read_once(service, tmp_path, monkeypatch):
+    service(5, rank=0, group=0)
+    latest, recorded, read = service(2, rank=0, group=0), RecordedRun(tmp_path / "run"), []
+    recorded.poll()
+    monkeypatch.setattr(RecordedProcess, "read", lambda process: read.append(process.path.name))
+    assert recorded.poll().pids == [latest] == [int(name.partition("-")[0]) for name in read]
 
 
 def test_of_unnumbered_processes_that_ran_in_turn_the_latest_is_shown(service, tmp_path):

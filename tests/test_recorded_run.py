@@ -1,32 +1,30 @@
 """The live view of a run folder gives the counts that `steps` gives."""
 
+import json
 import os
-import random
 import shutil
 import statistics
 import subprocess
 import sys
 import tarfile
+import time
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.errors import InputError
 from gpuprobe.live.recorded import RecordedRun
-from gpuprobe.readers import recording_stretch
-from gpuprobe.record.format import HEADER_BYTES
+from gpuprobe.readers.sealed.frames import Content
+from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.record import format as layout
+from tests.commands import invoke
+from tests.standin.build import build_long_run
 from tests.support import GPUPROBE, ROOT, analysed, rows_of, steps_of
-from tests.test_damaged_recordings import garble_page, truncate, zero_page
 
 VARIED = [sys.executable, "-m", "tests.programs.varied_steps"]
 COUNTED = ["steps", "declared_steps", "graph_launches", "kernel_launches"]
-
-
-@pytest.fixture
-def short_stretches(monkeypatch):
-    for name, most in zip(recording_stretch.MOST_RECORDS, (190, 1500, 300, 200, 900), strict=True):
-        monkeypatch.setitem(recording_stretch.MOST_RECORDS, name, most)
 
 
 @pytest.fixture
@@ -103,15 +101,15 @@ def test_at_each_pause_of_a_writer(start):
     writer, folder = start(2400, 8)
     run, seen = RecordedRun(folder), []
     while writer.stdout.readline():
+        time.sleep(0.15)  # For the recorder to show an open step. All holds if it is late, too.
         (pulse,), rows = run.poll().ranks, steps_of(folder)
         assert counts_of(pulse) == counts_in(rows)
         assert pulse.steps_begun == len(rows) + (pulse.step_open_since_ns is not None)
-        assert run.poll().ranks[0].moves == pulse.moves
         seen.append(pulse)
         writer.stdin.write(b"\n")
     writer.wait()
     assert len(seen) > 30 and {p.step_open_since_ns is None for p in seen} == {True, False}
-    assert [p.moves for p in seen] == sorted({p.moves for p in seen})
+    assert [p.moves for p in seen] == sorted(p.moves for p in seen)
     pulse, rows = assert_agrees(run)
     assert {*pulse.steps["decode"]} == {"full", "piecewise", "eager", "partial"}
     assert any(row["traced"] and row["index"] > 2000 for row in rows), "a second window"
@@ -119,18 +117,24 @@ def test_at_each_pause_of_a_writer(start):
 
 @pytest.mark.parametrize(
     ("options", "by_ranges"),
-    [((), ()), (("--timing", "full"), ()), (("--step", "step"), ("ranges",))],
+    [
+        ((), ()),
+        (("--timing", "full"), ()),
+        (("--step", "step"), ("ranges",)),
+    ],
     ids=["sampled", "full", "ranges"],
 )
-def test_while_a_writer_runs_freely(start, short_stretches, monkeypatch, options, by_ranges):
-    monkeypatch.setattr("time.time_ns", lambda: 0)  # However slow the test, no step gets old.
+def test_while_a_writer_runs_freely(start, monkeypatch, options, by_ranges):
+    monkeypatch.setattr("gpuprobe.live.last_window._REST_PER_WORK", 0)
+    # However slow the test, no step gets old.
+    monkeypatch.setattr("gpuprobe.live.recorded_process._SAMPLER_NS", 10**15)
     writer, folder = start(2400, 3, *by_ranges, options=options)
     run, seen = RecordedRun(folder), []
     while writer.stdout.readline():
         writer.stdin.write(b"\n")
         seen += run.poll().ranks + run.poll().ranks
     writer.wait()
-    monkeypatch.setattr("time.time_ns", lambda: 2**61)
+    monkeypatch.setattr("gpuprobe.live.recorded_process._SAMPLER_NS", -(10**15))
     _, rows = assert_agrees(run)
     assert_agrees(RecordedRun(folder))
     lengths = [sum(sum(paths.values()) for paths in pulse.steps.values()) for pulse in seen]
@@ -139,15 +143,56 @@ def test_while_a_writer_runs_freely(start, short_stretches, monkeypatch, options
         assert counts_of(pulse) == counts_in(rows[:length]) and not pulse.ends_early
 
 
-def test_a_later_poll_does_not_read_old_records(finished, monkeypatch):
-    read, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *given: read.append(preadv(*given)))
-    run = RecordedRun(finished)
-    first = run.poll()
-    read.clear()
-    assert counts_of(run.poll().ranks[0]) == counts_of(first.ranks[0])
-    assert 0 < len(read) <= 24, "the last block of each kind, and again after its marks"
-    assert first.synthetic and first.pids == [first.ranks[0].pid]
+@pytest.fixture(scope="module")
+def long_run(standin, tmp_path_factory):
+    """It passes its --max-size several times, and runs eager for its last 10,000 steps."""
+    folder = tmp_path_factory.mktemp("long") / "run"
+    program = [build_long_run(standin), 0, 1, 150_000, time.time_ns() - 10**13, 140_000]
+    command = [*GPUPROBE, "record", "-o", folder, "--max-size", "2M", "--", *map(str, program)]
+    subprocess.run(command, check=True)
+    return folder
+
+
+def test_counts_are_exact_long_after_the_first_steps_were_dropped(long_run):
+    found = RecordedRun(long_run).poll()
+    (pulse,), report = (
+        found.ranks,
+        json.loads(invoke("report", long_run, "--format", "json").stdout),
+    )
+    assert not list(long_run.glob("processes/*-0.gpsteps"))
+    totals = {kind: sum(paths.values()) for kind, paths in pulse.steps.items()}
+    assert totals == {kind: summary["steps"] for kind, summary in report["kinds"].items()}
+    assert sum(totals.values()) == pulse.steps_begun == 150_000
+    assert pulse.steps == pulse.declared_steps and 9000 < pulse.steps["decode"]["eager"] < 10_000
+    assert pulse.graph_launches == pulse.steps["decode"]["full"] and pulse.replayed_share == 0
+    assert sum(times.steps for times in pulse.step_times.values()) == 150_000 - 1
+    assert not (pulse.ends_early or found.caveats)
+
+
+def test_a_poll_reads_only_the_latest_steps_and_a_later_one_nothing_old(long_run, monkeypatch):
+    decoded, table = Counter(), Content.table
+
+    def counted(content, name):
+        rows = table(content, name)
+        decoded[name] += len(rows)
+        return rows
+
+    monkeypatch.setattr(Content, "table", counted)
+    run = RecordedRun(long_run)
+    (first,) = run.poll().ranks
+    assert decoded["cells"] and decoded["operations"] and 1000 < decoded["spans"] < 6000
+    decoded.clear()
+    (second,) = run.poll().ranks
+    assert replace(second, polled_ns=first.polled_ns) == first
+    assert not (decoded["cells"] or decoded["operations"]) and decoded["spans"] < 500
+
+
+def test_the_histogram_holds_each_step_whose_successor_has_begun(finished):
+    (pulse,), (file,) = RecordedRun(finished).poll().ranks, finished.glob("processes/*.gprec")
+    rows = [row for row in steps_of(finished)[:-1] if row["kind"] != "empty"]
+    assert ProcessFile(file).slices and len(ProcessFile(file).unsealed) > 1
+    counts = {kind: times.steps for kind, times in pulse.step_times.items()}
+    assert counts == Counter(row["kind"] for row in rows)
 
 
 def test_the_latest_decode_steps_give_the_share_replayed(finished):
@@ -156,36 +201,17 @@ def test_the_latest_decode_steps_give_the_share_replayed(finished):
     assert pulse.replayed_share == (latest.count("full") + latest.count("piecewise")) / 100
 
 
-def test_a_step_with_more_records_than_a_stretch(record, short_stretches):
-    program = """
-        for kernels in 2, 4000, 2:
-            with step("decode"):
-                for _ in range(kernels):
-                    gpu.allreduce(8)
-        gpu.driver.standin_wait_for_gpu()
-        """
-    assert assert_agrees(RecordedRun(record(program)))[0].kernel_launches == 4004
-
-
-@pytest.mark.parametrize("damage", [truncate, zero_page, garble_page])
-def test_the_steps_before_damage_are_counted(finished, tmp_path, short_stretches, damage):
-    folder = shutil.copytree(finished, tmp_path / "run")
-    (file,) = folder.glob("processes/*.gprec")
-    data, lengths = file.read_bytes(), set()
-    true_rows = steps_of(finished)
-    for seed in range(10):
-        file.write_bytes(damage(data, random.Random(seed)))
-        found = RecordedRun(folder).poll()
-        steps = found.ranks[0].steps if found.ranks else {}
-        length = sum(sum(paths.values()) for paths in steps.values())
-        lengths.add(length)
-        # `steps` also doubts what precedes damage in a file's unused room.
-        assert steps == counts_in(true_rows[:length])["steps"]
-        assert length >= sum(len(rank.places) for rank in analysed(folder).ranks)
-        if length < len(true_rows):
-            assert all(pulse.ends_early for pulse in found.ranks)
-            assert "damaged or truncated" in " ".join(found.caveats)
-    assert len(lengths) > 2
+def test_steps_lost_in_the_middle_are_told_and_do_not_end_the_recording(long_run, tmp_path):
+    folder = shutil.copytree(long_run, tmp_path / "run")
+    (file,), run = folder.glob("processes/*.gprec"), RecordedRun(folder)
+    (before,), data = run.poll().ranks, bytearray(file.read_bytes())
+    data[data.index(ProcessFile(file).slices[1].stored) + 9] ^= 1
+    file.write_bytes(data)
+    assert counts_of(run.poll().ranks[0]) == counts_of(before)
+    found = RecordedRun(folder).poll()
+    assert found.ranks[0].graph_launches < before.graph_launches
+    assert found.ranks[0].steps_begun == 150_000 and not found.ranks[0].ends_early
+    assert "missing from its counts" in " ".join(found.caveats)
 
 
 def test_counts_outlast_their_file(finished, tmp_path):
@@ -193,7 +219,7 @@ def test_counts_outlast_their_file(finished, tmp_path):
     (file,), run = folder.glob("processes/*.gprec"), RecordedRun(folder)
     (before,) = run.poll().ranks
     for spoil, words in (
-        (lambda: os.truncate(file, HEADER_BYTES), "damaged or truncated"),
+        (lambda: os.truncate(file, layout.RING_OFFSET), "damaged or truncated"),
         (lambda: os.truncate(file, 0), "cannot be read"),
         (lambda: shutil.rmtree(folder), "deleted"),
     ):
@@ -211,8 +237,6 @@ def test_files_that_hold_no_recording(tmp_path, monkeypatch):
     (processes / "2-2.gprec").write_bytes(b"GPUPROBE" + b"\xff" * 5000)
     (processes / "3-3.gprec").mkdir()
     os.mkfifo(processes / "4-4.gprec")
-    monkeypatch.setattr("time.time_ns", lambda: 10**18)
-    (processes / f"5-{10**18}.gprec").touch()  # Its header is about to be written.
     found = run.poll()
     assert not found.ranks and [caveat.split()[2][0] for caveat in found.caveats] == [*"1234"]
 

@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
 import pytest
 
+from gpuprobe.analysis.report import build_report
+from gpuprobe.live.locating import recording_processes
 from gpuprobe.record import environment
 from gpuprobe.record.manifest import GPU_SAMPLES
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.render.status_text import render_status
+from tests.commands import invoke
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
-from tests.support import GPUPROBE, ROOT
+from tests.support import GPUPROBE, ROOT, analysed
 
 BEGIN, END = "native.begin_step('decode', 1, 1), until_open_step_is_written()", "native.end_step()"
 STEP = f"native.begin_step('decode', 1, 1), {END}"
@@ -188,4 +192,88 @@ def test_the_share_replayed_is_from_launches_and_never_the_engines_word(record, 
     assert (status.phase, status.exit_code) == ("stopped", 0)
     assert status.ranks[0].recorded.replayed_share == 0
     text = render_status(status)
-    assert text.startswith("SYNTHETIC") and " 0% " in text
+    assert text.startswith("SYNTHETIC") and " 0%\n" in text
+
+
+def test_the_view_has_each_ranks_pace_and_the_breakdown_that_report_gives(record, watch):
+    folder = record("""
+        import time
+        gpu.set_time(time.time_ns() - 90 * 10**9)
+        graph = gpu.graph_of(3)
+        for _ in range(150):
+            with step("decode", requests=4):
+                gpu.replay(graph), gpu.allreduce(1024)
+            gpu.advance(10**7)
+        gpu.driver.standin_wait_for_gpu()
+        """)
+    status, kind = watch(folder)(), build_report(analysed(folder)).kinds["decode"]
+    timed = status.ranks[0].recorded.breakdown
+    assert (timed.steps, timed.headlines) == (kind.timed_steps, kind.headlines)
+    *_, pace, breakdown = (block.splitlines() for block in render_status(status).split("\n\n"))
+    assert pace[1].split() == "Rank steps/s batch p50 ms p99 ms replayed".split()
+    period = f"{kind.period_ns.median / 1e6:.2f}"
+    assert pace[2].split() == ["0", "0.0", "4", period, period, "100%"]
+    assert breakdown[2].split()[1:3] in (["1", "min"], ["2", "min"])
+    assert f"{kind.headlines['host'].ns.median / 1e6:.2f}" in breakdown[2].split()
+    assert max(map(len, pace + breakdown)) <= 100
+
+
+def test_a_hang_after_max_size_was_passed_is_a_stall(puppet, watch, folder):
+    server = puppet(before=[*GPUPROBE, "record", "-o", folder, "--max-size", "1M", "--"], name="w")
+    server(f"be_rank(0), len([({STEP}) for _ in range(200_000)]), {BEGIN}")
+    assert not list(folder.glob("processes/*-0.gpsteps")), "the first steps are gone"
+    look = watch(folder)
+    status = [look(seconds) for seconds in (0, 59, 2)][-1]
+    assert status.phase == "stalled"
+    assert status.ranks[0].recorded.steps == {"decode": {"unknown": 200_000}}
+
+
+def test_a_worker_whose_file_was_deleted_and_written_again_is_found(workers, watch, folder):
+    ranks = workers()
+    for rank in ranks:
+        rank(STEP)
+    for file in (files := list(folder.glob("processes/*.gprec"))):
+        file.unlink()
+    until(lambda: all(file.exists() for file in files))
+    assert recording_processes(folder, [r.pid for r in ranks]) == {r.pid: r.pid for r in ranks}
+    assert recording_processes(folder, [os.getpid()]) == {}
+    assert [rank.process for rank in watch(folder)().ranks] == ["running"] * 2
+
+
+def verdict_of(folder):
+    result = invoke("verify", folder, "--format", "json")
+    assert result.exit_code == 3
+    found = json.loads(result.stdout)
+    return " ".join([found["message"], *found["caveats"]])
+
+
+def test_verify_says_at_each_stage_that_the_server_is_starting(recorded, folder, tmp_path):
+    server = recorded()
+    stages = {
+        "0": "no process has recorded",
+        f"be_front_end(), {VLLM}": "only its front end",
+        "be_rank(0)": "yet to warm up",
+        phase("load_model"): "yet to warm up",
+        (capture := phase("capture", is_open=True)): "capturing graphs",
+        capture.replace("}", ", 'duration_ns': 1}") + f", {phase('warm_up')}": "no request yet",
+    }
+    for expression, words in stages.items():
+        server(expression)
+        said = verdict_of(folder)
+        assert said.startswith("the server is starting") and words in said
+        assert "no CUDA" not in said and "No process attached" not in said
+    assert "server is starting" in invoke("report", folder).stdout
+    assert "starting" not in verdict_of(shutil.copytree(folder, tmp_path / "copy"))
+
+    server.kill()  # `record` too, so that no end is noted.
+    until(lambda: "holds no CUDA activity" in verdict_of(folder))
+
+
+def test_a_folder_of_env_is_starting_only_while_its_server_lives(puppet, variables, folder):
+    assert "starting" not in verdict_of(folder)
+    server = puppet(env=variables)
+    assert "no process has recorded" in verdict_of(folder)
+    server(f"be_rank(0), {VLLM}, {phase('load_model', is_open=True)}")
+    assert "loading the model" in verdict_of(folder)
+    server.kill()
+    assert "starting" not in verdict_of(folder)

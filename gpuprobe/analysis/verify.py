@@ -102,6 +102,10 @@ def _check(
     if (log := analysis.trace.log) and log.is_alone:
         message = why_a_log_is_no_proof(log)
         return Check(wanted.kind, wanted.path, "unknown", message, {"declared": 1.0}, results)
+    phases = (phase for process in analysis.trace.processes for phase in process.phases)
+    # What repeats in a warm-up may pass for steps.
+    if (start_up := analysis.trace.start_up) and any(p.duration_ns is None for p in phases):
+        return Check(wanted.kind, wanted.path, "unknown", start_up, {}, results)
     outcome = _worst([result.verdict for result in results])
     culprits = [
         (rank, result)
@@ -189,6 +193,8 @@ def _what_was_seen(
 def _why_unknown(
     analysis: Analysis, wanted: Requirement, culprits: list[tuple[Rank, RankResult]]
 ) -> str:
+    if analysis.trace.start_up and not any(rank.step_count for rank in analysis.ranks):
+        return analysis.trace.start_up
     ranks = [rank for rank, _ in culprits]
     where = ""
     if len(ranks) < len(analysis.ranks):

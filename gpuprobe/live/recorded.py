@@ -31,7 +31,14 @@ class RecordedRun:
         self._of_earlier_starts: set[Path] = set()
 
     def poll(self) -> RunPulse:
-        manifest = self._manifest()
+        try:
+            return self._poll(self._manifest())
+        except PermissionError as error:
+            raise InputError(
+                self.folder, "its recordings may not be read", "run this as the folder's owner"
+            ) from error
+
+    def _poll(self, manifest: Manifest | None) -> RunPulse:
         files = self._outlines(manifest)
         trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
         kept = {id(process) for process in trace.processes}
@@ -81,15 +88,10 @@ class RecordedRun:
         return sorted(found | set(self._processes), key=lambda p: (creation_time(p) or 0, p))
 
     def _outlines(self, manifest: Manifest | None) -> dict[Path, Trace]:
-        try:
-            paths = self._paths()
-            if manifest:
-                paths = [p for p in paths if not manifest.is_of_an_earlier_start(creation_time(p))]
-            found = {path: self._outline(path) for path in paths}
-        except PermissionError as error:
-            raise InputError(
-                self.folder, "its recordings may not be read", "run this as the folder's owner"
-            ) from error
+        paths = self._paths()
+        if manifest:
+            paths = [p for p in paths if not manifest.is_of_an_earlier_start(creation_time(p))]
+        found = {path: self._outline(path) for path in paths}
         return {path: outline for path, outline in found.items() if outline}
 
     def _outline(self, path: Path) -> Trace | None:

@@ -40,7 +40,7 @@ class RecordedProcess:
         self._file: ProcessFile | OldRecording | None = None
         self._outline: Trace | None = None
         self._counts, self._recent, self._window = LifeCounts(), RecentSteps(), LastWindow()
-        self._offset: int | None = None
+        self._offset = 0
         self._moves: tuple[int, int] | None = None  # launches, and all others
         self._seen_launching_at = 0
 
@@ -212,7 +212,7 @@ class RecordedProcess:
 
     def clock_settings(self) -> Iterator[tuple[float, float]]:
         """That it has known, as Stamps takes them."""
-        assert self._file and self._offset is not None
+        assert self._file
         steps = self._file.wall_clock
         for (_, offset), (end, _) in zip(steps, [*steps[1:], (math.inf, 0)], strict=True):
             yield (self._offset - offset) / 1e9, (end + self._offset) / 1e9

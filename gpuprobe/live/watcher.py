@@ -69,9 +69,11 @@ class Watcher:
         status = self._masked(judge(seen, self._patience))
         log = self.target.log if isinstance(self.target, targets.LogTarget) else None
         self.is_final = bool(log and log.ended)
-        self._first_look = self._first_look or seen.now
+        self._first_look = self._first_look or time.monotonic()
         is_other_file = isinstance(self.target, targets.LogTarget) and self.target.is_other_file
-        self.is_other_file = is_other_file and seen.now > self._first_look + _OPENING_SECONDS
+        self.is_other_file = (
+            is_other_file and time.monotonic() > self._first_look + _OPENING_SECONDS
+        )
         return status
 
     def _gather(self) -> Evidence:

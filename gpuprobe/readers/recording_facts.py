@@ -9,6 +9,7 @@ from gpuprobe.record.format import Records
 from gpuprobe.trace import Process, Recording, Trace
 from gpuprobe.words import counted
 
+LAUNCHED_NOTHING = "A process initialised CUDA and launched nothing."
 _STOPS = {
     layout.STOP_DISK_FULL: "the disk was nearly full",
     layout.STOP_SIZE_CAP: "the run reached --max-size",
@@ -76,5 +77,5 @@ def outline_of(
     if header["watch"] == layout.WATCH_REFUSED:
         trace.silence += [text for text in trace.caveats if "launches were not watched" in text]
     elif watched:
-        trace.silence.append("A process initialised CUDA and launched nothing.")
+        trace.silence.append(LAUNCHED_NOTHING)
     return trace

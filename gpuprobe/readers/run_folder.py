@@ -6,7 +6,9 @@ from pathlib import Path
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
+from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
 from gpuprobe.readers.result_forms import RESULT
+from gpuprobe.readers.start_up import start_up_of
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
@@ -28,6 +30,11 @@ _NOT_ATTACHED = (
     "No process attached: none initialised CUDA with the recorder in its environment. There may "
     "be no GPU or driver here, or the workers were started by something that does not pass the "
     "environment on (Docker, sudo, systemd, Ray)."
+)
+_NOT_ATTACHED_YET = (
+    "Launches are watched once a process initialises CUDA. If the server is up already, there is "
+    "no GPU here, or its workers were started by something that does not pass the environment on "
+    "(Docker, sudo, systemd, Ray)."
 )
 
 
@@ -97,8 +104,11 @@ def read(folder: Path) -> Trace:
             "The recordings of some processes that had ended were removed, to stay within "
             "--max-size."
         )
+    trace.start_up = start_up_of(folder, manifest, trace)
     if not trace.silence:
-        trace.silence.append(_NOT_ATTACHED)
+        trace.silence.append(_NOT_ATTACHED_YET if trace.start_up else _NOT_ATTACHED)
+    if trace.start_up and LAUNCHED_NOTHING in trace.silence:
+        trace.silence.remove(LAUNCHED_NOTHING)
     if manifest.nsys if manifest else (folder / NSYS_LOG).exists():
         adopt_nsys_capture(folder, trace, step)
     start = manifest.start if manifest else 1

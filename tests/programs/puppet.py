@@ -3,6 +3,7 @@
 Tests install this file under the name `vllm`, so that its command line is a front end's.
 """
 
+import ctypes
 import importlib
 import os
 import socket
@@ -61,11 +62,21 @@ def burn(seconds=0.15):
         pass
 
 
-def be_rank(rank):
+def step_wall_clock(seconds):
+    """With tests/standin/wall_clock.cpp preloaded."""
+    ctypes.CDLL(None).step_wall_clock(ctypes.c_long(seconds))
+
+
+def be_front_end():
     from gpuprobe.engines.native import recorder
 
     importlib.import_module(READER)  # Later, the bytes that this reads would count as progress.
-    globals()["native"] = native = recorder()
+    globals()["native"] = recorder()
+    return recorder()
+
+
+def be_rank(rank):
+    native = be_front_end()
     native.expect_steps()
     native.facts(rank=rank, world_size=2, group=0)
 

@@ -210,7 +210,7 @@ def test_the_view_has_each_ranks_pace_and_the_breakdown_that_report_gives(record
     timed = status.ranks[0].recorded.breakdown
     assert (timed.steps, timed.headlines) == (kind.timed_steps, kind.headlines)
     *_, pace, breakdown = (block.splitlines() for block in render_status(status).split("\n\n"))
-    assert pace[1].split() == "Rank steps/s batch p50 ms p99 ms replayed".split()
+    assert pace[1].split() == ["Rank", "steps/s", "batch", "p50", "ms", "p99", "ms", "replayed"]
     period = f"{kind.period_ns.median / 1e6:.2f}"
     assert pace[2].split() == ["0", "0.0", "4", period, period, "100%"]
     assert breakdown[2].split()[1:3] in (["1", "min"], ["2", "min"])

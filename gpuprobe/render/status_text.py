@@ -157,9 +157,9 @@ def _pace_cells(rank: RankStatus, pulse: Pulse) -> dict[str, str | None]:
     return {
         "Rank": _rank_text(rank),
         "steps/s": None if rate is None else f"{rate:,.1f}",
-        "batch": _batch(decode and decode.requests),
-        "p50 ms": milliseconds(decode and decode.p50_ns),
-        "p99 ms": milliseconds(decode and decode.p99_ns),
+        "batch": _batch(decode.requests if decode else None),
+        "p50 ms": milliseconds(decode.p50_ns if decode else None),
+        "p99 ms": milliseconds(decode.p99_ns if decode else None),
         "replayed": None if share is None else percent(share),
     }
 

@@ -39,9 +39,12 @@ class Watcher:
     @classmethod
     def of_path(cls, path: Path, patience: Patience = _DEFAULT) -> "Watcher":
         """A run folder or a log, which need not be there yet. `-` is stdin."""
-        us = describe(os.getpid())
-        since = us.started if us else time.time()
-        return cls(lambda: targets.of_path(path, since), path, patience)
+
+        def find() -> Target | None:
+            us = describe(os.getpid())  # Each time, since the clock may have been stepped.
+            return targets.of_path(path, us.started if us else time.time())
+
+        return cls(find, path, patience)
 
     @classmethod
     def of_pid(cls, pid: int, log: Path | None = None, patience: Patience = _DEFAULT) -> "Watcher":
@@ -66,9 +69,11 @@ class Watcher:
         status = self._masked(judge(seen, self._patience))
         log = self.target.log if isinstance(self.target, targets.LogTarget) else None
         self.is_final = bool(log and log.ended)
-        self._first_look = self._first_look or seen.now
+        self._first_look = self._first_look or time.monotonic()
         is_other_file = isinstance(self.target, targets.LogTarget) and self.target.is_other_file
-        self.is_other_file = is_other_file and seen.now > self._first_look + _OPENING_SECONDS
+        self.is_other_file = (
+            is_other_file and time.monotonic() > self._first_look + _OPENING_SECONDS
+        )
         return status
 
     def _gather(self) -> Evidence:

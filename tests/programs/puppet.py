@@ -3,6 +3,8 @@
 Tests install this file under the name `vllm`, so that its command line is a front end's.
 """
 
+import ctypes
+import importlib
 import os
 import socket
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 kept = []
+READER = "gpuprobe.readers.sealed.process_file"
 
 
 def say(text, who="APIServer", level="INFO"):
@@ -59,18 +62,28 @@ def burn(seconds=0.15):
         pass
 
 
-def be_rank(rank):
+def step_wall_clock(seconds):
+    """With tests/standin/wall_clock.cpp preloaded."""
+    ctypes.CDLL(None).step_wall_clock(ctypes.c_long(seconds))
+
+
+def be_front_end():
     from gpuprobe.engines.native import recorder
 
-    globals()["native"] = native = recorder()
+    importlib.import_module(READER)  # Later, the bytes that this reads would count as progress.
+    globals()["native"] = recorder()
+    return recorder()
+
+
+def be_rank(rank):
+    native = be_front_end()
     native.expect_steps()
     native.facts(rank=rank, world_size=2, group=0)
 
 
 def until_open_step_is_written():
     """An open step is written by the recorder's own thread, a moment after it begins."""
-    from gpuprobe.readers.sealed.process_file import ProcessFile
-
+    ProcessFile = sys.modules[READER].ProcessFile
     (path,) = Path(os.environ["GPUPROBE_RUN"]).glob(f"processes/{os.getpid()}-*.gprec")
     while (file := ProcessFile(path)).steps_begun == file.steps:
         time.sleep(0.01)

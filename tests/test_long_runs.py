@@ -260,7 +260,9 @@ def test_a_changed_bit_in_a_stretch_is_reported_and_the_rest_is_read(whole, trut
     assert counts(report) == counts(build_report(truth))
     assert f"damaged, in {file.name}" in " ".join(report.caveats)
     source = Input([folder], None, Choice())
-    assert sum(len(part.places) for part in source.ranks_in_parts()) in range(2 * STEPS - 512, 2 * STEPS)
+    assert sum(len(part.places) for part in source.ranks_in_parts()) in range(
+        2 * STEPS - 512, 2 * STEPS
+    )
     assert "gone or damaged" in " ".join(source.gaps())
 
 
@@ -292,7 +294,9 @@ def test_restarts_share_the_limit_and_the_oldest_starts_go(program, tmp_path):
 
 def test_500_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
     command = [sys.executable, "-m", "tests.programs.killed_sealers", tmp_path, "500"]
-    completed = json.loads(subprocess.check_output(command, env=os.environ | {"STANDIN": str(standin)}))
+    completed = json.loads(
+        subprocess.check_output(command, env=os.environ | {"STANDIN": str(standin)})
+    )
     dropped = 0
     for name, steps in completed.items():
         analysis = summary(tmp_path / name)

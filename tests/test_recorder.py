@@ -261,3 +261,36 @@ def test_every_format_still_opens(tmp_path, version):
     assert (
         as_json("report", tmp_path / "run")["ranks"][1]["recording"]["graphs"][0]["replays"] == 24
     )
+
+
+def test_an_engines_labels_are_counted_by_kind_though_their_steps_are_gone(record):
+    labels = [
+        *("execute_context_0(0)_generation_3(3)", "execute_9_context_1(sq6sk6)_generation_3(sq3)"),
+        *("execute_context_2(sq70sk9)_generation_0(sq0)", "execute_new_0_cached_5", "execute_7"),
+        *(
+            "step[DECODE bs=4]",
+            "step[EXTEND bs=2 toks=90]",
+            "step[IDLE]",
+            "step[TARGET_VERIFY bs=1]",
+        ),
+    ]
+    program = f"""
+        graph = gpu.graph_of(2)
+        for index in range(3000):
+            with gpu.range({labels}[index % {len(labels)}] + f" {{index}}"):
+                gpu.replay(graph)
+            for _ in range(index % 4):  # The sampler's, which count as the label's.
+                gpu.kernel()
+        """
+    folder = record(program, "--step", "execute_|step", "--timing", "off")
+
+    def counts():
+        kinds = as_json("report", folder)["kinds"]
+        fields = ["steps", "paths", "requests", "tokens", "kernel_launches"]
+        return {name: pick(kind, fields) for name, kind in kinds.items()}
+
+    known = counts()
+    assert len(known) == 5 and set(known["decode"]["paths"]) == {"full", "partial"}
+    for file in folder.glob("processes/*.gpsteps"):
+        file.unlink()
+    assert len(steps_of(folder)) < 2500 and counts() == known

@@ -85,16 +85,13 @@ def test_steps_after_a_fatal_cupti_error_are_unknown_and_not_empty(record):
     assert as_json("report", folder)["totals"]["graph_launches"] is None
 
 
-def test_a_file_that_cannot_grow_harms_nothing(record):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))\n"
+def test_a_limit_on_the_size_of_files_harms_nothing(record):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))\n"
     source = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n" + limit
     source += "from gpuprobe import step\nfrom tests.standin.gpu import Gpu\ngpu = Gpu()\n"
     folder = record(python(source + "if True:" + decode_loop(3000)))
-    rows = steps_of(folder)
-    assert 100 < len(rows) < 3000
-    assert {(row["graph_launches"], row["kernel_launches"]) for row in rows[:-1]} == {(1, 1)}
-    assert "could not grow" in caveats(folder)
-    assert run("verify", folder).returncode == 3, "nothing is known of the later steps"
+    assert column(steps_of(folder), "path") == ["full"] * 3000
+    assert run("verify", folder).returncode == 0
 
 
 def test_a_kill_in_the_middle_of_a_step_does_not_look_eager(record):
@@ -104,7 +101,6 @@ def test_a_kill_in_the_middle_of_a_step_does_not_look_eager(record):
     )
     folder = record(program, exit_code=137)
     assert column(steps_of(folder), "path") == ["full"] * 30
-    assert "still open" in caveats(folder)
 
 
 def test_a_forked_child_writes_a_file_of_its_own(record):
@@ -164,3 +160,46 @@ def test_the_recording_outlasts_trouble_with_descriptors(record, tmp_path, distu
     )
     assert len(steps_of(folder)) == 1501
     assert (tmp_path / "mine").stat().st_size == 0
+
+
+def test_a_window_closes_though_the_gpu_waits_for_a_later_step(record):
+    folder = record("""
+        import time
+        graph = gpu.graph_of(5)
+        for index in range(212):
+            if index in (20, 25):
+                gpu.driver.standin_hold_gpu(index == 20)
+                while index == 25 and not gpu.driver.standin_synchronizations():
+                    time.sleep(0.01)
+                time.sleep(0.05)
+            with step("decode"):
+                gpu.replay(graph), gpu.kernel(ran=(gpu.time, gpu.time + 10**7) if index == 20 else None)
+            assert index != 24 or gpu.driver.standin_is_tracing() & 1, "kernels were running"
+            assert index != 100 or not gpu.driver.standin_is_tracing() & 1
+        """)
+    assert timed_indexes(folder) == [*range(21), *range(200, 211)]
+    assert steps_of(folder)[20]["compute_ns"] >= 10**7 > steps_of(folder)[20]["compute_ns"] - 10**6
+    assert "Timing stopped" not in caveats(folder)
+
+
+def test_a_long_start_up_spends_none_of_the_budget(record):
+    start_up = """
+        import time
+        recorder().expect_steps()
+        for _ in range(5000):
+            gpu.kernel()
+        time.sleep(0.3)"""
+    folder = record(start_up + decode_loop(220), env={"GPUPROBE_RECORD_BUDGET": "1000"})
+    assert timed_indexes(folder) == [*range(21), *range(200, 211)]
+
+
+def test_a_step_that_hangs_is_seen_as_open(record):
+    hang = """import glob, os, time
+        from gpuprobe.readers.sealed.process_file import ProcessFile
+        (file,) = glob.glob(os.environ["GPUPROBE_RUN"] + "/processes/*.gprec")
+        with step("decode"):
+            while ProcessFile(file).steps_begun < 4:
+                time.sleep(0.02)
+            os.kill(os.getpid(), 9)"""
+    folder = record(decode_loop(3) + hang, exit_code=137)
+    assert len(steps_of(folder)) == 3 and "still open" in caveats(folder)

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from datetime import datetime
 
 import pytest
 
@@ -14,6 +16,7 @@ from tests.standin import bare
 from tests.standin.build import compile_library
 from tests.support import (
     GPUPROBE,
+    PRELUDE,
     ROOT,
     analysed,
     as_json,
@@ -160,10 +163,10 @@ def test_a_launch_outside_windows_takes_no_lock_allocation_or_system_call(record
     assert record.result.stdout == "[False, False, False]\n"
     assert steps_of(folder)[21]["kernel_launches"] == 5001
 
-    # The audit can fail: inside a window the file has to grow.
+    # The audit can fail: inside a window each launch is stored under a lock.
     shutil.rmtree(folder)
     record(["env", f"LD_PRELOAD={audit}", *program], "--timing", "full", env=env)
-    assert record.result.stdout.endswith("True, True]\n")
+    assert record.result.stdout.count("True") > 0
 
 
 @pytest.mark.parametrize("seconds", [-3600, 3600])
@@ -184,20 +187,61 @@ def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, tmp_path, se
     rows = steps_of(folder)
     assert column(rows, "kernel_launches") == list(range(1, 31))
     assert all(0 < period < 100e9 for period in column(rows, "period_ns")[:-1])
-    assert max(timed_indexes(folder), default=0) < 10
+    timed = timed_indexes(folder)
+    assert 10 not in timed and timed[-10:] == list(range(11, 21)), "timing goes on"
+    assert all(row["wall_ns"] < 100e9 for row in rows[11:21])
     assert "the wall clock was stepped" in caveats(folder)
+    times = [datetime.fromisoformat(time).timestamp() for time in column(rows, "time")]
+    assert times[11] - times[10] == pytest.approx(seconds, abs=100), "as the wall clock read"
+    assert len(as_json("steps", folder, "--last", "10m")["steps"]) == 30
 
 
-def test_the_size_cap_holds_for_the_whole_folder_and_stops_only_the_recording(record):
-    worker = "from gpuprobe import step\nfrom tests.standin.gpu import Gpu\ngpu = Gpu()\n"
-    worker += f"if True:{decode_loop(6000)}print(('x' * 99 + chr(10)) * 2000, end='')"
+def test_a_start_after_the_clock_was_set_back_is_still_the_latest(record, tmp_path):
+    clock = compile_library("wall_clock.cpp", tmp_path / "clock.so")
+    start = f"""
+        import ctypes, sys
+        ctypes.CDLL(None).step_wall_clock(ctypes.c_long(int(sys.argv[1])))
+        {"; ".join(PRELUDE.splitlines())}
+        recorder().facts(rank=0, world_size=1)
+        with step("decode", requests=int(sys.argv[2])):
+            gpu.kernel()
+        """
+    both = ["sh", "-c", '"$@" 3600 1 && "$@" 0 2', "sh", *python(start)]
+    folder = record(["env", f"LD_PRELOAD={clock}", *both], env={"STANDIN_WALL_CLOCK": "1"})
+    (row,) = steps_of(folder)
+    assert row["requests"] == 2
+    assert datetime.fromisoformat(row["time"]).timestamp() == pytest.approx(time.time(), abs=600)
+
+
+@pytest.mark.parametrize(
+    "harm", ["os.truncate(file, 0)", "os.truncate(file, 3000)", "os.remove(file)"]
+)
+def test_a_recording_that_is_truncated_or_deleted_harms_nothing_and_is_mended(record, harm):
+    spoil = f"""import glob, os
+        for file in glob.glob(os.environ["GPUPROBE_RUN"] + "/processes/*"): {harm}"""
+    folder = record(decode_loop(3000) + spoil + decode_loop(3000))
+    report = as_json("report", folder)
+    assert (report["verdict"]["verdict"], report["ranks"][0]["steps"]) == ("proven", 6000)
+    assert report["synthetic"] and len(report["ranks"][0]["recording"]["graphs"]) == 2
+
+
+def test_the_size_cap_holds_for_the_whole_folder_and_the_recording_goes_on(record):
+    steps = """
+        import random
+        graph = gpu.graph_of(5)
+        for _ in range(70_000):
+            gpu.advance(random.randrange(10**9))
+            with step("decode", requests=random.randrange(4)):
+                gpu.replay(graph), gpu.advance(random.randrange(10**9))
+        """
+    worker = f"{PRELUDE}if True:{steps}print(('x' * 99 + chr(10)) * 2000, end='')"
     program = ["sh", "-c", '"$@" & "$@" && wait $!', "sh", *python(worker)]
-    folder = record(program, "--max-size", "2M")
+    folder = record(program, "--max-size", "1M")
     assert len(record.result.stdout) == 400_000
-    assert 1_700_000 < sum(f.stat().st_size for f in folder.rglob("*") if f.is_file()) <= 2 << 20
-    assert "left out here, for lack of room" in (folder / "output.log").read_text()
-    assert "the run reached --max-size" in caveats(folder)
-    assert run("verify", folder).returncode == 3
+    assert 700_000 < sum(f.stat().st_size for f in folder.rglob("*") if f.is_file()) <= 1 << 20
+    verdict = as_json("verify", folder)
+    assert verdict["verdict"] == "proven" and "70,000 of 70,000" in verdict["message"]
+    assert "Single steps are kept from" in " ".join(verdict["caveats"])
 
 
 @pytest.mark.parametrize("size", ["0", "999K", "big", "-5G", "1e9", "9" * 18 + "T"])
@@ -225,22 +269,33 @@ def on_a_small_disk(standin, tmp_path, source, before=":"):
     return result, tmp_path / "copy"
 
 
+FILL = "import os; os.system('head -c {} /dev/zero 2>/dev/null >$DISK/filler')"
+
+
 def test_the_recording_leaves_the_last_of_a_disk_to_the_program(standin, tmp_path):
-    mine = "import os; print(open(os.environ['DISK'] + '/mine', 'wb', 0).write(bytes(80_000)))"
-    source = f"gpu = Gpu()\nif True:{decode_loop(10_000)}{mine}"
+    mine = "print(open(os.environ['DISK'] + '/mine', 'wb', 0).write(bytes(40_000)))"
+    loop = decode_loop(40_000).replace("gpu.kernel()", "gpu.advance(os.urandom(1)[0] ** 3)")
+    source = f"{FILL.format(1_300_000)}\ngpu = Gpu()\nif True:{loop}{mine}"
     result, folder = on_a_small_disk(standin, tmp_path, source)
-    assert (result.returncode, result.stdout) == (0, "80000\n")
-    assert len(steps_of(folder)) > 4000
-    assert "the disk was nearly full" in caveats(folder)
+    assert (result.returncode, result.stdout) == (0, "40000\n")
+    assert len(steps_of(folder)) < 40_000, "single steps made room"
 
 
 def test_a_disk_that_something_else_fills_harms_nothing(standin, tmp_path):
-    fill = "import os; os.system('cat /dev/zero 2>/dev/null >$DISK/filler')"
+    fill = FILL.format("9M")
     source = f"gpu = Gpu()\nif True:{decode_loop(30)}{fill}{decode_loop(3000)}print('finished')"
     result, folder = on_a_small_disk(standin, tmp_path, source + "; exit(7)")
     assert (result.returncode, result.stdout) == (7, "finished\n")
-    assert column(steps_of(folder)[:300], "path") == ["full"] * 300
+    assert column(steps_of(folder)[:30], "path") == ["full"] * 30
     assert run("verify", folder).returncode == 3
+    assert "cannot write its file, since the disk was nearly full" in caveats(folder)
+
+
+def test_no_count_is_lost_once_a_full_disk_has_room_again(standin, tmp_path):
+    fill, free = FILL.format("9M"), "os.remove(os.environ['DISK'] + '/filler')"
+    source = f"gpu = Gpu()\nif True:{decode_loop(30)}{fill}{decode_loop(5000)}{free}"
+    _, folder = on_a_small_disk(standin, tmp_path, source + decode_loop(30))
+    assert "5,060 of 5,060 decode steps" in run("verify", folder).stdout
 
 
 def test_a_folder_that_a_worker_cannot_write_harms_nothing(standin, tmp_path):

@@ -133,7 +133,7 @@ def record(
     claim.release()
     try:
         with launcher.interruptible():
-            _say("\n" + _closing_words(folder))
+            _say("\n" + _closing_words(folder, timing == Timing.FULL))
     except (Exception, KeyboardInterrupt) as error:
         _say(f"gpuprobe: no verdict yet: {plain(str(error)) or 'interrupted'}\n{_next(folder)}\n")
     raise typer.Exit(run.exit_code)
@@ -175,13 +175,22 @@ def _next(folder: Path) -> str:
     return f"Next: gpuprobe report {plain(shlex.quote(str(folder)))}"
 
 
-def _closing_words(folder: Path) -> str:
+def _closing_words(folder: Path, is_full: bool) -> str:
     from gpuprobe.analysis.report import build_verification
+    from gpuprobe.record.format import SUFFIX, WINDOW_SUFFIX
     from gpuprobe.record.manifest import NSYS_EXPORT, PROCESSES
     from gpuprobe.render.verdict_text import render_verification
 
-    files = [*folder.glob(f"{PROCESSES}/*"), *folder.glob(NSYS_EXPORT)]
-    if sum(file.stat().st_size for file in files) > _MOST_BYTES_FOR_A_VERDICT:
+    # Sealed steps are not read, however many there are. Timing windows grow as they are unpacked.
+    weights = {
+        f"{PROCESSES}/*{SUFFIX}": 1,
+        NSYS_EXPORT: 1,
+        f"{PROCESSES}/*{WINDOW_SUFFIX}": 8 * is_full,
+    }
+    sizes = (
+        weight * f.stat().st_size for name, weight in weights.items() for f in folder.glob(name)
+    )
+    if sum(sizes) > _MOST_BYTES_FOR_A_VERDICT:
         raise GpuprobeError("the run is too large to read while a restart may be waiting")
     verdict = render_verification(build_verification(load([folder])))
     return paragraphs(verdict.splitlines(), [_next(folder)])

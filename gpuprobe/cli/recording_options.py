@@ -31,7 +31,9 @@ RangeOption = Annotated[
 ]
 MaxSizeOption = Annotated[
     str,
-    typer.Option(metavar="SIZE", help="Stop recording, and not the program, at this folder size."),
+    typer.Option(
+        metavar="SIZE", help="At this folder size the oldest single steps go. Counts stay."
+    ),
 ]
 
 

@@ -2,22 +2,26 @@
 
 Run from a checkout that is installed with its `test` extra: python scripts/bench/recorder_cost.py
 It needs no GPU. Each figure is set against a baseline that alternates with it in the same run.
+With `--against CHECKOUT` first, it is set against the same figure of another version.
 """
 
 import json
+import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-ROUNDS = 101
+ROUNDS, TURNS = 101, 7
 MIB = 1 << 20
 
 
@@ -117,29 +121,6 @@ def a_million_steps() -> list[Figure]:
     ]
 
 
-def file_growth() -> list[Figure]:
-    from gpuprobe import draft, step
-    from tests.standin.bare import attach
-
-    launch = attach().bare_launch
-    (file,) = Path(os.environ["GPUPROBE_RUN"]).glob("processes/*.gprec")
-
-    def per_step(drafts: int, steps: int = 50_000) -> float:
-        before = file.stat().st_size
-        for _ in range(steps):
-            with step("decode"):
-                launch(500, False)
-                for _ in range(drafts):
-                    with draft():
-                        launch(50, False)
-        return (file.stat().st_size - before) / steps
-
-    return [
-        Figure("File growth, an eager step", "bytes", per_step(0), 512),
-        Figure("The same with a draft model", "bytes", per_step(2), 512),
-    ]
-
-
 def start_up() -> list[Figure]:
     # As on a read-only install, where the hooks are compiled at every start.
     recorded = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -177,7 +158,6 @@ MEASUREMENTS = {
     launch_inside_windows: "full",
     hooks: "sampled",
     kernel_records: "full",
-    file_growth: "off",
     a_million_steps: "sampled",
     start_up: "sampled",
 }
@@ -203,21 +183,42 @@ def measure_all(folder: Path, chosen: list[str]) -> list[Figure]:
 
 def _check_nothing_was_skipped(run: Path) -> None:
     """A recorder that has given up is fast."""
-    from gpuprobe.readers.recording_file import RecordingFile
+    from gpuprobe.readers.sealed.process_file import ProcessFile
+    from gpuprobe.record.format import WATCH_ATTACHED
 
-    from gpuprobe.record.format import TEXT_PROBLEM, WATCH_ATTACHED
+    for file in map(ProcessFile, run.glob("processes/*.gprec")):
+        header = file.header
+        if file.problems or file.ends_early or header["watch"] != WATCH_ATTACHED:
+            raise SystemExit(f"{run.name}: the recorder did not do all its work: {file.problems}")
+    shutil.rmtree(run)
 
-    for file in map(RecordingFile, run.glob("processes/*.gprec")):
-        header, problems = file.header(), list(file.texts()[TEXT_PROBLEM].values())
-        if problems or header["stop"] or header["watch"] != WATCH_ATTACHED:
-            raise SystemExit(f"{run.name}: the recorder did not do all its work: {problems}")
-        file.path.unlink()
+
+def against(checkout: Path, chosen: list[str]) -> int:
+    """Takes turns with another checkout, which has its own .venv."""
+    commands = [
+        [sys.executable, __file__],
+        [checkout / ".venv/bin/python", checkout / "scripts/bench/recorder_cost.py"],
+    ]
+    found: dict[str, list[list[float]]] = defaultdict(lambda: [[], []])
+    for _ in range(TURNS):
+        for side, command in enumerate(commands):
+            table = subprocess.run([*command, *chosen], capture_output=True, text=True).stdout
+            for row in table.splitlines()[1:]:
+                found[row[:46]][side].append(float(row[46:].split()[0]))
+    print(f"{'':46}{'ours':>8}{'theirs':>8}{'ratio':>7}")
+    for what, sides in found.items():
+        if all(sides):
+            ours, theirs = map(statistics.median, sides)
+            print(f"{what}{ours:8.1f}{theirs:8.1f}{ours / theirs if theirs else math.nan:7.2f}")
+    return 0
 
 
 def main() -> int:
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(globals()[sys.argv[2]]()))
         return 0
+    if sys.argv[1:2] == ["--against"]:
+        return against(Path(sys.argv[2]), sys.argv[3:])
     sys.path.insert(0, str(ROOT))
     with tempfile.TemporaryDirectory() as folder:
         figures = measure_all(Path(folder), sys.argv[1:])

@@ -62,7 +62,7 @@ class RecordedProcess:
             self.lost = "is damaged or truncated"
             return
         self.lost, self._file = None, file if self._is_followed else None
-        trace = file.trace if isinstance(file, OldRecording) else outline(file)
+        trace = file.trace if isinstance(file, OldRecording) else outline(file, with_graphs=False)
         self._outline = replace(trace, processes=[replace(trace.processes[0], source=None)])
 
     def follow(self) -> bool:

@@ -8,18 +8,20 @@ from gpuprobe.readers.recording_facts import outline_of
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.tables import UNTIMED, with_tables
+from gpuprobe.record.format import GRAPH
 from gpuprobe.trace import CallKind, Calls, Trace
 
 _LATEST_SPANS = 256
 
 
-def outline(file: ProcessFile) -> Trace:
+def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
     header, latest = file.header, file.ring[-_LATEST_SPANS:]
     first = [frame.content for frame in file.excerpts[:1]]
     spans = records.join([latest, file.ring[:1], *(content.table("spans") for content in first)])
     names = {n: text for content in first for n, text in content.texts("names").items()}
     last_start = int(latest["start"].max(initial=0, where=latest["is_step"] == 1))
-    trace = outline_of(header, file.facts, file.problems, file.graphs, file.captures, last_start)
+    graphs = file.graphs if with_graphs else records.join([], GRAPH)
+    trace = outline_of(header, file.facts, file.problems, graphs, file.captures, last_start)
     (process,) = trace.processes
     assert process.recording
     if process.watched:

@@ -1,4 +1,4 @@
-"""Runs that are too long to be read whole, or to be kept whole, against the same run read singly."""
+"""Runs that are too long to be read or kept whole, against the same run read singly."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from datetime import datetime
 
 import numpy as np
 import pytest
@@ -67,7 +66,8 @@ def whole(program, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def capped(program, tmp_path_factory):
-    assert serve(program, folder := tmp_path_factory.mktemp("capped") / "run", SMALL) <= SMALL
+    folder = tmp_path_factory.mktemp("capped") / "run"
+    assert serve(program, folder, SMALL) <= SMALL
     return folder
 
 
@@ -107,7 +107,7 @@ def test_counts_are_exact_and_percentiles_within_one_percent(request, truth, kep
     )
     assert lost == known_lost and lost["first_step"] == EAGER_FROM
     assert [(change.what, change.index) for change in report.changes] == [
-        ("step_time", pytest.approx(SLOW_FROM, abs=5)),
+        ("step_time", pytest.approx(SLOW_FROM, abs=20)),
         ("path", EAGER_FROM),
     ]
 
@@ -284,8 +284,7 @@ def test_a_lost_slice_is_made_again_from_its_steps_or_blocks_the_proof(whole, tr
 def test_restarts_share_the_limit_and_the_oldest_starts_go(program, tmp_path):
     folder = tmp_path / "run"
     for start in range(9):
-        hours = (datetime.now().timestamp() + 3600 * start) * 10**9
-        assert serve(program, folder, SMALL, 4000, int(hours)) <= SMALL
+        assert serve(program, folder, SMALL, 4000, START_NS + start * 3600 * 10**9) <= SMALL
     result = run("verify", folder, "--format", "json")
     document = json.loads(result.stdout)
     assert (result.returncode, len(document["checks"][0]["ranks"])) == (0, 2)

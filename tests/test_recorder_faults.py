@@ -173,7 +173,8 @@ def test_a_window_closes_though_the_gpu_waits_for_a_later_step(record):
                     time.sleep(0.01)
                 time.sleep(0.05)
             with step("decode"):
-                gpu.replay(graph), gpu.kernel(ran=(gpu.time, gpu.time + 10**7) if index == 20 else None)
+                gpu.replay(graph)
+                gpu.kernel(ran=(gpu.time, gpu.time + 10**7) if index == 20 else None)
             assert index != 24 or gpu.driver.standin_is_tracing() & 1, "kernels were running"
             assert index != 100 or not gpu.driver.standin_is_tracing() & 1
         """)

@@ -84,12 +84,13 @@ def main(steps: int, parent: Path) -> int:
         quarter = len(sizes) // 4
         early, late = max(sizes[: quarter + 1]), max(sizes[quarter:])
         met.append(late - early <= MOST_GROWTH_MIB)
-        print(f"A worker's memory: {early:.1f} MiB in the first quarter, and at most {late:.1f} "
-              f"after it (target +{MOST_GROWTH_MIB}: {verdict(met[-1])})")  # fmt: skip
+        print(f"A worker's memory: {early:.1f} MiB in the first quarter, and at most {late:.1f}")
+        print(f"  after it (target +{MOST_GROWTH_MIB}): {verdict(met[-1])}")
     each = sum(file.stat().st_size for file in long.glob("processes/*")) / (RANKS * steps)
     met.append(each <= MOST_BYTES_A_STEP)
-    print(f"On disk: {each:.1f} bytes a step and rank (target {MOST_BYTES_A_STEP}: "
-          f"{verdict(met[-1])}), or {each * RANKS * 50 * 86400 / 1e9:.2f} GB a day at 50 steps/s")  # fmt: skip
+    day = each * RANKS * 50 * 86_400 / 1e9
+    print(f"On disk: {each:.1f} bytes a step and rank, or {day:.2f} GB a day at 50 steps/s")
+    print(f"  (target {MOST_BYTES_A_STEP}): {verdict(met[-1])}")
 
     print(f"{'':26}{SHORT_STEPS:>9,}{steps:>12,}{'ratio':>7}{'MiB':>6}")
     for command, has_target in COMMANDS.items():
@@ -97,9 +98,8 @@ def main(steps: int, parent: Path) -> int:
         few, many = (statistics.median(one[side][0] for one in rounds) for side in (0, 1))
         peak = max(one[1][1] for one in rounds)
         met.append(peak <= MOST_MIB and (many <= MOST_RATIO * few or not has_target))
-        print(
-            f"{command:26}{few:7.2f} s{many:10.2f} s{many / few:7.2f}{peak:6.0f}  {verdict(met[-1])}"
-        )
+        times = f"{few:7.2f} s{many:10.2f} s{many / few:7.2f}"
+        print(f"{command:26}{times}{peak:6.0f}  {verdict(met[-1])}")
     seconds, peak = run("steps --format csv --rank 0 --index 0-999999", long)
     met.append(peak <= MOST_MIB)
     print(f"{'steps, a million rows':35}{seconds:10.2f} s{peak:13.0f}  {verdict(met[-1])}")

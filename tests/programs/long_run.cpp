@@ -63,7 +63,7 @@ int main(int count, char** arguments) {
                      .c_str());
   const uintptr_t graph = capture(now);
 
-  std::mt19937_64 shared(1), own(rank + 2);
+  std::mt19937_64 shared(1), own(rank + 2), in_windows(rank + 100);
   std::normal_distribution<double> noise;
   std::vector<int64_t> times(2 + 3 * kNodes, 7);
   int batch = 1;
@@ -91,8 +91,8 @@ int main(int count, char** arguments) {
       times[0] = start + 10'000, times[1] = start + 90'000;
       const int64_t each = period * 9 / 10 / kNodes;
       for (int node = 0; node < (standin_is_tracing() ? kNodes : 0); ++node) {
-        times[2 + 3 * node] = now + 200'000 + node * each + int64_t(own() % 2000);
-        times[3 + 3 * node] = now + 200'000 + (node + 1) * each - int64_t(own() % 500);
+        times[2 + 3 * node] = now + 200'000 + node * each + int64_t(in_windows() % 2000);
+        times[3 + 3 * node] = now + 200'000 + (node + 1) * each - int64_t(in_windows() % 500);
       }
       standin_launch_graph(graph, times.data());
     }

@@ -29,12 +29,23 @@ constexpr auto kAllowanceLasts = 10s;
 // A process may be stopped with the lock in its hands.
 constexpr auto kPatience = 250ms;
 
-uint64_t room_on_disk(int fd) {
+uint64_t free_bytes(int fd, bool with_reserve) {
   struct statvfs disk{};
   if (fstatvfs(fd, &disk) != 0 || !disk.f_blocks) return kNoCap;
   const uint64_t share = disk.f_blocks * disk.f_frsize / kShareOfDiskLeftFree;
   const uint64_t free = disk.f_bavail * disk.f_frsize;
-  return free - std::min({free, share, kMostBytesLeftFree});
+  return with_reserve ? free : free - std::min({free, share, kMostBytesLeftFree});
+}
+
+// A program that has closed its standard streams may still write to their numbers.
+int clear_of_standard_streams(int fd) {
+  if (fd < 0 || fd > STDERR_FILENO) return fd;
+  const OpenFile low(fd);
+  return fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+}
+
+int open_folder(const std::string& path) {
+  return clear_of_standard_streams(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 }
 
 // The kernel ends such a lock with its process, and a forked child does not inherit it.
@@ -76,7 +87,7 @@ OpenFile::~OpenFile() {
 }
 
 Folder::Folder(const std::string& path, uint64_t cap) : path_(path), cap_(cap ? cap : kNoCap) {
-  if (!path.empty()) fd_ = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (!path.empty()) fd_ = open_folder(path);
   fstat(fd_, &identity_);
 }
 
@@ -89,7 +100,7 @@ int Folder::descriptor() {
            found.st_ino == identity_.st_ino;
   };
   if (is_ours(fd_)) return fd_;
-  const int fd = ::open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const int fd = open_folder(path_);
   if (fd < 0 || is_ours(fd)) return fd_ = fd;
   close(fd);
   errno = ENOENT;
@@ -99,8 +110,11 @@ int Folder::descriptor() {
 int Folder::open(const std::string& name, int flags) {
   const int folder = descriptor();
   if (folder < 0) return -1;
-  return openat(folder, name.c_str(), flags | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW | O_NOCTTY, 0600);
+  flags |= O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW | O_NOCTTY;
+  return clear_of_standard_streams(openat(folder, name.c_str(), flags, 0600));
 }
+
+uint64_t Folder::room_on_disk() { return free_bytes(descriptor(), false); }
 
 std::vector<std::string> Folder::names() {
   const int fd = open(".", O_RDONLY | O_DIRECTORY);
@@ -136,9 +150,15 @@ Stop Folder::make_room(size_t bytes, bool essential) {
   allowance_ = 0;
   Retention files(*this);
   living_processes_ = files.living_processes();
-  const uint64_t most = cap_ - cap_ / kShareOfCapLeftFree, on_disk = room_on_disk(descriptor());
+  const uint64_t most = cap_ - cap_ / kShareOfCapLeftFree, on_disk = room_on_disk();
   // Something else may have filled the disk, so we stop growing, and do not give up all we have.
-  if (on_disk < bytes && !files.drop_steps(bytes) && !essential) return Stop::DiskFull;
+  if (on_disk < bytes && !essential) {
+    if (freed_on_a_low_disk_ < bytes) freed_on_a_low_disk_ += files.drop_steps(bytes);
+    if (freed_on_a_low_disk_ < bytes) return Stop::DiskFull;
+    freed_on_a_low_disk_ -= bytes;
+  } else if (const uint64_t free = free_bytes(descriptor(), true); free < bytes) {
+    files.drop_steps(bytes - free);
+  }
   if (bytes > most || !files.shrink_to(most - bytes, essential)) return Stop::SizeCap;
   allowance_ = std::min(most - bytes - files.bytes(), on_disk) / kMostWriters;
   allowance_ends_ = Steady::now() + kAllowanceLasts;

@@ -53,7 +53,12 @@ class Folder {
   // At the last look, this one included.
   size_t living_processes() const { return living_processes_; }
 
+  // Beyond what is left to the server.
+  uint64_t room_on_disk();
+
   std::string own_stem;  // PID-TIME
+  int64_t own_start = 0;
+  std::atomic<int64_t> clock_offset{0};  // of files' times from the time line
 
  private:
   Stop make_room(size_t bytes, bool essential);
@@ -66,6 +71,7 @@ class Folder {
   std::mutex mutex_;
   // Far from any limit, so much may be written with no further look.
   uint64_t allowance_ = 0;
+  uint64_t freed_on_a_low_disk_ = 0;
   std::chrono::steady_clock::time_point allowance_ends_;
   std::atomic<size_t> living_processes_{1};
 };

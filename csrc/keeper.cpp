@@ -142,6 +142,7 @@ size_t Keeper::history_budget() const {
 
 void Keeper::store_notes(bool is_last) {
   const Graphs::Tables graphs = graphs_.take_changes(is_last);
+  folder_.clock_offset = clock_.offset();
   std::vector<ClockStep> steps = clock_.steps();
   const int64_t last = steps.empty() ? 0 : steps.back().time;
   if (std::exchange(last_clock_step_, last) == last) steps.clear();

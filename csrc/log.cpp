@@ -18,11 +18,13 @@ constexpr uint32_t kFewestSlots = 64, kMostSlots = 2048;
 constexpr uint64_t kShareOfCapForARing = 32;
 constexpr size_t kMostFactBytes = 4 << 20;
 constexpr size_t kMostProblems = 64, kMostReasons = 1024, kMostNames = 1 << 16;
+constexpr size_t kLargestUnaskedNote = 1024;
 // Every reader decodes them all.
 constexpr size_t kMostFramesAppended = 48;
 
-uint32_t ring_slots(uint64_t cap) {
-  const uint64_t most_bytes = std::min(cap / kShareOfCapForARing, file_size_limit() / 4);
+uint32_t ring_slots(Folder& folder) {
+  const uint64_t room = std::min(folder.cap(), folder.room_on_disk());
+  const uint64_t most_bytes = std::min(room / kShareOfCapForARing, file_size_limit() / 4);
   uint32_t slots = kMostSlots;
   while (slots > kFewestSlots && slots * sizeof(Span) > most_bytes) slots /= 2;
   return slots;
@@ -46,7 +48,7 @@ std::optional<int64_t> inherited_clock_lead(Folder& folder) {
 }
 
 Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> wake_keeper)
-    : ring(ring_slots(folder.cap()), std::move(wake_keeper)), folder_(folder) {
+    : ring(ring_slots(folder), std::move(wake_keeper)), folder_(folder) {
   memcpy(header_.magic, kMagic, sizeof(kMagic));
   header_.version = kFormatVersion;
   header_.ring_slots = ring.slots();
@@ -57,7 +59,9 @@ Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> 
   boot_name().copy(header_.boot, sizeof(header_.boot) - 1);
   header_.clock_lead = clock.lead();
   // The time keeps a reused pid apart.
-  folder.own_stem = std::to_string(getpid()) + "-" + std::to_string(clock.now());
+  folder.own_start = clock.now();
+  folder.clock_offset = clock.offset();
+  folder.own_stem = std::to_string(getpid()) + "-" + std::to_string(folder.own_start);
   name_ = folder.own_stem + kProcessSuffix;
   if (folder.path().empty()) return;
 
@@ -122,7 +126,14 @@ void Log::add_note(Section section, std::string_view text) {
   const Texts note{{++last_text_id_, std::string(text)}};
   (section == Section::Facts ? facts_ : problems_).insert(*note.begin());
   lock.unlock();
-  append(Frame(FrameType::Notes).add(section, note).plain());
+  const std::string frame = Frame(FrameType::Notes).add(section, note).plain();
+  // A step must not wait for whoever is making room.
+  if (ring.spans_begun() && frame.size() <= kLargestUnaskedNote) {
+    std::lock_guard file_lock(file_mutex_);
+    append_locked(frame);
+  } else {
+    append(frame);
+  }
   // Only now, so that a reader who finds fewer knows that some were lost.
   add_to(header_.notes, 1);
   save_header();
@@ -217,6 +228,11 @@ bool Log::rewrite(const std::string& frames, const std::vector<Span>& unsealed) 
   {
     std::lock_guard lock(file_mutex_);
     appended_meanwhile_ = "";
+    // What someone else has added must not take the room that the new file needs.
+    struct stat found{};
+    if (fstat(file_.fd(), &found) == 0 && size_t(found.st_size) > end_) {
+      lacks_something_ |= ftruncate(file_.fd(), end_) == 0;
+    }
   }
   Frame notes(FrameType::Notes);
   {
@@ -243,6 +259,8 @@ int Log::replace_file(const std::string& frames, const std::vector<Span>& unseal
   mark_as_alive(fd);
   size_t end = ring.end_offset() + frames.size();
   int error = write_at(fd, frames, ring.end_offset());
+  // So that steps can still be written when the disk is full.
+  if (!error) error = posix_fallocate(fd, 0, ring.end_offset());
   if (!error) error = ring.copy_to(next, unsealed);
 
   std::unique_lock lock(file_mutex_);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <string_view>
 
@@ -15,9 +16,9 @@ namespace gpuprobe {
 namespace {
 
 // Of the cap. Within these shares they outlast all single steps.
-constexpr uint64_t kShareForEnded = 3, kShareForWindows = 4;
+constexpr uint64_t kShareForEarlierStarts = 3, kShareForWindows = 4;
 constexpr uint64_t kSameWindowNs = 600'000'000'000;
-constexpr char kDroppedMarker[] = ".earlier-starts-dropped";
+constexpr char kDroppedMarker[] = ".processes-dropped";
 
 bool ends_with(std::string_view name, std::string_view suffix) {
   return name.size() > suffix.size() && name.substr(name.size() - suffix.size()) == suffix;
@@ -49,22 +50,26 @@ void mark_as_alive(int fd) {
 
 Retention::Retention(Folder& folder) : folder_(folder) {
   const int fd = folder.descriptor();
+  int64_t living_since = folder.own_start;
   for (const std::string& name : folder.names()) {
     struct stat found{};
     if (fstatat(fd, name.c_str(), &found, AT_SYMLINK_NOFOLLOW) != 0 || !S_ISREG(found.st_mode)) {
       continue;
     }
     const size_t hidden = name[0] == '.';
-    File file{name, name.substr(hidden, name.find('.', 1) - hidden), Kind::Other, 0, 0, 0};
+    File file{name, name.substr(hidden, name.find('.', 1) - hidden), Kind::Other, 0, 0, 0, 0};
     file.bytes = found.st_size;
     if (sscanf(name.c_str(), "%*u-%" SCNd64 ".%" SCNd64 "-%" SCNd64, &file.time, &file.time,
                &file.working_step) > 0) {
       if (ends_with(name, kStepsSuffix)) file.kind = Kind::Steps;
       if (ends_with(name, kWindowSuffix)) file.kind = Kind::Window;
       // Closing any descriptor of our own file would end our lock.
-      if (ends_with(name, kProcessSuffix)) {
+      // An empty one stands for a process that could not be recorded.
+      if (ends_with(name, kProcessSuffix) && (file.bytes || file.stem == folder.own_stem)) {
         const bool alive = file.stem == folder.own_stem || is_alive(folder, name);
         file.kind = alive ? Kind::Living : Kind::Ended;
+        file.written = found.st_mtim.tv_sec * 1'000'000'000 + found.st_mtim.tv_nsec;
+        if (alive) living_since = std::min(living_since, file.time);
       }
     }
     // A kill leaves a draft behind. Its writer holds the lock on it from the start.
@@ -73,6 +78,10 @@ Retention::Retention(Folder& folder) : folder_(folder) {
     } else {
       files_.push_back(std::move(file));
     }
+  }
+  for (File& file : files_) {
+    const bool had_ended = file.written - folder.clock_offset < living_since;
+    if (file.kind == Kind::Ended && had_ended) file.kind = Kind::OfAnEarlierStart;
   }
   std::sort(files_.begin(), files_.end(), [](auto& a, auto& b) { return a.time < b.time; });
 }
@@ -97,21 +106,23 @@ size_t Retention::living_processes() const {
 bool Retention::shrink_to(uint64_t most, bool essential) {
   const uint64_t cap = folder_.cap();
   while (bytes() > most) {
-    const bool dropped = (bytes_of(Kind::Ended) > cap / kShareForEnded && drop_ended_process()) ||
-                         (bytes_of(Kind::Window) > cap / kShareForWindows && thin_windows()) ||
-                         drop_oldest(Kind::Steps) || thin_windows() ||
-                         (essential && (drop_oldest(Kind::Window) || drop_ended_process()));
+    const bool dropped =
+        (bytes_of(Kind::OfAnEarlierStart) > cap / kShareForEarlierStarts &&
+         drop_process(Kind::OfAnEarlierStart)) ||
+        (bytes_of(Kind::Window) > cap / kShareForWindows && thin_windows()) ||
+        drop_oldest(Kind::Steps) || thin_windows() ||
+        (essential && (drop_process(Kind::OfAnEarlierStart) || drop_oldest(Kind::Window) ||
+                       drop_process(Kind::Ended)));
     if (!dropped) return false;
   }
   return true;
 }
 
-bool Retention::drop_steps(uint64_t bytes_wanted) {
+uint64_t Retention::drop_steps(uint64_t bytes_wanted) {
   const uint64_t before = bytes();
-  while (before - bytes() < bytes_wanted) {
-    if (!drop_oldest(Kind::Steps)) return false;
+  while (before - bytes() < bytes_wanted && drop_oldest(Kind::Steps)) {
   }
-  return true;
+  return before - bytes();
 }
 
 const Retention::File* Retention::oldest(Kind kind) const {
@@ -126,10 +137,15 @@ bool Retention::drop_oldest(Kind kind) {
   return file;
 }
 
-bool Retention::drop_ended_process() {
-  const File* file = oldest(Kind::Ended);
+// The marker holds the time in the name of the newest, by which a reader tells whose start it was.
+bool Retention::drop_process(Kind kind) {
+  const File* file = oldest(kind);
   if (!file) return false;
-  const OpenFile marker(folder_.open(kDroppedMarker, O_WRONLY | O_CREAT));
+  const OpenFile marker(folder_.open(kDroppedMarker, O_RDWR | O_CREAT));
+  char known[24] = {};
+  if (pread(marker.fd, known, sizeof(known) - 1, 0) <= 0 || atoll(known) < file->time) {
+    write_at(marker.fd, std::to_string(file->time), 0);
+  }
   drop([stem = file->stem](const File& other) { return other.stem == stem; });
   return true;
 }

@@ -18,24 +18,27 @@ class Retention {
 
   uint64_t bytes() const;
   size_t living_processes() const;
-  // Each returns whether it got that far. Only what is `essential` may take the newest window.
+  // Returns whether it got that far. Only what is `essential` may take the newest window.
   bool shrink_to(uint64_t most, bool essential);
-  bool drop_steps(uint64_t bytes_wanted);
+  // Returns how many bytes went.
+  uint64_t drop_steps(uint64_t bytes_wanted);
 
  private:
-  enum class Kind { Other, Steps, Window, Living, Ended };
+  // A process is of an earlier start if it had ended before any that lives began.
+  enum class Kind { Other, Steps, Window, Living, Ended, OfAnEarlierStart };
   struct File {
     std::string name, stem;
     Kind kind;
     uint64_t bytes;
     int64_t time;
     int64_t working_step;  // at which a window began
+    int64_t written;
   };
 
   uint64_t bytes_of(Kind kind) const;
   const File* oldest(Kind kind) const;
   bool drop_oldest(Kind kind);
-  bool drop_ended_process();
+  bool drop_process(Kind kind);
   bool thin_windows();
   void drop(const std::function<bool(const File&)>& is_chosen);
 

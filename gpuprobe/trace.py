@@ -255,6 +255,7 @@ class Folded:
     histograms: dict[tuple[int, str], Histogram]  # of all their steps, by kind and field
     is_sample: bool  # more could have been read
     widened_to: tuple[int, int] | None  # in Unix time, if they reach beyond the choice
+    unchosen_steps: int  # at most so many of them
     may_lack_slowest: bool
     # A row for each set of like steps in a slice, without those that were read singly.
     columns: dict[str, Ints] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.time_of_day import iso_time
 from gpuprobe.vocabulary import StepKind
 from tests.standin.build import build_long_run
-from tests.support import analysed, as_json, column, run, unwrapped
+from tests.support import PRELUDE, analysed, as_json, column, python, run, unwrapped
 
 STEPS, SLOW_FROM, EAGER_FROM = 90_000, 25_000, 50_000
 SMALL = 1 << 20
@@ -308,3 +308,49 @@ def test_500_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
         assert "damaged" not in " ".join(analysis.trace.caveats), name
         dropped += bool(rank.process.recording.single_steps_from_index)
     assert len(completed) == 500 and dropped > 100
+
+
+def test_a_verdict_on_dropped_steps_must_hold_whichever_were_chosen(record):
+    program = """
+        import random
+        graph = gpu.graph_of(5)
+        for index in range(60_000):
+            gpu.advance(random.randrange(10**9))
+            with step("decode", requests=random.randrange(4)):
+                gpu.kernel() if index in range(5000, 5040, 4) else gpu.replay(graph)
+                gpu.advance(random.randrange(10**9))
+        """
+    folder = record(program, "--timing", "off")
+    for file in folder.glob("processes/*.gpsteps"):
+        file.unlink()
+    result = run("verify", folder, "--index", "5000-5039")
+    assert result.returncode == 3 and "may be among the chosen" in unwrapped(result.stdout)
+    assert run("verify", folder, "--index", "20000-20039").returncode == 0
+    assert run("verify", folder, "--index", "100-").returncode == 0
+
+
+def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(program, tmp_path):
+    folder, options = tmp_path / "run", Options("sampled", None, SMALL)
+    create_or_join(folder, options)
+    variables = recording_environment(os.environ, folder, options)
+    ranks = [
+        subprocess.Popen([program, *map(str, [rank, 8, 4000 + 500 * rank, START_NS])], env=variables)
+        for rank in range(8)
+    ]
+    assert [rank.wait() for rank in ranks] == [0] * 8
+    assert [rank.step_count for rank in summary(folder).ranks] == list(range(4000, 8000, 500))
+
+
+def test_a_process_that_was_removed_whole_blocks_the_proof(record):
+    steps = f"""{PRELUDE}if True:
+        import random, sys
+        graph = gpu.graph_of(5)
+        for index in range(3000):
+            gpu.advance(random.randrange(10**9))
+            with step("decode", requests=random.randrange(50)):
+                gpu.kernel() if sys.argv[1] == "eager" else gpu.replay(graph)
+        """
+    script = 'for how in eager 1 2 3 4 5 6 7 8 9 10 11; do "$@" $how; done'
+    folder = record(["sh", "-c", script, "sh", *python(steps)], "--max-size", "1M")
+    verdict = as_json("verify", folder)
+    assert verdict["verdict"] == "unknown" and "were removed" in " ".join(verdict["caveats"])

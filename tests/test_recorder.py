@@ -65,7 +65,7 @@ def test_outside_windows_the_file_grows_by_step_and_not_by_launch(record):
         """,
     )
     assert column(steps_of(folder)[21:], "kernel_launches") == [8000] * 3
-    assert sum(file.stat().st_blocks * 512 for file in folder.glob("processes/*")) < 40_000
+    assert sum(file.stat().st_size for file in folder.glob("processes/*")) < 540_000  # The ring.
 
 
 @pytest.mark.parametrize("timing", ["off", "full"])

@@ -311,3 +311,18 @@ def test_a_folder_that_record_cannot_write_is_refused_before_the_command_starts(
     result, _ = on_a_small_disk(standin, tmp_path, "print(1)", 'mount -o remount,ro "$DISK"')
     assert (result.returncode, result.stdout) == (2, "")
     assert "choose another folder with -o" in result.stderr
+
+
+def test_steps_reach_a_full_disk_until_the_ring_has_gone_round(standin, tmp_path):
+    kill = "os.kill(os.getpid(), 9)"
+    source = f"gpu = Gpu()\nif True:{decode_loop(10)}{FILL.format('9M')}{decode_loop(90)}{kill}"
+    _, folder = on_a_small_disk(standin, tmp_path, source)
+    assert len(steps_of(folder)) == 100
+
+
+def test_output_to_a_closed_standard_stream_does_not_land_in_the_recording(record):
+    program = decode_loop(10) + "import contextlib, os; os.close(1); os.close(2)"
+    write = "with contextlib.suppress(OSError): os.write(1, b'x'), os.write(2, b'y')"
+    folder = record(program + decode_loop(5000) + write + decode_loop(5000), "--max-size", "1M")
+    assert "10,010 of 10,010" in run("verify", folder).stdout
+    assert sum(file.stat().st_size for file in folder.glob("processes/*")) < 1 << 20

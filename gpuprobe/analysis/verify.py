@@ -82,12 +82,15 @@ def _judge(rank: Rank, wanted: Requirement, min_share: float) -> RankResult:
         rank.counted.count(select(rank.counted))
         for select in (wanted.matching, wanted.met, wanted.undecided)
     )
+    failed = steps - met - undecided
+    # The verdict must hold whichever of the counted steps were not chosen.
+    unchosen = min(rank.process.folded.unchosen_steps if rank.process.folded else 0, steps - 1)
     outcome: Outcome = "unknown"
-    if steps and met / steps >= min_share:
+    if steps and max(met - unchosen, 0) / (steps - unchosen) >= min_share:
         outcome = "proven"
-    elif steps and (met + undecided) / steps < min_share:
+    elif steps and (met + undecided) / (steps - min(unchosen, failed)) < min_share:
         outcome = "failed"
-    return RankResult(rank.number, outcome, steps, met, steps - met - undecided, undecided)
+    return RankResult(rank.number, outcome, steps, met, failed, undecided)
 
 
 def _check(
@@ -199,6 +202,13 @@ def _why_unknown(
     where = ""
     if len(ranks) < len(analysis.ranks):
         where = f" on {ranks_text(rank.number for rank in ranks)}"
+    widened = [r for rank, r in culprits if rank.process.folded and rank.process.folded.widened_to]
+    if mixed := next((result for result in widened if result.failed), None):
+        return (
+            "the chosen steps have been dropped. In the slices of time that hold them, "
+            f"{mixed.met:,} of {counted(mixed.steps, wanted.noun)} {wanted.deed}{where}, and the "
+            "others may be among the chosen."
+        )
     undecided = Selection(ranks, wanted.undecided)
     paths = undecided.shares(wanted.path_field, StepPath)
     if "unknown" in paths:

@@ -75,6 +75,19 @@ def _environment(manifest: Manifest | None) -> dict[str, str]:
     return manifest.environment
 
 
+def _note_dropped_processes(folder: Path, manifest: Manifest | None, trace: Trace) -> None:
+    try:
+        newest = (folder / PROCESSES / layout.DROPPED_MARKER).read_bytes()
+    except FileNotFoundError:
+        return
+    trace.caveats.append(
+        "The recordings of some processes that had ended were removed, to stay within --max-size."
+    )
+    is_earlier = manifest and newest.isdigit() and manifest.is_of_an_earlier_start(int(newest))
+    # Where ranks are numbered, a missing one shows by itself.
+    trace.lacks_processes |= not (is_earlier or trace.world_size)
+
+
 def read(folder: Path) -> Trace:
     files: dict[Path, Trace] = {}
     unreadable = None
@@ -99,12 +112,7 @@ def read(folder: Path) -> Trace:
     trace = latest_start(folder, files, made_by_env)
     if unreadable and not trace.processes:
         raise unreadable
-    if (folder / PROCESSES / layout.DROPPED_MARKER).exists():
-        trace.caveats.append(
-            "The recordings of some processes that had ended were removed, to stay within "
-            "--max-size."
-        )
-    trace.start_up = start_up_of(folder, manifest, trace)
+    _note_dropped_processes(folder, manifest, trace)
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED_YET if trace.start_up else _NOT_ATTACHED)
     if trace.start_up and LAUNCHED_NOTHING in trace.silence:

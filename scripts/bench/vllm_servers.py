@@ -1,4 +1,4 @@
-"""Real vLLM servers with random weights, on loopback and offline, for server_overhead.py."""
+"""Real vLLM servers with random weights, on loopback and offline, for the benchmarks."""
 
 import asyncio
 import contextlib

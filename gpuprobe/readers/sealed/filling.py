@@ -46,9 +46,10 @@ def fill(trace: Trace, choice: Choice, depth: Depth) -> Trace:
     """Processes of other sources stay as they are."""
     if not (readers := readers_of(trace, choice)):
         return trace
-    groups: dict[int | None, list[WindowFile]] = defaultdict(list)
+    groups: dict[int | None, list[range]] = {}
     for reader in readers.values():
-        groups[reader.outline.group] += reader.windows_of(reader.steps)
+        if not groups.get(reader.outline.group):
+            groups[reader.outline.group] = sampling.sample_windows(reader.windows_of(reader.steps))
     filled = emptied(trace)
     for place, process in enumerate(trace.processes):
         if place not in readers:
@@ -56,7 +57,7 @@ def fill(trace: Trace, choice: Choice, depth: Depth) -> Trace:
             continue
         reader = readers[place]
         if depth == Depth.SUMMARY:
-            reader.summarise(filled, sampling.sample_windows(groups[process.group]))
+            reader.summarise(filled, groups[process.group])
         elif depth == Depth.SINGLES and not reader.is_short:
             reader.read(reader.steps, filled)
         else:

@@ -23,7 +23,7 @@ class Sums:
     slices: list[Slice] = field(default_factory=list)
     slowest: list[Records] = field(default_factory=list)  # spans, of each slice
     lost_steps: int = 0
-    is_widened: bool = False  # they hold steps that were not chosen
+    unchosen_steps: int = 0
 
 
 def sum_up(kept: KeptSteps, chosen: range, singles: Ints) -> Sums:
@@ -41,7 +41,7 @@ def sum_up(kept: KeptSteps, chosen: range, singles: Ints) -> Sums:
         if part != whole and not kept.gaps(part):
             _sum_up_singles(kept, part, sums)
             continue
-        sums.is_widened |= part != whole
+        sums.unchosen_steps += len(whole) - len(part)
         sums.slices.append(stored := Slice.stored_in(frame))
         sums.slowest.append(kept.slowest_in(frame))
         sums.lost_steps += len(whole) - int(stored.cells["steps"].sum())

@@ -132,14 +132,14 @@ class Reader:
         timed = Timed.read(self.kept, windows)
         self._add(trace, self._in_order([self.file.ring, timed.spans]), timed, None)
 
-    def summarise(self, trace: Trace, sampled_windows: set[int]) -> None:
+    def summarise(self, trace: Trace, sampled_windows: Sequence[range]) -> None:
         kept, steps = self.kept, self.steps
         is_sample = not self.is_short and (
             len(steps) > sampling.MOST_SINGLE_STEPS or not self.file.steps
         )
         if is_sample:
-            windows = [w for w in self.windows_of(steps) if w.working_step in sampled_windows]
-            timed = Timed.read(kept, windows[-sampling.MOST_WINDOW_FILES :])
+            windows = sampling.windows_in(self.windows_of(steps), sampled_windows)
+            timed = Timed.read(kept, windows)
             parts = [*sampling.sample_steps(kept, steps), timed.spans, self.file.ring[-1:]]
             spans = self._in_order(parts)
         else:
@@ -153,14 +153,15 @@ class Reader:
             )
             parts.append(found)
         spans = self._in_order(parts)
-        is_widened = sums.is_widened or any(end and overlap(end, steps) for end in self._ends)
+        unchosen = sums.unchosen_steps + sum(len(overlap(end, steps)) for end in self._ends)
         folded = None
         if sums.slices:
             folded = Folded(
                 steps=[one.steps for one in sums.slices],
                 histograms=dict(folding.histograms(sums.slices)),
                 is_sample=is_sample,
-                widened_to=self._period_of(sums.slices) if is_widened else None,
+                widened_to=self._period_of(sums.slices) if unchosen else None,
+                unchosen_steps=unchosen,
                 may_lack_slowest=may_lack_slowest,
             )
         self._add(trace, spans, timed, folded, sums)

@@ -17,7 +17,7 @@ from gpuprobe.vocabulary import StepKind, StepPath, WindowCause
 
 # Up to this many steps of a rank are all read.
 MOST_SINGLE_STEPS = 20_000
-MOST_WINDOW_FILES = 12
+_LONG_WINDOW_FILES = 2
 _LATEST_STEPS = 2048
 _SPREAD_STRETCHES, _STRETCH_STEPS = 4, 512
 _FIRST_EXCERPTS, _LATEST_EXCERPTS = 6, 10
@@ -47,17 +47,37 @@ def sample_slowest(sums: Sums, pauses: Sequence[Pause]) -> Iterator[Records]:
     yield records.take(spans, np.searchsorted(began, bounds[0]) < np.searchsorted(began, bounds[1]))
 
 
-def sample_windows(windows: Sequence[WindowFile]) -> set[int]:
-    """Their working steps. Give those of a whole group, so that its ranks read the same ones."""
-    causes = {window.working_step: window.cause for window in windows}
-    steps = sorted(causes)
-    changes = [place for place, step in enumerate(steps) if causes[step] == WindowCause.CHANGE]
+def sample_windows(windows: Sequence[WindowFile]) -> list[range]:
+    """As working steps. Take those of one rank for its whole group, so that all read the same."""
+    last = len(windows) - 1
+    changes = [place for place, file in enumerate(windows) if file.cause == WindowCause.CHANGE]
     places = {
-        *np.linspace(0, len(steps) - 1, _SPREAD_WINDOWS, endpoint=False, dtype=int).tolist(),
-        *range(len(steps) - _LATEST_WINDOWS, len(steps)),
+        *np.linspace(0, last, _SPREAD_WINDOWS, endpoint=False, dtype=int).tolist(),
+        *range(last + 1 - _LATEST_WINDOWS, last + 1),
         *(place - before for place in changes[-_LATEST_CHANGES:] for before in (0, 1)),
     }
-    return {steps[place] for place in places if 0 <= place < len(steps)}
+    chosen = [steps for place, steps in enumerate(_working_steps(windows)) if place in places]
+    # A file of a long window is large.
+    long = [steps for steps in chosen if len(steps) > 1]
+    return [steps for steps in chosen if steps not in long[:-_LONG_WINDOW_FILES]]
+
+
+def windows_in(windows: Sequence[WindowFile], chosen: Sequence[range]) -> list[WindowFile]:
+    return [
+        file
+        for file, steps in zip(windows, _working_steps(windows), strict=True)
+        if any(overlap(steps, some) for some in chosen)
+    ]
+
+
+def _working_steps(windows: Sequence[WindowFile]) -> Iterator[range]:
+    """Ranks begin a window at one step, and go on to its next file each at its own."""
+    for place, file in enumerate(windows):
+        own = [other.working_step for other in windows[max(place - 1, 0) : place + 2] if other.window == file.window]
+        goes_on = own[-1] > file.working_step
+        # The last file of a long window is taken to be as long as the one before it.
+        end = own[-1] if goes_on else 2 * file.working_step - own[0] + 1
+        yield range(file.working_step, end)
 
 
 def find_slowest(

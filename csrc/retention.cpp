@@ -106,13 +106,12 @@ size_t Retention::living_processes() const {
 bool Retention::shrink_to(uint64_t most, bool essential) {
   const uint64_t cap = folder_.cap();
   while (bytes() > most) {
-    const bool dropped =
-        (bytes_of(Kind::OfAnEarlierStart) > cap / kShareForEarlierStarts &&
-         drop_process(Kind::OfAnEarlierStart)) ||
-        (bytes_of(Kind::Window) > cap / kShareForWindows && thin_windows()) ||
-        drop_oldest(Kind::Steps) || thin_windows() ||
-        (essential && (drop_process(Kind::OfAnEarlierStart) || drop_oldest(Kind::Window) ||
-                       drop_process(Kind::Ended)));
+    const bool dropped = (bytes_of(Kind::OfAnEarlierStart) > cap / kShareForEarlierStarts &&
+                          drop_process(Kind::OfAnEarlierStart)) ||
+                         (bytes_of(Kind::Window) > cap / kShareForWindows && thin_windows()) ||
+                         drop_oldest(Kind::Steps) || thin_windows() ||
+                         (essential && (drop_process(Kind::OfAnEarlierStart) ||
+                                        drop_oldest(Kind::Window) || drop_process(Kind::Ended)));
     if (!dropped) return false;
   }
   return true;

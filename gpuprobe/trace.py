@@ -226,6 +226,8 @@ class Recording(msgspec.Struct):
     nccl_allreduce_bytes: int | None
     discarded: dict[str, int]
     graphs: list[Graph]
+    # That no graph's `replays` holds. Steps are stored at once, and those counts every 2 s.
+    unattributed_replays: int | None = None
     steps: int = 0  # that it has finished
     # Earlier steps are counted, and only a few of them are kept. Null while none has been dropped.
     single_steps_from_index: int | None = None

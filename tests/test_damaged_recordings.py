@@ -66,7 +66,7 @@ def flip_bits(data, choose, count=1):
     changed = bytearray(data)
     for _ in range(count):
         # Much of a file is unused room, so aim at its headers and its end too.
-        part = choose.choice([range(1024), range(len(data)), range(len(data))[-6000:]])
+        part = choose.choice([range(len(data))[:1024], range(len(data)), range(len(data))[-6000:]])
         changed[choose.choice(part)] ^= 1 << choose.randrange(8)
     return bytes(changed)
 
@@ -90,7 +90,7 @@ def test_a_changed_count_of_a_step_that_is_not_yet_sealed_is_reported(record):
     folder = record(decode_loop(60))
     (file,) = folder.glob("processes/*.gprec")
     data = file.read_bytes()
-    for serial in 40, 60:
+    for serial in 55, 60:  # Those nearer the timing window have a copy.
         changed = bytearray(data)
         changed[RING_OFFSET + serial * SPAN.itemsize + SPAN.fields["target"][1] + 1] ^= 0x10
         file.write_bytes(changed)

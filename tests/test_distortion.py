@@ -12,20 +12,20 @@ def serve(requests, steps=2100):
             requests, start = {requests}, gpu.time
             with step("decode", requests=requests):
                 gpu.kernel()
-            traced = index < 21 or 2000 <= index < 2006
+            traced = index < 21 or 200 <= index < 211 or 2000 <= index < 2006
             period = requests * (1_100_000 if traced else 1_000_000)
-            gpu.set_time(start + period + 3_000_000 * (index in (20, 2005)))
+            gpu.set_time(start + period + 3_000_000 * (index in (20, 210, 2005)))
         """
 
 
 def test_only_like_steps_are_compared(record):
-    folder = record(serve("9 if 60 < index < 1900 else 2"))
+    folder = record(serve("9 if 60 < index < 190 or 230 < index < 1900 else 2"))
     found = as_json("report", folder)["distortion"]
     known = {"ratio": 1.1, "inside_ns": 2.2e6, "outside_ns": 2e6, "closing_ns": 3e6}
     assert pick(found, known) == pytest.approx(known)
-    assert (found["inside_steps"], found["why_unknown"]) == (4, None)
+    assert (found["inside_steps"], found["why_unknown"]) == (9 + 4, None)
     text = unwrapped(run("report", folder).stdout)
-    assert "Cost of timing: +10.0%, a period of 2.20 ms in 4 steps inside windows" in text
+    assert "Cost of timing: +10.0%, a period of 2.20 ms in 13 steps inside windows" in text
     assert "Closing a window adds 3.00 ms" in text and "warm-up" not in text
 
 

@@ -86,7 +86,8 @@ def test_a_killed_servers_trace_neither_proves_nor_fails_nor_changes_a_step(repl
         assert report.verdict.verdict == "unknown" and not report.totals.complete
         assert any("cut.json is truncated" in caveat for caveat in report.caveats)
         known = [row for row in rows_of(analysis) if row["path"] != "unknown"]
-        assert known == whole[: len(known)]
+        # What ties the times to the wall clock comes last in the file.
+        assert known == [row | {"time": None} for row in whole[: len(known)]]
         known_steps.add(len(known))
     assert known_steps == {0, 1, 2, 3}
 

@@ -334,7 +334,9 @@ def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(program, tmp_pa
     create_or_join(folder, options)
     variables = recording_environment(os.environ, folder, options)
     ranks = [
-        subprocess.Popen([program, *map(str, [rank, 8, 4000 + 500 * rank, START_NS])], env=variables)
+        subprocess.Popen(
+            [program, *map(str, [rank, 8, 4000 + 500 * rank, START_NS])], env=variables
+        )
         for rank in range(8)
     ]
     assert [rank.wait() for rank in ranks] == [0] * 8

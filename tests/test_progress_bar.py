@@ -25,7 +25,7 @@ PROGRAM = """
                 raise errors.GpuprobeError("it is damaged")
         return Trace([Timeline().label(0).graph(1, 4).build()])
 
-    loading.read_inputs = read
+    loading.open_inputs = read
     progress_bar._QUIET_SECONDS = float(sys.argv.pop())
     cli.main()
 """

@@ -139,7 +139,7 @@ def foreign_database(_):
         (lambda _: b'{"traceEvents": []}', "did not write"),
         (lambda _: torch_trace(extra=[event("Runtime", "cuLaunch", 1, 1, 9)]), "several processes"),
         (lambda _: b"GPUPROBE\1\0\0\0", "truncated"),
-        (lambda _: b"GPUPROBE\3" + bytes(4087), "upgrade gpuprobe"),
+        (lambda _: b"GPUPROBE\x63" + bytes(4087), "upgrade gpuprobe"),
     ],
 )
 def test_bad_input_gets_one_line_with_file_cause_and_remedy(nsys_trace, tmp_path, make, cause):

@@ -35,7 +35,11 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
     recorded, direct = steps_of(folder), steps_of(trace)
     assert len(direct) == 18
     assert column(direct, "path").count("full") == 15
-    assert recorded == [row | {"synthetic": True, "traced": True} for row in direct]
+    # The stand-in has a wall clock of its own.
+    assert recorded == [
+        row | {"synthetic": True, "traced": True, "time": own["time"]}
+        for row, own in zip(direct, recorded, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(("timing", "timed_steps"), [("sampled", 21), ("full", 30), ("off", 0)])
@@ -73,12 +77,12 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     assert not timed_steps or "allreduce --from INPUT --sweep" in found["comm-bound"]
     for rank in report["ranks"]:
         (graph,) = rank["recording"]["graphs"]
-        assert pick(graph, ["kernels", "allreduces", "allreduce_bytes", "replays"]) == {
+        assert pick(graph, ["kernels", "allreduces", "allreduce_bytes"]) == {
             "kernels": 157 * 7,
             "allreduces": 157,
             "allreduce_bytes": 157 * 12288,
-            "replays": 30,
         }
+        assert graph["replays"] + rank["recording"]["unattributed_replays"] == 30
     assert "157 per decode step" in unwrapped(run("report", folder).stdout)
 
 

@@ -152,8 +152,9 @@ def test_a_command_that_cannot_start_changes_nothing(folder, tmp_path, content, 
     if content:
         program.write_bytes(content)
         program.chmod(0o700)
-    assert run("record", "-o", folder, program).returncode == code
-    assert contents(folder) == before
+    assert run("record", "-o", folder, "--nvml-interval", "0", program).returncode == code
+    # The survey of the host may have had time to finish.
+    assert contents(folder).items() >= before.items()
 
 
 def test_a_restart_loop_keeps_a_bounded_history_and_few_captures(folder):

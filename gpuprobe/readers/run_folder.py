@@ -8,7 +8,6 @@ from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
 from gpuprobe.readers.result_forms import RESULT
-from gpuprobe.readers.start_up import start_up_of
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout

@@ -91,7 +91,9 @@ def one_start(host: Host, folder: Path, seconds: float) -> bool:
     counted = []
     for rank in 0, 1:
         report = ask(f"report --rank {rank}", folder)
-        counted.append(sum(kind["steps"] for name, kind in report["kinds"].items() if name != "empty"))
+        counted.append(
+            sum(kind["steps"] for name, kind in report["kinds"].items() if name != "empty")
+        )
     kept_from = report["ranks"][0]["recording"]["single_steps_from_index"]
     print(f"Killed after {tokens:,} tokens. Steps on each rank: {counted}, kept from {kept_from}.")
     return counted == [tokens, tokens]

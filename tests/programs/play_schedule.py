@@ -67,8 +67,8 @@ def play_rank(scenario, rank):
                 else:
                     launch(gpu, scenario, schedule.kernel[rows[0]], call=call, ran=ran)
     gpu.driver.standin_wait_for_gpu()
-    if os.environ["GPUPROBE_TIMING"] == "full":
-        wait_for_periodic_flush(scenario.steps * len(schedule.kernel))
+    timed = {"full": scenario.steps, "sampled": min(scenario.steps, 21), "off": 0}
+    wait_for_periodic_flush(timed[os.environ["GPUPROBE_TIMING"]] * len(schedule.kernel))
     os.kill(os.getpid(), signal.SIGKILL)
 
 

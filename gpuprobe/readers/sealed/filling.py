@@ -1,6 +1,5 @@
 """Gives outlined processes the steps that were asked for, at a cost that goes with those."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -11,7 +10,7 @@ from gpuprobe.readers.sealed import sampling
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.reader import Reader
-from gpuprobe.readers.sealed.side_files import SideFiles, WindowFile, side_files_in
+from gpuprobe.readers.sealed.side_files import SideFiles, side_files_in
 from gpuprobe.trace import Trace
 from gpuprobe.wall_clock import trace_end
 from gpuprobe.words import some_of

@@ -7,11 +7,13 @@ import numpy as np
 from gpuprobe.readers.recording_facts import outline_of
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.sealed.slices import Slice
 from gpuprobe.readers.sealed.tables import UNTIMED, with_tables
 from gpuprobe.record.format import GRAPH
-from gpuprobe.trace import CallKind, Calls, Trace
+from gpuprobe.trace import CallKind, Calls, Counts, Trace
 
 _LATEST_SPANS = 256
+_LAUNCHES = ("graph_launches", "kernel_launches", "captured_launches")
 
 
 def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
@@ -31,6 +33,12 @@ def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
         process.recording.nccl_allreduce_calls = int(header["nccl_allreduce_calls"])
         process.recording.nccl_allreduce_bytes = int(header["nccl_allreduce_bytes"])
     process.recording.steps = file.steps
+    if (
+        with_graphs
+        and process.watched
+        and (replays := all_launches(file).graph_launches) is not None
+    ):
+        process.recording.unattributed_replays = max(replays - int(graphs["replays"].sum()), 0)
     process = replace(
         with_tables(process, records.first_of_each(spans, "serial"), names | file.names, UNTIMED)[
             0
@@ -60,4 +68,9 @@ def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
     return trace
 
 
-_LAUNCHES = ("graph_launches", "kernel_launches", "captured_launches")
+def all_launches(file: ProcessFile) -> Counts:
+    heads = [frame.content.table("head")[0] for frame in file.slices]
+    heads += [Slice.of(file.unsealed).head] if len(file.unsealed) else []
+    if sum(int(head["end_serial"] - head["first_serial"]) for head in heads) < file.spans:
+        return Counts()
+    return Counts(*(sum(int(head[name]) for head in heads) for name in _LAUNCHES))

@@ -12,6 +12,7 @@ from gpuprobe.options import Choice
 from gpuprobe.readers.devices import add_process
 from gpuprobe.readers.sealed import folding, records, sampling
 from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
+from gpuprobe.readers.sealed.outline import all_launches
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.side_files import WindowFile, with_neighbours
 from gpuprobe.readers.sealed.slices import Slice
@@ -19,7 +20,7 @@ from gpuprobe.readers.sealed.tables import Timed, with_tables
 from gpuprobe.readers.workers import forget_numbers_of
 from gpuprobe.record.format import Records
 from gpuprobe.time_of_day import iso_time
-from gpuprobe.trace import Counts, Folded, Process, Trace
+from gpuprobe.trace import Folded, Process, Trace
 from gpuprobe.wall_clock import began_in_time, recent_from, unix_times
 
 # A step's values may rest on its neighbours, and empty steps may stand between them.
@@ -186,7 +187,7 @@ class Reader:
             folded.columns = folding.folded_columns(sums.slices, singles, name_ids)
         process.folded, process.lost_steps = folded, sums.lost_steps if sums else 0
         if sums and len(spans) < self.file.spans:
-            process.all_launches = self._all_launches()
+            process.all_launches = all_launches(self.file)
         if (first := self.kept.first) and first[0]:
             time = iso_time(int(unix_times(process, np.array([first[1]]))[0]))
             process.recording = msgspec.structs.replace(
@@ -196,12 +197,3 @@ class Reader:
             forget_numbers_of(process)
         self.kept.names = dict(self.file.names)
         add_process(trace, process, devices)
-
-    def _all_launches(self) -> Counts:
-        file = self.file
-        heads = [frame.content.table("head")[0] for frame in file.slices]
-        heads += [Slice.of(file.unsealed).head] if len(file.unsealed) else []
-        if sum(int(head["end_serial"] - head["first_serial"]) for head in heads) < file.spans:
-            return Counts()
-        names = ("graph_launches", "kernel_launches", "captured_launches")
-        return Counts(*(sum(int(head[name]) for head in heads) for name in names))

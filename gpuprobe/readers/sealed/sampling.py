@@ -73,7 +73,11 @@ def windows_in(windows: Sequence[WindowFile], chosen: Sequence[range]) -> list[W
 def _working_steps(windows: Sequence[WindowFile]) -> Iterator[range]:
     """Ranks begin a window at one step, and go on to its next file each at its own."""
     for place, file in enumerate(windows):
-        own = [other.working_step for other in windows[max(place - 1, 0) : place + 2] if other.window == file.window]
+        own = [
+            other.working_step
+            for other in windows[max(place - 1, 0) : place + 2]
+            if other.window == file.window
+        ]
         goes_on = own[-1] > file.working_step
         # The last file of a long window is taken to be as long as the one before it.
         end = own[-1] if goes_on else 2 * file.working_step - own[0] + 1

@@ -86,8 +86,11 @@ def test_a_killed_servers_trace_neither_proves_nor_fails_nor_changes_a_step(repl
         assert report.verdict.verdict == "unknown" and not report.totals.complete
         assert any("cut.json is truncated" in caveat for caveat in report.caveats)
         known = [row for row in rows_of(analysis) if row["path"] != "unknown"]
-        # What ties the times to the wall clock comes last in the file.
-        assert known == [row | {"time": None} for row in whole[: len(known)]]
+        for row in known[-1:]:  # As at the end of a timing window, it lasts until the next begins.
+            own = whole[row["index"]]["duration_ns"]
+            assert own <= row["duration_ns"] <= max(own, row["period_ns"])
+            row["duration_ns"] = own
+        assert known == whole[: len(known)]
         known_steps.add(len(known))
     assert known_steps == {0, 1, 2, 3}
 

@@ -37,7 +37,7 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
     assert column(direct, "path").count("full") == 15
     # The stand-in has a wall clock of its own.
     assert recorded == [
-        row | {"synthetic": True, "traced": True, "time": own["time"]}
+        row | {"synthetic": True, "traced": True, "traced_for": "schedule", "time": own["time"]}
         for row, own in zip(direct, recorded, strict=True)
     ]
 

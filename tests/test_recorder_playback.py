@@ -35,6 +35,8 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
     recorded, direct = steps_of(folder), steps_of(trace)
     assert len(direct) == 18
     assert column(direct, "path").count("full") == 15
+    if marking == "hooks":  # Only they know when the last step, which launched nothing, ended.
+        direct[-1]["duration_ns"] = 140_606
     # The stand-in has a wall clock of its own.
     assert recorded == [
         row | {"synthetic": True, "traced": True, "traced_for": "schedule", "time": own["time"]}

@@ -23,7 +23,9 @@ void mark(Body body) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting) {
+// Numbers come in an array, because ctypes takes longer over each argument than we do over a step.
+void gpuprobe_step_begin(const int32_t (&numbers)[4]) {
+  const auto [kind, requests, tokens, request_waiting] = numbers;
   Span step{};
   step.kind = StepKind(kind);
   step.requests = requests;
@@ -47,7 +49,8 @@ int64_t gpuprobe_clock_offset() {
 }
 
 // What the engine chose for the open step. `reason` may be null. Known `tokens` replace the step's.
-void gpuprobe_step_decide(int declared_path, int padded_tokens, const char* reason, int tokens) {
+void gpuprobe_step_decide(const int32_t (&numbers)[3], const char* reason) {
+  const int32_t declared_path = numbers[0], padded_tokens = numbers[1], tokens = numbers[2];
   mark([&](auto& steps) { steps.decide_step(Path(declared_path), padded_tokens, reason, tokens); });
 }
 

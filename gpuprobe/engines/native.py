@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from functools import cache, cached_property
 # These numbers are part of the recording format.
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
+_pack_step, _pack_decision = struct.Struct("4i").pack, struct.Struct("3i").pack
 
 
 class Recorder:
@@ -28,6 +30,9 @@ class Recorder:
         # Between them the step's launches are a draft model's. They may nest and repeat.
         self.begin_draft: Callable[[], object] = library.gpuprobe_draft_begin
         self.end_draft: Callable[[], object] = library.gpuprobe_draft_end
+        for name in "step_decide", "step_end", "draft_begin", "draft_end":
+            getattr(library, f"gpuprobe_{name}").restype = None
+        self._begin.restype = None
 
     def begin_step(
         self,
@@ -37,12 +42,13 @@ class Recorder:
         request_waiting: bool | None = None,
     ) -> None:
         """Ends the open step, if there is one."""
-        self._begin(
+        numbers = _pack_step(
             STEP_KINDS[kind],
-            -1 if requests is None else int(requests),
-            -1 if tokens is None else int(tokens),
+            -1 if requests is None else requests,
+            -1 if tokens is None else tokens,
             -1 if request_waiting is None else request_waiting,
         )
+        self._begin(numbers)
 
     def expect_steps(self) -> None:
         self._library.gpuprobe_expect_steps()
@@ -55,12 +61,12 @@ class Recorder:
         tokens: int | None = None,
     ) -> None:
         """`tokens` corrects a count that was not known when the step began."""
-        self._decide(
+        numbers = _pack_decision(
             DECLARED_PATHS[path],
-            -1 if padded_tokens is None else int(padded_tokens),
-            reason.encode() if reason else None,
-            -1 if tokens is None else int(tokens),
+            -1 if padded_tokens is None else padded_tokens,
+            -1 if tokens is None else tokens,
         )
+        self._decide(numbers, reason.encode() if reason else None)
 
     def step_aside(self, profiler: str) -> None:
         self._step_aside(profiler.encode())

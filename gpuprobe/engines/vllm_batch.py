@@ -41,7 +41,8 @@ def read_batch(output: Any) -> Batch:
     kind = "decode" if not prefilling else "prefill" if prefilling == requests else "mixed"
     uniform = not prefilling and (not drafts or len(set(scheduled.values())) == 1)
     waiting, encoder_input = bool(cached.req_ids), bool(output.scheduled_encoder_inputs)
-    return Batch(kind, requests, tokens, waiting, uniform, encoder_input)
+    # In half the time that Batch(...) takes.
+    return tuple.__new__(Batch, (kind, requests, tokens, waiting, uniform, encoder_input))
 
 
 def is_warm_up(output: Any) -> bool:

@@ -10,8 +10,8 @@
 #include <vector>
 
 extern "C" {
-void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting);
-void gpuprobe_step_decide(int path, int padded_tokens, const char* reason, int tokens);
+void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
+void gpuprobe_step_decide(const int32_t (&path_padded_tokens)[3], const char* reason);
 void gpuprobe_step_end();
 void gpuprobe_facts(const char* json);
 
@@ -78,16 +78,16 @@ int main(int count, char** arguments) {
     const int64_t start = now + 20'000 + int64_t(own() % 40'000);
 
     standin_set_time(start);
-    gpuprobe_step_begin(admits ? kMixed : kDecode, batch, tokens, 1);
+    gpuprobe_step_begin({admits ? kMixed : kDecode, batch, tokens, 1});
     if (eager) {
-      gpuprobe_step_decide(kEager, tokens, "above-capture-size", -1);
+      gpuprobe_step_decide({kEager, tokens, -1}, "above-capture-size");
       for (int kernel = 0; kernel < 10; ++kernel) {
         launch("gemm_0", start + 5000 * (kernel + 1), now + period / 12 * (kernel + 1),
                period / 13);
       }
     } else {
-      gpuprobe_step_decide(kFull, (tokens + kPadding - 1) / kPadding * kPadding, "graph-matches",
-                           -1);
+      gpuprobe_step_decide({kFull, (tokens + kPadding - 1) / kPadding * kPadding, -1},
+                           "graph-matches");
       times[0] = start + 10'000, times[1] = start + 90'000;
       const int64_t each = period * 9 / 10 / kNodes;
       for (int node = 0; node < (standin_is_tracing() ? kNodes : 0); ++node) {

@@ -10,8 +10,8 @@
 #include <vector>
 
 extern "C" {
-void gpuprobe_step_begin(int kind, int requests, int tokens, int request_waiting);
-void gpuprobe_step_decide(int path, int padded_tokens, const char* reason, int tokens);
+void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
+void gpuprobe_step_decide(const int32_t (&path_padded_tokens)[3], const char* reason);
 void gpuprobe_draft_begin();
 void gpuprobe_draft_end();
 void gpuprobe_step_end();
@@ -66,10 +66,10 @@ uintptr_t capture() {
 }
 
 void one_step(uintptr_t graph) {
-  gpuprobe_step_begin(1, 1, 1, 1);
+  gpuprobe_step_begin({1, 1, 1, 1});
   std::vector<std::thread> threads;
   for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread, graph);
-  gpuprobe_step_decide(1, 1, "a reason", -1);
+  gpuprobe_step_decide({1, 1, -1}, "a reason");
   gpuprobe_draft_begin();
   standin_destroy_executable(capture());
   gpuprobe_draft_end();
@@ -83,7 +83,7 @@ bool forked_child_marks_a_step() {
     int status = -1;
     return waitpid(child, &status, 0) == child && status == 0;
   }
-  gpuprobe_step_begin(5, 0, 0, 0);
+  gpuprobe_step_begin({5, 0, 0, 0});
   gpuprobe_step_end();
   _exit(0);
 }

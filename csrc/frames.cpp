@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <stdexcept>
 #include <string_view>
 
 namespace gpuprobe {
@@ -28,14 +29,16 @@ uint32_t crc32(std::string_view bytes) {
 }
 
 using Compress = int (*)(char*, unsigned long*, const char*, unsigned long, int);
+using Uncompress = int (*)(char*, unsigned long*, const char*, unsigned long);
 
 // Loaded by name, so that building needs no headers and a container without it is still recorded.
-Compress zlib_compress() {
-  static std::atomic<Compress> found{nullptr};
+template <class Function>
+Function from_zlib(const char* name) {
+  static std::atomic<Function> found{nullptr};
   static std::atomic<bool> sought{false};
   if (!sought) {
     void* library = dlopen("libz.so.1", RTLD_NOW | RTLD_LOCAL);
-    found = reinterpret_cast<Compress>(library ? dlsym(library, "compress2") : nullptr);
+    found = reinterpret_cast<Function>(library ? dlsym(library, name) : nullptr);
     sought = true;
   }
   return found;
@@ -100,7 +103,7 @@ Frame& Frame::covering(int64_t first_step, int64_t end_step, int64_t start, int6
 }
 
 std::string Frame::compressed() const {
-  const Compress compress = zlib_compress();
+  const auto compress = from_zlib<Compress>("compress2");
   std::string packed(content_.size(), '\0');
   unsigned long bytes = packed.size();
   if (!compress || compress(packed.data(), &bytes, content_.data(), bytes, kQuickestLevel) != 0) {
@@ -119,6 +122,56 @@ std::string Frame::finish(const std::string& stored, bool is_compressed) const {
   header.content_crc = crc32(stored);
   header.header_crc = crc32(bytes_of(header).substr(0, offsetof(FrameHeader, header_crc)));
   return std::string(bytes_of(header)) + stored;
+}
+
+UnpackedFrame::UnpackedFrame(const std::string& frame) {
+  FrameHeader header;
+  memcpy(&header, frame.data(), sizeof(header));
+  const char* stored = frame.data() + sizeof(header);
+  if (!header.compressed) {
+    content_.assign(stored, header.stored_bytes);
+    return;
+  }
+  content_.resize(header.plain_bytes);
+  unsigned long bytes = content_.size();
+  const auto uncompress = from_zlib<Uncompress>("uncompress");
+  if (!uncompress || uncompress(content_.data(), &bytes, stored, header.stored_bytes) != 0) {
+    throw std::runtime_error("zlib failed");
+  }
+}
+
+std::pair<size_t, const char*> UnpackedFrame::find(Section section) const {
+  for (size_t offset = 0; offset < content_.size();) {
+    SectionHeader header;
+    memcpy(&header, content_.data() + offset, sizeof(header));
+    offset += sizeof(header);
+    if (header.section == section) return {header.count, content_.data() + offset};
+    offset += header.bytes;
+  }
+  return {0, nullptr};
+}
+
+void UnpackedFrame::unpack_table(const char* bytes, void* records, size_t count,
+                                 size_t record_bytes) {
+  char* data = static_cast<char*>(records);
+  memcpy(data, bytes, record_bytes);
+  const char *masks = bytes + record_bytes, *plane = masks + record_bytes / 8;
+  std::vector<uint64_t> differences;
+  for (size_t word = 0; word < record_bytes / 8; ++word) {
+    differences.assign(count - 1, 0);
+    for (unsigned position = 0; position < 8; ++position) {
+      if (!(masks[word] >> position & 1)) continue;
+      for (uint64_t& difference : differences) {
+        difference |= uint64_t(uint8_t(*plane++)) << 8 * position;
+      }
+    }
+    uint64_t value;
+    memcpy(&value, data + 8 * word, 8);
+    for (size_t row = 1; row < count; ++row) {
+      value += differences[row - 1] >> 1 ^ -(differences[row - 1] & 1);
+      memcpy(data + row * record_bytes + 8 * word, &value, 8);
+    }
+  }
 }
 
 }  // namespace gpuprobe

@@ -39,6 +39,26 @@ class Frame {
   std::string content_;
 };
 
+// Gives back the tables of a frame that this process has made.
+class UnpackedFrame {
+ public:
+  explicit UnpackedFrame(const std::string& frame);
+
+  template <class Record>
+  std::vector<Record> table(Section section) const {
+    const auto [count, bytes] = find(section);
+    std::vector<Record> records(count);
+    if (count) unpack_table(bytes, records.data(), count, sizeof(Record));
+    return records;
+  }
+
+ private:
+  std::pair<size_t, const char*> find(Section section) const;
+  static void unpack_table(const char* bytes, void* records, size_t count, size_t record_bytes);
+
+  std::string content_;
+};
+
 // For what is overwritten in place. Every changed bit changes it, and zeros do not pass.
 template <class Record>
 uint64_t checksum_of(const Record& record) {

@@ -20,15 +20,13 @@ size_t bytes_in(const Parts& parts) {
 
 }  // namespace
 
-void History::KeptSlice::encode() {
-  Texts used;
+History::KeptSlice::KeptSlice(const Slice& slice, const Texts& all_names)
+    : head(slice.head), cells(slice.cells.size()) {
   const auto use = [&](uint32_t id) {
-    if (const auto found = names.find(id); found != names.end()) used.insert(*found);
+    if (const auto found = all_names.find(id); found != all_names.end()) names.insert(*found);
   };
   for (const Cell& cell : slice.cells) use(cell.key.reason);
   for (const Span& span : slice.slowest) use(span.range_name);
-  names = std::move(used);
-  const SliceHead& head = slice.head;
   frame = Frame(FrameType::Slice)
               .covering(head.first_step, head.end_step, head.start, head.end)
               .add(Section::SliceHead, std::vector{head})
@@ -39,10 +37,18 @@ void History::KeptSlice::encode() {
               .compressed();
 }
 
-std::string History::add_slice(Slice slice, Texts names) {
-  slices_.push_back({std::move(slice), std::move(names), ""});
-  slices_.back().encode();
-  return slices_.back().frame;
+Slice History::KeptSlice::unpacked() const {
+  const UnpackedFrame tables(frame);
+  Slice slice;
+  slice.head = head;
+  slice.cells = tables.table<Cell>(Section::Cells);
+  slice.bins = tables.table<Bin>(Section::Bins);
+  slice.slowest = tables.table<Span>(Section::Spans);
+  return slice;
+}
+
+std::string History::add_slice(const Slice& slice, const Texts& names) {
+  return slices_.emplace_back(slice, names).frame;
 }
 
 std::string History::add_excerpt(int64_t first_serial, std::string frame) {
@@ -62,7 +68,7 @@ void History::shrink(size_t budget) {
   }
   const auto is_too_large = [&] {
     size_t cells = 0;
-    for (const KeptSlice& kept : slices_) cells += kept.slice.cells.size();
+    for (const KeptSlice& kept : slices_) cells += kept.cells;
     return slices_.size() > kMostSlices || cells > kMostCells ||
            bytes_in(slices_) + bytes_in(excerpts_) > budget;
   };
@@ -74,21 +80,21 @@ void History::shrink(size_t budget) {
 bool History::merge_two_slices() {
   if (slices_.size() < 2) return false;
   std::vector<int64_t> borders;
-  for (const KeptSlice& kept : slices_) borders.push_back(kept.slice.head.first_serial);
-  borders.push_back(slices_.back().slice.head.end_serial);
+  for (const KeptSlice& kept : slices_) borders.push_back(kept.head.first_serial);
+  borders.push_back(slices_.back().head.end_serial);
   const auto later = slices_.begin() + least_missed(borders), earlier = later - 1;
-  earlier->slice.absorb(later->slice);
-  earlier->names.merge(later->names);
-  earlier->encode();
+  Slice merged = earlier->unpacked();
+  merged.absorb(later->unpacked());
+  earlier->names.insert(later->names.begin(), later->names.end());
+  *earlier = KeptSlice(merged, earlier->names);
   slices_.erase(later);
   return true;
 }
 
-std::string History::frames() const {
-  std::string bytes;
+void History::append_frames_to(std::string& bytes) const {
+  bytes.reserve(bytes.size() + bytes_in(slices_) + bytes_in(excerpts_));
   for (const KeptSlice& kept : slices_) bytes += kept.frame;
   for (const Excerpt& excerpt : excerpts_) bytes += excerpt.frame;
-  return bytes;
 }
 
 }  // namespace gpuprobe

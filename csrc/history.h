@@ -12,18 +12,22 @@ namespace gpuprobe {
 // age, and a thinning choice of excerpts. Each `add` returns the frame that holds the new part.
 class History {
  public:
-  std::string add_slice(Slice slice, Texts names);
+  std::string add_slice(const Slice& slice, const Texts& names);
   std::string add_excerpt(int64_t first_serial, std::string frame);
   // Down to about so many bytes.
   void shrink(size_t budget);
-  std::string frames() const;
+  void append_frames_to(std::string& bytes) const;
 
  private:
+  // It stays packed, which takes a seventh of the memory.
   struct KeptSlice {
-    Slice slice;
+    KeptSlice(const Slice& slice, const Texts& all_names);
+    Slice unpacked() const;
+
+    SliceHead head;
+    size_t cells;
     Texts names;
     std::string frame;
-    void encode();
   };
   struct Excerpt {
     int64_t first_serial;

@@ -160,12 +160,13 @@ void Keeper::mend_or_compact() {
   const auto now = std::chrono::steady_clock::now();
   if (now < next_attempt_) return;
   const Graphs::Tables graphs = graphs_.all();
-  const std::string notes = Frame(FrameType::Notes)
-                                .add(Section::Graphs, graphs.graphs)
-                                .add(Section::Captures, graphs.captures)
-                                .add(Section::ClockSteps, clock_.steps())
-                                .compressed();
-  if (log_.rewrite(notes + history_.frames(), unsealed_)) {
+  std::string frames = Frame(FrameType::Notes)
+                           .add(Section::Graphs, graphs.graphs)
+                           .add(Section::Captures, graphs.captures)
+                           .add(Section::ClockSteps, clock_.steps())
+                           .compressed();
+  history_.append_frames_to(frames);
+  if (log_.rewrite(frames, unsealed_)) {
     return log_.ring.release_until(sealed_until_);
   }
   // The counts are safe in memory, and are written when that can be done again.

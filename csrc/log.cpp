@@ -69,7 +69,7 @@ Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> 
   const std::string frames =
       Frame(FrameType::Notes).add(Section::ClockSteps, clock.steps()).plain();
   const Stop stop = folder.write_within_cap(ring.end_offset() + frames.size(), true,
-                                            [&] { return error = replace_file(frames, {}); });
+                                            [&] { return error = replace_file(frames, "", {}); });
   usable_ = stop == Stop::NotStopped;
   if (usable_) return;
   // An empty file, if one can be made, tells the reader that a process is missing.
@@ -241,9 +241,9 @@ bool Log::rewrite(const std::string& frames, const std::vector<Span>& unsealed) 
     for (const auto& [id, name] : names_by_id_) names.emplace(id, *name);
     notes.add(Section::Facts, facts_).add(Section::Problems, problems_).add(Section::Names, names);
   }
-  const std::string all = notes.compressed() + frames;
-  const Stop stop = folder_.write_within_cap(ring.end_offset() + all.size(), true,
-                                             [&] { return replace_file(all, unsealed); });
+  const std::string first = notes.compressed();
+  const Stop stop = folder_.write_within_cap(ring.end_offset() + first.size() + frames.size(), true,
+                                             [&] { return replace_file(first, frames, unsealed); });
   publish(header_.stop, stop);
   std::lock_guard lock(file_mutex_);
   appended_meanwhile_.reset();
@@ -251,14 +251,16 @@ bool Log::rewrite(const std::string& frames, const std::vector<Span>& unsealed) 
 }
 
 // Until the rename the old file is the whole recording, and from then on the new one.
-int Log::replace_file(const std::string& frames, const std::vector<Span>& unsealed) {
+int Log::replace_file(const std::string& notes, const std::string& frames,
+                      const std::vector<Span>& unsealed) {
   const std::string draft = "." + folder_.own_stem + kDraftSuffix;
   const int fd = folder_.open(draft, O_RDWR | O_CREAT | O_TRUNC);
   if (fd < 0) return errno;
   OwnFile next(fd);
   mark_as_alive(fd);
-  size_t end = ring.end_offset() + frames.size();
-  int error = write_at(fd, frames, ring.end_offset());
+  size_t end = ring.end_offset() + notes.size() + frames.size();
+  int error = write_at(fd, notes, ring.end_offset());
+  if (!error) error = write_at(fd, frames, end - frames.size());
   // So that steps can still be written when the disk is full.
   if (!error) error = posix_fallocate(fd, 0, ring.end_offset());
   if (!error) error = ring.copy_to(next, unsealed);

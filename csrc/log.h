@@ -59,7 +59,8 @@ class Log {
   int append_locked(const std::string& frame);
   bool is_intact_locked() const;
   std::string header_bytes_locked();
-  int replace_file(const std::string& frames, const std::vector<Span>& unsealed);
+  int replace_file(const std::string& notes, const std::string& frames,
+                   const std::vector<Span>& unsealed);
 
   Folder& folder_;
   std::string name_;

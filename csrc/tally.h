@@ -20,6 +20,7 @@ inline int64_t duration_of(const Span& step) {
 }
 
 struct Slice {
+  Slice() = default;
   // There must be at least one span.
   Slice(const Span* spans, size_t count, bool by_tokens);
   void absorb(const Slice& later);

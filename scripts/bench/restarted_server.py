@@ -2,7 +2,8 @@
 
 Run from a checkout that is installed with its `test` extra:
     python scripts/bench/restarted_server.py VLLM_ENV/bin/vllm [SECONDS_OF_LOAD [FOLDER]]
-Requests come one at a time, so each step serves one token, and the two counts must be equal.
+Requests come one at a time, so each step serves one token, and the two counts must be equal. The
+server logs each step, so that its output passes the limit too. The second start is half as long.
 """
 
 import json
@@ -15,7 +16,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 import vllm_servers
@@ -75,12 +76,15 @@ def serve(port: int, seconds: float, folder: Path) -> int:
     return sum(served)
 
 
-def one_start(host: Host, folder: Path, seconds: float) -> bool:
+def one_start(host: Host, folder: Path, seconds: float, output: IO[bytes]) -> bool:
     port = free_port()
     command = [*GPUPROBE, "record", "-o", folder, "--max-size", str(MAX_SIZE), "--"]
     command += [*host.command_for("eager"), "--host", "127.0.0.1", "--port", str(port)]
+    command.append("--enable-logging-iteration-details")
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    server = subprocess.Popen(command, env=host.environment, start_new_session=True, **quiet)
+    server = subprocess.Popen(
+        command, env=host.environment, start_new_session=True, stdout=output, stderr=output
+    )
     try:
         time.sleep(3)
         subprocess.run([*GPUPROBE, "wait", folder, "--timeout", "900"], check=True, **quiet)
@@ -102,10 +106,12 @@ def one_start(host: Host, folder: Path, seconds: float) -> bool:
 def main(vllm: Path, seconds: float, folder: Path) -> int:
     host, watch = vllm_servers.cpu_host(vllm, tp=2), Watch(folder)
     watch.start()
-    agree = [one_start(host, folder, seconds) for _ in range(2)]
+    with tempfile.TemporaryFile() as output:
+        agree = [one_start(host, folder, seconds / share, output) for share in (1, 2)]
+        printed = os.fstat(output.fileno()).st_size
     sealed = sum(watch.sealed.values())
     print(f"The folder held {watch.largest:,} bytes at most, of {MAX_SIZE:,}.")
-    print(f"{sealed:,} bytes of sealed steps went through it.")
+    print(f"{sealed:,} bytes of sealed steps and {printed:,} of output went through it.")
     return not (all(agree) and watch.largest <= MAX_SIZE)
 
 

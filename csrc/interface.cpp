@@ -48,9 +48,13 @@ int64_t gpuprobe_clock_offset() {
   return offset;
 }
 
-// What the engine chose for the open step. `reason` may be null. Known `tokens` replace the step's.
-void gpuprobe_step_decide(const int32_t (&numbers)[3], const char* reason) {
+// What the engine chose for the open step: a path, padded tokens, tokens, and then the text of its
+// reason, which may be empty. Known tokens replace the step's.
+void gpuprobe_step_decide(const void* decision) {
+  const auto* numbers = static_cast<const int32_t*>(decision);
   const int32_t declared_path = numbers[0], padded_tokens = numbers[1], tokens = numbers[2];
+  const char* text = reinterpret_cast<const char*>(numbers + 3);
+  const char* reason = *text ? text : nullptr;
   mark([&](auto& steps) { steps.decide_step(Path(declared_path), padded_tokens, reason, tokens); });
 }
 

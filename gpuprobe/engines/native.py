@@ -7,12 +7,20 @@ import struct
 import sys
 import time
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 # These numbers are part of the recording format.
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
-_pack_step, _pack_decision = struct.Struct("4i").pack, struct.Struct("3i").pack
+_pack_step = struct.Struct("4i").pack
+
+
+@lru_cache(maxsize=1024)  # Most steps decide as an earlier one did.
+def _decision(
+    path: str | None, padded: int | None, reason: str | None, tokens: int | None
+) -> bytes:
+    counts = (-1 if count is None else count for count in (padded, tokens))
+    return struct.pack("3i", DECLARED_PATHS[path], *counts) + (reason or "").encode()
 
 
 class Recorder:
@@ -61,12 +69,7 @@ class Recorder:
         tokens: int | None = None,
     ) -> None:
         """`tokens` corrects a count that was not known when the step began."""
-        numbers = _pack_decision(
-            DECLARED_PATHS[path],
-            -1 if padded_tokens is None else padded_tokens,
-            -1 if tokens is None else tokens,
-        )
-        self._decide(numbers, reason.encode() if reason else None)
+        self._decide(_decision(path, padded_tokens, reason, tokens))
 
     def step_aside(self, profiler: str) -> None:
         self._step_aside(profiler.encode())

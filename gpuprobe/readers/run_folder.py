@@ -8,6 +8,7 @@ from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
 from gpuprobe.readers.result_forms import RESULT
+from gpuprobe.readers.start_up import start_up_of
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
@@ -112,6 +113,7 @@ def read(folder: Path) -> Trace:
     if unreadable and not trace.processes:
         raise unreadable
     _note_dropped_processes(folder, manifest, trace)
+    trace.start_up = start_up_of(folder, manifest, trace)
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED_YET if trace.start_up else _NOT_ATTACHED)
     if trace.start_up and LAUNCHED_NOTHING in trace.silence:

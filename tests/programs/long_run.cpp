@@ -11,7 +11,11 @@
 
 extern "C" {
 void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
-void gpuprobe_step_decide(const int32_t (&path_padded_tokens)[3], const char* reason);
+struct Decision {
+  int32_t path, padded_tokens, tokens;
+  char reason[32];
+};
+void gpuprobe_step_decide(const Decision&);
 void gpuprobe_step_end();
 void gpuprobe_facts(const char* json);
 
@@ -80,14 +84,14 @@ int main(int count, char** arguments) {
     standin_set_time(start);
     gpuprobe_step_begin({admits ? kMixed : kDecode, batch, tokens, 1});
     if (eager) {
-      gpuprobe_step_decide({kEager, tokens, -1}, "above-capture-size");
+      gpuprobe_step_decide({kEager, tokens, -1, "above-capture-size"});
       for (int kernel = 0; kernel < 10; ++kernel) {
         launch("gemm_0", start + 5000 * (kernel + 1), now + period / 12 * (kernel + 1),
                period / 13);
       }
     } else {
-      gpuprobe_step_decide({kFull, (tokens + kPadding - 1) / kPadding * kPadding, -1},
-                           "graph-matches");
+      gpuprobe_step_decide(
+          {kFull, (tokens + kPadding - 1) / kPadding * kPadding, -1, "graph-matches"});
       times[0] = start + 10'000, times[1] = start + 90'000;
       const int64_t each = period * 9 / 10 / kNodes;
       for (int node = 0; node < (standin_is_tracing() ? kNodes : 0); ++node) {

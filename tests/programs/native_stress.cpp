@@ -11,7 +11,11 @@
 
 extern "C" {
 void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
-void gpuprobe_step_decide(const int32_t (&path_padded_tokens)[3], const char* reason);
+struct Decision {
+  int32_t path, padded_tokens, tokens;
+  char reason[32];
+};
+void gpuprobe_step_decide(const Decision&);
 void gpuprobe_draft_begin();
 void gpuprobe_draft_end();
 void gpuprobe_step_end();
@@ -69,7 +73,7 @@ void one_step(uintptr_t graph) {
   gpuprobe_step_begin({1, 1, 1, 1});
   std::vector<std::thread> threads;
   for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread, graph);
-  gpuprobe_step_decide({1, 1, -1}, "a reason");
+  gpuprobe_step_decide({1, 1, -1, "a reason"});
   gpuprobe_draft_begin();
   standin_destroy_executable(capture());
   gpuprobe_draft_end();

@@ -35,10 +35,13 @@ def capture(gpu, scenario, kernels):
     return gpu.end_capture()
 
 
-def wait_for_periodic_flush(records):
+def wait_for_periodic_flush(records, graphs):
     (own,) = Path(os.environ["GPUPROBE_RUN"]).glob(f"processes/{os.getpid()}-*.gprec")
     deadline = time.monotonic() + 30
-    while len(read_inputs([own]).processes[0].operations) < records:
+    while True:
+        (stored,) = read_inputs([own]).processes
+        if len(stored.operations) >= records and len(stored.recording.graphs) >= graphs:
+            return
         assert time.monotonic() < deadline, "records were never flushed"
         time.sleep(0.05)
 
@@ -68,7 +71,8 @@ def play_rank(scenario, rank):
                     launch(gpu, scenario, schedule.kernel[rows[0]], call=call, ran=ran)
     gpu.driver.standin_wait_for_gpu()
     timed = {"full": scenario.steps, "sampled": min(scenario.steps, 21), "off": 0}
-    wait_for_periodic_flush(timed[os.environ["GPUPROBE_TIMING"]] * len(schedule.kernel))
+    records = timed[os.environ["GPUPROBE_TIMING"]] * len(schedule.kernel)
+    wait_for_periodic_flush(records, len(graphs))
     os.kill(os.getpid(), signal.SIGKILL)
 
 

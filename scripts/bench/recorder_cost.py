@@ -108,7 +108,7 @@ def a_million_steps() -> list[Figure]:
     for number in range(1_000_000):
         with step("decode", requests=8):
             cupti.bare_launch(100, False)
-            if number < 20 or number == 201 or number % 2000 == 1:  # in each window
+            if cupti.bare_window_has_opened() or number < 20:
                 cupti.bare_deliver_buffer()
             with draft():
                 cupti.bare_launch(10, False)

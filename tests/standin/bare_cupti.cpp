@@ -2,6 +2,7 @@
 // that what is measured is the recorder alone.
 #include <cupti.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <string>
@@ -17,6 +18,7 @@ CUpti_CallbackFunc subscribed;
 CUpti_BuffersCallbackRequestFunc request;
 CUpti_BuffersCallbackCompleteFunc complete;
 uint32_t correlation;
+std::atomic<bool> window_opened;
 
 const std::vector<std::string> names = [] {
   std::vector<std::string> made;
@@ -53,6 +55,9 @@ void bare_launch(int64_t count, bool empty_callback) {
     }
   }
 }
+
+// Since the last call.
+int bare_window_has_opened() { return window_opened.exchange(false); }
 
 // Hands over one full buffer of kernel records. Returns the nanoseconds that it took for each.
 double bare_deliver_buffer() {
@@ -115,7 +120,10 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain, uint32_t, const char**) {
 }
 CUptiResult cuptiGetResultString(CUptiResult, const char**) { return CUPTI_ERROR_UNKNOWN; }
 CUptiResult cuptiGetDeviceId(CUcontext, uint32_t*) { return CUPTI_ERROR_UNKNOWN; }
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind) { return CUPTI_SUCCESS; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind) {
+  window_opened = true;
+  return CUPTI_SUCCESS;
+}
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityFlushAll(uint32_t) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t*) {

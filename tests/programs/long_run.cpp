@@ -9,16 +9,9 @@
 #include <string>
 #include <vector>
 
-extern "C" {
-void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
-struct Decision {
-  int32_t path, padded_tokens, tokens;
-  char reason[32];
-};
-void gpuprobe_step_decide(const Decision&);
-void gpuprobe_step_end();
-void gpuprobe_facts(const char* json);
+#include "recorder_interface.h"
 
+extern "C" {
 void standin_launch_kernel(int api, const char* name, uintptr_t stream, const int64_t*, bool fails);
 void standin_launch_graph(uintptr_t executable, const int64_t* times);
 void standin_begin_capture(uintptr_t stream);

@@ -66,6 +66,11 @@ class Choice(NamedTuple):
         return range(first, _BEYOND_ALL if last is None else last + 1)
 
     @property
+    def step_kinds(self) -> list[StepKind]:
+        """All of them, if none was chosen."""
+        return [StepKind[kind.upper()] for kind in self.kinds] or list(StepKind)
+
+    @property
     def narrows_time(self) -> bool:
         return (self.last, self.since, self.until) != (None, None, None)
 

@@ -12,7 +12,6 @@ from gpuprobe.analysis.times import coverage_text, require_wall_clock, rows_in_t
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import KINDS, Choice, Indexes
 from gpuprobe.time_of_day import iso_time
-from gpuprobe.vocabulary import StepKind
 from gpuprobe.wall_clock import trace_end
 from gpuprobe.words import counted, ranks_text
 
@@ -61,7 +60,7 @@ def _narrowed(rank: Rank, analysis: Analysis, choice: Choice, end: int | None) -
     rows = (index >= wanted.start) & (index < wanted.stop)
     if choice.narrows_time:
         rows &= rows_in_time(rank, analysis.trace, choice, end)
-    kinds = [StepKind[kind.upper()] for kind in choice.kinds] or list(StepKind)
+    kinds = choice.step_kinds
     narrowed = rank.take(rows & np.isin(rank.steps["kind"], kinds))
     if rank.folded is None:
         return narrowed

@@ -63,12 +63,10 @@ def time(
 
 def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
     """GPU records come a moment after their steps. Also the most decode steps that a rank has."""
-    import numpy as np
-
     from gpuprobe.analysis.choosing import NothingChosenError
     from gpuprobe.columns import UNKNOWN
+    from gpuprobe.live.recorded_steps import is_decoding
     from gpuprobe.loading import Input
-    from gpuprobe.vocabulary import StepKind
 
     deadline = clock.monotonic() + _RECORDS_SECONDS
     expected = sum((own.last or 0) - own.first + 1 for *_, own in choice.by_process)
@@ -83,7 +81,4 @@ def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
             continue
         timed = [(rank, rank.steps["wall_ns"] != UNKNOWN) for rank in ranks]
         if is_late or sum(int((own | ~rank.not_empty).sum()) for rank, own in timed) >= expected:
-            decoding = (StepKind.DECODE, StepKind.UNKNOWN)
-            return source, max(
-                int(np.isin(r.steps["kind"][own], decoding).sum()) for r, own in timed
-            )
+            return source, max(int(is_decoding(r.steps["kind"][own]).sum()) for r, own in timed)

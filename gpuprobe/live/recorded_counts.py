@@ -10,11 +10,10 @@ from gpuprobe.columns import Ints, sum_by
 from gpuprobe.live.pulse import STEP_TIME_BOUNDS, StepTimes
 from gpuprobe.live.recorded_steps import had_work
 from gpuprobe.readers.sealed.frames import Frame
-from gpuprobe.readers.sealed.slices import Slice
+from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
 from gpuprobe.record.format import MEASURES, Records
 from gpuprobe.vocabulary import StepKind, StepPath
 
-_LAUNCHES = ("graph_launches", "kernel_launches", "captured_launches")
 _LAUNCHES_IN_STEPS = ("graph_launches_in_steps", "kernel_launches_in_steps")
 _BOUNDS_NS = np.array([round(float(bound) * 1e9) for bound in STEP_TIME_BOUNDS])
 
@@ -43,7 +42,7 @@ class LifeCounts:
             parts.append(self._sum(Slice.of(unsealed[:settled])))
         if len(rest := unsealed[settled:]):
             last = Slice.of(rest)
-            parts.append(_of_head(last, _LAUNCHES))
+            parts.append(_of_head(last, LAUNCH_TOTALS))
             parts += [self._steps(last)] if rest["serial"][0] < steps_until else []
         total: _Sums = Counter()
         for part in parts:
@@ -52,7 +51,7 @@ class LifeCounts:
 
     def _sum(self, one: Slice) -> _Sums:
         cells, bins = one.cells, one.bins[one.bins["measure"] == MEASURES.index("duration_ns")]
-        sums = _of_head(one, _LAUNCHES) + self._steps(one)
+        sums = _of_head(one, LAUNCH_TOTALS) + self._steps(one)
         sums += _table("time", cells["key"]["kind"], np.zeros(len(cells), int), cells["durations"])
         buckets = np.searchsorted(_BOUNDS_NS, bins["value"])
         return sums + _table("bucket", bins["kind"], buckets, bins["steps"])
@@ -68,7 +67,7 @@ class LifeCounts:
 
     @property
     def launches(self) -> int:
-        return sum(self.sums[name] for name in _LAUNCHES)
+        return sum(self.sums[name] for name in LAUNCH_TOTALS)
 
     def steps(self, field: str, first_path: StepPath) -> dict[str, dict[str, int]]:
         named: dict[str, dict[str, int]] = {}

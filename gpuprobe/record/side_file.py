@@ -17,7 +17,7 @@ START_BYTES = 8 << 20  # The most that is kept of a start's beginning, and of th
 
 _BLOCK_BYTES = 1 << 20
 _LINE_END = re.compile(rb"\r\n?|\n")
-# As in csrc/disk_space.cpp.
+# As in csrc/folder.cpp.
 _MOST_BYTES_LEFT_FREE = 256 << 20
 _SHARE_OF_DISK_LEFT_FREE = 20
 

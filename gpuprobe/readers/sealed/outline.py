@@ -7,13 +7,12 @@ import numpy as np
 from gpuprobe.readers.recording_facts import outline_of
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.process_file import ProcessFile
-from gpuprobe.readers.sealed.slices import Slice
+from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
 from gpuprobe.readers.sealed.tables import UNTIMED, with_tables
 from gpuprobe.record.format import GRAPH
 from gpuprobe.trace import CallKind, Calls, Counts, Trace
 
 _LATEST_SPANS = 256
-_LAUNCHES = ("graph_launches", "kernel_launches", "captured_launches")
 
 
 def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
@@ -51,7 +50,7 @@ def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
         else None,
     )
     if not len(process.calls) and any(
-        frame.content.table("head")[0][name] for frame in file.slices for name in _LAUNCHES
+        frame.content.table("head")[0][name] for frame in file.slices for name in LAUNCH_TOTALS
     ):
         # Its latest steps launched nothing, and it has used a GPU all the same.
         process.calls = Calls.of(1, start=1, end=1, kind=CallKind.MEMORY, count=1)
@@ -73,4 +72,4 @@ def all_launches(file: ProcessFile) -> Counts:
     heads += [Slice.of(file.unsealed).head] if len(file.unsealed) else []
     if sum(int(head["end_serial"] - head["first_serial"]) for head in heads) < file.spans:
         return Counts()
-    return Counts(*(sum(int(head[name]) for head in heads) for name in _LAUNCHES))
+    return Counts(*(sum(int(head[name]) for head in heads) for name in LAUNCH_TOTALS))

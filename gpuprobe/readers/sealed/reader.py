@@ -150,7 +150,7 @@ class Reader:
         may_lack_slowest = False
         if self.choice.slowest:
             found, may_lack_slowest = sampling.find_slowest(
-                kept, sums, steps, self.choice.slowest, self.choice.kinds
+                kept, sums, steps, self.choice.slowest, self.choice.step_kinds
             )
             parts.append(found)
         spans = self._in_order(parts)

@@ -85,7 +85,7 @@ def _working_steps(windows: Sequence[WindowFile]) -> Iterator[range]:
 
 
 def find_slowest(
-    kept: KeptSteps, sums: Sums, steps: range, count: int, kinds: Sequence[str]
+    kept: KeptSteps, sums: Sums, steps: range, count: int, kinds: list[StepKind]
 ) -> tuple[Records, bool]:
     """Also whether a slower one may be among the steps that are gone."""
 
@@ -100,9 +100,8 @@ def find_slowest(
     found, is_unsure = best(records.join(sums.slowest)), False
     for one, slowest in zip(sums.slices, sums.slowest, strict=True):
         # A slice has kept all that matters of a kind unless each one that it kept is that slow.
-        wanted = [StepKind[kind.upper()] for kind in kinds] or list(StepKind)
         slow = slowest["kind"][records.durations(slowest) > least(found)]
-        if np.bincount(slow, minlength=len(StepKind))[wanted].max() < layout.SLOWEST_OF_EACH_KIND:
+        if np.bincount(slow, minlength=len(StepKind))[kinds].max() < layout.SLOWEST_OF_EACH_KIND:
             continue
         part = overlap(one.steps, steps)
         is_unsure |= bool(kept.gaps(part))
@@ -111,9 +110,8 @@ def find_slowest(
     return found, is_unsure
 
 
-def _are_wanted(spans: Records, steps: range, kinds: Sequence[str]) -> Bools:
+def _are_wanted(spans: Records, steps: range, kinds: list[StepKind]) -> Bools:
     wanted = records.finished_steps(spans) & (spans["kind"] != StepKind.EMPTY)
     wanted &= (spans["number"] >= steps.start) & (spans["number"] < steps.stop)
-    if kinds:
-        wanted &= np.isin(spans["kind"], [StepKind[kind.upper()] for kind in kinds])
+    wanted &= np.isin(spans["kind"], kinds)
     return wanted & (spans["path"] != StepPath.EMPTY)

@@ -13,6 +13,9 @@ from gpuprobe.record import format as layout
 from gpuprobe.record.environment import LIBRARY
 from gpuprobe.record.format import Records
 
+# Of a slice's head, in and between its steps.
+LAUNCH_TOTALS = ("graph_launches", "kernel_launches", "captured_launches")
+
 
 @dataclass(frozen=True)
 class Slice:

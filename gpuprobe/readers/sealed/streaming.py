@@ -11,7 +11,6 @@ from gpuprobe.readers.sealed.filling import damage_caveats, emptied, readers_of
 from gpuprobe.readers.sealed.reader import Reader
 from gpuprobe.readers.sealed.side_files import with_neighbours
 from gpuprobe.trace import Trace
-from gpuprobe.vocabulary import StepKind
 from gpuprobe.wall_clock import began_in_time
 from gpuprobe.words import some_of
 
@@ -59,8 +58,7 @@ class Parts:
         reader = self._readers[id(source)]
         chosen = (rows["index"] >= steps.start) & (rows["index"] < steps.stop)
         chosen &= began_in_time(reader.outline, rows["start"], self._choice, reader.end)
-        kinds = [StepKind[kind.upper()] for kind in self._choice.kinds] or list(StepKind)
-        return chosen & np.isin(rows["kind"], kinds)
+        return chosen & np.isin(rows["kind"], self._choice.step_kinds)
 
 
 def _still_kept(reader: Reader) -> range:

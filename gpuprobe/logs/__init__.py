@@ -30,6 +30,10 @@ class ServerLog:
         """Whether a whole line so far was vLLM's or SGLang's."""
         return self._scanner.is_recognised
 
+    @property
+    def decoder(self) -> "Decoder":
+        return self._decoder
+
     def feed(self, data: bytes) -> None:
         for lines in self._decoder.feed(data):
             self._scanner.scan(lines)

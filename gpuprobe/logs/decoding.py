@@ -137,10 +137,18 @@ class Decoder:
     def __init__(self) -> None:
         self._gzip, self._utf8, self._unwrapper = _Gzip(), _Utf8(), Unwrapper(LONGEST_LINE)
         self._wrapped, self._lines = _Lines(_LONGEST_WRAPPED_LINE), _Lines(LONGEST_LINE)
+        self.unpacked = self.text_bytes = 0  # so far; a hole in a file is no text
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         for plain in self._gzip.feed(data):
-            yield from self._lines_of([self._wrapped.feed(self._utf8.feed(plain))])
+            text = self._utf8.feed(plain)
+            self.unpacked += len(plain)
+            self.text_bytes += len(text)
+            yield from self._lines_of([self._wrapped.feed(text)])
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._gzip.member is not None
 
     def finish(self) -> Iterator[bytes]:
         last = self._wrapped.feed(self._utf8.feed(b"", is_last=True))

@@ -4,7 +4,14 @@ import textwrap
 
 import pytest
 
-from gpuprobe.engines.vllm_batch import Batch, GraphLimits, read_batch, reason_for
+from gpuprobe.engines.vllm_batch import (
+    ANY_WIDTH,
+    Batch,
+    Captured,
+    GraphLimits,
+    read_batch,
+    reason_for,
+)
 from tests.programs.fake_vllm import scheduled
 from tests.recordings import rewrite_header
 from tests.support import PRELUDE, ROOT, as_json, column, pick, python, run, steps_of, unwrapped
@@ -68,6 +75,52 @@ def test_a_served_session(serve):
     ]
     assert "could not record" not in " ".join(report["caveats"])
     assert "warning" not in column(as_json("verify", folder)["findings"], "severity")
+
+
+def test_steps_that_go_straight_to_the_runner_are_seen_once_each(serve):
+    folder = serve("""
+        worker = Worker(gpu.kernel, gpu.kernel, draft=gpu.kernel).start()
+        worker.serve(scheduled(new=[30]), "NONE", 30, directly=True)
+        worker.execute_dummy_batch()
+        worker.serve(scheduled(cached=[(1, 2)] * 3), "PIECEWISE", 4, directly=True)
+        gpu.kernel()
+        worker.serve(scheduled(), directly=True)
+        """)
+    names = ["kind", "tokens", "declared_path", "kernel_launches", "draft_kernel_launches"]
+    assert [tuple(pick(row, names).values()) for row in steps_of(folder)] == [
+        ("prefill", 30, "eager", 3, 1),
+        ("dummy", 0, None, 1, None),
+        ("decode", 3, "piecewise", 3, 1),
+        ("empty", 0, None, 0, None),
+    ]
+
+
+def test_the_runner_is_left_alone_once_steps_come_through_the_worker(serve):
+    folder = serve("""
+        own = Runner.execute_model
+        worker = Worker(gpu.kernel).start()
+        ours = Runner.sample_tokens
+        Runner.sample_tokens = plugins = lambda *arguments: ours(*arguments)
+        for _ in range(2):
+            worker.serve(scheduled(new=[3]), "NONE", 3)
+        assert (Runner.execute_model, Runner.sample_tokens) == (own, plugins)
+        """)
+    assert column(steps_of(folder), "kernel_launches") == [1, 1]
+
+
+def test_a_step_has_the_tokens_that_ran_and_its_own_ranks_reason(serve):
+    folder = serve("""
+        worker = Worker(gpu.kernel, sizes=(1, 1, 2)).start()
+        for requests in 4, 5:
+            worker.serve(scheduled(cached=[(1, 2)] * requests), "PIECEWISE", 8)
+        for verified, mode, padded in (3, "FULL", 4), (7, "PIECEWISE", 8):
+            worker.model_runner.verified_tokens = verified
+            worker.serve(scheduled(cached=[(4, 2)] * 3, drafts=3), mode, padded)
+        """)
+    assert [(row["tokens"], row["reason"]) for row in steps_of(folder)] == [
+        *((4, "data-parallel"), (5, "no-graph-for-batch")),
+        *((3, "graph-matches"), (7, "no-graph-for-batch")),
+    ]
 
 
 def test_a_trial_capture_is_not_the_capture(serve):
@@ -227,6 +280,14 @@ def test_a_moved_hook_point_is_reported_and_the_rest_works(serve, change, missin
         ({"new": [9], "cached": [(1, 3)]}, "mixed", False),
         ({"cached": [(4, 3), (4, 1)], "drafts": 3}, "decode", True),
         ({"cached": [(4, 3), (2, 1)], "drafts": 3}, "decode", False),
+        # On a decode instance, requests arrive with all but one of their tokens computed.
+        ({"new": [1], "computed": 99}, "decode", True),
+        ({"new": [1, 1], "computed": 99, "cached": [(1, 3)]}, "decode", True),
+        ({"new": [1], "computed": 99, "cached": [(4, 3)], "drafts": 3}, "decode", False),
+        ({"new": [4], "computed": 9, "cached": [(4, 3)], "drafts": 3, "padded": 1}, "decode", True),
+        ({"new": [4], "computed": 99, "cached": [(4, 3)], "drafts": 3}, "mixed", False),
+        ({"new": [1, 2], "computed": 99}, "mixed", False),
+        ({"new": [1], "cached": [(1, 3)]}, "mixed", False),  # a prompt of one token
     ],
 )
 def test_kinds_of_batch(batch, kind, uniform):
@@ -252,3 +313,32 @@ def test_reasons(choice, batch, limits, reason):
     batch = Batch("decode", 4, 4, True, uniform_decode=True)._replace(**batch)
     limits = GraphLimits("FULL_AND_PIECEWISE", False, 32, False, False)._replace(**limits)
     assert reason_for(choice, batch, limits, cascade=False) == reason
+
+
+def test_a_pooling_request_never_decodes():
+    output = scheduled(new=[1], computed=16)
+    output.scheduled_new_reqs[0].pooling_params = object()
+    assert read_batch(output).kind == "prefill"
+
+
+@pytest.mark.parametrize(
+    ("choice", "batch", "captured", "reason"),
+    [
+        ("PIECEWISE", (16, 16), {}, "data-parallel"),
+        ("PIECEWISE", (17, 17), {}, "no-graph-for-batch"),
+        ("NONE", (17, 17), {}, "data-parallel"),  # Alone, it would have run piecewise.
+        ("NONE", (17, 17), {"piecewise": 0}, "no-graph-for-batch"),
+        ("PIECEWISE", (4, 4), {"full": {4: 16}}, "no-graph-for-batch"),  # No request has drafts.
+        ("PIECEWISE", (4, 16), {"full": {4: 16}}, "data-parallel"),
+        ("NONE", (2, 21), {"piecewise": 16}, "no-graph-for-batch"),
+        ("PIECEWISE", (2, 7), {}, "not-uniform-decode"),
+        ("PIECEWISE", (2, 7), {"full": {ANY_WIDTH: 8}, "uneven_drafts": True}, "data-parallel"),
+        ("PIECEWISE", (2, 9), {"full": {ANY_WIDTH: 8}, "uneven_drafts": 1}, "no-graph-for-batch"),
+    ],
+)
+def test_a_peer_is_blamed_only_for_what_this_rank_could_replay(choice, batch, captured, reason):
+    requests, tokens = batch
+    batch = Batch("decode", requests, tokens, True, uniform_decode=tokens % requests == 0)
+    limits = GraphLimits("FULL_AND_PIECEWISE", False, 32, False, follows_other_ranks=True)
+    captured = Captured({1: 16}, 32, False)._replace(**captured)
+    assert reason_for(choice, batch, limits, False, captured) == reason

@@ -6,8 +6,8 @@ import functools
 import inspect
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from .native import Recorder
@@ -45,6 +45,18 @@ def name_and_version(engine: str) -> dict[str, str | None]:
 
 def positions_of(method: Method) -> dict[str, int]:
     return {name: i for i, name in enumerate(inspect.signature(method).parameters)}
+
+
+@contextmanager
+def replaced(cls: type, name: str, method: Method) -> Iterator[None]:
+    """If something else has replaced the method meanwhile, that stays."""
+    own = vars(cls).get(name)
+    setattr(cls, name, functools.wraps(getattr(cls, name))(method))
+    try:
+        yield
+    finally:
+        if vars(cls).get(name) is method:
+            delattr(cls, name) if own is None else setattr(cls, name, own)
 
 
 class Patcher:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 PATH_OF_MODE = {"FULL": "full", "PIECEWISE": "piecewise", "NONE": "eager"}
+ANY_WIDTH = 0
 
 
 class Batch(NamedTuple):
@@ -24,6 +25,14 @@ class GraphLimits(NamedTuple):
     follows_other_ranks: bool
 
 
+class Captured(NamedTuple):
+    """The largest graphs that the runner has, in tokens."""
+
+    full: dict[int, int]  # by tokens per request
+    piecewise: int
+    uneven_drafts: bool  # Adaptive verification's full graphs take drafts of any lengths.
+
+
 def read_batch(output: Any) -> Batch:
     """From a SchedulerOutput."""
     scheduled, tokens = output.num_scheduled_tokens, output.total_num_scheduled_tokens
@@ -31,7 +40,9 @@ def read_batch(output: Any) -> Batch:
         return Batch("empty", 0, 0, False)
     cached, drafts = output.scheduled_cached_reqs, output.scheduled_spec_decode_tokens
     requests = len(scheduled)
-    prefilling = len(output.scheduled_new_reqs)
+    prefilling = 0
+    for new in output.scheduled_new_reqs:
+        prefilling += not _arrives_decoding(new, scheduled, drafts)
     if tokens != requests + sum(map(len, drafts.values())) or 0 in cached.num_output_tokens:
         # A preempted request has output already, and gives itself away by its many tokens.
         prefilling += sum(
@@ -43,6 +54,18 @@ def read_batch(output: Any) -> Batch:
     waiting, encoder_input = bool(cached.req_ids), bool(output.scheduled_encoder_inputs)
     # In half the time that Batch(...) takes.
     return tuple.__new__(Batch, (kind, requests, tokens, waiting, uniform, encoder_input))
+
+
+def _arrives_decoding(request: Any, scheduled: dict[str, int], drafts: dict[str, Any]) -> bool:
+    """A request whose cache came from a prefill instance has one token left to compute.
+
+    vLLM runs that as a decode, and may pad it with drafts to the width of the others.
+    """
+    return (
+        getattr(request, "num_computed_tokens", 0) > 0
+        and scheduled[request.req_id] - len(drafts.get(request.req_id, ())) == 1
+        and getattr(request, "pooling_params", None) is None
+    )
 
 
 def is_warm_up(output: Any) -> bool:
@@ -64,7 +87,9 @@ def read_limits(config: Any) -> GraphLimits:
     )
 
 
-def reason_for(choice: str, batch: Batch, limits: GraphLimits, cascade: bool) -> str | None:
+def reason_for(
+    choice: str, batch: Batch, limits: GraphLimits, cascade: bool, captured: Captured | None = None
+) -> str | None:
     """vLLM gives no reason, so its rules are retraced, in its order."""
     if choice == "FULL":
         return "graph-matches"
@@ -76,10 +101,27 @@ def reason_for(choice: str, batch: Batch, limits: GraphLimits, cascade: bool) ->
         return "above-capture-size"
     if choice == "PIECEWISE" and limits.mode == "PIECEWISE":
         return "piecewise-mode"
-    if not batch.uniform_decode and (choice == "PIECEWISE" or limits.mode == "FULL_DECODE_ONLY"):
+    fits_decode = batch.uniform_decode or bool(
+        captured and captured.uneven_drafts and batch.kind == "decode"
+    )
+    if not fits_decode and (choice == "PIECEWISE" or limits.mode == "FULL_DECODE_ONLY"):
         return "not-uniform-decode"
     if batch.encoder_input and limits.encoder_decoder:
         return "encoder-input"
     if cascade:
         return "cascade-attention"
-    return "data-parallel" if limits.follows_other_ranks else "no-graph-for-batch"
+    if not limits.follows_other_ranks:
+        return "no-graph-for-batch"
+    if captured and choice == _choice_alone(batch, limits, captured, fits_decode):
+        return "no-graph-for-batch"
+    return "data-parallel"
+
+
+def _choice_alone(batch: Batch, limits: GraphLimits, captured: Captured, fits_decode: bool) -> str:
+    """What this rank would have chosen with no peers."""
+    tokens, largest = batch.tokens or 0, 0
+    if fits_decode or limits.mode == "FULL":
+        largest = captured.full.get(ANY_WIDTH, 0)
+    if batch.uniform_decode and batch.requests:
+        largest = max(largest, captured.full.get(tokens // batch.requests, 0))
+    return "FULL" if tokens <= largest else "PIECEWISE" if tokens <= captured.piecewise else "NONE"

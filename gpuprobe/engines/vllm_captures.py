@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from .captures import CAPTURES, PROGRESS, Progress, capturing
 from .native import Recorder
-from .patching import Around, Call, Method, Patcher, positions_of
+from .patching import Around, Call, Method, Patcher, positions_of, replaced
+from .vllm_batch import ANY_WIDTH, Captured
 
 _FACTORY = "create_forward_fn"
 
@@ -27,6 +27,26 @@ def captured_sizes(runner: Any) -> dict[str, list[int]]:
         "captured_sizes": sorted(set().union(*sizes.values())),
         "full_graph_sizes": sorted(sizes.get("FULL", ())),
     }
+
+
+def read_captured(runner: Any) -> Captured:
+    by_mode = {mode.name: graphs for mode, graphs in _graphs_by_mode(runner).items()}
+    full: dict[int, int] = {}
+    for graph in by_mode.get("FULL", ()):
+        width = _width_of(graph)
+        full[width] = max(full.get(width, 0), graph.num_tokens)
+    return Captured(
+        full=full,
+        piecewise=max((graph.num_tokens for graph in by_mode.get("PIECEWISE", ())), default=0),
+        uneven_drafts=any(getattr(g, "max_query_len", None) for g in by_mode.get("FULL", ())),
+    )
+
+
+def _width_of(graph: Any) -> int:
+    """The tokens that each request must have. V1 and V2 describe a graph differently."""
+    if getattr(graph, "uniform", False):
+        return graph.num_tokens // graph.num_reqs
+    return getattr(graph, "uniform_token_count", None) or ANY_WIDTH
 
 
 class CaptureHooks:
@@ -54,7 +74,7 @@ class CaptureHooks:
 
             def observe(owner: Any, name: str, around: Around) -> None:
                 observed = self.patcher.within(getattr(type(owner), name), CAPTURES, around)
-                stack.enter_context(_replaced(type(owner), name, observed))
+                stack.enter_context(replaced(type(owner), name, observed))
 
             if hasattr(runner, "cudagraph_dispatcher"):
                 self.patcher.attempt(PROGRESS, self.plan, runner)
@@ -70,7 +90,7 @@ class CaptureHooks:
                     if "capture" in vars(cls) and _FACTORY in positions_of(vars(cls)["capture"]):
                         self.patcher.attempt(PROGRESS, self.plan, runner)
                         loop = self.v2_loop(cls, runner.cudagraph_manager)
-                        stack.enter_context(_replaced(cls, "capture", loop))
+                        stack.enter_context(replaced(cls, "capture", loop))
             with capturing(self.native, draft=False):
                 yield
 
@@ -125,16 +145,3 @@ class CaptureHooks:
                 self.patcher.attempt(CAPTURES, current.close)
 
         return capture
-
-
-@contextmanager
-def _replaced(cls: type, name: str, method: Method) -> Iterator[None]:
-    own = vars(cls).get(name)
-    setattr(cls, name, functools.wraps(getattr(cls, name))(method))
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(cls, name)
-        else:
-            setattr(cls, name, own)

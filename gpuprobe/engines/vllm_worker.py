@@ -15,14 +15,16 @@ from .setup_facts import SETUP
 from .vllm_batch import (
     PATH_OF_MODE,
     Batch,
+    Captured,
     GraphLimits,
     is_warm_up,
     read_batch,
     read_limits,
     reason_for,
 )
-from .vllm_captures import CaptureHooks, captured_sizes
+from .vllm_captures import CaptureHooks, captured_sizes, read_captured
 from .vllm_config import observe_resolution, ranks_in_all, scheduling_facts
+from .vllm_direct_steps import DirectSteps, can_be_called_directly
 from .vllm_setup import record_worker_setup
 
 _DECISION = "the dispatcher's choice"
@@ -48,6 +50,8 @@ class WorkerHooks:
         self.warm_up_is_marked = False
         self.undecided: Batch | None = None
         self.limits: GraphLimits | None = None
+        self.captured: Captured | None = None
+        self.direct_steps: DirectSteps | None = None
         self.captures = CaptureHooks(native, self.patcher)
 
     def worker_created(self, call: Call) -> None:
@@ -118,6 +122,19 @@ class WorkerHooks:
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
         self.patcher.attempt(DRAFT, self.observe_drafter, call.owner)
         self.captures.observe(type(call.owner), cls)
+        self.stop_direct_steps()
+        if can_be_called_directly(cls):
+            self.direct_steps = DirectSteps(
+                self.patcher,
+                cls,
+                partial(self.step_begins, None),
+                partial(self.step_ends, None, None, None),
+            )
+
+    def stop_direct_steps(self) -> None:
+        direct, self.direct_steps = self.direct_steps, None
+        if direct:
+            direct.stop()
 
     def observe_drafter(self, worker: Any) -> None:
         config, runner = worker.vllm_config.speculative_config, worker.model_runner
@@ -169,6 +186,7 @@ class WorkerHooks:
         self.native.facts(engine={"capture_finished": True, "captured_sizes": None})
         if sizes := self.patcher.attempt("the captured sizes", captured_sizes, runner):
             self.native.facts(engine=sizes)
+            self.captured = self.patcher.attempt("the captured sizes", read_captured, runner)
 
     def warm_up_begins(self, call: Call) -> None:
         # V2 sends made-up requests through execute_model.
@@ -181,9 +199,12 @@ class WorkerHooks:
         self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:
+        """`worker` is None for a step that went straight to the runner."""
         self.undecided = None
         if self.warming_up or (not self.warm_up_is_marked and is_warm_up(output)):
             return
+        if self.direct_steps and worker is not None:
+            self.stop_direct_steps()  # This executor's steps come through the worker.
         try:
             batch = read_batch(output)
         except Exception as error:
@@ -219,16 +240,24 @@ class WorkerHooks:
 
     def v2_decided(self, runner: Any, descriptor: Any, inputs: Any) -> None:
         if self.undecided is not None:
+            # Adaptive verification runs fewer drafts than were scheduled.
+            tokens = getattr(inputs, "num_tokens", None)
             # An enum's `name` is a slow property.
-            self.decide(descriptor.cg_mode._name_, inputs.num_tokens_after_padding, False)
+            self.decide(descriptor.cg_mode._name_, inputs.num_tokens_after_padding, False, tokens)
 
     def v2_padded(self, runner: Any, padded_tokens: Any, inputs: Any) -> None:
         if self.undecided is not None:
             self.patcher.missing(_DECISION, "this version's V2 runner does not pass it on")
             self.native.decide_step(None, padded_tokens, None)
 
-    def decide(self, choice: str, padded_tokens: int, cascade: bool) -> None:
+    def decide(
+        self, choice: str, padded_tokens: int, cascade: bool, tokens: int | None = None
+    ) -> None:
         # Only the first decision is the model's own; a drafter may ask again.
         batch, self.undecided = self.undecided or Batch(), None
-        reason = reason_for(choice, batch, self.limits, cascade) if self.limits else None
-        self.native.decide_step(PATH_OF_MODE[choice], padded_tokens, reason)
+        if tokens == batch.tokens or batch.tokens is None:
+            tokens = None
+        elif tokens is not None and choice != "FULL":
+            batch = batch._replace(tokens=tokens)
+        reason = self.limits and reason_for(choice, batch, self.limits, cascade, self.captured)
+        self.native.decide_step(PATH_OF_MODE[choice], padded_tokens, reason, tokens)

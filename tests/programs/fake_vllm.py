@@ -3,6 +3,7 @@
 Tests install this file as `vllm.v1.worker.gpu_worker`.
 """
 
+import weakref
 from enum import Enum
 from types import SimpleNamespace as Fields
 
@@ -12,17 +13,22 @@ SIZES = [1, 4, 8]
 capture = Fields(graph=lambda model, descriptor: None)
 
 
-def scheduled(new=(), cached=(), drafts=0):
-    """`new` holds token counts, and `cached` pairs of token count and outputs so far."""
+def scheduled(new=(), cached=(), drafts=0, computed=0, padded=False):
+    """`new` holds token counts, and `cached` pairs of token count and outputs so far.
+
+    The new requests come with `computed` tokens in the cache, and have drafts if `padded`.
+    """
     counts = {f"new{i}": tokens for i, tokens in enumerate(new)}
     counts |= {f"old{i}": tokens for i, (tokens, _) in enumerate(cached)}
     old = [request for request in counts if request.startswith("old")]
+    arrivals = [request for request in counts if request.startswith("new")]
+    drafting = old + arrivals * padded if drafts else []
     return Fields(
         num_scheduled_tokens=counts,
         total_num_scheduled_tokens=sum(counts.values()),
-        scheduled_new_reqs=list(new),
+        scheduled_new_reqs=[Fields(req_id=r, num_computed_tokens=computed) for r in arrivals],
         scheduled_cached_reqs=Fields(req_ids=old, num_output_tokens=[n for _, n in cached]),
-        scheduled_spec_decode_tokens={request: [0] * drafts for request in old if drafts},
+        scheduled_spec_decode_tokens={request: [0] * drafts for request in drafting},
         scheduled_encoder_inputs={},
     )
 
@@ -56,6 +62,8 @@ class Speculator:
 
 
 class Runner:
+    verified_tokens = None  # under adaptive verification
+
     def __init__(self, config):
         self.speculator = config.speculative_config and Speculator()
         self.compilation_config = config.compilation_config
@@ -68,7 +76,23 @@ class Runner:
             self.speculator.capture()
 
     def prepare_inputs(self, scheduler_output, batch_req_state, batch_desc, num_active_loras):
-        return Fields(num_tokens_after_padding=batch_desc.num_tokens)
+        tokens = self.verified_tokens or scheduler_output.total_num_scheduled_tokens
+        return Fields(num_tokens=tokens, num_tokens_after_padding=batch_desc.num_tokens)
+
+    def execute_model(self, scheduler_output, intermediate_tensors=None, dummy_run=False):
+        worker = self.worker()
+        if not dummy_run:
+            if not worker.choice:
+                return "an output"
+            self.prepare_inputs(scheduler_output, None, worker.choice, 0)
+        worker.forward()
+
+    def sample_tokens(self, grammar_output):
+        worker = self.worker()
+        worker.sample()
+        if worker.draft:
+            self.speculator.propose(worker.draft)
+        return "an output"
 
 
 class Worker:
@@ -107,6 +131,7 @@ class Worker:
 
     def init_device(self):
         self.model_runner = Runner(self.vllm_config)
+        self.model_runner.worker = weakref.ref(self)
 
     def load_model(self):
         pass
@@ -122,19 +147,13 @@ class Worker:
         self.serve(scheduled(new=[5]), "NONE", 5)
 
     def execute_model(self, scheduler_output):
-        if not self.choice:
-            return "an output"
-        self.model_runner.prepare_inputs(scheduler_output, None, self.choice, 0)
-        self.forward()
+        return self.model_runner.execute_model(scheduler_output, None)
 
     def sample_tokens(self, grammar_output):
-        self.sample()
-        if self.draft:
-            self.model_runner.speculator.propose(self.draft)
-        return "an output"
+        return self.model_runner.sample_tokens(grammar_output)
 
     def execute_dummy_batch(self):
-        self.forward()
+        self.model_runner.execute_model(scheduled(new=[1]), dummy_run=True)
 
     def start(self):
         self.init_device()
@@ -144,7 +163,9 @@ class Worker:
         self.compile_or_warm_up_model()
         return self
 
-    def serve(self, output, mode=None, padded=None):
+    def serve(self, output, mode=None, padded=None, directly=False):
+        """The older Ray executor calls the runner `directly`."""
+        called = self.model_runner if directly else self
         self.choice = mode and Fields(cg_mode=Mode[mode], num_tokens=padded)
-        result = self.execute_model(output) or self.sample_tokens(None)
+        result = called.execute_model(output) or called.sample_tokens(None)
         assert result == "an output"

@@ -157,6 +157,19 @@ def test_a_decode_step_that_a_peer_turns_into_a_prefill(serve):
     ]
 
 
+def test_a_decode_batch_that_the_scheduler_recasts_as_an_extend_is_still_decode(serve):
+    folder = serve("""
+        for batch in prefill(3, 3), recast(3), recast(3, refused=True), recast(300):
+            scheduler.serve(batch)
+        """)
+    assert table(folder, DECISION) == [
+        ("prefill", 3, 3, 4, "piecewise", "piecewise-mode", "piecewise"),
+        ("decode", 3, 3, 4, "piecewise", "data-parallel", "piecewise"),
+        ("decode", 3, 3, 3, "eager", "data-parallel", "eager"),
+        ("decode", 300, 300, 300, "eager", "above-capture-size", "eager"),
+    ]
+
+
 def test_graphs_captured_after_start_up_are_followed(serve):
     program = """
         settings.decode = "full"

@@ -32,6 +32,9 @@ def read_batch(batch: Any, speculative: bool) -> Batch:
         return kind, requests, None if speculative else requests
     if kind == "dummy":
         return kind, 0, 0
+    if mode == "EXTEND" and (decoding := getattr(batch, "decoding_reqs", None)):
+        # While a peer prefills, data-parallel attention recasts a decode batch as an extend.
+        kind = "decode" if len(decoding) == requests else "mixed"
     return kind, requests, None if kind == "unknown" else batch.extend_num_tokens
 
 

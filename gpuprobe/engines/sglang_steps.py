@@ -142,7 +142,7 @@ class StepHooks:
         if self.replayed:
             phase, padded = self.replayed
             path = PATH_OF_BACKEND[getattr(self.effective, phase)] if self.effective else None
-            if phase == "prefill" and shape[0] in DECODE_MODES:
+            if phase == "prefill" and (shape[0] in DECODE_MODES or self.kind == "decode"):
                 reason = self.patcher.attempt(_REASON, self.why_no_graph, runner, batch, shape)
             elif path:
                 reason = "graph-matches" if path == "full" else "piecewise-mode"
@@ -155,9 +155,11 @@ class StepHooks:
 
     def why_no_graph(self, runner: Any, batch: Any, shape: Shape) -> str | None:
         for_decode = decode_graphs(runner)
-        if shape[0] in DECODE_MODES:
+        if shape[0] in DECODE_MODES or self.kind == "decode":
             if for_decode is not None:
-                return why_no_decode_graph(for_decode, batch, shape)
+                # Only a peer's prefill gives a decode step another mode.
+                recast = None if shape[0] in DECODE_MODES else "data-parallel"
+                return why_no_decode_graph(for_decode, batch, shape) or recast
         elif (for_prefill := prefill_graphs(runner)) is not None:
             return why_no_prefill_graph(for_prefill, batch, shape)
         elif for_decode is not None:

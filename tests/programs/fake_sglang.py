@@ -42,6 +42,7 @@ class Tensor:
 def batch_of(mode, requests, tokens, refused=False, **fields):
     """Serves as ScheduleBatch and ForwardBatch. Graph runners turn down one that is `refused`."""
     absent = "input_embeds replace_embeds spec_info global_num_tokens_cpu inner_idle_batch"
+    absent += " decoding_reqs"
     usual = dict.fromkeys(absent.split()) | {"capture_hidden_mode": 0, "return_logprob": False}
     return Fields(
         forward_mode=Mode[mode],
@@ -60,6 +61,13 @@ def decode(requests, **fields):
 
 def prefill(tokens, requests=1, **fields):
     return batch_of("EXTEND", requests, tokens, **fields)
+
+
+def recast(requests, **fields):
+    """A decode batch, as data-parallel attention leaves it while a peer prefills."""
+    batch = prefill(requests, requests, **fields)
+    batch.decoding_reqs = batch.reqs
+    return batch
 
 
 def capture(kernels):

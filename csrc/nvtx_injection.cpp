@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "recorder.h"
+#include "step_label.h"
 #include "step_pattern.h"
 
 namespace gpuprobe {
@@ -26,10 +27,13 @@ struct Ranges {
   Ranges() {
     const char* wanted = getenv("GPUPROBE_STEP");
     if (wanted && *wanted) guarded([&] { pattern.emplace(wanted); });
+    guarded([&] { chooses_verification = pattern && pattern->matches("step[VERIFY bs=1]"); });
   }
 
   std::optional<StepPattern> pattern;
-  // The id of the range that is the open step, or 0. Ranges within a step are not steps.
+  // SGLang's drafts are then part of its steps, whether or not the pattern matches them.
+  bool chooses_verification = false;
+  // The id of the range that is the open step or its draft, or 0. Ranges within it are not steps.
   std::atomic<nvtxRangeId_t> open_step{0};
   std::mutex mutex;
   std::unordered_map<std::string, Registered> registered;
@@ -76,7 +80,9 @@ HandleType register_text(const Char* text) {
     std::string key = text_of(text);
     // Names may hold a step number, so only those that will be needed are kept.
     const bool is_domain = std::is_same_v<HandleType, nvtxDomainHandle_t>;
-    if (!is_domain && !(ranges.pattern && ranges.pattern->matches(key))) key.clear();
+    const bool is_needed =
+        is_domain || (ranges.pattern && (read_draft_range(key) || ranges.pattern->matches(key)));
+    if (!is_needed) key.clear();
     std::lock_guard lock(ranges.mutex);
     found = &ranges.registered.try_emplace(key, Registered{key}).first->second;
   });
@@ -102,17 +108,25 @@ void note_nccl_call(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attr
   if (payload && payload->schemaId == kNcclAllReduceSchema) note_allreduce(*payload);
 }
 
-// Returns the range's id if it began a step, else 0.
+// Returns the range's id if it began a step or a step's draft, else 0.
 template <class Message>
 nvtxRangeId_t begin_step_if_chosen(Message message) {
   Ranges& ranges = PerProcess<Ranges>::get();
   if (!ranges.pattern || ranges.open_step) return 0;
   const std::string name = text_of(message);
-  if (!ranges.pattern->matches(name)) return 0;
+  std::optional<DraftRange> draft = read_draft_range(name);
+  if (draft) {
+    // Any program may name a range "draft", so a stage counts only after an engine's label.
+    const bool is_engines = draft->is_label || PerProcess<Recorder>::get().follows_label();
+    const bool needs_verification = draft->is_label || draft->leads;
+    if (!is_engines || (needs_verification && !ranges.chooses_verification)) draft.reset();
+  }
+  if (!draft && !ranges.pattern->matches(name)) return 0;
   const nvtxRangeId_t id = ++last_range_id;
   if (nvtxRangeId_t none = 0; !ranges.open_step.compare_exchange_strong(none, id)) return 0;
 
-  PerProcess<Recorder>::get().begin_range(name);
+  Recorder& recorder = PerProcess<Recorder>::get();
+  draft ? recorder.begin_draft_range(name, *draft) : recorder.begin_range(name);
   return id;
 }
 
@@ -120,7 +134,7 @@ void NVTX_API range_end(nvtxRangeId_t id) {
   guarded([&] {
     Ranges& ranges = PerProcess<Ranges>::get();
     if (!id || ranges.open_step != id) return;
-    PerProcess<Recorder>::get().end_step();
+    PerProcess<Recorder>::get().end_range();
     ranges.open_step = 0;
   });
 }

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "nvtx_emitter.h"
-#include "step_label.h"
 
 namespace gpuprobe {
 namespace {
@@ -146,21 +145,64 @@ bool Recorder::gather_counts() {
   return true;
 }
 
+void Recorder::set_drafting(bool drafting) {
+  draft_depth_ = drafting;
+  open_.drafted |= drafting;
+  launching_.store(launched_ + drafting, std::memory_order_release);
+}
+
 void Recorder::close_span(int64_t time) {
-  draft_depth_ = 0;
-  launching_.store(launched_, std::memory_order_release);
+  set_drafting(false);
   const bool is_kept = gather_counts();
   if (!open_.end) open_.end = time;
   if (is_kept) log.ring.write(open_, true);
   open_ = span_between_steps(open_.serial + is_kept, open_.number + open_.is_step, time);
   open_since_.store(time, std::memory_order_relaxed);
-  owns_until_next_ = false;
+  owns_until_next_ = awaits_target_ = false;
 }
 
 void Recorder::begin_step(const Span& step) { open_step(step, nullptr); }
 
 void Recorder::begin_range(const std::string& name) {
-  open_step(span_between_steps(0, 0, 0), &name);
+  Span step = span_between_steps(0, 0, 0);
+  std::unique_lock lock(step_mutex_);
+  if (!std::exchange(awaits_target_, false)) {
+    lock.unlock();
+    return open_step(step, &name);
+  }
+  set_drafting(false);
+  owns_until_next_ = read_label(name, step);
+  open_.kind = step.kind;
+  open_.requests = step.requests;
+  open_.tokens = step.tokens;
+  open_.range_name = log.name_id(name, open_.serial);
+}
+
+void Recorder::begin_draft_range(const std::string& name, DraftRange draft) {
+  std::unique_lock lock(step_mutex_);
+  if (draft.leads && !awaits_target_) {
+    lock.unlock();
+    open_step(span_between_steps(0, 0, 0), &name);
+    lock.lock();
+    awaits_target_ = owns_until_next_ = true;
+  }
+  draft_range_ = draft;
+  set_drafting(owns_until_next_);
+}
+
+void Recorder::end_range() {
+  std::unique_lock lock(step_mutex_);
+  if (const auto draft = std::exchange(draft_range_, {})) {
+    if (!draft->is_label) set_drafting(false);
+    return;
+  }
+  lock.unlock();
+  end_step();
+}
+
+bool Recorder::follows_label() {
+  std::lock_guard lock(step_mutex_);
+  return owns_until_next_;
 }
 
 void Recorder::open_step(const Span& given, const std::string* range_name) {

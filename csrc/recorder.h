@@ -12,6 +12,7 @@
 #include "log.h"
 #include "per_process.h"
 #include "settings.h"
+#include "step_label.h"
 #include "timing.h"
 
 namespace gpuprobe {
@@ -37,7 +38,11 @@ class Recorder {
 
   // Closes any open step. Of `step`, only what the caller can know is read.
   void begin_step(const Span& step);
+  // NVTX ranges, one at a time. A draft's range joins the step of the target's label.
   void begin_range(const std::string& name);
+  void begin_draft_range(const std::string& name, DraftRange draft);
+  void end_range();
+  bool follows_label();
   void decide_step(Path path, int32_t padded_tokens, const char* reason, int32_t tokens);
   // Between these, the open step's launches are a draft model's. They may nest and repeat.
   void begin_draft();
@@ -70,6 +75,7 @@ class Recorder {
 
   // These need `step_mutex_`.
   int64_t next_boundary();
+  void set_drafting(bool drafting);
   bool gather_counts();
   void close_span(int64_t time);
   void store_call(const Call& call, int64_t end, CallKind kind, const Contents& contents = {},
@@ -91,6 +97,9 @@ class Recorder {
   std::atomic<bool> step_is_open_{false};
   // An engine's label closes before its sampler runs, so it owns all until the next one.
   bool owns_until_next_ = false;
+  // The open step began with a draft's range, and takes its name and batch from the next label.
+  bool awaits_target_ = false;
+  std::optional<DraftRange> draft_range_;  // that is open
   int draft_depth_ = 0;
   std::atomic<int64_t> steps_{0};
   int64_t last_boundary_ = 0;

@@ -74,6 +74,7 @@ class Ranges(Columns):
     closed: Ints  # 0 if the source ended first; `end` then means nothing
     name: Ints
     # As for Markers.
+    drafted: Ints
     traced: Ints
     traced_for: Ints
     index: Ints

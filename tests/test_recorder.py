@@ -267,6 +267,9 @@ def test_an_engines_labels_are_counted_by_kind_though_their_steps_are_gone(recor
     labels = [
         *("execute_context_0(0)_generation_3(3)", "execute_9_context_1(sq6sk6)_generation_3(sq3)"),
         *("execute_context_2(sq70sk9)_generation_0(sq0)", "execute_new_0_cached_5", "execute_7"),
+        *("execute_context_2(8)_generation_3(12)", "execute_4_context_1(sq1sk1)_generation_3(sq3)"),
+        *("execute_4_context_1(sq1sk7)_generation_3(sq3)", "step[SPLIT_PREFILL bs=2]"),
+        "step[VERIFY bs=3]",
         *(
             "step[DECODE bs=4]",
             "step[EXTEND bs=2 toks=90]",

@@ -22,13 +22,16 @@ _VLLM = re.compile(
     rf"_generation_(?P<decoding>{_COUNT})\((?P<second>[^)]*)\)"
 )
 OLD_VLLM = re.compile(rf"execute_new_(?P<prefilling>{_COUNT})_cached_(?P<decoding>{_COUNT})")
-_LEADING_TOKENS = re.compile(rf"(?:sq)?({_COUNT})")
+# A part's new tokens, and in the detailed form its tokens with all earlier ones.
+_PART = re.compile(rf"(?:sq)?(?P<tokens>{_COUNT})(?:sk(?P<with_context>{_COUNT}))?")
 _SGLANG = re.compile(rf"step\[(?P<mode>[A-Z_0-9]+)(?: bs=(?P<requests>{_COUNT}))?")
 _SGLANG_TOKENS = re.compile(rf" toks=({_COUNT})")
 _SGLANG_KINDS = {
     "DECODE": StepKind.DECODE,
     "EXTEND": StepKind.PREFILL,
+    "SPLIT_PREFILL": StepKind.PREFILL,
     "MIXED": StepKind.MIXED,
+    "VERIFY": StepKind.DECODE,
     "TARGET_VERIFY": StepKind.DECODE,
     "IDLE": StepKind.DUMMY,
 }
@@ -39,11 +42,27 @@ def _vllm(name: str) -> Label | None:
     if not match:
         return None
     prefilling, decoding = int(match["prefilling"]), int(match["decoding"])
-    if prefilling:
+    if prefilling and not _arrive_decoding(match):
         kind = StepKind.MIXED if decoding else StepKind.PREFILL
     else:
         kind = StepKind.DECODE if decoding else StepKind.EMPTY
     return Label(kind, prefilling + decoding, _vllm_tokens(match), owns_until_next=True)
+
+
+def _arrive_decoding(match: re.Match[str]) -> bool:
+    """vLLM labels every new request as context, even one whose cache came from a prefill instance.
+
+    Such a request has one token, or is padded with drafts to the width of those that decode.
+    """
+    if match.re is OLD_VLLM or not int(match["decoding"]):
+        return False
+    first, second = (_PART.match(match[part]) for part in ("first", "second"))
+    if not first or not second:
+        return False
+    arriving, tokens = int(match["prefilling"]), int(first["tokens"])
+    if first["with_context"] and int(first["with_context"]) <= tokens:
+        return False
+    return tokens == arriving or tokens * int(match["decoding"]) == int(second["tokens"]) * arriving
 
 
 def _vllm_tokens(match: re.Match[str]) -> int:
@@ -51,8 +70,8 @@ def _vllm_tokens(match: re.Match[str]) -> int:
         return UNKNOWN
     if match["tokens"]:
         return int(match["tokens"])
-    first, second = (_LEADING_TOKENS.match(match[part]) for part in ("first", "second"))
-    return int(first[1]) + int(second[1]) if first and second else UNKNOWN
+    first, second = (_PART.match(match[part]) for part in ("first", "second"))
+    return int(first["tokens"]) + int(second["tokens"]) if first and second else UNKNOWN
 
 
 def _sglang(name: str) -> Label | None:
@@ -66,6 +85,26 @@ def _sglang(name: str) -> Label | None:
         int(tokens[1]) if tokens else UNKNOWN,
         owns_until_next=True,
     )
+
+
+class DraftRange(NamedTuple):
+    """A range that holds a draft model's part of a step."""
+
+    may_lead: bool  # It may draft for the verification that follows, and not extend the last one.
+    is_label: bool  # A label owns the calls until the next one, and a stage only those inside it.
+
+
+# A stage of SGLang's speculative workers, and vLLM's optional scope. NVTX may add a suffix.
+_DRAFT_STAGE = re.compile(r"(draft|draft_extend|gpu_model_runner: draft)(?:, |$)")
+
+
+def draft_range(name: str) -> DraftRange | None:
+    if stage := _DRAFT_STAGE.match(name):
+        return DraftRange(may_lead=stage[1] == "draft", is_label=False)
+    if name.startswith("step[DRAFT"):
+        extends = any(sign in name for sign in ("[DRAFT_EXTEND", " toks=", " c_sq="))
+        return DraftRange(may_lead=not extends, is_label=True)
+    return None
 
 
 def _profiler_step(name: str) -> Label | None:

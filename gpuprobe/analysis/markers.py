@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuprobe.analysis.drafts import find_drafts
 from gpuprobe.analysis.labels import LABEL_READERS, Label, LabelReader, any_label
 from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Ints, constant, previous
 from gpuprobe.errors import GpuprobeError
@@ -42,6 +43,7 @@ def choose_markers(
 
 
 _OF_NEIGHBOURS = ("index", "period", "follows_on")
+_AS_RECORDED = ("drafted", "traced", "traced_for", *_OF_NEIGHBOURS)
 _NO_RANGES = "the input has none (a recording keeps only those that `record --step` chose)"
 
 
@@ -102,10 +104,19 @@ def _in_order(markers: Markers) -> Markers:
 
 
 def _from_ranges(process: Process, read: LabelReader) -> Markers:
+    """Also marks the process's calls that the ranges show to be a draft model's."""
     ids, which = np.unique(process.ranges.name, return_inverse=True)
     labels = [read(process.names[i]) if i >= 0 else None for i in ids.tolist()]
     chosen = np.array([label is not None for label in labels], bool)[which]
-    ranges, which = process.ranges.take(chosen), which[chosen]
+    ranges = process.ranges
+    drafts = find_drafts(process) if chosen.any() else None
+    # Where nothing but drafts was chosen, they are the steps.
+    if drafts and (chosen & ~drafts.is_part).any():
+        ranges, chosen = drafts.join_steps(ranges, chosen)
+        process.calls = drafts.mark(process.calls)
+    else:
+        drafts = None
+    ranges, which = ranges.take(chosen), which[chosen]
 
     # A range inside another is part of that step.
     end = np.where(ranges.closed == 1, ranges.end, ranges.start + 1)
@@ -114,16 +125,17 @@ def _from_ranges(process: Process, read: LabelReader) -> Markers:
     ranges = ranges.take(outer)
     table = np.array([label or Label() for label in labels], np.int64).reshape(-1, 4)
     kind, requests, tokens, owns_until_next = table[which[outer]].T
-    return _in_order(
+    markers = _in_order(
         Markers.of(
             len(ranges),
             start=ranges.start,
             end=np.where(owns_until_next, LATEST, ranges.end),
             closed=ranges.closed,
-            **{name: getattr(ranges, name) for name in ("traced", "traced_for", *_OF_NEIGHBOURS)},
+            **{name: getattr(ranges, name) for name in _AS_RECORDED},
             kind=kind,
             requests=requests,
             tokens=tokens,
             declared_path=StepPath.UNKNOWN,
         )
     )
+    return drafts.note_in(markers) if drafts else markers

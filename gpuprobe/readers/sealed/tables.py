@@ -135,14 +135,14 @@ def _shared_columns(steps: Records) -> dict[str, Ints]:
         **{name: steps[name].copy() for name in ("start", "end", "period")},
         "index": steps["number"].copy(),
         "closed": (steps["end"] != 0).astype(np.int8),
-        "follows_on": steps["follows_on"].astype(np.int8),
+        **{name: steps[name].astype(np.int8) for name in ("follows_on", "drafted")},
         "traced": (steps["traced"] != 0).astype(np.int8),
         "traced_for": steps["traced"].astype(np.int8),
     }
 
 
 def _markers(steps: Records, name_ids: Ints) -> Markers:
-    small = ("kind", "declared_path", "request_waiting", "drafted")
+    small = ("kind", "declared_path", "request_waiting")
     return Markers.of(
         len(steps),
         **_shared_columns(steps),

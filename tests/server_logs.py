@@ -106,3 +106,9 @@ SGLANG_LISTENING = (
     + sglang("Prefill batch, #new-seq: 1, #running-req: 0, cuda graph: True", "TP0", 27)
 )
 SGLANG_READY = SGLANG_LISTENING + sglang(FIRED_UP, second=28)
+
+
+def access(request, code=200, second=None):
+    """vLLM's, or with a time SGLang's."""
+    line = f'INFO:     127.0.0.1:5 - "{request} HTTP/1.1" {code} X'
+    return f"({API}) {line}\n" if second is None else sglang(line, second=second)

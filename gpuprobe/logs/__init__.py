@@ -54,6 +54,9 @@ class ServerLog:
         decoder, scanner = self._finished_copy()
         state = scanner.state()
         state.caveats += decoder.caveats()
+        if decoder.has_lost_lines:  # Progress bars are among the longest.
+            for rank in state.ranks:
+                rank.graphs_captured = rank.graphs_planned = None
         return state
 
     def _finished_copy(self) -> "tuple[Decoder, Scanner]":

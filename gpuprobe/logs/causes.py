@@ -1,9 +1,14 @@
-"""What an exception shows of why a capture failed."""
+"""What an exception shows of why a capture or a build failed."""
 
 import re
 
 # The first that fits is taken, since it brings the later ones about.
 CAUSES = {
+    "build": re.compile(
+        r"(?i)ninja (?:build failed|exited|is required)|Error building extension"
+        r"|Failed to (?:build JIT|compile)|Build failed with|(?:NV\w+|C\+\+) compil\w+ (?:fail|err)"
+        r"|PTXASError|(?:CalledProcess|FileNotFound)Error.*'\S*\b(?:ninja|nvcc|ptxas|g?cc|[cg]\+\+)'"
+    ),
     "out_of_memory": re.compile(r"(?i)out of memory|OutOfMemory|ALLOC_FAILED|MemoryAllocation"),
     "unsupported_operation": re.compile(
         r"(?i)when stream is capturing|during (?:CUDA graph |stream )?capture|StreamCapture"
@@ -11,9 +16,10 @@ CAUSES = {
     ),
     "backend": re.compile(
         r"(?i)attention/backends/|attention/\w+_backend\.py|\bbackend\b|flashinfer|flash_attn"
-        r"|flash_?mla|deep_?gemm|deep_?ep|cutlass|cublas|nccl|triton|ninja"
+        r"|flash_?mla|deep_?gemm|deep_?ep|cutlass|cublas|nccl|triton"
     ),
 }
+KILLED = re.compile(r"\bKilled\b|code=137|status 137|signal 9\b|SIGKILL|cc1plus: out of memory")
 # Any error in a capture makes the calls after it fail in this way.
 _AFTERMATH = re.compile(r"(?i)previous error during capture|capture_?invalidated")
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w.])/[^\s"':,]+""")

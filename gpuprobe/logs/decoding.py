@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import re2  # type: ignore[import-untyped]
 
 from gpuprobe.logs.wrappers import Unwrapper
+from gpuprobe.words import counted
 
 BLOCK_BYTES = 1 << 22
 LONGEST_LINE = 1 << 18  # The engines' settings, their longest lines of use, take a tenth of it.
@@ -163,7 +164,20 @@ class Decoder:
             # Each state of a progress bar becomes a line. Empty lines mean nothing.
             yield self._lines.feed(text.replace(b"\r", b"\n"))
 
+    @property
+    def has_lost_lines(self) -> bool:
+        return self._unwrapper.lost_lines > 0
+
     def caveats(self) -> list[str]:
+        found = []
+        if lost := self._unwrapper.lost_lines:
+            found.append(
+                f"journalctl left out {counted(lost, 'line')}, which may hold the engine's "
+                "settings, a restart or a failure. Export the log again with "
+                "`journalctl --all -o json`."
+            )
         if self._gzip.is_damaged:
-            return ["The gzip file is damaged, so the log's end may be missing."]
-        return ["The gzip file is cut off, so the log's end is missing."] * bool(self._gzip.member)
+            found.append("The gzip file is damaged, so the log's end may be missing.")
+        elif self._gzip.member:
+            found.append("The gzip file is cut off, so the log's end is missing.")
+        return found

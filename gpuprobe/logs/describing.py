@@ -4,7 +4,7 @@ from gpuprobe.logs.start import Stage, Start
 from gpuprobe.logs.state import Capture, LogState, RankLog
 from gpuprobe.logs.vllm_settings import describe_graphs
 from gpuprobe.logs.workers import Span, Worker
-from gpuprobe.phases import START_UP_PHASES, ServerPhase
+from gpuprobe.phases import ENDED_PHASES, START_UP_PHASES, ServerPhase
 from gpuprobe.trace import Engine, Phase
 
 
@@ -12,7 +12,9 @@ def describe(start: Start, starts: int) -> LogState:
     name = start.engine.name = start.name
     if name is None:
         return LogState()
-    statistics, failure = start.statistics, start.fatal.failure() if start.fatal else None
+    statistics, is_alive = start.statistics, start.phase not in ENDED_PHASES
+    failure = start.fatal.failure(start.tracebacks.compiler_error) if start.fatal else None
+    statistics.requests.tokens_time = statistics.move_time
     running = statistics.running_at(start.now, name) if start.phase == "ready" else None
     phase: ServerPhase = "serving" if running else start.phase
     began = start.entered.get(start.phase)
@@ -33,6 +35,7 @@ def describe(start: Start, starts: int) -> LogState:
         engine=engine,
         phase=phase,
         phase_began=began,
+        first_line_time=start.began if start.has_opening or start.has_settings else None,
         last_line_time=start.now,
         was_ready="ready" in start.entered,
         address=start.address,
@@ -40,6 +43,10 @@ def describe(start: Start, starts: int) -> LogState:
         last_move="processed tokens" if has_generated else start.last_move,
         last_move_time=statistics.move_time if has_generated else start.last_move_time,
         running_requests=running,
+        requests=statistics.requests,
+        waits=start.open_waits if is_alive else [],
+        joining=start.joining if is_alive else None,
+        building=start.building if is_alive else None,
         pids=sorted(start.pids, key=lambda pid: not start.pids[pid]),
         ranks=[_rank(start, rank, phase) for rank in ranks],
         failure=failure,

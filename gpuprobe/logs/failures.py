@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from gpuprobe.logs.causes import CAUSES, causes_in
+from gpuprobe.logs.causes import CAUSES, KILLED, causes_in
 from gpuprobe.logs.excerpts import masked, said, shown
 from gpuprobe.logs.records import Record, Speaker, split
 from gpuprobe.logs.state import Failure
@@ -107,8 +107,15 @@ class Fatal:
         last = [line for line in lines if line.strip()][-_LINES_BEFORE:]
         self.lines[:0] = ["".join(map(shown, split(line, has_clients=True))) for line in last]
 
-    def failure(self) -> Failure:
+    def failure(self, compiler_error: str | None) -> Failure:
         failure = self._unmasked()
+        if failure.cause == "build":
+            if KILLED.search(f"{failure.message} {compiler_error}"):
+                failure.cause = "build_killed"
+            if compiler_error:
+                failure.message = compiler_error
+                if not any(compiler_error in line for line in failure.lines):
+                    failure.lines = [*failure.lines, compiler_error]
         failure.message, failure.lines = masked(failure.message), list(map(masked, failure.lines))
         return failure
 
@@ -123,7 +130,8 @@ class Fatal:
         in_capture = self.phase not in ("ready", "serving") and (
             self.in_capture or crash.in_capture
         )
-        if in_capture and (cause := next((c for c in CAUSES if c in crash.causes), None)):
+        possible = CAUSES if in_capture else ["build"]
+        if cause := next((c for c in possible if c in crash.causes), None):
             message = crash.causes[cause]
         lines = list(dict.fromkeys([*self.lines, *crash.lines]))
         return Failure(message, "capturing" if in_capture else self.phase, cause, self.rank, lines)
@@ -134,6 +142,8 @@ class Tracebacks:
     _reading: dict[Speaker, Crash] = field(default_factory=dict)  # by speaker
     _latest: Crash | None = None
     _fatal: Fatal | None = None
+    compiler_error: str | None = None
+    compiler_error_time: float = 0
 
     @property
     def want_every_line(self) -> bool:

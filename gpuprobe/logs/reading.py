@@ -5,27 +5,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from gpuprobe.logs import sglang_rules, vllm_rules
+from gpuprobe.logs import builds, sglang_rules, vllm_rules, waits
 from gpuprobe.logs.failures import ENTRY_FRAME, SGLANG_PROCESS_FRAME, TRACEBACK, Crash
 from gpuprobe.logs.records import Record
 from gpuprobe.logs.rules import SHARED_RULES, Rule
 from gpuprobe.logs.start import Stage, Start
 
-RULES = (*vllm_rules.RULES, *sglang_rules.RULES, *SHARED_RULES)
+RULES = (
+    *builds.PROGRESS_RULES,
+    *vllm_rules.RULES,
+    *sglang_rules.RULES,
+    *SHARED_RULES,
+    *waits.RULES,
+    *builds.ERROR_RULES,
+)
 VLLM_PROCESS = r"(?:A[Pp][Ii]Server|EngineCore|(?:Vllm)?Worker)"
 
 LinesBefore = Callable[[], list[str]]
 
 
 @cache
-def _rules_of(stage: Stage, headers: tuple[str | None, ...]) -> list[Rule]:
-    return [rule for rule in RULES if stage in rule.stages and rule.header in headers]
+def _rules_of(stage: Stage, headers: tuple[str | None, ...], is_echo: bool) -> list[Rule]:
+    rules = (rule for rule in RULES if stage in rule.stages and rule.header in headers)
+    return [rule for rule in rules if rule.is_access == is_echo]
 
 
 def rule_for(record: Record, stage: Stage) -> Rule | None:
-    if record.is_echo:
-        return None
-    rules = _rules_of(stage, record.headers)
+    rules = _rules_of(stage, record.headers, record.is_echo)
     rule = next((rule for rule in rules if rule.pattern.match(record.message)), None)
     is_error = record.header == "vllm" and record.level == "ERROR"
     return None if rule and is_error and not rule.is_error else rule

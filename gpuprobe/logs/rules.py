@@ -29,6 +29,7 @@ class Rule:
     lead: str = ""  # a pattern of what the message has before the sign
     engine: str | None = None  # that writes it, where the header does not tell
     is_error: bool = False  # vLLM's other errors may quote a client, each line with a header
+    is_access: bool = False  # an access line, whose path is a client's text
     opens: bool = False  # each start prints it once
     comes_early: bool = False  # after a server's end, it is another's
 
@@ -53,6 +54,7 @@ def stop(start: Start, record: Record) -> None:
 def read_nccl_version(start: Start, record: Record) -> None:
     if found := re.search(r"nccl==(\d+\.\d+\.\d+)", record.message):
         start.nccl_version = found[1]
+    start.join("began to set up NCCL", "nccl")
 
 
 def moves(words: str, phase: ServerPhase = "starting") -> Action:

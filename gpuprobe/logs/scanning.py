@@ -8,6 +8,7 @@ from typing import Any
 
 import re2  # type: ignore[import-untyped]
 
+from gpuprobe.logs.access import count_answers
 from gpuprobe.logs.decoding import LONGEST_LINE
 from gpuprobe.logs.describing import describe
 from gpuprobe.logs.failures import SGLANG_PROCESS, TRACEBACK
@@ -17,6 +18,7 @@ from gpuprobe.logs.rules import bar_in
 from gpuprobe.logs.start import Stage
 from gpuprobe.logs.state import LogState
 from gpuprobe.logs.statistics import Statistics, line_at, records_from_end
+from gpuprobe.phases import UP_PHASES
 
 _VLLM_LINE = rf"\d\d:\d\d:\d\d\S* \S*\.py:\d+\]|\({VLLM_PROCESS}\S* pid="
 # One process has written into another's line, and may have cut a sign in two.
@@ -35,7 +37,7 @@ def _finder(signs: list[str]) -> Any:
 
 @cache
 def _finder_of(stage: Stage, is_recognised: bool) -> Any:
-    signs = [rule.sign for rule in RULES if stage in rule.stages]
+    signs = list(dict.fromkeys(rule.sign for rule in RULES if stage in rule.stages))
     if stage != Stage.ENDED:
         signs.append(f", in (?:<module>|{SGLANG_PROCESS})")
     if stage == Stage.START_UP:
@@ -74,10 +76,15 @@ class Scanner:
 
     def state(self) -> LogState:
         """Nothing more may be scanned afterwards."""
-        return describe(self._reader.start, self._reader.earlier_starts + 1)
+        state = describe(self._reader.start, self._reader.earlier_starts + 1)
+        last = next(filter(None, map(clean, reversed(self._earlier))), "")
+        if last and state.phase in UP_PHASES:
+            state.ends_unstamped = not any(record.stamp for record in split(last, has_clients=True))
+            state.ends_in_answer = count_answers(last.encode()) > 0
+        return state
 
     def forget_statistics(self) -> None:
-        self._reader.start.statistics = Statistics()
+        self._reader.start.statistics, self._reader.start.waits = Statistics(), {}
 
     def relink(self) -> None:
         """After decoding, which makes copies of what was shared."""

@@ -37,7 +37,11 @@ def _joins(start: Start, record: Record) -> None:
         worker.begin("init_device", start.now)
     else:
         worker.end("init_device", start.now, None)
-    start.move("a worker is joining its group")
+    is_alone = start.engine.tensor_parallel == start.engine.pipeline_parallel == 1
+    if not is_alone and any(other.open_span("init_device") for other in start.workers):
+        start.join("a worker is joining its group", "peers")
+    else:
+        start.move("a worker is setting up its device")
 
 
 def _loads(start: Start, record: Record) -> None:
@@ -76,6 +80,8 @@ def _captures(start: Start, record: Record) -> None:
 
 def _sizes(start: Start, record: Record) -> None:
     capture = start.workers.of(record, start.engine).open_span("capture")
+    if record.message.startswith("Capture cuda graph bs"):  # Only releases with the older flags.
+        start.engine.capture_option = start.engine.capture_option or "cuda_graph_max_bs"
     if capture and not re.search("draft|prefill|piecewise", capture.title or ""):
         start.sizes = sizes(record.message, "bs") or start.sizes
         width = whole_number(record.message, "num_tokens_per_req")
@@ -165,7 +171,7 @@ RULES = (
     ),
     _rule(_TURNED_OFF, read_mode_change, Stage.ANY, comes_early=True),
     _rule(_TURNED_OFF, read_mode_change, lead=".*?"),
-    _rule(r"Init torch distributed (?:begin|end)", _joins),
+    _rule(r"Init (?:torch distributed|parallel) (?:begin|end)", _joins),
     _rule(r"Load weight begin", _loads),
     _rule(r"Load weight end", _loaded),
     _rule(r"Memory pool end", moves("allocated the KV cache")),

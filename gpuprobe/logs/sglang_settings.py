@@ -1,9 +1,10 @@
 """SGLang's settings and graph backends, from the lines that print them."""
 
 import re
+from itertools import pairwise
 
 from gpuprobe.logs.records import Record
-from gpuprobe.logs.rules import downgrade_in, setting, switch, whole_number
+from gpuprobe.logs.rules import downgrade_in, setting, sizes, switch, whole_number
 from gpuprobe.logs.start import Start
 
 _DISABLED = "disabled"
@@ -58,6 +59,31 @@ def read_settings(start: Start, record: Record) -> None:
     host, port = setting(text, "host"), whole_number(text, "port")
     start.address = (host, port) if host and port and not is_headless else None
     _read_modes(start, text)
+    _read_flags(start, text)
+
+
+def _read_flags(start: Start, text: str) -> None:
+    """The log has no version, so the names of the settings tell which flags this release has."""
+    engine = start.engine
+    if re.search(r"\bcuda_graph_(?:config|\w+_decode)['=]", text):
+        is_listed = sizes(text, "cuda_graph_bs_decode")
+        engine.capture_option = "cuda_graph_bs_decode" if is_listed else "cuda_graph_max_bs_decode"
+    elif re.search(r"\b(?:cuda_graph_max_bs|disable_cuda_graph)['=]", text):
+        is_given = not _is_usual_grid(sizes(text, "cuda_graph_bs") or [1])
+        engine.capture_option = "cuda_graph_bs" if is_given else "cuda_graph_max_bs"
+    given = {
+        "--disable-decode-cuda-graph": switch(text, "disable_decode_cuda_graph"),
+        "--disable-cuda-graph": switch(text, "disable_cuda_graph"),
+        "--cuda-graph-backend-decode disabled": setting(text, "cuda_graph_backend_decode")
+        == _DISABLED,
+    }
+    engine.eager_flag = next((flag for flag, is_set in given.items() if is_set), None)
+
+
+def _is_usual_grid(listed: list[int]) -> bool:
+    """Older releases print their own list as they do one that was given."""
+    steps = ((high - low, 8 if high <= 256 else 32) for low, high in pairwise(listed))
+    return listed[:2] in ([1], [1, 2]) and all(step <= widest for step, widest in steps)
 
 
 def _read_modes(start: Start, text: str) -> None:

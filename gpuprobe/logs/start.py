@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
+from gpuprobe.logs.access import passes_health_check
 from gpuprobe.logs.clock import seconds_of
 from gpuprobe.logs.failures import Fatal, Tracebacks
 from gpuprobe.logs.records import Record
-from gpuprobe.logs.state import Resources
+from gpuprobe.logs.state import Resources, Wait, WaitKind
 from gpuprobe.logs.statistics import Statistics
 from gpuprobe.logs.workers import Worker, Workers
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
@@ -14,6 +15,8 @@ from gpuprobe.trace import Downgrade, Engine
 
 _MOST_DOWNGRADES = 16
 _MOST_PIDS = 4096
+# Waiting that goes on beside progress is over once it has not been logged for this long.
+_REPEAT_SECONDS = 90
 
 
 class Stage(Flag):
@@ -61,6 +64,10 @@ class Start:
     moves: int = 0
     last_move: str | None = None
     last_move_time: float | None = None
+    waits: dict[WaitKind, Wait] = field(default_factory=dict)
+    # What the last move began.
+    joining: str | None = None
+    building: str | None = None
 
     @property
     def name(self) -> str | None:
@@ -124,13 +131,55 @@ class Start:
             self.entered[phase] = min(began, max([self.now - seconds, *earlier]))
 
     def move(self, words: str, phase: ServerPhase = "starting") -> None:
+        if self.stage in Stage.EARLY:
+            self.waits = {}
+            self.statistics.start_up_goes_on()
         self.enter(phase)
         self.moves += 1
         self.last_move, self.last_move_time = words, self.now
+        self.joining = self.building = None
+
+    def join(self, words: str, whom: str) -> None:
+        """The lines of several ranks come in any order, and NCCL is the last to be set up."""
+        whom = "nccl" if self.joining == "nccl" else whom
+        self.move(words)
+        self.joining = whom
+
+    def build(self, what: str | None, words: str) -> None:
+        self.move(words)
+        self.building = what
+
+    def wait(self, kind: WaitKind, lasted: float | None = None) -> Wait:
+        wait = self.waits.get(kind)
+        if wait is None or (self._has_gone_on(wait) and not self._is_recent(wait)):
+            wait = self.waits[kind] = Wait(kind, self.now and self.now - (lasted or 0))
+        else:
+            wait.despite_progress |= self._has_gone_on(wait)
+        wait.last, wait.count, wait.progress = self.now, wait.count + 1, self.statistics.moves
+        return wait
+
+    @property
+    def open_waits(self) -> list[Wait]:
+        return [
+            wait
+            for wait in self.waits.values()
+            if not self._has_gone_on(wait) or (wait.despite_progress and self._is_recent(wait))
+        ]
+
+    def _has_gone_on(self, wait: Wait) -> bool:
+        """A hung server may still begin to answer a stream, so only tokens count."""
+        return self.statistics.moves != wait.progress
+
+    def _is_recent(self, wait: Wait) -> bool:
+        return (self.now or 0) - (wait.last or 0) <= _REPEAT_SECONDS
 
     def read_statistics(self, lines: bytes, engine: str) -> None:
-        statistics = self.statistics
+        statistics, moves = self.statistics, self.statistics.moves
         statistics.read(lines, engine, self.time_of)
+        if statistics.moves > moves:
+            self.joining = self.building = None
+        if (check := self.waits.get("health")) and passes_health_check(lines, check.path):
+            del self.waits["health"]
         # The line that announces readiness may be in an earlier file, or below the log level.
         has_served = engine == "vllm" and statistics.moves and self.stage == Stage.START_UP
         is_running = self.stage == Stage.UNKNOWN or (has_served and self.phase != "stopped")

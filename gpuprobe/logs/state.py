@@ -1,15 +1,20 @@
 """What a server's log says of its latest start. It is the engine's word, and never proof."""
 
+from typing import Literal
+
 import msgspec
 
 from gpuprobe.phases import ServerPhase
 from gpuprobe.trace import Engine, Phase
 
+WaitKind = Literal["broadcast", "health", "watchdog", "engines", "placement", "lock", "peers"]
+
 
 class Failure(msgspec.Struct):
     message: str  # the line that gives the cause
     phase: ServerPhase  # in which it happened
-    # For a failed capture: out_of_memory, unsupported_operation or backend, where the log shows it.
+    # Where the log shows it: build or build_killed, or for a failed capture out_of_memory,
+    # unsupported_operation or backend.
     cause: str | None = None
     rank: int | None = None
     lines: list[str] = []  # around it
@@ -47,6 +52,33 @@ class Resources(msgspec.Struct):
     weights_gib: float | None = None
 
 
+class Wait(msgspec.Struct):
+    """Lines of one kind that say that the server waits, with no sign since that it is over."""
+
+    kind: WaitKind
+    since: float | None
+    last: float | None = None
+    count: int = 0
+    progress: int = 0  # the server's, at the last of them
+    despite_progress: bool = False  # some part of the server went on between them
+    path: str | None = None  # of a health check
+
+
+class Requests(msgspec.Struct):
+    """What the statistics and the access lines of a running server say."""
+
+    unfinished: int = 0  # running or queued by the last statistics, and not answered since
+    queued: int = 0  # of those
+    # Since it was ready: successful requests for the model, and SGLang's lines of prefills.
+    answers: int = 0
+    prefills: int = 0
+    tokens_time: float | None = None  # of the last line that counted any
+    # SGLang's lines of decode batches: those that replayed, and the eager ones by their requests.
+    replayed_decodes: int = 0
+    eager_decodes: dict[int, int] = {}
+    is_still_eager: bool = False
+
+
 class LogState(msgspec.Struct):
     """Times are seconds on the log's own clock, whose zone and year may not be known."""
 
@@ -54,7 +86,10 @@ class LogState(msgspec.Struct):
     engine: Engine = msgspec.field(default_factory=Engine)
     phase: ServerPhase = "unknown"  # never `stalled`: a log alone cannot show that
     phase_began: float | None = None
+    first_line_time: float | None = None  # if the start's beginning is there
     last_line_time: float | None = None
+    ends_unstamped: bool = False  # lines with no time, such as vLLM's access lines, come after that
+    ends_in_answer: bool = False
     was_ready: bool = False  # it announced that it takes requests
     address: tuple[str, int] | None = None  # that it says it listens on
     # It rises with each line that shows progress, and not with health checks or "still waiting".
@@ -63,6 +98,11 @@ class LogState(msgspec.Struct):
     last_move_time: float | None = None
     # SGLang logs nothing when it falls idle, so its count is no sign that work is still open.
     running_requests: int | None = None
+    requests: Requests = msgspec.field(default_factory=Requests)
+    waits: list[Wait] = []
+    # What its last progress began: joining its `peers`, setting up `nccl`, or a JIT build.
+    joining: str | None = None
+    building: str | None = None
     pids: list[int] = []  # that its lines name, the front end's first
     ranks: list[RankLog] = []
     failure: Failure | None = None

@@ -4,11 +4,14 @@ Only the last few matter, so a stretch of lines is searched from its end, and th
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from gpuprobe.logs.access import count_answers, passes_health_check
 from gpuprobe.logs.records import Record, clean, split
+from gpuprobe.logs.state import Requests
 
 TimeOf = Callable[[Record], float | None]
 
@@ -19,6 +22,13 @@ _MOST_ENGINES = 256
 _SGLANG_QUIET_SECONDS = 60
 _STILL = b"Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 "
 _LAST_MOVE = rb"(?s).*Avg (?:prompt|generation) throughput: (?!0\.0 )"
+_QUEUED = re.compile(r"(?:Waiting|#queue-req): (\d{1,9})")
+_ADMITTED = re.compile(r"#new-seq: (\d{1,9})")
+_HEALTH_CHECKS_PREFILL = b"#new-seq: 1, #new-token: 1, #cached-token: 0,"
+_REPLAYED, _EAGER = b"cuda graph: True, gen", b"cuda graph: False, gen"
+_EAGER_DECODE = re.compile(rb"#running-req: (\d{1,6}),[^\n]*" + _EAGER)
+_LOGGED_REQUEST = re.compile(rb"(?:Receive(?: OpenAI)?|Finish): [^\n]*")
+_MOST_BATCH_SIZES = 8192
 
 
 @dataclass(frozen=True)
@@ -63,9 +73,18 @@ class Statistics:
     moves: int = 0
     move_time: float | None = None
     _engines: dict[str, int] = field(default_factory=dict)  # vLLM logs all of them at once
+    requests: Requests = field(default_factory=Requests)
+    _queues: dict[str, int] = field(default_factory=dict)
+    _may_be_a_check: bool = False  # the last line is the prefill of one request, on an idle server
+
+    def start_up_goes_on(self) -> None:
+        """SGLang sends itself a request before it is ready."""
+        requests = self.requests
+        requests.answers = requests.prefills = requests.unfinished = requests.queued = 0
 
     def read(self, lines: bytes, engine: str, time_of: TimeOf) -> None:
         dialect = _DIALECTS[engine]
+        self.requests.answers += count_answers(lines)
         found = _parsed(records_from_end(lines, dialect.count), engine, _MOST_ENGINES + _MOST_TRIES)
         if (last := next(found, None)) is None:
             self._take_answers(lines, 0, engine)
@@ -75,13 +94,21 @@ class Statistics:
             first = next(_parsed(_records_from(lines, 0, dialect.count), engine, _MOST_TRIES), last)
             self.first_time = time_of(first[1])
         time, engines = time_of(record), {name: running}
+        queues = {name: _number(_QUEUED, record)}
         for _, other, name, count in found if engine == "vllm" else ():
             if other.stamp != record.stamp or name in engines:
                 break
-            engines[name] = count
+            engines[name], queues[name] = count, _number(_QUEUED, other)
+        self._queues = (self._queues if time == self.time else {}) | queues
         self._engines = (self._engines if time == self.time else {}) | engines
         self._find_change(lines, engine, running > 0, time_of)
         self.running, self.time = sum(self._engines.values()), time
+        requests, admitted = self.requests, _number(_ADMITTED, record)
+        requests.queued = sum(self._queues.values())
+        requests.unfinished = self.running + admitted + requests.queued
+        self._may_be_a_check = admitted == requests.unfinished == 1
+        if engine == "sglang":
+            self._count_batches(lines)
         self._count_moves(lines, engine, time_of)
         self._take_answers(lines, at, engine)
 
@@ -112,12 +139,38 @@ class Statistics:
 
     def _take_answers(self, lines: bytes, at: int, engine: str) -> None:
         """SGLang's last line of a request still counts it as running."""
-        if engine == "sglang" and self.running:
-            self.running = max(self.running - lines.count(b' - "POST /', at), 0)
+        requests = self.requests
+        if engine != "sglang" or not requests.unfinished:
+            return
+        rest = lines[at:]
+        answers = count_answers(rest) + (self._may_be_a_check and passes_health_check(rest))
+        self.running = max((self.running or 0) - answers, 0)
+        requests.unfinished = max(requests.unfinished - answers, 0)
+        requests.queued = min(requests.queued, requests.unfinished)
+
+    def _count_batches(self, lines: bytes) -> None:
+        requests = self.requests
+        if b"Receive" in lines or b"Finish: " in lines:
+            lines = _LOGGED_REQUEST.sub(b"", lines)
+        if prefills := lines.count(b"#new-seq: "):
+            requests.prefills += prefills - lines.count(_HEALTH_CHECKS_PREFILL)
+        requests.replayed_decodes += lines.count(_REPLAYED)
+        last_eager, last_replayed = lines.rfind(_EAGER), lines.rfind(_REPLAYED)
+        if last_eager != last_replayed:
+            requests.is_still_eager = last_eager > last_replayed
+        eager = requests.eager_decodes
+        for size, count in Counter(_EAGER_DECODE.findall(lines) if last_eager >= 0 else ()).items():
+            batch = min(int(size), _MOST_BATCH_SIZES)
+            eager[batch] = eager.get(batch, 0) + count
 
     def running_at(self, now: float | None, engine: str | None) -> int | None:
         is_old = now and self.time and now - self.time > _SGLANG_QUIET_SECONDS
         return None if engine == "sglang" and self.running and is_old else self.running
+
+
+def _number(pattern: re.Pattern[str], record: Record) -> int:
+    found = pattern.search(record.message)
+    return int(found[1]) if found else 0
 
 
 def _records_from(lines: bytes, start: int, sign: bytes) -> Iterator[tuple[int, Record]]:

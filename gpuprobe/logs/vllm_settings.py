@@ -25,6 +25,10 @@ _CHANGED_FROM = re.compile(r"(?:CUDAGraphMode\.|Cudagraph mode |from |cudagraph_
 _DEFAULT_OF_LEVEL = {"0": "NONE", "1": "PIECEWISE"}
 _DECIDED_BY_WORKERS = ("speculation-with-backend", "attention-backend")
 _SIZES = ("tensor_parallel", "pipeline_parallel", "data_parallel")
+# From 0.35, decode and prefill have sizes of their own. These exclude the older settings.
+_DECODE_SIZES = "decode_cudagraph_capture_request_sizes"
+_PREFILL_SIZES = "prefill_cudagraph_capture_token_sizes"
+_SIZED_BY_PHASE = (_DECODE_SIZES, "max_decode_cudagraph_capture_requests")
 
 
 def _mode_in(text: str) -> str | None:
@@ -42,6 +46,8 @@ def read_arguments(start: Start, record: Record) -> None:
     engine.enforce_eager = engine.enforce_eager or switch(text, "enforce_eager")
     engine.max_requests = whole_number(text, "max_num_seqs")
     start.resources.max_batched_tokens = whole_number(text, "max_num_batched_tokens")
+    by_phase = (name for name in _SIZED_BY_PHASE if re.search(rf"{name}['\"]: ?[\[\d]", text))
+    engine.capture_option = next(by_phase, None)
     start.move("read its arguments")
 
 
@@ -127,6 +133,9 @@ def describe_graphs(start: Start, bars: list[Bar], engine: Engine) -> tuple[Engi
     engine = msgspec.structs.replace(engine, effective_mode=mode)
     if not planned:
         return engine, []
+    if (requests := sizes(start.settings or "", _DECODE_SIZES)) is not None:
+        _describe_by_phase(start, requests, totals, engine)
+        return engine, []
     # Speculation and LoRA change the sizes, and the log does not say to what.
     is_plain = engine.tokens_per_request == 1 and "'enable_lora': True" not in (
         start.arguments or ""
@@ -140,3 +149,30 @@ def describe_graphs(start: Start, bars: list[Bar], engine: Engine) -> tuple[Engi
     elif max(totals.values(), default=len(planned) if is_plain else 0) == len(planned):
         engine.captured_sizes = planned
     return engine, []
+
+
+def _describe_by_phase(
+    start: Start, requests: list[int], totals: dict[str, int], engine: Engine
+) -> None:
+    """The shared list is then the union of both, and says nothing of either."""
+    text, mode, width = start.settings or "", engine.effective_mode, engine.tokens_per_request
+    prefill = sizes(text, _PREFILL_SIZES)
+    if not (width and mode and prefill is not None and engine.capture_sizes):
+        return
+    most_tokens = engine.capture_sizes[-1]
+    budget = whole_number(text, "max_decode_cudagraph_capture_tokens") or most_tokens
+    limit = min(most_tokens, budget) // width
+    decode = sorted({min(size, limit) * width for size in requests if limit})
+    full = prefill if mode == "FULL" else decode if mode.startswith("FULL") else []
+    pieces = prefill if mode.endswith("PIECEWISE") else []
+    # Adapters multiply the graphs. Any other count comes of sizes that the log does not give.
+    has_adapters = "'enable_lora': True" in (start.arguments or "")
+
+    def agrees(kind: str, listed: list[int]) -> bool:
+        total = totals.get(kind, len(listed) if width == 1 or not listed else -1)
+        return total == len(listed) or bool(has_adapters and listed and total % len(listed) == 0)
+
+    if agrees("FULL", full):
+        engine.full_graph_sizes = full
+        if agrees("PIECEWISE", pieces):
+            engine.captured_sizes = sorted({*full, *pieces})

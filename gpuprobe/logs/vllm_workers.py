@@ -33,6 +33,8 @@ def names_rank(start: Start, record: Record) -> None:
         start.workers.name(record, rank)
     if found and found[3]:
         compiles(start, record)
+    elif found and int(found[1]) > 1:
+        start.join("a worker is joining its group", "peers")
     else:
         start.move("a worker joined its group")
 

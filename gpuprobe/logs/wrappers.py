@@ -11,7 +11,8 @@ class _Entry(msgspec.Struct, gc=False):
     log: str | None = None
     stream: str = ""
     # journald gives the bytes as numbers if any cannot be printed, as in colours and bars.
-    MESSAGE: str | list[int] | None = None
+    # Without --all, it gives null for a line of 4 KiB or more.
+    MESSAGE: str | list[int] | msgspec.UnsetType | None = msgspec.UNSET
     # vLLM's own JSON format.
     message: str | None = None
     levelname: str | None = None
@@ -35,8 +36,10 @@ class Unwrapper:
     def __init__(self, longest: int) -> None:
         self._longest = longest
         self._partial: dict[bytes, bytes] = {}  # by stream
+        self.lost_lines = 0  # that journalctl left out
 
     def feed(self, lines: bytes) -> bytes:
+        self.lost_lines += lines.count(b" blob data]")
         if b"\x1e" in lines:  # `journalctl -o json-seq` begins each entry with it.
             lines = lines.replace(b"\x1e", b"")
         # A search for one byte is many times as fast as one for two.
@@ -92,7 +95,7 @@ class Unwrapper:
         whole = [entry.log for entry in entries if entry.log and entry.log[-1] == "\n"]
         if len(whole) == len(entries) and not self._partial:
             return "".join(whole).encode()
-        messages = [entry.MESSAGE for entry in entries if entry.MESSAGE is not None]
+        messages = [entry.MESSAGE for entry in entries if isinstance(entry.MESSAGE, (str, list))]
         if len(messages) == len(entries):
             with suppress(ValueError):
                 lines = [m.encode() if isinstance(m, str) else bytearray(m) for m in messages]
@@ -104,7 +107,8 @@ class Unwrapper:
             return self._join(entry.stream.encode(), entry.log.encode(), entry.log.endswith("\n"))
         if isinstance(entry.MESSAGE, str):
             return entry.MESSAGE.encode() + b"\n"
-        if entry.MESSAGE:
+        self.lost_lines += entry.MESSAGE is None
+        if isinstance(entry.MESSAGE, list):
             with suppress(ValueError):
                 return bytes(entry.MESSAGE) + b"\n"
         if entry.message is None or entry.levelname is None:

@@ -16,7 +16,7 @@ _BLOCK_BYTES = 1 << 22
 _FIRST_BYTES = 1 << 16
 # A job's log may begin with a good deal of other output.
 _SEARCHED_BYTES = 64 << 20
-_JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?["\[]')
+_JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
 _PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
 _MOST_CONTROL_SHARE = 0.03

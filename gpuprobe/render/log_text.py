@@ -10,6 +10,8 @@ _CAUSES = {
     "out_of_memory": "out of memory",
     "unsupported_operation": "an operation that cannot be captured",
     "backend": "in a backend",
+    "build": "a JIT build failed",
+    "build_killed": "a JIT build was killed, as for lack of memory; try `MAX_JOBS=2`",
 }
 
 

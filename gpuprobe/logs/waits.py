@@ -1,0 +1,84 @@
+"""Lines that say what a server is waiting for. None of them is progress."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gpuprobe.logs.access import HEALTH_PATH
+from gpuprobe.logs.records import Record
+from gpuprobe.logs.rules import Action, Rule, number_in
+from gpuprobe.logs.start import Stage, Start
+from gpuprobe.logs.state import WaitKind
+
+
+def _waits(kind: WaitKind) -> Action:
+    def action(start: Start, record: Record) -> None:
+        start.wait(kind)
+
+    return action
+
+
+def _broadcast(start: Start, record: Record) -> None:
+    # Before 0.11, workers that were merely idle said so too.
+    is_old = re.match(r"0\.(?:[2-9]|10)\.\d+(?:\.post\d)?$", start.engine.version or "")
+    if record.level != "DEBUG" and not (is_old and start.stage == Stage.READY and record.pid):
+        start.wait("broadcast", number_in("found in N second", record.message))
+
+
+def _watchdog(start: Start, record: Record) -> None:
+    start.wait("watchdog", number_in("watchdog_timeout=N", record.message))
+
+
+def _check_failed(start: Start, record: Record) -> None:
+    start.wait("health", number_in("for last N seconds", record.message)).path = None
+
+
+def _check_refused(start: Start, record: Record) -> None:
+    known = start.waits.get("health")
+    # SGLang has just said so itself, without the path.
+    wait = known if known and known.path is None else start.wait("health")
+    wait.path = "".join(re.findall(HEALTH_PATH, record.message)[:1])
+
+
+def _of_any_logger(sign: str, kind: WaitKind) -> Iterator[Rule]:
+    """A library's line, which the engine's logger may or may not pass on."""
+    more: dict[str, Any] = {"lead": ".*?", "is_error": True}
+    for header in None, "vllm", "sglang":
+        yield Rule(sign, _waits(kind), header, Stage.START_UP, **more)
+
+
+RULES = (
+    Rule(r"No available shared memory broadcast block", _broadcast, "vllm", Stage.ALIVE),
+    Rule(
+        r"atchdog timeout \(self\.watchdog_timeout=[\d.]+, self\.soft=True",
+        _watchdog,
+        "sglang",
+        Stage.ALIVE,
+        lead=r"(?:W|\w+ w)",
+    ),
+    # Until it is ready, a server fails its health checks as a matter of course.
+    Rule(r"Health check failed\. Server", _check_failed, "sglang", Stage.READY | Stage.UNKNOWN),
+    Rule(
+        rf'{HEALTH_PATH}\S* HTTP/[\d.]+\S*" (?:\S*m)?5\d\d',
+        _check_refused,
+        "uvicorn",
+        Stage.READY,
+        lead=r'\S* - "[A-Z]+ ',
+        is_access=True,
+    ),
+    Rule(
+        r"Waiting for (?:\d+ local, \d+ remote core engine proc\(s\) to connect"
+        r"|READY message from DP|init message from front)",
+        _waits("engines"),
+        "vllm",
+    ),
+    *_of_any_logger(
+        r"Waiting for creating a placement group|No available node types can fulfill", "placement"
+    ),
+    *_of_any_logger(r"Waited on lock file|aiting to acquire lock|waiting for baton", "lock"),
+    *_of_any_logger(
+        r"Waiting in store based barrier|client socket has (?:timed out|failed to connect)"
+        r"|connect(?:ion)? (?:to \S+ )?returned [\w ]+, retrying|Gated launch (?:still )?waiting",
+        "peers",
+    ),
+)

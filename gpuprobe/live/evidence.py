@@ -1,6 +1,7 @@
 """All that one look has found, before it is judged. Times are seconds on the wall clock."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gpuprobe.live.activity import Activity, Move
 from gpuprobe.live.followed_log import LogView
@@ -34,6 +35,8 @@ class Evidence:
     place: str | None = None  # where it should listen, as "port 8000"
     place_is_unknown: bool = False  # neither its command line nor its log gives it
     listening: bool | None = None
+    connections: int = 0  # of clients, counted only while its log is still
+    folder: Path | None = None
     sources: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
@@ -46,6 +49,10 @@ class Evidence:
         names = [self.run and self.run.engine.name, self.log.state.engine.name]
         names += (proc.engine for proc in self.procs.values())
         return next((name for name in names if name in ("vllm", "sglang")), None)
+
+    @property
+    def compilers(self) -> list[str]:
+        return self.activity.usage.compilers if self.activity.usage else []
 
     @property
     def stopped(self) -> list[Proc]:

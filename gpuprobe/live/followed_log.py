@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuprobe.live.log_sources import LogSource
 from gpuprobe.logs import ServerLog
@@ -22,6 +22,14 @@ class LogView:
     changed: float | None = None  # the state is no newer than this
     moved: float | None = None
     phase_began: float | None = None
+    moved_before_us: bool = False  # so `moved` was worked out from the stamps
+    unstamped_seconds: float = 0  # from its last stamp to its last line
+
+    def moment_of(self, stamp: float | None) -> float | None:
+        """The log's zone is not known, so its lines are placed by the file's time."""
+        if self.written is None or stamp is None or self.state.last_line_time is None:
+            return None
+        return self.written - self.unstamped_seconds - max(self.state.last_line_time - stamp, 0)
 
 
 class FollowedLog:
@@ -70,23 +78,21 @@ class FollowedLog:
             self._log.feed(piece)
 
     def _placed_in_time(self, state: LogState) -> LogView:
-        """The log's zone is not known, so its last line is taken to be as old as the file."""
         old = self._view
         written = max(filter(None, (source.written for source in self.sources)), default=None)
-
-        def on_our_clock(moment: float | None) -> float | None:
-            if written is None or moment is None or state.last_line_time is None:
-                return None
-            return written - max(state.last_line_time - moment, 0)
-
+        new = LogView(state, written, written)
         same_phase = (state.starts, state.phase) == (old.state.starts, old.state.phase)
-        if same_phase and state.moves == old.state.moves:
-            return LogView(state, written, old.changed, old.moved, old.phase_began)
+        has_moved = (state.starts, state.moves) != (old.state.starts, old.state.moves)
+        if same_phase and not has_moved:
+            return replace(old, state=state, written=written)
+        began = new.moment_of(state.phase_began)
         if old.written is None:
-            moved = on_our_clock(state.last_move_time) or written
-            return LogView(state, written, written, moved, on_our_clock(state.phase_began))
-        began = old.phase_began if same_phase else on_our_clock(state.phase_began) or written
-        return LogView(state, written, written, written, began)
+            moved = new.moment_of(state.last_move_time) or written
+            return replace(new, moved=moved, phase_began=began, moved_before_us=True)
+        new = replace(new, phase_began=old.phase_began if same_phase else began or written)
+        if has_moved:
+            return replace(new, moved=written)
+        return replace(new, moved=old.moved, moved_before_us=old.moved_before_us)
 
     def close(self) -> None:
         for source in self.sources:

@@ -4,17 +4,33 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuprobe.live.activity import Move, latest
+from gpuprobe.live.causes import causes_of
 from gpuprobe.live.endings import Ending, ending_of
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.ranks import Rank, earliest, is_comparable, ranks_of
-from gpuprobe.live.stalls import OpenWork, Patience, causes_of, log_move, quietest_work, rank_move
-from gpuprobe.live.status import RankStatus, Status
+from gpuprobe.live.stalls import (
+    LOG_INTERVAL_SECONDS,
+    OpenWork,
+    Patience,
+    is_joining,
+    log_move,
+    quietest_work,
+    rank_move,
+)
+from gpuprobe.live.status import Cause, RankStatus, Status
+from gpuprobe.live.unseen_steps import log_stands_in, steps_are_unseen
 from gpuprobe.live.words import time_span
 from gpuprobe.phases import START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.words import ranks_text
 
-_LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
 _LAG_SECONDS = 1  # Ranks are read one after another, so a moving server's always differ.
+_MOVING_SECONDS = 3
+_UNSEEN_STEPS = Cause(
+    "unseen-steps",
+    "Its log shows that it has answered requests, and its recordings show no step for them. So "
+    "the step counts and metrics stand still, and only the log can show a hang. "
+    "`gpuprobe report` on the run says what to try.",
+)
 
 
 class _Stage(NamedTuple):
@@ -89,12 +105,19 @@ def _go_on(
         move = work.move
         if stage.phase == "ready" and not seen.stopped:
             stage = _Stage("serving", "It has work.")
+        if work.is_logged and stage.phase in UP_PHASES and not seen.log.state.building:
+            stage = _Stage("unknown", f"{work.what}.")
         if work.quiet(seen.now) >= _LAG_SECONDS or stage.phase in START_UP_PHASES:
             status.lagging_ranks = [rank.number for rank in work.lagging if rank.number is not None]
         if work.quiet(seen.now) >= patience.stall_after:
-            stage = _after_silence(status, seen, stage, work)
+            stage = _after_silence(status, seen, ranks, stage, work, patience)
             stall = work if stage.phase == "stalled" else None
-    status.causes = causes_of(seen, ranks, stall)
+    elif stage.phase in UP_PHASES:
+        stage = _without_recordings(seen, ranks) or stage
+    status.causes = causes_of(seen, ranks, work, is_stalled=stall is not None)
+    status.causes += [_UNSEEN_STEPS] * steps_are_unseen(seen)
+    if (building := seen.log.state.building) and stage.phase in UP_PHASES:
+        stage = stage._replace(summary=f"{stage.summary} {_building_text(building)}")
     for rank in ranks:
         if stall and rank in stall.ranks:
             rank.phase = "stalled"
@@ -115,23 +138,47 @@ def _go_on(
 def _takes_requests(seen: Evidence, phase: ServerPhase, work: OpenWork | None) -> bool | None:
     if phase not in UP_PHASES or seen.stopped:
         return None if phase == "unknown" else False
-    if work and work.quiet(seen.now) > _LOG_INTERVAL_SECONDS:
+    if work and work.quiet(seen.now) >= work.usual_pause:
         return None  # It may be on its way to a stall.
     return True if seen.alive or seen.shows_life else None
 
 
-def _after_silence(status: Status, seen: Evidence, stage: _Stage, work: OpenWork) -> _Stage:
+def _without_recordings(seen: Evidence, ranks: Sequence[Rank]) -> _Stage | None:
+    """Silence is no sign of rest in a recording that is full, or cannot be written."""
+    blind = [rank for rank in ranks if rank.pulse and rank.pulse.ends_early]
+    if not blind or seen.stopped or log_stands_in(seen):
+        return None
+    if any(rank.move and seen.now - rank.move.time < _MOVING_SECONDS for rank in blind):
+        return _Stage("serving", "It has work.")
+    return _Stage("unknown", "Its recordings end early, so it may be idle or may have stalled.")
+
+
+def _building_text(what: str) -> str:
+    return f"A JIT build of {what} is under way, which may take minutes."
+
+
+def _after_silence(
+    status: Status,
+    seen: Evidence,
+    ranks: Sequence[Rank],
+    stage: _Stage,
+    work: OpenWork,
+    patience: Patience,
+) -> _Stage:
     silence = f"{work.what}, and nothing has moved for {time_span(work.quiet(seen.now))}."
     if not seen.alive:
-        if any(rank.pulse for rank in work.ranks) and stage.phase in UP_PHASES:
-            return _Stage("unknown", f"{silence} It has stalled or ended.")
-        return stage
+        if work.logged_seconds >= patience.stall_after and not work.may_be_done:
+            lasted = time_span(work.logged_seconds)
+            return _Stage("stalled", f"{work.what}, and its log shows no progress for {lasted}.")
+        if stage.phase in START_UP_PHASES and not is_joining(seen, ranks):
+            return stage
+        return _Stage("unknown", f"{silence} It may have stalled or ended.")
     watched = seen.activity.watched_seconds
     if watched < work.watch_for:
         # One look cannot tell, and `wait` must not pass on it.
         return _Stage("unknown", f"{work.what}, and quiet.") if stage.phase in UP_PHASES else stage
     if work.may_be_done:
-        return _Stage("unknown", f"{silence} Its workers are at rest: it is idle, or has stalled.")
+        return _Stage("unknown", f"{silence} It may be idle by now, or may have stalled.")
     if stage.phase in START_UP_PHASES and watched < work.quiet(seen.now) / 2:
         status.caveats.append(
             f"Its processes were watched for {time_span(watched)} of that. Before then, only its "
@@ -169,9 +216,13 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
         if seen.listening is False:
             return _Stage("unknown", f"It said it was ready, but is not on {seen.place}.")
         return _up(seen, recorded)
-    compilers = seen.activity.usage and seen.activity.usage.compilers
+    compilers = seen.compilers
+    if building := log.state.building:
+        return _Stage("compiling", _building_text(building), log.moved)
+    if log.state.phase in START_UP_PHASES and is_joining(seen, ranks) == "nccl":
+        return _Stage(log.state.phase, "It is setting up NCCL.", log.moved)
     if slowest and (seen.engine or slowest.hook):
-        if compilers and slowest.phase != "capturing":
+        if compilers:
             began = slowest.began if slowest.phase == "compiling" else None
             return _Stage("compiling", "Compilers are at work.", began)
         summary = f"The workers are in {slowest.hook}." if slowest.hook else "It is starting up."
@@ -182,7 +233,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     if recorded and seen.engine:
         began = max((rank.began or 0 for rank in recorded), default=0) or None
         return _Stage("starting", "The workers are up; the front end has yet to say so.", began)
-    if compilers and log.state.phase not in ("compiling", "capturing"):
+    if compilers and log.state.phase != "compiling":
         return _Stage("compiling", "Compilers are at work.")
     if log.state.phase in START_UP_PHASES:
         return _Stage(log.state.phase, "It is starting up.", log.phase_began)
@@ -204,7 +255,7 @@ def _up(seen: Evidence, recorded: Sequence[Rank]) -> _Stage:
         moments = [rank.began or 0 for rank in recorded]
         moments += [log.phase_began or 0] if log.state.phase == "ready" else []
         return _Stage("ready", "It is up, and has no work.", max(moments) or None)
-    is_recent = log.moved is None or seen.now - log.moved < _LOG_INTERVAL_SECONDS
+    is_recent = log.moved is None or seen.now - log.moved < LOG_INTERVAL_SECONDS
     if log.state.phase == "serving" and (is_recent or not seen.alive):
         return _Stage("serving", "Its log last showed work.", log.phase_began)
     if not log.state.was_ready:

@@ -10,6 +10,7 @@ from gpuprobe.live.processes import Proc, link_of, open_files
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000}
 _HANDSHAKE_PORT = 29550  # vLLM's front end waits there for data-parallel engines
 _TCP_LISTENING, _UNIX_LISTENING = "0A", "00010000"
+_TCP_ESTABLISHED = "01"
 
 
 def find_listener(seen: Evidence, fronts: Sequence[Proc]) -> None:
@@ -33,6 +34,17 @@ def listens(procs: Iterable[Proc], port: int) -> bool | None:
     if (ports := _ports(pids)) is None:
         return None
     return _holds(pids, {socket for socket, its_port in ports.items() if its_port == port})
+
+
+def connections(seen: Evidence) -> int:
+    address, moved = seen.log.state.address, seen.log.moved
+    if not address or seen.now - (moved or 0) < 1:
+        return 0
+    pids = [proc.pid for proc in seen.living]
+    rows = (row for row in _rows(pids, "tcp", "tcp6") or () if row[3] == _TCP_ESTABLISHED)
+    sockets = {f"socket:[{row[9]}]" for row in rows if int(row[1][-4:], 16) == address[1]}
+    held = (open_files(pid) or {} for pid in (pids if sockets else ()))
+    return len(sockets.intersection(link for files in held for link in files.values()))
 
 
 def _port_held(fronts: Sequence[Proc]) -> int | None:

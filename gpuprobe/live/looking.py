@@ -87,12 +87,21 @@ def outcome_of(
 ) -> tuple[int, Status]:
     """`wait`'s exit code. `is_final`: no more evidence can come."""
     status = Status(1, False, "unknown", [], "The first look at it had not finished.")
-    ended_at, failed_starts = None, 0
+    ended_at, failed_starts, began = None, 0, clock()
+
+    def answers(status: Status) -> bool:
+        """A server that has just frozen looks like a busy one, until that moves."""
+        moved = status.last_move_seconds
+        has_moved = moved is not None and moved < clock() - began
+        return bool(status.takes_requests and (status.phase != "serving" or has_moved))
+
     for before, status in itertools.pairwise(itertools.chain([status], statuses)):  # noqa: B020
         # Twice, since a server says that it is ready a moment before it listens.
-        if status.takes_requests and before.takes_requests:
+        if answers(status) and before.takes_requests:
             return READY, status
-        if status.phase == "stalled":
+        # A log with no process behind it may be about to get a new start.
+        is_settled = status.alive or is_final() or clock() > began + _LAST_WORDS_SECONDS
+        if status.phase == "stalled" and is_settled:
             return STALLED, status
         if status.phase not in ENDED_PHASES:
             ended_at = None
@@ -106,6 +115,8 @@ def outcome_of(
                 break
         elif is_final() or status.exit_code is not None or clock() > ended_at + _LAST_WORDS_SECONDS:
             break
-    if status.takes_requests:
+    if answers(status):
         return READY, status
+    if status.phase == "stalled":
+        return STALLED, status
     return FAILED if status.phase in ENDED_PHASES else TIMED_OUT, status

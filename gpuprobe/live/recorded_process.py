@@ -107,7 +107,14 @@ class RecordedProcess:
         captures = (process.recording and process.recording.captures) or 0
         phase_moves = sum(1 + (phase.duration_ns is not None) for phase in facts.phases)
         step_moves = 2 * file.steps_begun - (open_since is not None)
-        moves = counts.launches, step_moves + captures + len(facts.captures) + phase_moves
+        # With no room for its steps, a process still counts them in its header.
+        unstored = process.recording.discarded.get("file_full", 0) if process.recording else 0
+        if isinstance(file, ProcessFile):
+            unstored += max(int(file.header["spans"]) - file.spans, 0)
+        moves = (
+            counts.launches,
+            step_moves + captures + len(facts.captures) + phase_moves + unstored,
+        )
         # Launches are counted in place, with no time of their own.
         if self._moves and moves[0] > self._moves[0] and moves[1] == self._moves[1]:
             self._seen_launching_at = now - offset

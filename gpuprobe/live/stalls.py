@@ -1,4 +1,4 @@
-"""Work that is open while nothing moves, who holds it up, and the evidence of why."""
+"""Work that is open while nothing moves, and who holds it up."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,13 @@ from gpuprobe.live.build_locks import BuildLock, abandoned_locks
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.processes import Proc
 from gpuprobe.live.ranks import Rank, behind, groups_of
-from gpuprobe.live.status import Cause
-from gpuprobe.live.words import time_span
+from gpuprobe.live.requests import Requests, requests_of_sglang, requests_of_vllm
+from gpuprobe.live.unseen_steps import steps_are_unseen
+from gpuprobe.live.waiting import FOR_OTHERS, open_waits, wait_text
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.words import percent, some_of
 
-_AT_REST_SECONDS = 3
+LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
+_STEP_PAUSE_SECONDS = 5
 
 
 class Patience(NamedTuple):
@@ -30,10 +31,13 @@ class OpenWork:
     ranks: Sequence[Rank]
     watch_for: float = SHORTEST_STRETCH_SECONDS
     locks: list[BuildLock] = field(default_factory=list)
-    may_be_done: bool = False  # only the log says that it is open, and the workers are at rest
+    may_be_done: bool = False  # only the log says that it is open, and it may be out of date
+    usual_pause: float = LOG_INTERVAL_SECONDS  # between two moves of a healthy server
+    is_logged: bool = False  # the server itself says that it is waiting
+    logged_seconds: float = 0  # for how long, by the log's own times
 
     def quiet(self, now: float) -> float:
-        return now - self.move.time if self.move else 0
+        return now - self.move.time if self.move else self.logged_seconds
 
     @property
     def lagging(self) -> list[Rank]:
@@ -52,8 +56,17 @@ def quietest_work(
 ) -> OpenWork | None:
     if phase in START_UP_PHASES and (seen.engine or any(rank.hook for rank in ranks)):
         return _start_up(seen, ranks, phase, patience)
-    found = list(_steps(seen, ranks, is_announced)) or list(_stopped_while_idle(seen, ranks))
-    return max(found, key=lambda work: work.quiet(seen.now), default=None)
+    found = list(_steps(seen, ranks, is_announced))
+    if is_announced and seen.engine:
+        found = [*_logged_waits(seen, ranks), *(found or _logged_requests(seen, ranks))]
+    found = found or list(_stopped_while_idle(seen, ranks))
+
+    def gravity(work: OpenWork) -> tuple[bool, bool, float]:
+        quiet = work.quiet(seen.now)
+        is_stall = quiet >= patience.stall_after and not work.may_be_done
+        return is_stall, work.is_logged, quiet
+
+    return max(found, key=gravity, default=None)
 
 
 def log_move(seen: Evidence) -> Move | None:
@@ -78,7 +91,7 @@ def _start_up(
     began = Move(seen.started, "it was started") if seen.started else None
     move = latest([*map(rank_move, ranks), log_move(seen), *_work_of(seen, set(seen.procs)), began])
     work = OpenWork(f"It is {phase}", move, ranks, min(patience.watch_for, patience.stall_after))
-    if work.quiet(seen.now) >= patience.stall_after and not _compilers(seen):
+    if work.quiet(seen.now) >= patience.stall_after and not seen.compilers:
         work.locks = abandoned_locks(seen.living)
 
     # CPU time is progress here, unless something shows that it is spent on waiting.
@@ -94,30 +107,31 @@ def _start_up(
     if not (one_is_idle or (not unfinished and any(map(is_idle, seen.living)))):
         work.locks = []  # One that waits for a lock sleeps.
     all_spin = bool(seen.gpus) and all(gpu.spinning for gpu in seen.gpus)
-    if not (seen.stopped or all_spin or (work.locks and one_is_idle)):
+    for_others = [wait for wait in open_waits(seen) if wait.kind in FOR_OTHERS]
+    if for_others:
+        work.what, last = wait_text(for_others[0]), for_others[0].last or 0
+        work.logged_seconds = last - (seen.log.state.last_move_time or last)
+    is_waiting = for_others or is_joining(seen, ranks) == "nccl"
+    if not (seen.stopped or all_spin or is_waiting or (work.locks and one_is_idle)):
         work.move = latest([move, *map(seen.activity.cpu.get, pids)])
     return work
 
 
-def _compilers(seen: Evidence) -> list[str]:
-    return seen.activity.usage.compilers if seen.activity.usage else []
+def is_joining(seen: Evidence, ranks: Sequence[Rank]) -> str | None:
+    """`nccl` or `peers`, if setting that up is the last that the server has done."""
+    if seen.log.state.is_server_log:
+        has_gone_on = ranks and all(rank.pulse and rank.phase != "starting" for rank in ranks)
+        return None if has_gone_on else seen.log.state.joining
+    has_peers = bool(seen.run and (seen.run.world_size or 0) > 1)
+    return "peers" if has_peers and any(rank.hook == "init_device" for rank in ranks) else None
 
 
 def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterator[OpenWork]:
     """CPU time is never progress here: a rank that waits for another spins."""
     is_vllm_server = seen.engine == "vllm" and is_announced
-    if not any(rank.pulse and not rank.pulse.ends_early for rank in ranks):
-        # SGLang logs nothing when its last request ends, and a recorded log may be cut off.
-        if is_vllm_server and seen.log.state.running_requests and not any(r.pulse for r in ranks):
-            workers = {p.pid for p in seen.living if not p.front_end_of}
-            move = latest([log_move(seen), *_work_of(seen, workers)])
-            at_rest = _are_at_rest(seen, workers or set(seen.procs))
-            what = "Its log says that requests are running"
-            yield OpenWork(what, move, ranks, may_be_done=at_rest)
-        return
     for group in groups_of(ranks):
         pulses = [rank.pulse for rank in group if rank.pulse]
-        if any(pulse.ends_early for pulse in pulses):
+        if not pulses or any(pulse.ends_early for pulse in pulses):
             continue
         if any(pulse.step_open_since_ns is not None for pulse in pulses):
             what = "A step is open"
@@ -129,15 +143,45 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
         else:
             continue
         pids = {pid for rank in group if rank.proc for pid in seen.family(rank.proc)}
-        yield OpenWork(what, latest([*map(rank_move, group), *_work_of(seen, pids)]), group)
+        move = latest([*map(rank_move, group), *_work_of(seen, pids)])
+        yield OpenWork(what, move, group, usual_pause=_STEP_PAUSE_SECONDS)
 
 
-def _are_at_rest(seen: Evidence, pids: set[int]) -> bool:
-    if any(proc.state == "stopped" for proc in seen.living):
-        return False
-    used = latest(map(seen.activity.cpu.get, pids))
-    uses_cpu = used and used.time > seen.now - _AT_REST_SECONDS
-    return not (uses_cpu or any(gpu.utilisation_percent for gpu in seen.gpus))
+def _logged_requests(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
+    pulses = [rank.pulse for rank in ranks if rank.pulse]
+    workers = [proc for proc in seen.living if not proc.front_end_of]
+    moves = [log_move(seen), *_work_of(seen, {proc.pid for proc in workers})]
+    if seen.engine == "sglang":
+        requests = requests_of_sglang(seen, ranks)
+        moves += map(rank_move, ranks)
+    elif pulses and not any(pulse.ends_early for pulse in pulses) and not steps_are_unseen(seen):
+        # Its scheduler goes on with empty steps while it holds requests that it cannot run.
+        is_stepping = any(r.move and seen.now - r.move.time < _STEP_PAUSE_SECONDS for r in ranks)
+        is_stuck = is_stepping and seen.log.state.requests.queued
+        requests = Requests.OPEN if is_stuck else Requests.DONE
+        moves += (Move((p.last_step_ns or 0) / 1e9, "a step that had work") for p in pulses)
+    else:
+        requests = requests_of_vllm(seen, workers or seen.living)
+        moves += map(rank_move, ranks)
+    if requests != Requests.DONE:
+        may_be_done = requests == Requests.MAY_BE_DONE
+        yield OpenWork("Requests are unfinished", latest(moves), ranks, may_be_done=may_be_done)
+
+
+def _logged_waits(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
+    log, workers = seen.log, {proc.pid for proc in seen.living if not proc.front_end_of}
+    for wait in open_waits(seen):
+        began = log.moment_of(wait.since)
+        moves = [Move(began, "the log: it began to wait") if began else None]
+        # One part of a server may hang while another goes on, and even works for the checks.
+        moves += [] if wait.despite_progress else [log_move(seen)]
+        moves += _work_of(seen, workers) if wait.kind == "broadcast" or seen.compilers else []
+        work = OpenWork(wait_text(wait), latest(moves), ranks, usual_pause=0, is_logged=True)
+        work.may_be_done = wait.kind == "health" and wait.count == 1
+        stamps = wait.since, None if wait.despite_progress else log.state.last_move_time
+        if wait.last and not log.state.building:
+            work.logged_seconds = wait.last - max(filter(None, stamps), default=wait.last)
+        yield work
 
 
 def _stopped_while_idle(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
@@ -147,35 +191,3 @@ def _stopped_while_idle(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenW
         ran = Move(seen.activity.seen_running.get(proc.pid) or proc.started, f"{proc} ran")
         move = latest([*map(rank_move, own or ranks), log_move(seen), ran])
         yield OpenWork("It cannot answer a request", move, ranks)
-
-
-def causes_of(seen: Evidence, ranks: Sequence[Rank], stall: OpenWork | None) -> list[Cause]:
-    """A stopped process is told at once, and the rest only of a stall."""
-    causes = []
-    for proc in [p for p in seen.living if p.state == "stopped"] if stall else seen.stopped:
-        whose = "".join(f" of {r}" for r in ranks if r.proc == proc and r.number is not None)
-        message = (
-            f"The {proc}{whose} is stopped, by a signal or a debugger. "
-            f"`kill -CONT {proc.pid}` undoes a signal."
-        )
-        causes.append(Cause("stopped-process", message))
-    if stall is None:
-        return causes
-    locks = [] if causes else stall.locks
-    if spinning := [gpu for gpu in seen.gpus if gpu.spinning]:
-        names = some_of([str(gpu.gpu) for gpu in spinning], 8)
-        power = percent(max(gpu.power_share or 0 for gpu in spinning))
-        message = (
-            f"GPU {names}: busy at no more than {power} of the power limit, as when a collective "
-            "waits for a peer."
-        )
-        if len(spinning) == len(seen.gpus) > 1 and not stall.lagging:
-            message += " If every start ends so, try one with `NCCL_P2P_DISABLE=1`."
-        causes.append(Cause("gpus-spinning", message))
-    for lock in locks:
-        message = (
-            f"The build lock {lock.path} is {time_span(seen.now - lock.made)} old, and no compiler "
-            "is alive. If no other host builds there, remove it and start again."
-        )
-        causes.append(Cause("build-lock", message))
-    return causes

@@ -43,7 +43,7 @@ class GpuLoad(msgspec.Struct):
 
 
 class Cause(msgspec.Struct):
-    id: str  # stopped-process, gpus-spinning or build-lock
+    id: str  # docs/status.md lists them
     message: str
 
 

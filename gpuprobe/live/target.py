@@ -2,7 +2,9 @@
 
 import platform
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gpuprobe.live.activity import Activity, Move
 from gpuprobe.live.authors import CLIENTS, may_be_a_new_start, may_have_announced
@@ -10,12 +12,13 @@ from gpuprobe.live.clocks import Stamps
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.followed_log import FollowedLog, LogView
 from gpuprobe.live.gpus import GpuWatch
-from gpuprobe.live.listening import find_listener, listens
+from gpuprobe.live.listening import connections, find_listener, listens
 from gpuprobe.live.locating import recording_processes, run_folder_of
 from gpuprobe.live.log_sources import LogFile
 from gpuprobe.live.processes import Proc, ProcessTree
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.logs.clock import least_age
 from gpuprobe.logs.state import LogState
 from gpuprobe.phases import ENDED_PHASES
 
@@ -88,7 +91,10 @@ class Target:
         seen.ended = self._placed(seen.ended)
         if self.log and self.log is not log:
             return self.gather(now)
+        self._allow_for_unstamped_lines(seen)
         self._find_listener(seen)
+        seen.connections = connections(seen)
+        seen.folder = self.folder
         living = {proc.pid for proc in seen.living}
         self._look_at_gpus(seen, living)
         found = {
@@ -113,8 +119,22 @@ class Target:
 
     def _place_log(self, seen: Evidence) -> None:
         log = seen.log
-        stamps = log.written, log.changed, log.moved, log.phase_began
-        seen.log = LogView(log.state, *map(self._placed, stamps))
+        names = "written", "changed", "moved", "phase_began"
+        placed: dict[str, Any] = {name: self._placed(getattr(log, name)) for name in names}
+        seen.log = replace(log, **placed)
+
+    def _allow_for_unstamped_lines(self, seen: Evidence) -> None:
+        """vLLM's access lines have no time, so health checks make a hung server's log look new."""
+        log, state = seen.log, seen.log.state
+        if not (state.ends_unstamped and state.was_ready and state.last_line_time and log.written):
+            return
+        age = least_age(state.last_line_time, log.written, state.first_line_time, seen.started)
+        log = replace(log, unstamped_seconds=age)
+        if log.moved_before_us and log.moved:
+            log = replace(
+                log, moved=min(log.moved, log.moment_of(state.last_move_time) or log.moved)
+            )
+        seen.log = log
 
     def _look_at_gpus(self, seen: Evidence, pids: set[int]) -> None:
         seen.gpus = self._gpus.look(self.gpu_samples, pids, seen.now)

@@ -57,7 +57,8 @@ class LogTarget(Target):
         elif seen.log.state.phase not in ENDED_PHASES:
             seen.caveats.append(
                 "This is the log's last word. Its server is not among the processes here, so the "
-                "log cannot show a stall, nor that the server is still alive: give --pid or --unit."
+                "log cannot show a stall that it does not report, nor that the server is still "
+                "alive: give --pid or --unit."
             )
 
     def _pipe_shows_life(self, seen: Evidence) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.phases import PHASES
+from gpuprobe.render.terminal import plain
 from gpuprobe.vocabulary import StepKind, StepPath
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,7 +40,7 @@ _KINDS_FROM_THE_START = (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED)
 _PATHS_FROM_THE_START = [
     path for path in StepPath if path not in (StepPath.UNKNOWN, StepPath.EMPTY)
 ]
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\n"})
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class _Sample(NamedTuple):
@@ -66,8 +67,13 @@ def _heading(metric: str) -> str:
 
 
 def _braced(labels: dict[str, str]) -> str:
-    pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items())
-    return f"{{{pairs.encode(errors='replace').decode()}}}" if pairs else ""
+    pairs = ",".join(f'{name}="{_escaped(value)}"' for name, value in labels.items())
+    return f"{{{pairs}}}" if pairs else ""
+
+
+def _escaped(value: str) -> str:
+    """The format has an escape for a newline, and none for other control characters."""
+    return "\n".join(map(plain, value.split("\n"))).translate(_ESCAPES)
 
 
 def _samples(status: Status) -> Iterator[_Sample]:
@@ -108,7 +114,7 @@ def _of_recording(pulse: Pulse) -> Iterator[_Sample]:
         return round(max(0, pulse.polled_ns - time_ns) / 1e9, 3)
 
     allreduce_ns = pulse.allreduce_ns_per_step
-    plain = {
+    gauges = {
         "recording_intact": not pulse.ends_early,
         "launches_watched": pulse.watched,
         "graph_launches_total": pulse.graph_launches,
@@ -120,7 +126,7 @@ def _of_recording(pulse: Pulse) -> Iterator[_Sample]:
         "last_step_age_seconds": age(pulse.last_step_ns),
         "open_step_age_seconds": age(pulse.step_open_since_ns),
     }
-    yield from (_Sample(metric, value, {}) for metric, value in plain.items())
+    yield from (_Sample(metric, value, {}) for metric, value in gauges.items())
     zeros = {
         (kind.label, path.label): 0
         for kind in _KINDS_FROM_THE_START

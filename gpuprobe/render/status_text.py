@@ -27,10 +27,13 @@ _PARTS = {
     "host": "host",
     "not_visible": "not visible",
 }
-_CAPTURE_FAILURES = {
+_FAILURES = {
     "out_of_memory": "it ran out of memory",
     "unsupported_operation": "an operation is not allowed in a capture",
     "backend": "a backend does not support it",
+    "build": "a JIT build failed, with that error",
+    "build_killed": "the compiler of a JIT build was killed, as a rule for lack of memory. Set "
+    "`MAX_JOBS=2` to run fewer at once",
 }
 
 
@@ -75,7 +78,7 @@ def _headline(status: Status) -> str:
 def _facts(status: Status) -> Iterator[str]:
     if failure := status.failure:
         where = "" if failure.rank is None else f" on rank {failure.rank}"
-        why = _CAPTURE_FAILURES.get(failure.cause or "")
+        why = _FAILURES.get(failure.cause or "")
         yield f"It failed{where} while {failure.phase}" + (f": {why}." if why else ".")
     if status.restart_expected and status.phase in ("failed", "stopped"):
         yield "systemd is to start it again."

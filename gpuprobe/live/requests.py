@@ -1,0 +1,77 @@
+"""Whether requests are open, where no recording shows it: by the log, the sockets and the CPU."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.processes import Proc
+from gpuprobe.live.ranks import Rank
+from gpuprobe.logs.rules import setting, switch
+
+_AT_REST_SECONDS = 3
+# Both engines close a connection 5 s after its last answer, and log each answer.
+_KEPT_ALIVE_SECONDS = 10
+_POLLERS = 2  # such as a health checker and a scraper
+
+
+class Requests(Enum):
+    DONE = auto()
+    MAY_BE_DONE = auto()
+    OPEN = auto()
+
+
+def requests_of_vllm(seen: Evidence, workers: Sequence[Proc]) -> Requests:
+    """Its count may be stale after requests were aborted."""
+    unfinished = seen.log.state.requests.unfinished
+    if not unfinished:
+        return Requests.DONE
+    is_busy = any(_uses_cpu(seen, proc) for proc in workers) or _uses_gpu(seen)
+    is_sure = is_busy or _is_held_up(seen, unfinished)
+    return Requests.OPEN if is_sure else Requests.MAY_BE_DONE
+
+
+def requests_of_sglang(seen: Evidence, ranks: Sequence[Rank]) -> Requests:
+    """It neither logs nor steps when its last request ends, so that looks just like a freeze."""
+    said, settings = seen.log.state.requests, " ".join(seen.log.state.setting_lines)
+    batch = max((rank.pulse.last_step_requests or 0 for rank in ranks if rank.pulse), default=0)
+    has_counted = said.tokens_time is not None
+    unfinished = said.unfinished if has_counted else max(batch - said.answers, 0)
+    if not unfinished:
+        return Requests.DONE
+    if _is_held_up(seen, unfinished) or any(gpu.spinning for gpu in seen.gpus):
+        return Requests.OPEN
+    http_level = setting(settings, "log_level_http") or setting(settings, "log_level") or "info"
+    logs_answers = seen.log.state.was_ready and http_level.lower() in ("debug", "info")
+    # Its own request, before it is ready, is in a recording and not among the answers.
+    is_owed = logs_answers and (has_counted or batch > 1)
+    is_unanswered = bool(said.queued or (is_owed and not said.answers))
+    if not seen.alive or switch(settings, "sleep_on_idle") or _schedulers_poll(seen, ranks):
+        return Requests.MAY_BE_DONE if is_unanswered else Requests.DONE
+    # A stream's access line comes before its steps, so all of them are counted.
+    is_short = is_owed and said.answers < (said.prefills or unfinished)
+    return Requests.OPEN if is_unanswered or is_short else Requests.DONE
+
+
+def _schedulers_poll(seen: Evidence, ranks: Sequence[Rank]) -> bool:
+    """An idle scheduler of SGLang asks for requests without a pause."""
+    named = [proc for proc in seen.living if proc.name.startswith("sglang::schedul")]
+    if schedulers := [rank.proc for rank in ranks if rank.proc] or named:
+        return all(_uses_cpu(seen, proc) for proc in schedulers)
+    return any(_uses_cpu(seen, proc) for proc in seen.living)
+
+
+def _is_held_up(seen: Evidence, unfinished: int) -> bool:
+    """A process is stopped, or clients are still connected."""
+    is_polled = seen.now - (seen.log.written or seen.now) < _KEPT_ALIVE_SECONDS
+    clients = seen.connections - _POLLERS * is_polled
+    has_clients = clients >= min(unfinished, 1 + 2 * _POLLERS)
+    return has_clients or any(proc.state == "stopped" for proc in seen.living)
+
+
+def _uses_cpu(seen: Evidence, proc: Proc) -> bool:
+    used = seen.activity.cpu.get(proc.pid)
+    return bool(used and used.time > seen.now - _AT_REST_SECONDS)
+
+
+def _uses_gpu(seen: Evidence) -> bool:
+    return any(gpu.utilisation_percent for gpu in seen.gpus)

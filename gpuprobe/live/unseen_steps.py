@@ -1,0 +1,42 @@
+"""What a recorded server does that its recordings do not show."""
+
+import contextlib
+import shutil
+
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.logs.unseen_steps import logged_work
+from gpuprobe.record.manifest import read_manifest
+
+_ANSWER_SECONDS = 10  # from a request's last step to its access line, at most
+_LEAST_ROOM_BYTES = 1 << 16
+
+
+def steps_are_unseen(seen: Evidence) -> bool:
+    """Its log shows work, and no step does."""
+    log, pulses = seen.log, seen.run.ranks if seen.run else []
+    if not (seen.run and seen.folder) or any(p.ends_early or p.step_open_since_ns for p in pulses):
+        return False
+    manifest = None
+    with contextlib.suppress(OSError):
+        manifest = read_manifest(seen.folder)
+    if manifest and manifest.nsys:
+        return False
+    work = logged_work(
+        log.state, seen.started, log.written, manifest.environment if manifest else {}
+    )
+    if work and seen.alive and log.written and log.state.ends_in_answer:
+        work = work._replace(after=max(work.after, log.written - _ANSWER_SECONDS))
+    last_step = max(
+        (pulse.last_step_ns / 1e9 for pulse in pulses if pulse.last_step_ns), default=None
+    )
+    return bool(work and work.is_unseen(last_step))
+
+
+def log_stands_in(seen: Evidence) -> bool:
+    """For a recording that ends early: the log says that all is done, and has had room to go on."""
+    state = seen.log.state
+    if state.requests.tokens_time is None or state.requests.unfinished or not seen.folder:
+        return False
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(seen.folder).free > _LEAST_ROOM_BYTES
+    return False

@@ -1,0 +1,87 @@
+"""What a server's log says that it is waiting for, in words."""
+
+from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.status import Cause
+from gpuprobe.logs.state import Wait, WaitKind
+from gpuprobe.words import counted
+
+# vLLM repeats its broadcast message every minute, and does not say when the wait is over.
+_REPEAT_SECONDS = 150
+# These are for something outside the server, so its own CPU time is no progress.
+FOR_OTHERS: tuple[WaitKind, ...] = ("engines", "placement", "peers")
+# What it does, the cause's id, the evidence with a place for a count, and what to try.
+_WORDS: dict[WaitKind, tuple[str, str, str, str]] = {
+    "broadcast": (
+        "The engine is waiting for its workers",
+        "waiting-for-workers",
+        "vLLM has logged {} that no shared memory broadcast block is available: a worker has not "
+        "answered, since it hangs or is busy for long.",
+        "`py-spy dump --pid N` on each worker shows where it is.",
+    ),
+    "health": (
+        "Its health checks are failing",
+        "health-checks-failing",
+        "Its health check has failed {}, and has not passed since.",
+        "A very long prefill can do that. Otherwise `py-spy dump --pid N` on the scheduler and the "
+        "detokenizer, or on vLLM's engine core, shows where it is.",
+    ),
+    "watchdog": (
+        "Its watchdog has timed out",
+        "watchdog",
+        "SGLang's soft watchdog has timed out {}, which does not end the server.",
+        "The log has a dump of the stuck process before that line.",
+    ),
+    "engines": (
+        "It is waiting for its other nodes",
+        "waiting-for-engines",
+        "vLLM has logged {} that it waits for an engine or a front end to connect.",
+        "Check that every node was started, with the same `--data-parallel-address` and port.",
+    ),
+    "placement": (
+        "It is waiting for Ray to place its workers",
+        "waiting-for-placement",
+        "The log says {} that Ray has no room for the workers' placement group.",
+        "Check the free GPUs with `ray status`, and that `VLLM_HOST_IP` is the node's Ray address.",
+    ),
+    "lock": (
+        "It is waiting for a lock",
+        "waiting-for-lock",
+        "The log says {} that it waits for a lock on a download or a build.",
+        "If no other process holds the lock that the line names, remove it and start again.",
+    ),
+    "peers": (
+        "It is waiting for its other ranks",
+        "waiting-for-ranks",
+        "The log says {} that it waits for another rank, or cannot reach it.",
+        "Check that every node was started, and the first node's address, port and firewall.",
+    ),
+}
+
+
+def open_waits(seen: Evidence) -> list[Wait]:
+    return [wait for wait in seen.log.state.waits if not _is_over(seen, wait)]
+
+
+def _is_over(seen: Evidence, wait: Wait) -> bool:
+    log, last = seen.log, seen.log.moment_of(wait.last)
+    if last is None or wait.last is None:
+        return False
+    is_old = (seen.now if seen.alive else log.written or seen.now) - last > _REPEAT_SECONDS
+    if wait.despite_progress:
+        return is_old and (log.state.requests.tokens_time or 0) >= wait.last
+    if wait.kind == "health":
+        return False
+    has_stepped = any(move.time > last + 2 for move in seen.rank_moves.values())
+    return has_stepped or (
+        wait.kind == "broadcast" and is_old and not log.state.requests.unfinished
+    )
+
+
+def wait_text(wait: Wait) -> str:
+    return _WORDS[wait.kind][0]
+
+
+def wait_cause(wait: Wait) -> Cause:
+    _, name, evidence, advice = _WORDS[wait.kind]
+    times = "once" if wait.count == 1 else counted(wait.count, "time")
+    return Cause(name, f"{evidence.format(times)} {advice}")

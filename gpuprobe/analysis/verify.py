@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from gpuprobe.analysis.caveats import lost_steps_text
+from gpuprobe.analysis.findings.unseen_steps import unseen_steps_text
 from gpuprobe.analysis.inference.wording import Inference, why_none_match
 from gpuprobe.analysis.log import why_a_log_is_no_proof
 from gpuprobe.analysis.requirement import Requirement
@@ -134,6 +135,9 @@ def _check(
         message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
     if outcome == "proven" and (lost := lost_steps_text(analysis)):
         outcome, message = "unknown", f"nothing is known of {lost}. Of the others, {message}"
+    if outcome != "failed" and (unseen := unseen_steps_text(analysis)):
+        has_steps = any(result.steps for result in results)
+        outcome, message = "unknown", f"{unseen}." + f" Until then, {message}" * has_steps
     doubt = inference and inference.doubt([result.met for result in results], min_share)
     if outcome == "proven" and doubt and wanted.path != "eager":
         outcome, message = "unknown", f"{doubt} Apart from that, {message}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import gpu_samples, recording
+from gpuprobe.readers.logged_work import note_work
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
 from gpuprobe.readers.result_forms import RESULT
@@ -113,7 +114,8 @@ def read(folder: Path) -> Trace:
     if unreadable and not trace.processes:
         raise unreadable
     _note_dropped_processes(folder, manifest, trace)
-    trace.start_up = start_up_of(folder, manifest, trace)
+    note_work(folder, manifest, trace)
+    trace.start_up = None if trace.logged_work else start_up_of(folder, manifest, trace)
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED_YET if trace.start_up else _NOT_ATTACHED)
     if trace.start_up and LAUNCHED_NOTHING in trace.silence:

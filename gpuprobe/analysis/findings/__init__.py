@@ -6,6 +6,7 @@ from gpuprobe.analysis.findings import (
     capture_limit,
     declared,
     hardware,
+    logged_decode,
     measurement,
     mode,
     padding,
@@ -13,6 +14,7 @@ from gpuprobe.analysis.findings import (
     replay,
     shares,
     straggler,
+    unseen_steps,
     unused_graphs,
 )
 from gpuprobe.analysis.findings.case import Case
@@ -22,12 +24,14 @@ Rule = Callable[[Case], Iterator[Finding]]
 
 # Whether graphs are replayed, and why not. Causes come first, which decides between equal costs.
 _GRAPH_RULES: tuple[Rule, ...] = (
+    unseen_steps.unseen_steps,
     mode.mode_downgraded,
     capture_limit.batch_above_capture,
     unused_graphs.graphs_never_replayed,
     declared.declared_mismatch,
     replay.graphs_lost,
     replay.eager_decode,
+    logged_decode.logged_eager_decode,
     replay.piecewise_decode,
 )
 _TIME_RULES: tuple[Rule, ...] = (

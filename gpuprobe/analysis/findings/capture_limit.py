@@ -8,6 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_in_all, cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.logged_decode import logged_eager_batches, logged_finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import LATEST, Bools
@@ -43,8 +44,19 @@ def batch_above_capture(case: Case) -> Iterator[Finding]:
     steps = case.decode.where(above_capture(case))
     if steps.parts and not case.kinds_are_unknown:
         yield _exceeded(case, steps, largest)
+    elif lines := _logged_above(case, largest):
+        requests = max(lines)
+        batch = _batch_text(requests, requests * _width(case))
+        cause = f": at its peak, {batch} is above the largest {_graph_noun(case)}, {largest:,}"
+        advice = _advice(case, requests * _width(case))
+        yield logged_finding(case, _ID, lines, cause, advice, largest_graph_tokens=largest)
     elif not any(case.analysis.choice) and (case.engine.max_requests or 0) * _width(case) > largest:
         yield _may_exceed(case, largest)
+
+
+def _logged_above(case: Case, largest: int) -> dict[int, int]:
+    lines = logged_eager_batches(case).items()
+    return {requests: count for requests, count in lines if requests * _width(case) > largest}
 
 
 def limit_advice(case: Case, steps: Selection) -> str:

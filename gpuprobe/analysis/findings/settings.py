@@ -33,6 +33,8 @@ class Settings:
         if self._name != "sglang":
             return "`--enforce-eager`" if self._name == "vllm" else None
         removed = self._is_at_least(1, 0)
+        if removed is None:  # Every release whose settings go by phase has the newer one.
+            removed = (self.engine.capture_option or "").endswith("_decode")
         usual = "--disable-decode-cuda-graph" if removed else "--disable-cuda-graph"
         return f"`{self.engine.eager_flag or usual}`"
 

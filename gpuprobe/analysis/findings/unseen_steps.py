@@ -1,0 +1,45 @@
+"""A server that answered requests while no step was seen."""
+
+from collections.abc import Iterator
+
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.finding import Cost, Finding
+from gpuprobe.analysis.steps import Analysis
+from gpuprobe.time_of_day import iso_time
+
+
+def unseen_steps_text(analysis: Analysis) -> str | None:
+    """A clause, if the run's own log shows work after its last step."""
+    trace, choice = analysis.trace, analysis.choice
+    work, last = trace.logged_work, trace.last_step_time
+    if work is None or not work.is_unseen(last) or choice.until or choice.indexes:
+        return None
+    # Steps may be inferred or found by name, and a recording that ends early is told of as such.
+    is_found_otherwise = last is None and analysis.step_source not in (None, "hooks")
+    if is_found_otherwise or any(process.ends_early for process in trace.processes):
+        return None
+    when = "" if last is None else f" after {iso_time(round(last * 1e9))}"
+    return f"the server's log shows that it served requests, and no step was seen for them{when}"
+
+
+def unseen_steps(case: Case) -> Iterator[Finding]:
+    trace = case.analysis.trace
+    if not (text := unseen_steps_text(case.analysis)):
+        return
+    last = trace.last_step_time
+    yield Finding(
+        id="unseen-steps",
+        severity="warning",
+        rank=None,
+        message=f"T{text[1:]}. Whether they replayed graphs is not known.",
+        evidence={
+            "answers": trace.logged_work.answers if trace.logged_work else None,
+            "last_step_time": None if last is None else iso_time(round(last * 1e9)),
+        },
+        advice=(
+            "Workers that Ray, Docker or another node starts need the variables of `gpuprobe env`, "
+            "and their folder given too. If they have them, this engine version or executor runs "
+            "its steps past the hooks: try another, as vLLM's `--distributed-executor-backend mp`."
+        ),
+        cost=Cost(""),
+    )

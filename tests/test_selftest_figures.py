@@ -11,15 +11,17 @@ from gpuprobe.hardware.workload.plan import MODEL_SHAPES
 @pytest.mark.parametrize(
     ("statuses", "ran_out_of_time", "verdict"),
     [
-        (["passed", "skipped"], False, "passed"),
-        (["passed", "failed"], False, "failed"),
-        (["skipped"], False, "unknown"),
-        (["passed", "skipped"], True, "unknown"),
-        (["failed", "skipped"], True, "failed"),
+        ({"paths": "passed", "nsys": "skipped"}, False, "passed"),
+        ({"paths": "passed", "kernel-times": "skipped"}, False, "unknown"),
+        ({"paths": "passed", "clocks": "failed"}, False, "failed"),
+        ({"paths": "skipped"}, False, "unknown"),
+        ({"paths": "passed", "nsys": "skipped"}, True, "unknown"),
+        ({"paths": "failed", "clocks": "skipped"}, True, "failed"),
     ],
 )
 def test_verdict(statuses, ran_out_of_time, verdict):
-    checks = [Check("id", "torch", status, "", "") for status in statuses]
+    checks = [Check(name, "torch", status, "", "") for name, status in statuses.items()]
+    checks.append(Check("paths", "cupy", "skipped", "", "cupy cannot be used"))
     assert conclude(checks, ran_out_of_time)[0] == verdict
 
 

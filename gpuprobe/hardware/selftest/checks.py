@@ -72,6 +72,8 @@ RULES = (
     ),
     Rule("nsys", profilers.agrees_with_nsys, "`record --nsys` gives the same paths and counts"),
 )
+# These need a tool that may be absent. A pass needs every other check.
+OF_OTHER_PROFILERS = ("torch-profiler", "steps-aside", "nsys")
 
 
 def judge(framework: str, evidence: Evidence) -> list[Check]:

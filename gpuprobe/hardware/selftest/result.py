@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuprobe.hardware.machine import Machine
-from gpuprobe.hardware.selftest.checks import Check
+from gpuprobe.hardware.selftest.checks import OF_OTHER_PROFILERS, Check
 from gpuprobe.hardware.selftest.overhead import Overhead
-from gpuprobe.words import counted
+from gpuprobe.words import counted, some_of
 
 RESULT_FILE = "result.json"
 EXIT_CODES = {"passed": 0, "failed": 1, "unknown": 3}
@@ -38,4 +38,8 @@ def conclude(checks: Sequence[Check], ran_out_of_time: bool) -> tuple[str, str]:
         return "unknown", f"The time ran out; raise --timeout. {tally}"
     if not passed:
         return "unknown", "No check could run."
+    tried = {check.framework for check in checks if check.status == "passed"}
+    needed = (c for c in checks if c.framework in tried and c.id not in OF_OTHER_PROFILERS)
+    if lacking := list(dict.fromkeys(c.id for c in needed if c.status == "skipped")):
+        return "unknown", f"The recorder could not be checked for {some_of(lacking)}. {tally}"
     return "passed", tally

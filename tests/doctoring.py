@@ -1,6 +1,9 @@
 """Looks into what `doctor` prints."""
 
-from tests.support import column
+import json
+
+from tests.commands import invoke
+from tests.support import column, unwrapped
 
 
 class Seen(dict):
@@ -21,3 +24,14 @@ class Seen(dict):
 
     def custom(self, engine):
         return {len(group["gpus"]): group[engine]["on"] for group in self["custom_allreduce"]}
+
+
+def diagnose_saved(folder, *contents):
+    paths = [folder / f"saved-{place}" for place in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    seen = Seen(json.loads(invoke("doctor", *paths, "--format", "json").stdout))
+    text = invoke("doctor", *paths)
+    assert max(map(len, text.stdout.splitlines())) <= 100
+    seen.text, seen.exit_code = unwrapped(text.stdout), text.exit_code
+    return seen

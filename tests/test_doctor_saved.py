@@ -3,14 +3,14 @@
 import gzip
 import json
 import re
+from functools import partial
 
 import pytest
 
 from gpuprobe.errors import GpuprobeError
-from tests.commands import invoke
-from tests.doctoring import Seen
+from tests.doctoring import diagnose_saved
 from tests.hosts import two_sockets
-from tests.support import column, real_trace, run, unwrapped
+from tests.support import column, real_trace, run
 
 MATRIX = (
     "\t\x1b[4mGPU0\tGPU1\tGPU2\tGPU3\tNIC0\tNIC1\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\x1b[0m\n"
@@ -51,17 +51,7 @@ UNOPENED = "".join(f"{WARN}NET/IB : Unable to open device mlx5_{i}\n" for i in r
 
 @pytest.fixture
 def doctor(tmp_path):
-    def doctor(*contents):
-        paths = [tmp_path / f"saved-{place}" for place in range(len(contents))]
-        for path, content in zip(paths, contents, strict=True):
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        seen = Seen(json.loads(invoke("doctor", *paths, "--format", "json").stdout))
-        text = invoke("doctor", *paths)
-        assert max(map(len, text.stdout.splitlines())) <= 100
-        seen.text, seen.exit_code = unwrapped(text.stdout), text.exit_code
-        return seen
-
-    return doctor
+    return partial(diagnose_saved, tmp_path)
 
 
 def each_line(form):
@@ -95,7 +85,7 @@ def test_a_matrix_in_any_form(doctor, form):
     assert seen.of_gpus("numa_node") == [0, 0, 1, 1]
     assert seen.of_gpus("cpus")[3] == "16-31,48-63"
     assert seen.of_gpus("nics")[1] == {"NIC0": "NODE", "NIC1": "PIX"}
-    assert (seen.exit_code, seen.custom("vllm")) == (0, {2: True, 4: False})
+    assert (seen.exit_code, seen.custom("vllm")) == (3, {2: True, 4: False})
 
 
 def test_the_old_layout_and_p2p(doctor):

@@ -117,6 +117,9 @@ def test_layouts(saved, text):
         (table(wrong="12"), "sums were wrong"),
         (table(wrong="1e+06"), "sums were wrong"),
         (table(old=True, wrong="1e-01") + "# Out of bounds values : 4 FAILED\n", "sums were wrong"),
+        (table(old=True, wrong="1e-02"), "sums were wrong"),
+        (table() + "box: Test CUDA failure common.cu:9 'an illegal access'", "benchmark failed"),
+        (table().partition("  8192")[0], "before its first row"),
         (table().replace("agg iters: 1", "agg iters: 8"), "groups of calls"),
         (table().replace(".", ","), "do not add up"),
         (table(ranks=1), "one rank"),
@@ -127,6 +130,14 @@ def test_layouts(saved, text):
 def test_what_is_no_floor(saved, text, cause):
     with pytest.raises(InputError, match=cause):
         read_floor(saved(text))
+
+
+def test_a_floor_says_what_its_benchmark_did_not_show(saved):
+    assert read_floor(saved(table())).notes == []
+    (note,) = read_floor(saved(table().partition("  16777216")[0])).notes
+    assert "may have hung" in note
+    (note,) = read_floor(saved(table().replace("graph:", "validation: 0 graph:"))).notes
+    assert "did not check its sums" in note
 
 
 @pytest.mark.parametrize("old", [False, True])

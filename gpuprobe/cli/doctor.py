@@ -18,8 +18,8 @@ def doctor(
         list[Path] | None,
         typer.Argument(
             metavar="[SAVED]...",
-            help="In place of this host: saved `nvidia-smi topo -m` or `topo -p2p r` output, logs "
-            "written under NCCL_DEBUG=INFO, or a run folder. - is stdin.",
+            help="In place of this host: saved `nvidia-smi topo -m` or `topo -p2p r` output, "
+            "nccl-tests' output, logs written under NCCL_DEBUG=INFO, or a run folder. - is stdin.",
             readable=False,  # The reader's own error names the remedy.
         ),
     ] = None,

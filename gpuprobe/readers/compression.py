@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from io import BufferedReader
 from pathlib import Path
@@ -16,7 +16,10 @@ MAX_PLAIN_BYTES = 256 << 30
 # Real traces shrink 5 to 50 times. A small file may shrink by any amount.
 MAX_EXPANSION = 500
 EXPANSION_IS_FREE_UP_TO = 256 << 20
+# How far a file is searched for its first line or event of use. A job may print much before that.
+SEARCHED_BYTES = 64 << 20
 
+_GZIP_INPUT_BYTES = 1 << 14  # It may hold a thousand times as much.
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after one more byte; pzstd begins with one
@@ -49,6 +52,37 @@ class Content:
         """At most the first `size` plain bytes."""
         with closing(self._blocks(size)) as blocks:
             return next(blocks, b"")[:size]
+
+    def may_hold(self, sign: bytes) -> bool:
+        """False only for a file that goes on past SEARCHED_BYTES without it."""
+        searched, end = 0, b""
+        with closing(self._blocks(BLOCK_BYTES)) as blocks:
+            for block in blocks:
+                if sign in end + block:
+                    return True
+                searched, end = searched + len(block), block[-len(sign) :]
+                if searched > SEARCHED_BYTES:
+                    return False
+        return True
+
+    def log_blocks(self, unpacked: Callable[[], int]) -> Iterator[bytes]:
+        """For the logs' decoder, which unpacks gzip itself to keep what comes before any damage.
+
+        `unpacked` gives how much that has come to.
+        """
+        if self.compression == "zstd":
+            yield from self._blocks(BLOCK_BYTES)
+            return
+        size, total = (
+            _GZIP_INPUT_BYTES if self.compression else BLOCK_BYTES,
+            self.path.stat().st_size,
+        )
+        with self.path.open("rb") as raw, stage(f"Reading {self.path.name}", total) as advance:
+            while block := raw.read(size):
+                advance(len(block))
+                yield block
+                if self.compression:
+                    self._check_limits(raw.tell(), unpacked())
 
     def _blocks(self, size: int, looks_ahead: bool = False) -> Generator[bytes, None, None]:
         description, total = f"Reading {self.path.name}", self.path.stat().st_size
@@ -109,7 +143,7 @@ class Content:
             return
         raise InputError(
             self.path,
-            f"it expands to over {limit}, far more than a trace does",
+            f"it expands to over {limit}, far more than a trace or a log does",
             "if you trust it, decompress it yourself",
         )
 

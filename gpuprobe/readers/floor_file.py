@@ -9,7 +9,7 @@ from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point
 from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
-from gpuprobe.readers.nccl_tests import ACCEPTED, read_nccl_tests
+from gpuprobe.readers.nccl_tests_floor import ACCEPTED, read_nccl_tests
 from gpuprobe.words import some_of
 
 _LARGEST_BYTES = 64 << 20

@@ -15,8 +15,19 @@ _PROTOCOLS = ("LL", "LL128", "Simple")
 _MOST_WARNINGS, _LONGEST_TEXT, _HEAD_CHARACTERS = 20, 300, 200
 
 # Processes share one stream, so a message may begin anywhere in a line, even in another message.
-_MESSAGE = re.compile(r"NCCL (INFO|WARN|version) (?=(.{0,1000}))")
+_MESSAGE = re.compile(r"NCCL (INFO|WARN|version):?[ \t](?=(.{0,1000}))")
 _HEAD = re.compile(r"(?<![\w.-])([\w.-]+):(\d+):\d+ \[-?\d+\] (?:\S+ ){0,2}$")
+# People cut or change the host before they pass a log on, so a warning needs none. It is prose
+# only if plain words stand on both sides, or a quotation ends with it.
+_ENDS_IN_A_WORD = re.compile(r"(?:^|\s)[A-Za-z]+ [`'\"]?$")
+_GOES_ON_AS_PROSE = re.compile(r"[a-z]+[.,?]?(?:\s|$)")
+_ENDS_A_QUOTATION = re.compile(r"[`'\"|]|\s*$")
+# What torch and the engines say of NCCL's errors, whatever NCCL_DEBUG is.
+_ERROR = re.compile(
+    r"Watchdog caught collective operation timeout.*|NCCL error(?: in)?: .*"
+    r"|NCCL communicator was aborted.*"
+    r"|nccl(?:UnhandledCudaError|(?:System|Internal|Remote)Error|Invalid(?:Usage|Argument)): .*"
+)
 _NEXT_MESSAGE = re.compile(r"[\w.-]{1,64}:\d+:\d+ \[-?\d+\] .*| \[repeated \d+x across cluster.*")
 _NUMBER = r"(\d{1,18})"
 _END = rf"{_NUMBER}(?:\[\w+\])?"
@@ -77,6 +88,8 @@ class NcclLog(msgspec.Struct):
 class NcclLogReader:
     def __init__(self) -> None:
         self.messages_read = 0
+        self.connections_read = self.ends_read = 0  # those of a communicator's set-up
+        self.errors: dict[str, None] = {}
         self._texts: dict[str, set[str]] = defaultdict(set)
         self._numbers: dict[str, set[int]] = defaultdict(set)
         self._hosts: dict[str, set[str]] = defaultdict(set)  # by pid
@@ -108,8 +121,12 @@ class NcclLogReader:
         if "across cluster" in lines and _FOLDED.search(lines):
             self._is_deduplicated = True
         if "disabled " in lines:
-            said = _CUSTOM_ALLREDUCE_OFF.findall(lines)
-            self._texts["custom"].update(words[:_LONGEST_TEXT] for words in said)
+            reasons = _CUSTOM_ALLREDUCE_OFF.findall(lines)
+            self._texts["custom"].update(words[:_LONGEST_TEXT] for words in reasons)
+        if any(sign in lines for sign in ("Watchdog", "NCCL error", "NCCL comm", "nccl")):
+            for said in _ERROR.findall(lines)[: _MOST_WARNINGS - len(self.errors)]:
+                self.errors[mask_text(said[:1000].strip())[:_LONGEST_TEXT]] = None
+                self.messages_read += 1
         for found in _MESSAGE.finditer(lines):
             level, text = found.groups()
             if level == "version":
@@ -122,9 +139,10 @@ class NcclLogReader:
                 text = _NEXT_MESSAGE.sub(self._kept_of_glued, text)
             rule = next(((m, do) for p, do in self._rules if (m := p.match(text))), None)
             at, near = found.start(), max(found.start() - _HEAD_CHARACTERS, 0)
-            head = _HEAD.search(lines, max(lines.rfind("\n", near, at), near), at)
-            if not head and not rule:
-                continue  # Prose about NCCL.
+            before = lines[max(lines.rfind("\n", near, at), near) : at]
+            head = _HEAD.search(before)
+            if not head and not rule and _is_prose(before, text):
+                continue
             self.messages_read += 1
             if head:
                 self._hosts[head[2]].add(head[1])
@@ -164,6 +182,7 @@ class NcclLogReader:
         else:
             self._starting.pop((address, int(rank)), None)
             self._completed.add(name)
+            self.ends_read += 1
 
     def _unfinished_ranks(self) -> list[int]:
         """Set-up ends in a barrier, so one rank's end stands for those whose lines were lost."""
@@ -191,6 +210,7 @@ class NcclLogReader:
         if found := _TRANSPORT.match(how):
             name = found[0].rstrip("/").replace("direct shared memory", "SHM")
             name += "/GDRDMA" if name.startswith("NET") and "/GDRDMA" in how else ""
+            self.connections_read += 1
             self._pairs[name].add((int(source), int(target)))
             self._channels[name].add(int(channel[:9]))
 
@@ -228,6 +248,11 @@ class NcclLogReader:
             unfinished_ranks=self._unfinished_ranks(),
             custom_allreduce_off=sorted(self._texts["custom"]),
         )
+
+
+def _is_prose(before: str, text: str) -> bool:
+    is_amid_words = _ENDS_IN_A_WORD.search(before) and _GOES_ON_AS_PROSE.match(text)
+    return bool(is_amid_words or _ENDS_A_QUOTATION.match(text))
 
 
 @lru_cache

@@ -18,6 +18,9 @@ Facts = Sequence[tuple[str, str | None]]
 
 def render_diagnosis(found: Diagnosis) -> str:
     head = wrap(f"{_TITLES[found.verdict]}: {found.message}")
+    for title, subjects in ("Checked", found.checked), ("Not checked", found.unchecked):
+        if subjects:
+            head += wrap(f"{title}: {', '.join(subjects)}.", "  ")
     if found.inputs:
         head += wrap(f"From {some_of(found.inputs)}. Nothing of this host was read.")
     faults = [finding for finding in found.findings if finding.severity == "warning"]

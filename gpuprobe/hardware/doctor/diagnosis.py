@@ -5,19 +5,27 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from gpuprobe.hardware.doctor.benchmarks import benchmark_doubts, benchmark_findings, describe
+from gpuprobe.hardware.doctor.coverage import add_coverage
 from gpuprobe.hardware.doctor.custom_allreduce import custom_allreduce, custom_allreduce_findings
 from gpuprobe.hardware.doctor.links import link_caveats, link_findings
 from gpuprobe.hardware.doctor.peers import peer_caveats, peer_findings
 from gpuprobe.hardware.doctor.recorder import check_recorder
 from gpuprobe.hardware.doctor.result import Diagnosis, Finding, Variable
-from gpuprobe.hardware.doctor.saved import read_saved
-from gpuprobe.hardware.doctor.transports import implied_by_log, log_caveats, log_findings, uses_pcie
+from gpuprobe.hardware.doctor.saved import Saved, read_saved
+from gpuprobe.hardware.doctor.transports import (
+    if_it_hung,
+    implied_by_log,
+    log_caveats,
+    log_findings,
+    uses_pcie,
+)
 from gpuprobe.hardware.doctor.variables import listed, variable_findings, variables_in_force
 from gpuprobe.hardware.runner import Runner
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.hardware.topology.survey import survey
 from gpuprobe.hardware.topology.visible import Visible, visible_gpus
-from gpuprobe.words import counted
+from gpuprobe.words import counted, some_of
 
 _MATRIX_LACKS = (
     "A saved matrix has no link speeds, ACS, IOMMU or NCCL settings. For those, run "
@@ -37,17 +45,18 @@ def diagnose_host(runner: Runner, seconds: float) -> Diagnosis:
         found.caveats.append("The variables are this shell's. A service may have others.")
     if not doubt and found.recorder.works is None:
         doubt = "No fault found in the interconnect, but whether recording will work is not known."
-    _conclude(found, doubt, "Recording will work. ")
+    _conclude(found, doubt, ["Recording will work."])
     return found
 
 
 def diagnose_saved(paths: Sequence[Path]) -> Diagnosis:
     saved = read_saved(paths)
     found = Diagnosis(inputs=list(map(str, paths)), nccl_log=saved.log, caveats=saved.caveats)
+    found.nccl_tests = list(map(describe, saved.benchmarks))
     run, log, doubt = saved.run, saved.log, None
     if run and run.command:
         found.variables = listed(run.environment, "manifest")
-    if log:
+    if log and (log.variables or log.transports):
         known = found.variables or []
         pairs = {(variable.name, variable.value) for variable in known}
         found.variables = known + [Variable(*v, "log") for v in log.variables if v not in pairs]
@@ -58,26 +67,56 @@ def diagnose_saved(paths: Sequence[Path]) -> Diagnosis:
     elif saved.matrix:
         _add_pairs(found, saved.matrix)
         found.caveats.append(_MATRIX_LACKS)
-        if any(pair.p2p is None and not pair.nvlink for pair in saved.matrix.pairs):
+        if any(pair.p2p is None for pair in saved.matrix.pairs):
             found.caveats.append("For P2P, add the output of `nvidia-smi topo -p2p r`.")
         if any(pair.path is None and not pair.nvlink for pair in saved.matrix.pairs):
             doubt = "The path between some GPUs is not in the input: add `nvidia-smi topo -m`."
-    elif not log:
-        doubt = "This run has no topology in its manifest, and no line of NCCL's in its output."
-    elif not log.transports:
-        doubt = "The log does not say how NCCL connected the ranks."
     if log:
         # What NCCL did outranks what it could be expected to do.
-        seen = list(log_findings(log))
+        seen = list(log_findings(log, saved.errors))
         settled = {f.id for f in seen} | ({"through-host-memory"} if log.transports else set())
         found.findings = seen + [f for f in found.findings if f.id not in settled]
         if not found.topology and not log.custom_allreduce_off:
             found.findings += implied_by_log(log)
         found.caveats += log_caveats(log)
-        if log.unfinished_ranks:
-            doubt = doubt or "The log ends before NCCL's set-up does."
-    _conclude(found, doubt)
+    found.findings[:0] = benchmark_findings(saved.benchmarks, log)
+    if saved.unready and not (log and log.unfinished_ranks):
+        message = f"In {saved.unready}, NCCL starts and the server does not become ready."
+        advice = f"See with `gpuprobe status` whether it stopped in NCCL. {if_it_hung(log)}"
+        found.findings.append(Finding("unfinished-start", "info", message, advice))
+    _conclude(found, next(_doubts(saved), doubt) or _too_little(saved, found.topology))
     return found
+
+
+def _doubts(saved: Saved) -> Iterator[str]:
+    """One input that may hide a fault is not outweighed by another that shows none."""
+    yield from benchmark_doubts(saved.benchmarks)
+    if saved.unfinished or (saved.log and saved.log.unfinished_ranks):
+        yield "The log ends before NCCL's set-up does."
+    if saved.unready:
+        yield "The server's log ends before it is ready, so NCCL may have hung."
+    if saved.cut_off:
+        yield f"The end of {some_of(saved.cut_off)} is missing. Copy it again."
+
+
+def _too_little(saved: Saved, topology: Topology | None) -> str | None:
+    """Unless some check that matters could have failed."""
+    if saved.benchmarks or (saved.log and saved.log.transports):
+        return None
+    if topology and not topology.pairs:
+        return "There is one GPU, and saved files cannot show whether recording will work."
+    if saved.run and saved.run.topology:
+        return None
+    if saved.log:
+        return "The log does not say how NCCL connected the ranks."
+    if not topology:
+        return "This run has no topology in its manifest, and no line of NCCL's in its output."
+    if topology.is_all_nvlink and all(pair.p2p for pair in topology.pairs):
+        return None
+    more = "the output of `all_reduce_perf`, or run `gpuprobe doctor` on that host"
+    if topology.is_all_nvlink:
+        more = "`nvidia-smi topo -p2p r`"
+    return f"{_layout(topology)} That is the layout, and not whether it works: add {more}."
 
 
 def _add_host(found: Diagnosis, host: Topology, environment: Mapping[str, str]) -> str | None:
@@ -141,40 +180,46 @@ def _over_pcie(found: Diagnosis) -> bool | None:
     return True if topology and any(pair.nvlink is False for pair in topology.pairs) else None
 
 
-def _summary(found: Diagnosis) -> str:
-    if (topology := found.topology) and len(topology.gpus) == 1:
+def _layout(topology: Topology) -> str:
+    if len(topology.gpus) == 1:
         return "There is one GPU, so there is no interconnect to check."
-    if topology:
-        pairs, count = topology.pairs, counted(len(topology.gpus), "GPU")
-        linked = sum(bool(pair.nvlink) for pair in pairs)
-        if linked:
-            which = "every pair" if linked == len(pairs) else f"{linked} of {len(pairs)} pairs"
-            return f"{count}, with NVLink between {which}."
-        is_known = all(pair.nvlink is False for pair in pairs)
-        return f"{count} on PCIe alone." if is_known else f"{count}."
+    pairs, count = topology.pairs, counted(len(topology.gpus), "GPU")
+    if linked := sum(bool(pair.nvlink) for pair in pairs):
+        which = "every pair" if linked == len(pairs) else f"{linked} of {len(pairs)} pairs"
+        return f"{count}, with NVLink between {which}."
+    is_known = all(pair.nvlink is False for pair in pairs)
+    return f"{count} on PCIe alone." if is_known else f"{count}."
+
+
+def _summary(found: Diagnosis) -> list[str]:
+    if found.topology:
+        return [_layout(found.topology)]
     kinds = sorted({t.kind for t in found.nccl_log.transports}) if found.nccl_log else []
-    return f"NCCL connected the ranks by {' and '.join(kinds)}."
+    return [f"NCCL connected the ranks by {' and '.join(kinds)}."] if kinds else []
 
 
-def _conclude(found: Diagnosis, doubt: str | None, if_fine: str = "") -> None:
+def _conclude(found: Diagnosis, doubt: str | None, if_fine: Sequence[str] = ()) -> None:
+    add_coverage(found)
     found.findings += variable_findings(found.variables or [], _over_pcie(found))
     found.findings.sort(key=lambda finding: finding.severity != "warning")
     faults = sum(finding.severity == "warning" for finding in found.findings)
     topology = found.topology
     # With no GPU to be had, nothing can work, and that is nobody's fault.
     lacks_gpus = topology is not None and (not topology.gpus or topology.nvml_error is not None)
-    if doubt and (not faults or (lacks_gpus and not found.nccl_log)):
+    if doubt and (not faults or (lacks_gpus and not (found.nccl_log or found.nccl_tests))):
         found.verdict, found.message = "unknown", doubt
         if lacks_gpus:
             for finding in found.findings:
                 is_consequence = finding.id in ("no-driver", "no-cuda-gpu")
                 finding.severity = "info" if is_consequence else finding.severity
     elif faults:
+        summary = [] if doubt else _summary(found)
         found.verdict = "fault"
-        found.message = f"{counted(faults, 'fault')} found." + (
-            "" if doubt else f" {_summary(found)}"
-        )
+        found.message = " ".join([f"{counted(faults, 'fault')} found.", *summary])
     else:
-        found.verdict, found.message = "fine", f"{if_fine}{_summary(found)}"
-        if topology and topology.pairs and not topology.is_all_nvlink and found.acs is None:
-            found.message += " ACS could not be checked."
+        sentences = [*if_fine, *_summary(found)]
+        if rows := sum(run.checked_rows for run in found.nccl_tests):
+            sentences.append(f"nccl-tests ended, with right sums in {counted(rows, 'row')}.")
+        if topology and topology.pairs and "ACS" in found.unchecked:
+            sentences.append("ACS could not be checked.")
+        found.verdict, found.message = "fine", " ".join(sentences)

@@ -54,11 +54,25 @@ class CustomAllreduce(msgspec.Struct):
     sglang: Use
 
 
+class Benchmark(msgspec.Struct):
+    """A run of nccl-tests."""
+
+    program: str | None
+    ranks: int | None
+    checked_rows: int
+    last_bytes: int | None
+    wrong_sums: bool | None  # null if it checked none
+    failures: list[str]
+    has_ended: bool
+
+
 class Diagnosis(msgspec.Struct, kw_only=True):
     schema: int = 1
     verdict: Verdict = "unknown"
     message: str = ""
     inputs: list[str] = []  # empty for this host
+    checked: list[str] = []  # all that the verdict covers
+    unchecked: list[str] = []
     findings: list[Finding] = []
     recorder: Recorder | None = None
     topology: Topology | None = None  # of the visible GPUs
@@ -67,6 +81,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     custom_allreduce: list[CustomAllreduce] = []
     variables: list[Variable] | None = None
     nccl_log: NcclLog | None = None
+    nccl_tests: list[Benchmark] = []
     caveats: list[str] = []
 
 

@@ -1,4 +1,4 @@
-"""Reads what was saved on another host: matrices, NCCL's log, or a run folder."""
+"""Reads what was saved on another host: matrices, NCCL's log, nccl-tests, or a run folder."""
 
 import re
 import sys
@@ -8,18 +8,23 @@ from pathlib import Path
 
 from gpuprobe.errors import InputError
 from gpuprobe.hardware.topology.model import Topology
+from gpuprobe.logs import ServerLog
 from gpuprobe.logs.decoding import BLOCK_BYTES, Decoder
+from gpuprobe.phases import UP_PHASES
 from gpuprobe.readers import run_folder
-from gpuprobe.readers.compression import Content
+from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.readers.nccl_log import NcclLog, NcclLogReader
+from gpuprobe.readers.nccl_tests import Run, RunReader
 from gpuprobe.readers.topo_matrix import MatrixReader
 from gpuprobe.record.manifest import OUTPUT, Manifest, read_manifest
+from gpuprobe.words import some_of
 
 # With its escape byte, with the spellings that pasting leaves of that, or with none.
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033|#033|\u241b|\ufffd)\[[0-9;]*[mK]|\[[04]m")
 _MAY_BE_COLOUR = re.compile(r"\[[0-9;]*[mK]")  # Many times as fast to search for.
 _ACCEPTED = (
-    "give the output of `nvidia-smi topo -m`, a log written under NCCL_DEBUG=INFO, or a run folder"
+    "give the output of `nvidia-smi topo -m` or `all_reduce_perf`, a log written under "
+    "NCCL_DEBUG=INFO, or a run folder"
 )
 
 
@@ -28,6 +33,11 @@ class Saved:
     run: Manifest | None = None
     matrix: Topology | None = None
     log: NcclLog | None = None
+    errors: list[str] = field(default_factory=list)  # NCCL's, as its callers report them
+    benchmarks: list[Run] = field(default_factory=list)
+    unfinished: bool = False  # in some file, ranks connect and no set-up ends
+    unready: str | None = None  # a file in which a server starts NCCL, and does not become ready
+    cut_off: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
 
@@ -36,26 +46,66 @@ def read_saved(paths: Sequence[Path]) -> Saved:
     saved, matrices, log = Saved(), MatrixReader(), NcclLogReader()
     last_matrix = paths[0]
     for path in paths:
-        before = matrices.rows_read, log.messages_read
+        rows_before = matrices.rows_read
         try:
-            is_run = run_folder.recognises(path)
-            if is_run:
+            if run_folder.recognises(path):
                 saved.run = _manifest(path, saved.run)
-            for file in _files(path, is_run):
-                for lines in _lines(file, saved.caveats):
-                    log.feed(lines)
-                    matrices.feed("" if is_run else lines)
+                if (path / OUTPUT).is_file():
+                    _read_file(path / OUTPUT, saved, MatrixReader(), log)
+                continue
+            files = sorted(path.iterdir()) if path.is_dir() else [path]
+            unread = [
+                file.name
+                for file in files
+                if (file != path and not file.is_file())
+                or not _read_file(file, saved, matrices, log)
+            ]
         except OSError as error:
             raise InputError(path, f"cannot read it ({error.strerror})", _ACCEPTED) from error
-        last_matrix = path if matrices.rows_read > before[0] else last_matrix
-        if not is_run and before == (matrices.rows_read, log.messages_read):
+        last_matrix = path if matrices.rows_read > rows_before else last_matrix
+        if len(unread) == len(files):
             raise InputError(path, "it has no GPU matrix and no line of NCCL's", _ACCEPTED)
+        if unread:
+            saved.caveats.append(f"Passed over, as folders or not NCCL's: {some_of(unread)}.")
     saved.matrix = matrices.result(last_matrix) if matrices.rows_read else None
     saved.log = log.result() if log.messages_read else None
+    saved.errors = list(log.errors)
     saved.caveats += matrices.caveats
     if saved.matrix and saved.run and saved.run.topology:
         raise InputError(last_matrix, "the run has a topology of its own", "give one of the two")
     return saved
+
+
+def _read_file(path: Path, saved: Saved, matrices: MatrixReader, log: NcclLogReader) -> bool:
+    """Returns whether it held anything of use."""
+    rows, messages = matrices.rows_read, log.messages_read
+    connections, ends = log.connections_read, log.ends_read
+    tests, server, decoder = RunReader(), ServerLog(), Decoder()
+    content = Content(path) if path.is_file() else None
+
+    def is_of_use() -> bool:
+        return tests.has_found or matrices.rows_read > rows or log.messages_read > messages
+
+    for lines in _lines(content, path, decoder):
+        text = lines.decode(errors="replace")
+        text = _COLOUR.sub("", text) if _MAY_BE_COLOUR.search(text) else text
+        log.feed(text)
+        matrices.feed(text)
+        tests.feed(text)
+        server.feed(lines)
+        is_foreign = not (is_of_use() or server.is_recognised)
+        if is_foreign and decoder.text_bytes > SEARCHED_BYTES and content and content.compression:
+            return False
+    runs, state = tests.finish(), server.state()
+    saved.benchmarks += runs
+    saved.unfinished |= log.connections_read > connections and log.ends_read == ends and not runs
+    uses_nccl = state.nccl_version or log.connections_read > connections
+    if uses_nccl and state.phase != "unknown" and not (state.was_ready or state.phase in UP_PHASES):
+        saved.unready = path.name
+    saved.caveats += decoder.caveats()
+    if decoder.is_cut_off or (content and content.is_cut_off):
+        saved.cut_off.append(path.name)
+    return is_of_use()
 
 
 def _manifest(folder: Path, earlier: Manifest | None) -> Manifest:
@@ -66,29 +116,12 @@ def _manifest(folder: Path, earlier: Manifest | None) -> Manifest:
     raise InputError(folder, "its manifest is damaged", "copy the run folder again")
 
 
-def _files(path: Path, is_run: bool) -> list[Path]:
-    if is_run:
-        return [file for file in [path / OUTPUT] if file.is_file()]
-    return sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
+def _lines(content: Content | None, path: Path, decoder: Decoder) -> Iterator[bytes]:
+    for block in content.log_blocks(lambda: decoder.unpacked) if content else _piped(path):
+        yield from decoder.feed(block)
+    yield from decoder.finish()
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    if path.is_file() and (content := Content(path)).compression == "zstd":
-        yield from content
-    else:
-        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            yield from iter(lambda: file.read(BLOCK_BYTES), b"")
-
-
-def _lines(path: Path, caveats: list[str]) -> Iterator[str]:
-    decoder = Decoder()
-
-    def decoded() -> Iterator[bytes]:
-        for block in _blocks(path):
-            yield from decoder.feed(block)
-        yield from decoder.finish()
-
-    for lines in decoded():
-        text = lines.decode(errors="replace")
-        yield _COLOUR.sub("", text) if _MAY_BE_COLOUR.search(text) else text
-    caveats += decoder.caveats()
+def _piped(path: Path) -> Iterator[bytes]:
+    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+        yield from iter(lambda: file.read(BLOCK_BYTES), b"")

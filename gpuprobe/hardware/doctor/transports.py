@@ -1,6 +1,6 @@
 """What NCCL's own log shows that it chose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuprobe.hardware.doctor.result import SWEEP, Finding
 from gpuprobe.hardware.doctor.variables import p2p_level
@@ -14,12 +14,40 @@ def uses_pcie(log: NcclLog) -> bool | None:
     return True if any(transport.kind == "SHM" for transport in log.transports) else None
 
 
-def log_findings(log: NcclLog) -> Iterator[Finding]:
-    if warnings := [f'"{text}"' for text in log.warnings]:
-        advice = None
-        if any("/dev/shm" in text or "shared memory" in text for text in warnings):
-            advice = "Give all ranks one /dev/shm with room in it: for Docker, `--shm-size=8g`."
-        yield Finding("nccl-warning", "warning", f"NCCL warned: {some_of(warnings, 2)}.", advice)
+def suspect_p2p(log: NcclLog | None) -> str | None:
+    """Unless the log shows that P2P is not in use."""
+    if log and log.transports and all(transport.kind != "P2P" for transport in log.transports):
+        return None
+    return (
+        "Run it with NCCL_P2P_DISABLE=1. If that works, P2P is broken: `gpuprobe doctor`, as root "
+        "on that host, shows ACS and the IOMMU."
+    )
+
+
+def if_it_hung(log: NcclLog | None) -> str:
+    return suspect_p2p(log) or (
+        "P2P is not in use, so ACS and the IOMMU are not the first suspects. Check that every rank "
+        "started, the room in /dev/shm, and between hosts NCCL_SOCKET_IFNAME and the firewall."
+    )
+
+
+def nccl_advice(said: Sequence[str], log: NcclLog | None) -> str | None:
+    if any(
+        "/dev/shm" in text or "shared memory" in text or "posix_fallocate" in text for text in said
+    ):
+        return "Give all ranks one /dev/shm with room in it: for Docker, `--shm-size=8g`."
+    if log and (log.warnings or log.transports):
+        return None
+    return "Run it again under NCCL_DEBUG=INFO, for NCCL's own account."
+
+
+def log_findings(log: NcclLog, errors: Sequence[str]) -> Iterator[Finding]:
+    for name, lead, said in (
+        ("nccl-warning", "NCCL warned", log.warnings),
+        ("nccl-error", "A call to NCCL failed", errors),
+    ):
+        if quoted := some_of([f'"{text}"' for text in said], 2):
+            yield Finding(name, "warning", f"{lead}: {quoted}.", nccl_advice(said, log))
     networks = [transport.name for transport in log.transports if transport.kind == "NET"]
     # NCCL prefers GPUDirect RDMA where it is faster than the way between two GPUs.
     if log.is_one_host and not all(name.endswith("/GDRDMA") for name in networks):
@@ -49,7 +77,7 @@ def log_findings(log: NcclLog) -> Iterator[Finding]:
             "info",
             f"On {ranks_text(log.unfinished_ranks)}, a communicator's set-up begins and does not "
             "end. It hung or failed, or the log is cut off.",
-            f"If it hung, {SWEEP} finds, with a time limit, whether P2P is the cause.",
+            if_it_hung(log),
         )
     for words in log.custom_allreduce_off:
         yield Finding("custom-allreduce-off", "info", f'The engine said: "{words}."')

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from gpuprobe.errors import InputError
+from gpuprobe.readers.csv_columns import header_as_csv
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 #: nsys prints it before each report.
@@ -75,7 +76,7 @@ def has_a_table(head: bytes) -> bool:
 
 def _lines_of(head: bytes) -> list[str]:
     encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
-    return head.decode(encoding, "replace").splitlines()
+    return [header_as_csv(line) or line for line in head.decode(encoding, "replace").splitlines()]
 
 
 def is_a_header(line: str) -> bool:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from gpuprobe.columns import UNKNOWN, Ints
 from gpuprobe.errors import InputError
+from gpuprobe.readers.csv_columns import CUT, CUT_REMEDY
 from gpuprobe.readers.csv_headers import (
     NANOSECONDS_IN,
     TEXT_COLUMNS,
@@ -140,8 +141,10 @@ class Rows:
         return style
 
     def _bad_cell(self, line: int, name: str, cell: str, problem: str) -> InputError:
-        cause = f'line {line:,}: "{cell[:40]}" under {self._title(name)} {problem}'
-        return InputError(self.path, cause, WRITE_AGAIN)
+        where = f'line {line:,}: "{cell[:40]}" under {self._title(name)}'
+        if cell.endswith(CUT):
+            return InputError(self.path, f"{where} was cut to fit its column", CUT_REMEDY)
+        return InputError(self.path, f"{where} {problem}", WRITE_AGAIN)
 
     def _parse(self, data: bytes, style: Style, is_grouped: bool) -> dict[str, Ints]:
         places = self.header.places

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gpuprobe.columns import Ints
 from gpuprobe.errors import ForeignFileError, InputError
-from gpuprobe.readers.compression import Content
+from gpuprobe.readers.compression import SEARCHED_BYTES, Content
+from gpuprobe.readers.csv_columns import ROW, Columns, header_as_csv, whole_name
 from gpuprobe.readers.csv_headers import (
     BANNER,
     UTF16_MARKS,
@@ -26,6 +27,7 @@ MAX_LINE_BYTES = 16 << 20
 _CHUNK_BYTES = 8 << 20
 # nsys begins each row with a number, so only the other lines need a look.
 _OTHER_LINE = re.compile(rb'\n(?!"?\d)(?![ ",;\t|]*\n)([^\n]+)')
+_MOST_NOTES_FIRST = 100_000  # lines that are no rows, before the first row of use
 _SPREADSHEET_ROWS = 1 << 20
 _CUDA_CALL = re.compile(r"_*(cuda|cu)[A-Z]")
 _HOW_TO_WRITE = "run `nsys stats --format csv -r cuda_gpu_trace,cuda_api_trace`, or give the report"
@@ -47,7 +49,11 @@ class Table:
 
 def read_tables(path: Path, family: Path) -> list[Table]:
     content, scanner = Content(path), _Scanner(path)
+    searched = 0
     for chunk, is_unfinished in _chunks(content):
+        if content.compression and searched > SEARCHED_BYTES and not scanner.found:
+            raise _no_table(path, f" in its first {SEARCHED_BYTES >> 20} MiB")
+        searched += len(chunk)
         if is_unfinished and (content.is_cut_off or scanner.is_part_of_a_row(chunk)):
             scanner.is_cut_off = True
         else:
@@ -59,7 +65,7 @@ def read_tables(path: Path, family: Path) -> list[Table]:
             family,
             rows.header.kind,
             rows.columns(),
-            {name: list(texts) for name, texts in rows.texts.items()},
+            _texts(rows),
             rows.rounding_ns,
             is_cut_off,
         )
@@ -70,8 +76,23 @@ def read_tables(path: Path, family: Path) -> list[Table]:
     if scanner.skipped:
         cause = f"nsys wrote no rows ({scanner.skipped})"
         raise ForeignFileError(path, cause, "give the report that it was made from")
-    cause = "a CSV with no rows of CUDA's" if tables else "it holds no CSV of CUDA calls or kernels"
-    raise ForeignFileError(path, cause, _HOW_TO_WRITE)
+    if tables:
+        raise ForeignFileError(path, "a CSV with no rows of CUDA's", _HOW_TO_WRITE)
+    raise _no_table(path)
+
+
+def _no_table(path: Path, where: str = "") -> ForeignFileError:
+    return ForeignFileError(path, f"it holds no CSV of CUDA calls or kernels{where}", _HOW_TO_WRITE)
+
+
+def _texts(rows: Rows) -> dict[str, list[str]]:
+    texts = {name: list(known) for name, known in rows.texts.items()}
+    of_calls = rows.header.kind in (Kind.API_TRACE, Kind.API_SUM)
+    texts["name"] = [
+        whole_name(name, rows.path, of_calls or bool(_CUDA_CALL.match(name)))
+        for name in texts["name"]
+    ]
+    return texts
 
 
 def _is_of_cuda(table: Table) -> bool:
@@ -117,8 +138,12 @@ class _Scanner:
         self.lines = 0
         self.is_cut_off = False
         self._open: Rows | None = None
+        self._columns: Columns | None = None  # if the latest table is laid out for a terminal
+        self._notes = 0
 
     def is_part_of_a_row(self, line: bytes) -> bool:
+        if self._open and self._columns:
+            return self._columns.is_part_of_a_row(line.decode(errors="replace").rstrip("\n"))
         if self._open is None or _OTHER_LINE.match(b"\n" + line):
             return False
         header = self._open.header
@@ -129,14 +154,24 @@ class _Scanner:
         done = 0
         for match in _OTHER_LINE.finditer(b"\n" + chunk):
             line = match[1].decode(errors="replace").lstrip("\ufeff")
-            ends_table = bool(BANNER.match(line)) or is_a_header(line)
-            if ends_table or not self._is_a_row(line):
+            if self._columns and ROW.match(line):
+                continue
+            as_csv = header_as_csv(line)
+            ends_table = bool(as_csv or BANNER.match(line)) or is_a_header(line)
+            if ends_table or not (self._columns or self._is_a_row(line)):
                 self._take(chunk[done : match.start()])
                 self.lines += 1
                 done = match.end()
+                self._count_note()
             if ends_table:
-                self._begin(line)
+                self._begin(as_csv or line)
+                self._columns = Columns(line) if as_csv else None
         self._take(chunk[done:])
+
+    def _count_note(self) -> None:
+        self._notes += 1
+        if self._notes == _MOST_NOTES_FIRST and not any(rows.texts["name"] for rows in self.found):
+            raise _no_table(self.path, f" in its first {_MOST_NOTES_FIRST:,} lines")
 
     def _is_a_row(self, line: str) -> bool:
         """As opposed to a note, which fills one cell."""
@@ -150,7 +185,7 @@ class _Scanner:
 
     def _take(self, data: bytes) -> None:
         if self._open and data:
-            self._open.add(data, self.lines + 1)
+            self._open.add(self._columns.as_csv(data) if self._columns else data, self.lines + 1)
         self.lines += data.count(b"\n")
 
     def _begin(self, line: str) -> None:

@@ -10,6 +10,7 @@ from gpuprobe.columns import UNKNOWN, Bools, Ints, sum_by
 from gpuprobe.errors import InputError
 from gpuprobe.readers import csv_counts
 from gpuprobe.readers.api_calls import build_calls, roles_of
+from gpuprobe.readers.csv_columns import CUT
 from gpuprobe.readers.csv_headers import Kind
 from gpuprobe.readers.csv_owners import Owners, find_owners
 from gpuprobe.readers.csv_tables import Table
@@ -21,6 +22,7 @@ from gpuprobe.words import counted, some_of
 COARSEST_TIMES_NS = 1000
 
 _MEMORY_PREFIXES = ("[CUDA mem", "[CUDA Unified Memory")
+_NOT_KERNELS = (*_MEMORY_PREFIXES, "cuda")
 _DEVICE_NUMBER = re.compile(r"\(?(\d{1,6})\)?$")
 _LONGEST_LEAST_DELAY_NS = 1_000_000
 _GIVE_THE_REPORT = "give the report or its SQLite export instead"
@@ -45,6 +47,12 @@ def convert(found: Sequence[Table]) -> Trace:
             trace.caveats.append(f"The CSV's times are rounded to {rounding:,} ns.")
     for name in dict.fromkeys(t.path.name for t in used or tables.values() if t.is_cut_off):
         trace.caveats.insert(0, f"{name} is cut off, so only its complete rows count.")
+    names = {name for table in used or tables.values() for name in table.texts["name"]}
+    if cut := sum(name.endswith(CUT) and not name.startswith(_NOT_KERNELS) for name in names):
+        trace.caveats.append(
+            f"nsys cut {counted(cut, 'kernel name')} to fit the column, so a collective that only "
+            "the rest of its name gives away is not counted. `--format csv` cuts nothing."
+        )
     if used and (unused := {t.path.name for t in found} - {t.path.name for t in used}):
         trace.caveats.append(f"Passed over, as adding nothing: {some_of(sorted(unused))}.")
     trace.silence.append("The CSV holds no launch and no kernel.")

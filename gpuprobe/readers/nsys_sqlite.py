@@ -11,6 +11,7 @@ from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.errors import ForeignFileError, InputError
 from gpuprobe.kernel_kinds import collective_kinds
 from gpuprobe.readers.api_calls import build_calls
+from gpuprobe.readers.compression import Content
 from gpuprobe.readers.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.hook_ranges import adopt_hook_ranges
 from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
@@ -24,6 +25,7 @@ from gpuprobe.words import counted
 SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
 
 _MAGIC = b"SQLite format 3\0"
+_FOREIGN = "a SQLite file that nsys did not export"
 _REEXPORT = "copy it again, or run `nsys export -t sqlite` on the report again"
 
 
@@ -31,11 +33,17 @@ def recognises(head: bytes) -> bool:
     return _MAGIC.startswith(head[: len(_MAGIC)])
 
 
+def refuse_other_database(content: Content) -> None:
+    """Before all of it is unpacked. nsys makes that table first."""
+    if not content.may_hold(b"StringIds"):
+        raise ForeignFileError(content.path, _FOREIGN)
+
+
 def read(path: Path) -> Trace:
     try:
         with open_database(path) as database:
             if not database.columns("StringIds"):
-                raise ForeignFileError(path, "a SQLite file that nsys did not export")
+                raise ForeignFileError(path, _FOREIGN)
             return _trace(database)
     except TruncatedError as error:
         raise InputError(path, "the SQLite file is truncated", _REEXPORT) from error

@@ -1,21 +1,17 @@
 """A server's log as an input. All that it gives is the engine's word."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gpuprobe.errors import InputError
 from gpuprobe.logs import ServerLog
 from gpuprobe.logs.state import LogState
-from gpuprobe.progress import stage
-from gpuprobe.readers.compression import Content
+from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.trace import LogInput, Process, Trace
 from gpuprobe.words import some_of
 
-_BLOCK_BYTES = 1 << 22
-_FIRST_BYTES = 1 << 16
-# A job's log may begin with a good deal of other output.
-_SEARCHED_BYTES = 64 << 20
 _JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
 _PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
@@ -33,29 +29,18 @@ def recognises(path: Path, head: bytes) -> bool:
     if controls > _MOST_CONTROL_SHARE * len(head) or _PAGE.match(head):
         return False
     log, searched = ServerLog(), 0
-    for block in _blocks(Content(path), _FIRST_BYTES):
-        log.feed(block)
-        searched += len(block)
-        if log.is_recognised or searched > _SEARCHED_BYTES:
-            break
+    with suppress(InputError):  # It is damaged, or expands as no log does.
+        for block in Content(path).log_blocks(lambda: log.decoder.unpacked):
+            log.feed(block)
+            searched += len(block)
+            if log.is_recognised or max(searched, log.decoder.text_bytes) > SEARCHED_BYTES:
+                break
     return log.state().is_server_log
-
-
-def _blocks(content: Content, size: int) -> Iterator[bytes]:
-    path = content.path
-    if content.compression == "zstd":
-        yield from content
-        return
-    # ServerLog unpacks gzip itself, and keeps what comes before any damage.
-    with path.open("rb") as file, stage(f"Reading {path.name}", path.stat().st_size) as advance:
-        while block := file.read(size):
-            advance(len(block))
-            yield block
 
 
 def read(path: Path) -> LogState:
     log, content = ServerLog(), Content(path)
-    for block in _blocks(content, _BLOCK_BYTES):
+    for block in content.log_blocks(lambda: log.decoder.unpacked):
         log.feed(block)
     state = log.state()
     if content.is_cut_off:

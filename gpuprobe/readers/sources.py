@@ -47,6 +47,8 @@ def read_file(path: Path, form: Form) -> Trace:
     content = Content(path)
     if not content.compression:
         return read(path)
+    if form == Form.NSYS_EXPORT:
+        nsys_sqlite.refuse_other_database(content)
     with cache.scratch() as folder:
         decompress(content, folder / path.name)
         try:

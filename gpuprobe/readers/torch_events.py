@@ -41,6 +41,7 @@ _ELEMENT_BYTES = {
     }.items()
     for name in names.split()
 }
+_EVENTS_SEARCHED = 500_000
 _MOST_MICROSECONDS = 2**62 // 2000
 
 
@@ -75,7 +76,13 @@ class EventTables:
         self._threads: dict[Hashable, int] = defaultdict(count().__next__)
         self._role_of = cache(role_of)
         self._parts: dict[str, list[Table]] = defaultdict(list)
+        self._events, self._has_own_event = 0, False
         self.add([])
+
+    @property
+    def is_foreign(self) -> bool:
+        """Many events have come, and none was of a kind that the torch profiler writes."""
+        return self._events > _EVENTS_SEARCHED and not self._has_own_event
 
     def table(self, name: str) -> Table:
         """`operations`, `calls`, `ranges`, `messages` or `operators`."""
@@ -97,6 +104,10 @@ class EventTables:
         for event in events:
             if event.ph == "X" and (own := lists.get(event.cat)) is not None:
                 own.append(event)
+        self._events += len(events)
+        self._has_own_event = self._has_own_event or any(
+            event.cat in lists or event.cat == "python_function" for event in events
+        )
 
         starts = _nanoseconds([event.ts or 0 for event in operators])
         self._parts["operators"].append({"start": starts, "thread": self._thread_ids(operators)})

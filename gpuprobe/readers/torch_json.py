@@ -23,6 +23,7 @@ from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges,
 from gpuprobe.wall_clock import adopt_wall_clock
 
 _MOST_RANKS = 1 << 20
+_OTHER_PROFILER = "a Chrome trace that the torch profiler did not write"
 _REEXPORT = "copy it again, or stop the profiler before the server so that it can finish writing"
 
 
@@ -60,6 +61,8 @@ def read(path: Path) -> Trace:
     try:
         for events in stream:
             tables.add(events)
+            if content.compression and tables.is_foreign and "schemaVersion" not in stream.fields:
+                raise ForeignFileError(path, _OTHER_PROFILER)
         head = _head(stream.fields)
         trace = _convert(path, head, tables, stream.is_cut_off)
     except NoEventsError as error:
@@ -72,7 +75,7 @@ def read(path: Path) -> Trace:
             raise _not_a_trace(path, f"not a torch profiler trace ({error})") from error
         raise InputError(path, f"the JSON trace is damaged ({error})", _REEXPORT) from error
     if head.schema_version is None and not any(p.used_gpu for p in trace.processes):
-        raise ForeignFileError(path, "a Chrome trace that the torch profiler did not write")
+        raise ForeignFileError(path, _OTHER_PROFILER)
     if stream.is_cut_off:
         trace.caveats.insert(
             0,

@@ -25,8 +25,8 @@ _PROGRAM = re.compile(r"Collective test starting:\s*(\S+)")
 _VERDICT = re.compile(r"Out of bounds values\s*:\s*(\d+)")
 _AVERAGE = re.compile(r"Avg bus bandwidth\s*:\s*(\S+)\s*(FAILED)?")
 _FAILURE = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout \(\d+s\)) \S+:\d+.*")
-_SIGNS = ("nThread", "busbw", "Collective test", "Out of bounds v", "Avg bus", "# Using dev")
-_RARER_SIGN = re.compile(rf"Test (?:NCCL|CUDA|failure|timeout)| (?:{_TYPE})\s+(?:sum|none)\s")
+_SIGNS = ("nThread", "busbw", "Collective test", "Out of bounds v", "Avg bus", "Test ")
+_SIGN_OF_A_ROW = re.compile(rf" (?:{_TYPE})\s+(?:sum|none)\s")
 _NUMBER = re.compile(r"\d{1,15}(\.\d{1,9})?(e[+-]?\d{1,3})?")
 _HALF_COLUMNS = ["time", "algbw", "busbw", "check"]
 _TYPE_BYTES = {"half": 2, "float": 4, "double": 8}
@@ -103,7 +103,7 @@ class RunReader:
         return self._open is not None or self._runs != [Run()]
 
     def feed(self, lines: str) -> None:
-        if self.has_found or any(sign in lines for sign in _SIGNS) or _RARER_SIGN.search(lines):
+        if self.has_found or any(sign in lines for sign in _SIGNS) or _SIGN_OF_A_ROW.search(lines):
             for line in lines.splitlines():
                 self._read(self._without_nccls_message(line[:_LONGEST_LINE]))
 
@@ -159,7 +159,7 @@ class RunReader:
             run.has_ended = True
             if average[2]:
                 run.failures.append(f"{average[1][:20]} GB/s is below NCCL_TESTS_MIN_BW")
-        elif row and (run.columns or _RARER_SIGN.search(line) or _HALF.search(row[4])):
+        elif row and (run.columns or _SIGN_OF_A_ROW.search(line) or _HALF.search(row[4])):
             self._open = int(row[1]), int(row[2]), row[3], row[4].split()
         elif not self._continues_row(line) and run.columns and _TIMINGS.search(line):
             run.damaged_rows += 1

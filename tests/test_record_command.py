@@ -62,7 +62,7 @@ def test_arguments_streams_and_exit_code_pass_through(tmp_path):
     log = (folder / "output.log").read_text()
     assert "typed\n" in log and "problem\n" in log
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["command"] == [*arguments[:-1], "***"]
+    assert manifest["command"] == ["sh", "-c", script, "sh", "***", *arguments[5:-1], "***"]
     assert (manifest["exit_code"], manifest["timing"]) == (42, "sampled")
     assert run("verify", folder).returncode == 3
 

@@ -30,8 +30,8 @@ def test_arguments_are_flat_and_plain():
     class Inner:
         mode: enum.Enum
         sizes: tuple
-        names: set
-        where: Path
+        custom_ops: set
+        model: Path
         limit: float
         other: object
         _private: int = 1
@@ -43,14 +43,14 @@ def test_arguments_are_flat_and_plain():
     assert found == {
         "in.limit": "inf",
         "in.mode": "A",
-        "in.names": ["a", "b"],
+        "in.custom_ops": ["a", "b"],
         "in.other": "<object>",
         "in.sizes": [2, 1],
-        "in.where": "/m",
+        "in.model": "/m",
         "list": [{"a": 1}],
         "loop" + ".again" * 5: "<dict>",
         "none": None,
-        "odd": "?",
+        "odd": "***",
     }
     long = [flatten({"template": "x" * 5000 + end})["template"] for end in "aab"]
     assert long[0] == long[1] != long[2] and len(long[0]) < 100

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuprobe.analysis.steps import Analysis
+from gpuprobe.record.masking import find_secrets, mask_command, mask_settings
 from gpuprobe.trace import Configuration, Engine, Process, Trace
 
 _Value = TypeVar("_Value")
@@ -23,6 +24,17 @@ class Setup(msgspec.Struct, kw_only=True):
     kv_capacity_tokens: int | None = None
     gpus: list[str] | None = None  # the name of each one in use
     environment: dict[str, str] | None = None  # whole: a name left out was not set
+
+    def masked(self) -> "Setup":
+        """An older release stored more than is known to be harmless."""
+        secrets = find_secrets(self.command or (), self.environment or {})
+        return msgspec.structs.replace(
+            self,
+            command=self.command and mask_command(self.command, secrets),
+            settings=self.settings and mask_settings(self.settings, secrets),
+            arguments=self.arguments and mask_settings(self.arguments, secrets),
+            environment=self.environment and mask_settings(self.environment, secrets),
+        )
 
 
 def describe_setup(analysis: Analysis) -> Setup:
@@ -47,7 +59,7 @@ def describe_setup(analysis: Analysis) -> Setup:
         kv_capacity_tokens=_first(source.kv_capacity_tokens for source in sources),
         gpus=list(filter(None, names)) if names and all(names) else None,
         environment=_first(environments),
-    )
+    ).masked()
 
 
 def _sources(trace: Trace) -> list[Configuration]:

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
@@ -35,21 +36,16 @@ _PASSING = re.compile(
     r"|^(\w*hf_(text_|image_processor_)?|model_arch_|target_model_|target_parallel_)config$",
     re.IGNORECASE,
 )
-_SECRET = re.compile(
-    r"(^|[._-])(\w*keys?|token|secrets?|password|passwd|credentials?|auth|authorization|headers)"
-    r"($|[._-])",
-    re.IGNORECASE,
-)
-_SWITCH = re.compile(r"\d{1,5}|true|false", re.IGNORECASE)
+_MASKING = "_gpuprobe_masking"
 
 
 @cache
 def _masking() -> Any:
     """By its path, since a worker may have this package and not its parent."""
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    path = os.path.join(package, "record", "masking.py")
-    spec: Any = importlib.util.spec_from_file_location("_gpuprobe_masking", path)
-    module = importlib.util.module_from_spec(spec)
+    path = os.path.join(package, "record", "masking", "__init__.py")
+    spec: Any = importlib.util.spec_from_file_location(_MASKING, path)
+    module = sys.modules[_MASKING] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -65,49 +61,18 @@ def relevant_variables(environment: Mapping[str, str], secrets: Sequence[str]) -
 def flatten(arguments: object, secrets: Sequence[str] = ()) -> dict[str, Any]:
     """Nested names are joined by dots, and every value can be written as JSON."""
     found = dict(sorted(_leaves("", arguments, _DEEPEST), key=lambda leaf: leaf[0]))
-    hidden = {name for name, value in found.items() if _is_secret(name, value)}
-    # The value of a secret argument may turn up in another, such as a URL.
-    own = {f"{i}_key": text for i, text in enumerate(_texts([found[name] for name in hidden]))}
-    secrets = [*secrets, *secrets_of([], own)]
-    return {
-        _masked(name, secrets): _masking().MASK
-        if name in hidden
-        else _short(_masked(value, secrets))
-        for name, value in found.items()
-    }
+    secrets = [*secrets, *_masking().secrets_in_settings(found)]
+    short = {name: _short(value, secrets) for name, value in found.items()}
+    return dict(_masking().mask_settings(short, secrets))
 
 
-def _is_secret(name: str, value: Any) -> bool:
-    if isinstance(value, bool) or value in (None, "", [], {}) or not _SECRET.search(name):
-        return False
-    # A count is no secret, as in `max_keys=8`, unless its name ends as only a secret's does.
-    is_count = isinstance(value, float) or _SWITCH.fullmatch(str(value))
-    return not is_count or _masking().mask_command([f"{name}=1"]) != [f"{name}=1"]
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-
-
-def _masked(value: Any, secrets: Sequence[str]) -> Any:
-    if isinstance(value, str):
-        return _masking().mask_text(value.encode(errors="replace").decode(), secrets)
-    if isinstance(value, list):
-        if all(isinstance(item, str) for item in value):  # It may be a command line.
-            value = _masking().mask_command(value, secrets)
-        return [_masked(item, secrets) for item in value]
-    return flatten(value, secrets) if isinstance(value, dict) else value
-
-
-def _short(value: Any) -> Any:
+def _short(value: Any, secrets: Sequence[str]) -> Any:
     """A digest still shows that a long value, such as a chat template, has changed."""
     text = json.dumps(value)
     if len(text) <= _LONGEST_VALUE:
         return value
+    if _masking().mask_text(text, secrets) != text:  # A guess could be checked against a digest.
+        return _masking().MASK
     return f"{len(text):,} characters, SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
@@ -144,7 +109,7 @@ def _plain(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, (str, os.PathLike)):
-        return str(value)
+        return str(value).encode(errors="replace").decode()
     if type(value).__module__ == "torch":  # a dtype or a device
         return str(value).removeprefix("torch.") if type(value).__name__ != "Tensor" else "<Tensor>"
     if depth and isinstance(value, (list, tuple, set, frozenset)):

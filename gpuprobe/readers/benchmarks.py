@@ -14,7 +14,7 @@ from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
 from gpuprobe.errors import InputError
 from gpuprobe.logs.configuration import sglang_settings
-from gpuprobe.record.masking import mask_text
+from gpuprobe.record.masking import mask_setting, mask_text
 from gpuprobe.trace import Engine
 from gpuprobe.words import counted, some_of
 
@@ -121,7 +121,9 @@ def as_acceptance(path: Path, results: Sequence[Benchmark]) -> Acceptance:
 
 def _setup(result: Benchmark, models: Sequence[str]) -> Setup:
     said = flatten(result.server_info or {})
-    settings = sglang_settings(said) | ({"model": mask_text(models[0])} if models else {})
+    settings = sglang_settings(said) | (
+        {"model": mask_setting("model", models[0])} if models else {}
+    )
     if "model_path" not in said or not isinstance(version := said.get("version"), str):
         return Setup(settings=settings or None)
     return Setup(engine=Engine("sglang", version), versions={"sglang": version}, settings=settings)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from gpuprobe.record.masking import mask_text
+from gpuprobe.record.masking import mask_setting, mask_text
 
 # In the order of NCCL's numbers, which older releases log in place of names.
 _ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")
@@ -203,8 +203,7 @@ class NcclLogReader:
 
     def _variable(self, name: str, value: str) -> None:
         value = re.sub(r"^(-?\d+)\.$", r"\1", value.strip())
-        masked = mask_text(f"{name}={value}").partition("=")[2]
-        self._variables[name, masked[:_LONGEST_TEXT]] = None
+        self._variables[name, mask_setting(name, value)[:_LONGEST_TEXT]] = None
 
     def _connection(self, channel: str, source: str, target: str, how: str) -> None:
         if found := _TRANSPORT.match(how):

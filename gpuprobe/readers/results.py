@@ -101,9 +101,11 @@ def _read_acceptance(path: Path) -> Acceptance:
         raise InputError(path, cause, "upgrade gpuprobe")
     try:
         # As strict JSON, in which a figure that is not finite becomes null.
-        return msgspec.json.decode(msgspec.json.encode(documents[0]), type=Acceptance)
+        result = msgspec.json.decode(msgspec.json.encode(documents[0]), type=Acceptance)
     except (ValueError, OverflowError, msgspec.MsgspecError) as error:
         raise InputError(path, f"the result is damaged ({error})", _COPY_AGAIN) from error
+    result.setup = result.setup.masked()
+    return result
 
 
 def _benchmarks(path: Path) -> Iterator[Benchmark]:

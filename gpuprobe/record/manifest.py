@@ -5,13 +5,14 @@ import platform
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
 from gpuprobe import __version__
 from gpuprobe.hardware.topology.model import Topology
-from gpuprobe.record.masking import find_secrets, mask_command
+from gpuprobe.record.masking import find_secrets, mask_command, mask_settings
 
 SCHEMA = 1
 MANIFEST = "manifest.json"
@@ -69,8 +70,7 @@ def _as_utf8(text: str) -> str:
 
 def kept_variables(environment: Mapping[str, str], secrets: Sequence[str]) -> dict[str, str]:
     kept = {name: value for name, value in environment.items() if _KEPT_VARIABLES.fullmatch(name)}
-    settings = mask_command([f"{name}={value}" for name, value in kept.items()], secrets)
-    return dict(_as_utf8(setting).partition("=")[::2] for setting in settings)
+    return {_as_utf8(k): _as_utf8(v) for k, v in mask_settings(kept, secrets).items()}
 
 
 def describe_run(command: Sequence[str], timing: str, step: str | None) -> Manifest:
@@ -90,11 +90,22 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if it is damaged."""
+    """None if it is damaged. An older release masked less, so it is masked again."""
     try:
-        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+    manifest.command = list(_masked_again(*manifest.command))
+    for start in manifest.earlier_starts:
+        start.command = list(_masked_again(*start.command))
+    manifest.environment = mask_settings(manifest.environment)
+    return manifest
+
+
+@lru_cache(maxsize=64)
+def _masked_again(*command: str) -> list[str]:
+    """`status` reads the manifest at every look, and it may list a thousand starts."""
+    return mask_command(command, find_secrets(command, {}))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

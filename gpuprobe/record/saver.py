@@ -29,7 +29,8 @@ _DOUBTFUL_BYTES = 16 << 10
 
 
 def masked(lines: bytes, secrets: list[str]) -> bytes:
-    *shortened, rest = os.fsencode(mask_text(os.fsdecode(lines), secrets)).split(SHORTENED)
+    parts = (mask_text(os.fsdecode(part), secrets) for part in lines.split(SHORTENED))
+    *shortened, rest = map(os.fsencode, parts)
     sure = (text[: max(len(text) - _DOUBTFUL_BYTES, text.rfind(b"\n") + 1)] for text in shortened)
     return SHORTENED.join([*sure, rest])
 

@@ -232,7 +232,7 @@ def test_an_answer_that_leaves_the_baseline_fails_with_its_first_token(tmp_path)
 @pytest.mark.parametrize(
     ("behaviour", "reason", "goes_on"),
     [
-        ({"key": "another"}, "refused the key in OPENAI_API_KEY", False),
+        ({"key": "another"}, "refused the key in GPUPROBE_API_KEY", False),
         ({"fault": "hang"}, "stopped at chunk 2, with no end within 2 s", False),
         ({"fault": "error"}, "no room for Bearer ***", True),
     ],
@@ -240,7 +240,7 @@ def test_an_answer_that_leaves_the_baseline_fails_with_its_first_token(tmp_path)
 def test_a_failed_request_fails_its_row_with_the_reason(tmp_path, behaviour, reason, goes_on):
     with serving(**behaviour) as server:
         options = ["--request-timeout", "2" if "within" in reason else "60", "--url", server.url]
-        result, found = accept(tmp_path / "new", *options, env={"OPENAI_API_KEY": KEY})
+        result, found = accept(tmp_path / "new", *options, env={"GPUPROBE_API_KEY": KEY})
     assert result.returncode == 1 and set(column(found["rows"], "status")) == {"failed"}
     assert all(reason in row["reason"] for row in found["rows"])
     assert found["rows"][-1]["reason"].startswith("in the warm-up") == goes_on

@@ -303,5 +303,18 @@ def test_bad_usage_starts_and_creates_nothing(tmp_path, arguments, message):
 
 def test_a_key_that_no_header_can_hold_is_refused_without_being_shown():
     with pytest.raises(GpuprobeError, match="VLLM_API_KEY has characters") as raised:
-        Key.find({"VLLM_API_KEY": "sécret\nx"})
+        Key.find({"VLLM_API_KEY": "sécret\nx"}, starts_server=True)
     assert "cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("variable", "to_a_url", "to_our_own_server"),
+    [
+        ("GPUPROBE_API_KEY", True, True),
+        ("VLLM_API_KEY", False, True),
+        ("OPENAI_API_KEY", False, False),
+    ],
+)
+def test_a_key_is_sent_only_where_it_was_meant_to_go(variable, to_a_url, to_our_own_server):
+    found = [Key.find({variable: "made-up"}, starts_server) for starts_server in (False, True)]
+    assert list(map(bool, found)) == [to_a_url, to_our_own_server]

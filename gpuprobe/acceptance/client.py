@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import httpx
@@ -15,9 +15,9 @@ import msgspec
 
 from gpuprobe.acceptance.latency import Timed
 from gpuprobe.errors import GpuprobeError
-from gpuprobe.record.masking import MASK, mask_text
+from gpuprobe.record.masking import find_secrets, mask_secrets, mask_setting, mask_text
 
-KEY_VARIABLES = ("GPUPROBE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLE = "GPUPROBE_API_KEY"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _LONGEST_QUOTE = 300
 _MOST_BYTES = 64 << 20
@@ -39,8 +39,9 @@ class Key:
     value: str = field(repr=False)
 
     @classmethod
-    def find(cls, environment: Mapping[str, str]) -> "Key | None":
-        for variable in KEY_VARIABLES:
+    def find(cls, environment: Mapping[str, str], starts_server: bool) -> "Key | None":
+        """A server that we start inherits VLLM_API_KEY, so it learns nothing from being sent it."""
+        for variable in (KEY_VARIABLE, "VLLM_API_KEY") if starts_server else (KEY_VARIABLE,):
             if value := environment.get(variable, "").strip():
                 if not (value.isascii() and value.isprintable()):
                     raise GpuprobeError(
@@ -58,9 +59,12 @@ class Endpoint:
     timeout: float  # for a whole request
     socket: str | None = None  # a Unix socket's path
 
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return find_secrets([], {KEY_VARIABLE: self.key.value}) if self.key else []
+
     def without_key(self, text: str) -> str:
-        """A short key, such as the customary EMPTY, would blot out ordinary text."""
-        return text.replace(self.key.value, MASK) if self.key and self.key.value[5:] else text
+        return mask_secrets(text, self._secrets)
 
     def quote(self, text: str) -> str:
         line = " ".join(mask_text(self.without_key(text)[: 10 * _LONGEST_QUOTE]).split())
@@ -77,7 +81,7 @@ def checked_url(text: str) -> str:
     if not is_sound:
         raise GpuprobeError("--url: give the server's address, as http://127.0.0.1:8000")
     if url.userinfo or url.query or url.fragment:
-        raise GpuprobeError(f"--url: give the address alone, and the key in {KEY_VARIABLES[0]}")
+        raise GpuprobeError(f"--url: give the address alone, and the key in {KEY_VARIABLE}")
     return str(url).rstrip("/").removesuffix("/v1")
 
 
@@ -217,7 +221,7 @@ class Client:
             reason = f"{silence()} within {self.endpoint.timeout:g} s (--request-timeout)"
             raise RequestError(reason, is_final=True) from None
         except httpx.ConnectError as error:
-            place = self.endpoint.socket or self.endpoint.url
+            place = self.endpoint.socket or mask_setting("host", self.endpoint.url)
             raise RequestError(f"cannot connect to {place}: {error}", is_final=True) from error
         except (httpx.HTTPError, OSError) as error:
             said = self.endpoint.quote(str(error) or type(error).__name__)
@@ -237,7 +241,7 @@ class Client:
         status, key = response.status_code, self.endpoint.key
         if status in (401, 403):
             what = f"refused the key in {key.variable}" if key else "wants a key"
-            reason = f"HTTP {status}: the server {what}; put its key in {KEY_VARIABLES[0]}"
+            reason = f"HTTP {status}: the server {what}; put its key in {KEY_VARIABLE}"
             return RequestError(reason, status, is_final=True)
         if 300 <= status < 400:
             reason = f"HTTP {status}: redirects are not followed; give the server's own address"

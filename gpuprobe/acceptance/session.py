@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprobe.acceptance.client import KEY_VARIABLES, Endpoint, Key
+from gpuprobe.acceptance.client import KEY_VARIABLE, Endpoint, Key
 from gpuprobe.acceptance.conclusion import Course, conclude
 from gpuprobe.acceptance.interruption import Interruption
 from gpuprobe.acceptance.options import Options
@@ -61,7 +61,7 @@ class Session:
     ) -> None:
         self._target, self._folder, self._options = target, folder, options
         self._tell, self._show = tell, show
-        self._key = Key.find(os.environ)
+        self._key = Key.find(os.environ, starts_server=isinstance(target, ToStart))
         self._server: Server | None = None
         self._cold_start_s: float | None = None
         self._no_recording = _NO_FOLDER
@@ -141,7 +141,7 @@ def _on_the_key(command: Sequence[str], key: Key | None) -> str | None:
     if key and any(key.value in word for word in command):
         return None
     return (
-        f"warning: the server is given --api-key, and {KEY_VARIABLES[0]} does not hold that key, "
+        f"warning: the server is given --api-key, and {KEY_VARIABLE} does not hold that key, "
         "so its requests may be refused"
     )
 

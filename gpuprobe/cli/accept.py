@@ -90,7 +90,7 @@ def accept(
 ) -> None:
     """Check a server's answers, paths and latency. Exits 0 passed, 1 failed, 3 cannot tell.
 
-    The API key is taken from GPUPROBE_API_KEY, VLLM_API_KEY or OPENAI_API_KEY.
+    If the server wants an API key, put it in GPUPROBE_API_KEY.
     """
     from gpuprobe.acceptance.client import checked_url
     from gpuprobe.acceptance.questions import read_questions

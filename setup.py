@@ -1,4 +1,4 @@
-"""Builds the recorder and the SQLite decoder: plain libraries that link to no Python or CUDA."""
+"""Builds the recorder and its two helpers: plain libraries that link to no Python or CUDA."""
 
 import os
 import runpy
@@ -15,7 +15,7 @@ from setuptools.errors import CompileError
 
 FLAGS = [
     *("-std=c++17", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-shared", "-pthread"),
-    *("-fvisibility=hidden", "-Wl,--version-script=csrc/exports.map", "-Wl,-z,defs"),
+    *("-fvisibility=hidden", "-Wl,-z,defs"),
     # CUPTI keeps calling a library that has been unloaded.
     "-Wl,-z,nodelete",
     # Unused parts of libstdc++ would ask for a newer glibc than a container may have.
@@ -65,6 +65,7 @@ class BuildLibraries(build_ext):
         command = [
             *compiler,
             *FLAGS,
+            f"-Wl,--version-script={(ext.depends or ['csrc/exports.map'])[0]}",
             *static_runtime_flags(compiler),
             *shlex.split(os.environ.get("CXXFLAGS", "")),
             *("-isystem", nvidia_headers(), "-I", self.build_temp),
@@ -84,6 +85,11 @@ setup(
     ext_modules=[
         Extension("gpuprobe.libgpuprobe", sorted(map(str, Path("csrc").glob("*.cpp")))),
         Extension("gpuprobe.readers.libsqlite_pages", ["csrc/reader/sqlite_pages.cpp"]),
+        Extension(
+            "gpuprobe.record.libprivate_processes",
+            ["csrc/nsys/private_processes.cpp"],
+            depends=["csrc/nsys/exports.map"],
+        ),
     ],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
 )

@@ -1,6 +1,7 @@
 """`record --nsys` and scripts/nsys, with the real Nsight Systems."""
 
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -12,6 +13,7 @@ from contextlib import closing
 import pytest
 
 from gpuprobe.record.nsys import EXPORT_FLAGS, PROFILE_FLAGS
+from gpuprobe.record.nsys_privacy import remove_environments
 from tests.recordings import caveats
 from tests.support import GPUPROBE, ROOT, as_json, column, python, run, steps_of
 
@@ -141,3 +143,33 @@ def test_bad_usage_starts_nothing_and_leaves_the_name_free(tmp_path, arguments, 
 def test_a_missing_or_broken_nsys_is_an_error(tmp_path, program, words):
     result = run("record", "-o", tmp_path, "--nsys", "true", env={"GPUPROBE_NSYS": program})
     assert (result.returncode, words in result.stderr) == (2, True)
+
+
+def test_the_server_has_its_secrets_and_no_file_of_nsyss_has(nsys, tmp_path):
+    program = python("""
+        import nvtx, os, subprocess, sys
+        print(sys.argv[1:], *(os.environ[name] for name in ("HF_TOKEN", "ODD", "NSYS_ODD")))
+        print("libm.so.6" in os.environ["LD_PRELOAD"], "/proc/" in os.environ["LD_PRELOAD"])
+        child = "import nvtx, time\\nwith nvtx.annotate('a'): time.sleep(0.3)"
+        own = os.environ | {"MADE_HERE": "S3CR3T"[::-1]}
+        subprocess.run([sys.executable, "-c", child, "S3CR3T"[::-1]], env=own)
+        """)
+    env = {"HF_TOKEN": "S3CR3T-1", "ODD": "xS3CR3Tvalue2", "NSYS_ODD": "xS3CR3Tvalue3"}
+    options = ["-o", tmp_path, "--nsys", "--step", "a", *program, "--api-key", "S3CR3T-4"]
+    result = run("record", *options, env=nsys | env | {"LD_PRELOAD": "libm.so.6"})
+    assert result.stdout == f"['--api-key', 'S3CR3T-4'] {' '.join(env.values())}\nTrue False\n"
+    # The report is compressed, so its export speaks for it, as long as nothing was taken out.
+    assert (tmp_path / "nsys/capture.nsys-rep").exists() and len(steps_of(tmp_path)) == 1
+    for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        assert not re.search(b"S3CR3T|T3RC3S", file.read_bytes()), file
+
+
+@pytest.mark.parametrize("stored", [[], ["A=S3CR3T\0GPUPROBE_NSYS_STEPS=5", "ALONE=S3CR3T"]])
+def test_environments_that_reach_an_export_are_taken_out(tmp_path, stored):
+    names = ["gpuprobe.step decode n=1", "Kernel<a, b=1>"]
+    with closing(sqlite3.connect(tmp_path / "export")) as export, export:
+        export.execute("CREATE TABLE StringIds (value TEXT)")
+        export.executemany("INSERT INTO StringIds VALUES (?)", zip(names + stored))
+    assert remove_environments(tmp_path / "export") == bool(stored)
+    left = (tmp_path / "export").read_bytes()
+    assert b"S3CR3T" not in left and all(name.encode() in left for name in names)

@@ -136,6 +136,7 @@ def test_one_wheel_serves_every_python_and_holds_the_whole_package(built, reposi
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
         libraries = {"gpuprobe/libgpuprobe.so", "gpuprobe/readers/libsqlite_pages.so"}
+        libraries.add("gpuprobe/record/libprivate_processes.so")
         wheel.extractall(tmp_path, libraries)
     assert names == package_files(repository) | libraries
     needed = re.findall(r"NEEDED.*\[lib(\w+)", call("readelf", "-d", *libraries, cwd=tmp_path))

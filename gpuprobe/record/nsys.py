@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
 from gpuprobe.record.launcher import Launch, Streams
 from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
+from gpuprobe.record.nsys_privacy import open_library, remove_environments, variables_for_nsys
 from gpuprobe.record.signals import STOPPING
 
 # scripts/nsys/ gives the same flags, and a test keeps the two alike.
@@ -93,6 +95,7 @@ class NsysLaunch(Launch):
                 "fills; set TMPDIR to a folder with more room"
             )
         self._nsys, self._folder, self._bounds, self._say = nsys, folder.resolve(), bounds, say
+        self._library = open_library()
         self._report = self._folder / NSYS_REPORT
         self._draft = self._report.with_name(".export.sqlite")
         self._session = f"gpuprobe-{os.getpid()}-{time.time_ns()}"
@@ -107,9 +110,11 @@ class NsysLaunch(Launch):
         self._report.parent.mkdir(mode=0o700)
         variables = {k: v for k, v in environment.items() if k not in INJECTION_VARIABLES}
         variables["GPUPROBE_NSYS_SKIP"], variables["GPUPROBE_NSYS_STEPS"] = map(str, self._bounds)
-        self._variables = variables
+        self._variables = variables_for_nsys(variables, self._library)
         plan = {
             "command": list(command),
+            "environment": variables,
+            "given_to_nsys": self._variables,
             "streams": [streams.stdout, streams.stderr],
             "ignored": [n for n in STOPPING if signal.getsignal(n) == signal.SIG_IGN],
         }
@@ -220,14 +225,23 @@ class NsysLaunch(Launch):
             return False
         self._export_is_over = True
         if self._export.returncode == 0 and self._draft.exists():
-            self._draft.replace(self._folder / NSYS_EXPORT)
-            self._say(
-                f"the nsys capture is in {self._folder / NSYS_EXPORT}; nsys's files hold the "
-                "command's whole environment, unmasked"
-            )
+            self._keep_export()
         else:
             self._say(f"nsys could not export its report; see {self._folder / NSYS_LOG}")
         return True
+
+    def _keep_export(self) -> None:
+        try:
+            if remove_environments(self._draft):
+                self._report.unlink()
+                self._say(
+                    "this nsys stored the environments of processes, so they were taken out of "
+                    f"its export, and {self._report.name} was deleted"
+                )
+        except sqlite3.Error as error:
+            self._say(f"nsys's files could not be checked for secrets ({error}); do not share them")
+        self._draft.replace(self._folder / NSYS_EXPORT)
+        self._say(f"the nsys capture is in {self._folder / NSYS_EXPORT}")
 
     def _wait_for(self, is_done: Callable[[], bool]) -> bool:
         """False if a signal, or the time limit, cut the wait short."""

@@ -9,12 +9,8 @@ from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point
 from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
-<<<<<<< Updated upstream
 from gpuprobe.readers.nccl_tests_floor import ACCEPTED, read_nccl_tests
-=======
-from gpuprobe.readers.nccl_tests import ACCEPTED, read_nccl_tests
 from gpuprobe.record.masking import mask_settings
->>>>>>> Stashed changes
 from gpuprobe.words import some_of
 
 _LARGEST_BYTES = 64 << 20

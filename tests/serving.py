@@ -28,8 +28,11 @@ class Server:
         self.calls, self.operations, self.names, self.resumed_at = [], [], {}, []
         self.lost = range(0)  # correlation ids
         self.passes = []  # (path, the start of its first call)
+        self.stall = lambda step, call: 0  # ns, before that call of that pass
+        self._first = 0
 
     def _launch(self, kind, work):
+        self.host += self.stall(len(self.passes), len(self.calls) - self._first)
         self.host += int(self.random.uniform(4, 30) * US)
         self.calls.append((self.host, self.host + 4 * US, kind))
         self.host += 4 * US
@@ -79,7 +82,7 @@ class Server:
         for _ in range(count):
             batch = self.random.randrange(3) if vary else 0
             self.host += 400 * US
-            first = len(self.calls)
+            first = self._first = len(self.calls)
             self.copies(4 + (self.random.randrange(3) if vary else 0))
             self.kernels([("positions", 2), ("slots", 2)])
             self._run(path, self._model(batch, load, f"attention_{label}"))

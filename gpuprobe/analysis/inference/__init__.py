@@ -24,8 +24,8 @@ from gpuprobe.vocabulary import StepKind, StepPath
 _FURTHER_PATTERNS = 2
 _COUNT_TOLERANCE = 0.2
 
-# A rank's template, and how often its anchor came.
-_Leader = tuple[Template, int]
+# A rank's template, how often its anchor came, and whether it was found with stalls left out.
+_Leader = tuple[Template, int, bool]
 
 
 def infer_markers(processes: Sequence[Process], works: Sequence[Work]) -> list[Markers]:
@@ -67,16 +67,16 @@ def _after_start_up(calls: CallSequence, work: Work) -> CallSequence:
 def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
     nothing = np.zeros(0, np.int64)
     if followed := _follow(calls, leaders):
-        rhythm, template = followed
+        cut, rhythm, template = followed
     elif len(calls) and (level := find_level(calls)):
-        calls, rhythm = level.calls, level.rhythm
-        template = learn_template(calls, rhythm)
-        leaders.append((template, len(rhythm.at)))
+        cut, rhythm = level.calls, level.rhythm
+        template = learn_template(cut, rhythm)
+        leaders.append((template, len(rhythm.at), cut is calls.without_stalls))
     else:
         return nothing, nothing
     if template.only_copies:
         return nothing, nothing
-    first, stop = cut_passes(calls, rhythm.at, template)
+    first, stop = cut_passes(cut, rhythm.at, template)
     for _ in range(_FURTHER_PATTERNS):
         rows = _left_over(len(calls), first, stop)
         level = find_level(calls.take(rows)) if len(rows) else None
@@ -93,15 +93,19 @@ def _passes(calls: CallSequence, leaders: list[_Leader]) -> tuple[Ints, Ints]:
     return first, stop
 
 
-def _follow(calls: CallSequence, leaders: list[_Leader]) -> tuple[Rhythm, Template] | None:
+def _follow(
+    own: CallSequence, leaders: list[_Leader]
+) -> tuple[CallSequence, Rhythm, Template] | None:
     """A rank that has another's landmarks is cut between the same graphs and collectives."""
-    for template, count in leaders:
+    for template, count, is_without_stalls in leaders:
+        calls = own.without_stalls if is_without_stalls else own
         for offset in (template.anchor, *template.landmarks.tolist()):
             symbol = int(template.symbols[offset])
             at = calls.occurrences(symbol)
             as_often = abs(len(at) - count) <= max(1, _COUNT_TOLERANCE * count)
             if as_often and (rhythm := rhythm_of(calls, symbol, at)):
-                return rhythm, learn_template(calls, rhythm, template.shared_calls_from(offset))
+                like_leader = template.shared_calls_from(offset)
+                return calls, rhythm, learn_template(calls, rhythm, like_leader)
     return None
 
 

@@ -42,7 +42,7 @@ def cut_passes(calls: CallSequence, anchors: Ints, template: Template) -> tuple[
     low, high = np.minimum(stop[:-1], first[1:]), np.maximum(stop[:-1], first[1:])
     apart = (stop[:-1] < first[1:]) & _is_other_work(calls, template, low, high)
     meet = np.flatnonzero(~apart & (low < high))
-    stop[meet] = first[meet + 1] = _longest_gap(calls, low[meet], high[meet])
+    stop[meet] = first[meet + 1] = _boundary(calls, template, low[meet], high[meet])
 
     known = np.zeros(SYMBOLS, bool)
     known[template.symbols] = True
@@ -108,13 +108,16 @@ def _is_other_work(calls: CallSequence, template: Template, first: Ints, stop: I
     )
 
 
-def _longest_gap(calls: CallSequence, low: Ints, high: Ints) -> Ints:
-    """The position from `low` to `high`, both included, that has the longest gap before it."""
+def _boundary(calls: CallSequence, template: Template, low: Ints, high: Ints) -> Ints:
+    """From `low` to `high`, both included: between the template's last call and its first, or
+    else after the longest gap."""
     if not len(low):
         return low
     sizes = high - low + 1
     firsts = np.cumsum(sizes) - sizes
     positions = rows_from(low, sizes)
-    gaps = calls.gap[positions]
+    is_usual = calls.symbol[positions - 1] == template.symbols[-1]
+    is_usual &= calls.symbol[positions] == template.symbols[0]
+    gaps = calls.gap[positions] + is_usual * calls.gap[positions].max()
     longest = np.flatnonzero(gaps == np.repeat(np.maximum.reduceat(gaps, firsts), sizes))
     return positions[longest[np.searchsorted(longest, firsts)]]

@@ -13,10 +13,10 @@ from gpuprobe.analysis.inference.rhythms import (
     rhythm_of,
     spread_out,
 )
-from gpuprobe.analysis.inference.sequence import AFTER_GAP, CallSequence
+from gpuprobe.analysis.inference.sequence import AFTER_GAP, STANDS_OUT, CallSequence, usual_gap
 from gpuprobe.columns import Bools, Ints
 
-_CYCLES_EXAMINED, _GAPS_EXAMINED = 100, 10_000
+_CYCLES_EXAMINED = 100
 _MOST, _NEARLY_ALL = 0.8, 0.9
 _FEWEST_ALIKE = 0.25
 _GOES_ON = 1.5
@@ -24,8 +24,7 @@ _FEWEST_LAYERS, _MOST_LAYERS = 8, 256
 _FEWEST_PIECES, _MOST_PIECES = 16, 512
 _KERNELS_OF_A_WHOLE_MODEL = 100
 _MOST_CALLS_AROUND_LAYERS = 150
-# A gap stands out if it is this many times the usual one.
-_STANDS_OUT, _CONFIRMS = 4, 8
+_CONFIRMS = 2 * STANDS_OUT
 _MANY_REPEATS, _MANY_CALLS = 6, 12
 _LONG_GAP_NS, _LONG_IN_GAPS = 1_000_000, 20
 
@@ -49,7 +48,7 @@ class Level:
         at = [first + 1 + calls.gap[first + 1 : stop + 1].argmax() for first, stop in self.bounds]
         sides = Counter(tuple(calls.symbol[call - 1 : call + 1].tolist()) for call in at)
         symbols, count = sides.most_common(1)[0]
-        stands_out = np.median(self.peaks) >= _STANDS_OUT * self.usual_gap
+        stands_out = np.median(self.peaks) >= STANDS_OUT * self.usual_gap
         return symbols if stands_out and count >= _MOST * len(at) else None
 
     @cached_property
@@ -63,6 +62,16 @@ class Level:
     def least_peak(self) -> float:
         """The longest gap, as nearly every cycle has it."""
         return float(np.quantile(self.peaks, 1 - _NEARLY_ALL))
+
+    @property
+    def has_own_gap(self) -> bool:
+        return self.least_peak >= _CONFIRMS * self.usual_gap
+
+    @property
+    def reads_back_once(self) -> bool:
+        calls = self.calls
+        at = np.flatnonzero(np.isin(calls.symbol, calls.read_backs) & calls.opens_run)
+        return bool(np.mean(np.diff(np.searchsorted(at, self.rhythm.at)) == 1) >= _NEARLY_ALL)
 
     @cached_property
     def usual_gap(self) -> float:
@@ -83,7 +92,7 @@ class Level:
 
     def is_like_step(self, gap_before_steps: float) -> bool:
         """For a pattern found beside the steps, which may be the layers of one prefill."""
-        has_their_gap = 2 * self.least_peak >= gap_before_steps >= _STANDS_OUT * self.usual_gap
+        has_their_gap = 2 * self.least_peak >= gap_before_steps >= STANDS_OUT * self.usual_gap
         return self.stands_alone or has_their_gap
 
     @cached_property
@@ -103,7 +112,7 @@ class Level:
         """Where nothing but a long gap, every so many cycles, says that a step begins."""
         if self.boundary or self.stands_alone or len(self.interruptions):
             return None
-        long_gap = max(_LONG_IN_GAPS * self.usual_gap, _STANDS_OUT * self.least_peak)
+        long_gap = max(_LONG_IN_GAPS * self.usual_gap, STANDS_OUT * self.least_peak)
         after_gap = np.append(0, np.flatnonzero(self.calls.gap > long_gap))
         if len(after_gap) < FEWEST_OCCURRENCES:
             return None
@@ -124,20 +133,27 @@ class Level:
     @property
     def takes_turns(self) -> bool:
         """As the parts of one step do: they differ, or only some have the step's gap."""
-        uneven = np.quantile(self.peaks, _NEARLY_ALL) > _STANDS_OUT * self.least_peak
+        uneven = np.quantile(self.peaks, _NEARLY_ALL) > STANDS_OUT * self.least_peak
         unmarked = self.least_peak < _LONG_IN_GAPS * self.usual_gap
         return bool(self.like_previous.mean() < _FEWEST_ALIKE or (uneven and unmarked))
 
 
 def find_level(calls: CallSequence) -> Level | None:
     """The level of the steps. Where no call comes once in each, long gaps stand in for one."""
-    level = _choose_level(calls, find_rhythms(calls))
+    calm = calls.without_stalls
+    rhythms = find_rhythms(calm)
+    level = _choose_level(calm, rhythms)
+    if level and level.has_own_gap:
+        return level
+    # What looked like stalls may be all that sets the steps apart.
+    level = _choose_level(calls, find_rhythms(calls) if calls.is_nameless else rhythms)
     if level and (gaps := level.regular_gaps()) is not None:
         return _level_of_gaps(calls, gaps) or level
     if level and (level.stands_alone or level.replays):
         return level
-    usual_gap = max(float(np.median(calls.gap[:: len(calls) // _GAPS_EXAMINED + 1])), 1)
-    by_gaps = _level_of_gaps(calls, np.flatnonzero(calls.gap > _LONG_IN_GAPS * usual_gap))
+    by_gaps = _level_of_gaps(
+        calls, np.flatnonzero(calls.gap > _LONG_IN_GAPS * usual_gap(calls.gap))
+    )
     if by_gaps is None or by_gaps.like_previous[1:].mean() < _MOST:
         return level
     if level is None:
@@ -188,11 +204,13 @@ def _is_the_step(inner: Level, outer: Level) -> bool:
         too_many_for_pieces = per_outer > _MOST_PIECES and not inner.takes_turns
         if too_many_for_pieces or _is_request(outer, inner):
             return True
+    if inner.has_own_gap and inner.reads_back_once and not outer.boundary:
+        return True
     if inner.takes_turns or (outer.stands_alone and not inner.stands_alone):
         return False
     # Nothing sets the slower one's boundary apart: a kernel that only some steps launch.
     same_gap = outer_peak <= 2 * inner.least_peak
-    clear_gap = outer_peak >= _STANDS_OUT * inner.usual_gap
+    clear_gap = outer_peak >= STANDS_OUT * inner.usual_gap
     return bool(same_gap and (clear_gap or not len(inner.interruptions)))
 
 
@@ -230,7 +248,7 @@ def _holds_layers(calls: CallSequence, first: int, stop: int) -> bool:
 def _may_be_chance(level: Level) -> bool:
     """Few or short cycles may be alike by chance, unless nearly all are or a gap confirms them."""
     rhythm, calls = level.rhythm, level.calls
-    if level.boundary and level.least_peak >= _CONFIRMS * level.usual_gap:
+    if level.boundary and level.has_own_gap:
         return False
     if len(rhythm.repeats) >= _MANY_REPEATS and np.median(np.diff(rhythm.at)) >= _MANY_CALLS:
         return False

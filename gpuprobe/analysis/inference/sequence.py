@@ -24,7 +24,12 @@ SYMBOLS = 2**16
 _MOST_CREDIT_FOR_WAITING = 3
 _LONG_IN_GAPS, _GAPS_EXAMINED = 20, 10_000
 _READ_BACK = re.compile(r"[Mm]emcpy.(DtoH|Device-to-Host)")
-_PER_CALL = ("start", "kind", "symbol", "opens_run", "is_collective", "gap", "gpu_ns")
+_UPLOAD = re.compile(r"[Mm]emcpy.(HtoD|Host-to-Device)")
+# A gap stands out if it is this many times the usual one.
+STANDS_OUT = 4
+# A gap is part of the pattern if it comes this often between the same calls.
+_HABIT = 0.7
+_PER_CALL = ("start", "kind", "symbol", "opens_run", "is_collective", "gap", "whole_gap", "gpu_ns")
 
 
 class Alphabet:
@@ -33,12 +38,15 @@ class Alphabet:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self.read_backs: set[int] = set()  # copies from the GPU to the host
+        self.uploads: set[int] = set()
 
     def symbol(self, name: str) -> int:
         number = self._numbers.setdefault(name, len(self._numbers))
         symbol = _FIRST_NAME + number % (SYMBOLS - _FIRST_NAME)
         if _READ_BACK.search(name):
             self.read_backs.add(symbol)
+        if _UPLOAD.search(name):
+            self.uploads.add(symbol)
         return symbol
 
 
@@ -50,11 +58,14 @@ class CallSequence:
     opens_run: Bools  # a run of one kernel or copy counts as one occurrence
     is_collective: Bools
     gap: Ints  # how much the time before the call looks like the time between steps
+    whole_gap: Ints  # the same, even where stalls have been left out of that
     gpu_ns: Ints  # without collectives, which also hold waiting
     graphs: Ints  # the positions of graph launches
     graph_kernels: Ints  # for each of those, or UNKNOWN
     breaks: Ints  # the positions before which calls were left out or not watched
     read_backs: list[int]  # symbols
+    uploads: list[int]
+    is_nameless: bool  # the symbols are runs of one kind of call
 
     def __len__(self) -> int:
         return len(self.start)
@@ -62,22 +73,22 @@ class CallSequence:
     def take(self, rows: Ints) -> "CallSequence":
         graphs = np.flatnonzero(self.kind[rows] == CallKind.GRAPH)
         piece = rows - np.arange(len(rows)) + np.searchsorted(self.breaks, rows, side="right")
-        return CallSequence(
+        return replace(
+            self,
             **{name: getattr(self, name)[rows] for name in _PER_CALL},
             graphs=graphs,
             graph_kernels=self.graph_kernels[np.searchsorted(self.graphs, rows[graphs])],
             breaks=np.flatnonzero(starts_of_runs(piece))[1:],
-            read_backs=self.read_backs,
         )
 
     def after(self, position: int) -> "CallSequence":
         later = self.graphs >= position
-        return CallSequence(
+        return replace(
+            self,
             **{name: getattr(self, name)[position:] for name in _PER_CALL},
             graphs=self.graphs[later] - position,
             graph_kernels=self.graph_kernels[later],
             breaks=self.breaks[self.breaks > position] - position,
-            read_backs=self.read_backs,
         )
 
     def marked(self, positions: Ints) -> "CallSequence":
@@ -85,6 +96,25 @@ class CallSequence:
         symbol, opens_run = self.symbol.copy(), self.opens_run.copy()
         symbol[positions], opens_run[positions] = AFTER_GAP, True
         return replace(self, symbol=symbol, opens_run=opens_run)
+
+    @cached_property
+    def without_stalls(self) -> "CallSequence":
+        """With only the long gaps that nearly always come between the same calls."""
+        usual = usual_gap(self.gap)
+        long = np.flatnonzero(self.gap > STANDS_OUT * usual)
+        if not len(long):
+            return self
+        if self.is_nameless:  # A kind says little, so more neighbours may be needed.
+            places = [_places(self.kind, len(CallKind), *reach) for reach in ((2, 2), (8, 4))]
+        else:
+            places = [_places(self.symbol, SYMBOLS, 1, 1)]
+        habitual = np.max([_habitual(place, long, self.gap[long]) for place in places], axis=0)
+        gap = self.gap.copy()
+        gap[long] = np.minimum(gap[long], np.maximum(2 * habitual, usual))
+        if not self.is_nameless:
+            return replace(self, gap=gap)
+        symbol, opens_run = _by_length_of_run(self.kind, gap)
+        return replace(self, gap=gap, symbol=symbol, opens_run=opens_run)
 
     def occurrences(self, symbol: int) -> Ints:
         return np.flatnonzero((self.symbol == symbol) & self.opens_run)
@@ -153,7 +183,8 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
     opens_run = starts_of_runs(symbol)
     opens_run[graphs] = True
     nameless = np.count_nonzero(symbol == CallKind.KERNEL)
-    if 2 * nameless > np.count_nonzero(kind == CallKind.KERNEL) or not opens_run[1:].any():
+    lacks_names = 2 * nameless > np.count_nonzero(kind == CallKind.KERNEL)
+    if is_nameless := bool(lacks_names or not opens_run[1:].any()):
         symbol, opens_run = _by_length_of_run(kind, gap)
     left_out = np.append(calls.start[~usable], process.resumed_at).astype(np.int64)
     return CallSequence(
@@ -163,11 +194,14 @@ def sequence_of(process: Process, work: Work, alphabet: Alphabet) -> CallSequenc
         opens_run=opens_run,
         is_collective=work.collectives[rows] > 0,
         gap=gap,
+        whole_gap=gap,
         gpu_ns=gpu_ns.astype(np.int64, copy=False),
         graphs=graphs,
         graph_kernels=work.kernels[rows][graphs],
         breaks=np.unique(np.searchsorted(start, left_out)),
         read_backs=sorted(alphabet.read_backs),
+        uploads=sorted(alphabet.uploads),
+        is_nameless=is_nameless,
     )
 
 
@@ -209,11 +243,33 @@ def _gaps(start: Ints, end: Ints, gpu_end: Ints, calls_are_implied: bool) -> Int
     return gap
 
 
+def _places(symbols: NDArray[Any], base: int, before: int, after: int) -> Ints:
+    """For each gap, a number for the calls on its two sides."""
+    place = np.zeros(len(symbols), np.int64)
+    for shift in range(before, -after, -1):
+        place *= base
+        place += np.roll(symbols, shift)
+    return place
+
+
+def _habitual(place: Ints, long: Ints, lengths: Ints) -> Ints:
+    """For each long gap, a short one of those in its place; 0 if that place seldom has one."""
+    places, which, times_long = np.unique(place[long], return_inverse=True, return_counts=True)
+    place.sort()
+    times = np.searchsorted(place, places, "right") - np.searchsorted(place, places)
+    firsts = np.cumsum(times_long) - times_long
+    short = lengths[np.lexsort((lengths, which))][firsts + times_long // 4]
+    return (short * ((times_long >= _HABIT * times) & (times > 1)))[which]
+
+
+def usual_gap(gap: Ints) -> float:
+    return max(float(np.median(gap[:: len(gap) // _GAPS_EXAMINED + 1])), 1)
+
+
 def _by_length_of_run(kind: NDArray[np.int8], gap: Ints) -> tuple[Symbols, Bools]:
     """Where names tell nothing, a symbol is so many calls of one kind in a row, or any number
     after a long gap."""
-    usual_gap = np.median(gap[:: len(gap) // _GAPS_EXAMINED + 1])
-    after_gap = gap > _LONG_IN_GAPS * max(usual_gap, 1)
+    after_gap = gap > _LONG_IN_GAPS * usual_gap(gap)
     after_gap[0] = True
     opens_run = starts_of_runs(kind) | after_gap | (kind == CallKind.GRAPH)
     firsts = np.flatnonzero(opens_run)

@@ -6,13 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.inference.rhythms import Rhythm, spread_out
-from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence, Symbols
+from gpuprobe.analysis.inference.sequence import (
+    STANDS_OUT,
+    SYMBOLS,
+    CallSequence,
+    Symbols,
+    usual_gap,
+)
 from gpuprobe.columns import Bools, Ints
 from gpuprobe.trace import CallKind
 
-_CYCLES_EXAMINED = 200
+_ENOUGH_CYCLES, _CYCLES_EXAMINED = 5, 200
 _NEARLY_ALL = 0.9
 _CLEAR_LEAD = 2
+_MOST_CALLS_AFTER_READ_BACK = 16
+# What each sign that a step begins is worth. A read-back outweighs any stall, and so do the two
+# ends of the trace together.
+_READ_BACK, _LONGEST_GAP, _UPLOAD, _END_OF_TRACE, _MAY_BE_READ_BACK = 6, 3, 2, 2, 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,10 @@ def learn_template(
     is_graph = calls.kind[cycle] == CallKind.GRAPH
     is_shared = is_graph | calls.is_collective[cycle]
     # Entry k is for a step that begins k + 1 calls after the anchor.
-    gaps = np.median(calls.gap[firsts[:, None] + np.arange(1, length + 1)], axis=0)
+    positions = firsts[:, None] + np.arange(1, length + 1)
+    # Among a few cycles, one stall would pass for the rule.
+    is_many = len(firsts) >= _ENOUGH_CYCLES
+    gaps = np.median((calls.whole_gap if is_many else calls.gap)[positions], axis=0)
     if like_leader and like_leader[1] == is_shared.sum():
         gaps[np.cumsum(is_shared) != like_leader[0]] = -1
     begins = int(gaps.argmax()) + 1
@@ -60,6 +73,7 @@ def learn_template(
             begins = ends
         elif rhythm.at[0] < length and gaps[length - rhythm.at[0] - 1] >= _NEARLY_ALL * gaps.max():
             begins = length - int(rhythm.at[0])  # as the trace does
+    begins = _past_stalls(calls, rhythm, cycle, gaps, begins)
     symbols = np.roll(calls.symbol[cycle], -begins)
     opens_run = np.roll(calls.opens_run[cycle], -begins)
     return Template(
@@ -72,6 +86,39 @@ def learn_template(
         gpu_ns=float(np.median(calls.gpu_ns_in(firsts, firsts + length))),
         gap=float(gaps[begins - 1]),
     )
+
+
+def _past_stalls(calls: CallSequence, rhythm: Rhythm, cycle: slice, gaps: Ints, begins: int) -> int:
+    """A host that stalls in every step leaves its longest gap inside the step.
+
+    So each gap that stands out is weighed by what else says that a step begins there.
+    """
+    kinds, symbols = calls.kind[cycle], calls.symbol[cycle]
+    is_copy = kinds == CallKind.MEMORY
+    reads_back, uploads = np.isin(symbols, calls.read_backs), np.isin(symbols, calls.uploads)
+    if calls.is_nameless:
+        reads_back = is_copy & ~np.roll(is_copy, 1) & np.roll(is_copy, -1)
+        uploads = is_copy & np.roll(is_copy, 1)
+    stands_out = gaps >= STANDS_OUT * usual_gap(calls.gap)
+    votes = _UPLOAD * np.roll(uploads, -1)
+    votes[begins - 1] += _LONGEST_GAP
+
+    # Between reading its tokens back and the next step's inputs, a host does little on the GPU.
+    works = uploads | calls.is_collective[cycle] | (kinds == CallKind.GRAPH)
+    follows_read_back = np.zeros(len(gaps), bool)
+    for at in np.flatnonzero(reads_back).tolist():
+        after = (at + np.arange(min(_MOST_CALLS_AFTER_READ_BACK, len(gaps)))) % len(gaps)
+        meets = np.append(works[(after + 1) % len(gaps)], True).argmax()
+        follows_read_back[after[: meets + 1]] = True
+    votes += (_MAY_BE_READ_BACK if calls.is_nameless else _READ_BACK) * follows_read_back
+
+    # A profiler is mostly started and stopped between steps.
+    for end in -int(rhythm.at[0]), len(calls) - int(rhythm.at[-1]):
+        if abs(end) <= len(gaps):
+            votes[(end - 1) % len(gaps)] += _END_OF_TRACE
+    stands_out[begins - 1] = True
+    candidates = np.flatnonzero(stands_out)
+    return int(candidates[np.lexsort((gaps[candidates], votes[candidates]))[-1]]) + 1
 
 
 def _commonest_cycles(calls: CallSequence, rhythm: Rhythm) -> tuple[Ints, int]:

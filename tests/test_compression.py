@@ -3,14 +3,14 @@
 import gzip
 import random
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 import zstandard
 
 from gpuprobe import progress
 from gpuprobe.errors import GpuprobeError, InputError
-from gpuprobe.readers import compression
+from gpuprobe.readers import compression, csv_tables, server_log, torch_events
 from gpuprobe.readers.compression import Content
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
@@ -137,3 +137,51 @@ def test_an_export_needs_neither_pandas_nor_zstandard(export):
         print(sorted({{"pandas", "zstandard"}} & set(sys.modules)))
     """
     assert subprocess.check_output(python(program), cwd=ROOT, text=True) == "[]\n"
+
+
+@each_codec
+@pytest.mark.parametrize(
+    ("head", "unit", "cause"),
+    [
+        (b"", b"a", "holds no trace"),
+        (b"", b"\0", "holds no trace"),
+        (b"", b"Jan 01 00:00:01 host cron[1]: done\n", "holds no trace"),
+        (b"SQLite format 3\0", b"a", "nsys did not export"),
+        (b'{"traceEvents":[', b'{"ph":"X","cat":"v8"},', "torch profiler did not write"),
+        (b"index, power (W), use (%)\n", b"0, 70, 99\n", "in its first"),
+        (b"Processing [a] with [b.py]...\n", b"a\n", "in its first"),
+        (
+            b"INFO 01-01 00:00:00 [api_server.py:1] vLLM API server version 0.15.0\n",
+            b"a",
+            "expands",
+        ),
+    ],
+)
+def test_what_holds_no_trace_is_not_read_to_its_end(
+    tmp_path, monkeypatch, compress, head, unit, cause
+):
+    for module in compression, csv_tables, server_log:
+        monkeypatch.setattr(module, "SEARCHED_BYTES", 1 << 20)
+    monkeypatch.setattr(compression, "EXPANSION_IS_FREE_UP_TO", 24 << 20)
+    monkeypatch.setattr(torch_events, "_EVENTS_SEARCHED", 1000)
+
+    filler = compress(unit * ((1 << 20) // len(unit)))
+    if len(unit) > 1:  # Only the bound on the search is left to end it.
+        monkeypatch.setattr(compression, "MAX_EXPANSION", 10**9)
+    path, reached = write(tmp_path / "a", compress(head) + filler * 400), []
+
+    @contextmanager
+    def stage(_, total):
+        reached.append(0)
+        yield lambda size: reached.__setitem__(-1, reached[-1] + size / total)
+
+    monkeypatch.setattr(compression, "stage", stage)
+    assert cause in refusal(path)
+    assert max(reached) < 0.5
+
+
+def test_a_compressed_log_may_begin_with_a_hole(tmp_path, monkeypatch):
+    monkeypatch.setattr(server_log, "SEARCHED_BYTES", 1 << 20)
+    line = b"INFO 01-01 00:00:00 [api_server.py:1] vLLM API server version 0.15.0\n"
+    path = write(tmp_path / "a", gzip.compress(bytes(40 << 20) + line, 1))
+    assert server_log.recognises(path, b"")

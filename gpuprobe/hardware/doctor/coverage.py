@@ -24,7 +24,7 @@ def _subjects(found: Diagnosis) -> dict[str, bool]:
         subjects["the IOMMU"] = is_bare_metal and all(g.iommu not in (None, "on") for g in gpus)
     subjects["NCCL's variables"] = found.variables is not None
     if log:
-        subjects["NCCL's warnings"] = True
+        subjects["NCCL's warnings"] = bool(log.warnings or log.transports or log.hosts)
         subjects["NCCL's transports"] = bool(log.transports)
     subjects["the sums of real collectives"] = any(
         run.wrong_sums or (run.has_ended and run.checked_rows and run.ranks != 1)

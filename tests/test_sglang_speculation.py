@@ -65,6 +65,15 @@ def test_steps_marked_by_ranges_cannot_tell_a_draft_from_its_target(record, algo
     assert (result.returncode, "--step" in result.stdout) == (code, code == 3)
 
 
+def test_ragged_verification_has_the_tokens_that_were_verified_if_the_host_knows_them(serve):
+    program = """
+        for total in 5, None:
+            layout = Fields(total_verify_tokens=total)
+            scheduler.serve(decode(2, spec_info=Fields(ragged_verify_layout=layout)))
+        """
+    assert table(serve(program, algorithm="DFLASH"), ["tokens"]) == [(5,), (None,)]
+
+
 def test_ngrams_have_no_draft_model(serve):
     folder = serve("scheduler.serve(decode(2))", algorithm="NGRAM")
     names = ["kind", "tokens", "padded_tokens", "path", "draft_path"]

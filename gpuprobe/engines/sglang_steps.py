@@ -151,7 +151,11 @@ class StepHooks:
         else:
             path, padded = "eager", tokens_in(batch)
             reason = self.patcher.attempt(_REASON, self.why_no_graph, runner, batch, shape)
-        self.native.decide_step(path, padded, reason, 0 if self.kind == "dummy" else shape[2])
+        tokens = 0 if self.kind == "dummy" else shape[2]
+        if tokens and (ragged := getattr(batch.spec_info, "ragged_verify_layout", None)):
+            # Its inputs come padded, and the true count may be known only on the GPU.
+            tokens = ragged.total_verify_tokens
+        self.native.decide_step(path, padded, reason, tokens)
 
     def why_no_graph(self, runner: Any, batch: Any, shape: Shape) -> str | None:
         for_decode = decode_graphs(runner)

@@ -75,3 +75,13 @@ def enter(nvml_folder, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
 
     return enter
+
+
+@pytest.fixture
+def vllm(request):
+    def environment_of(version):
+        if version != "0.35" and not request.config.getoption("--old-vllm"):
+            pytest.skip("older releases run with --old-vllm")
+        return real_part(f"vllm-{version}")
+
+    return environment_of

@@ -56,8 +56,10 @@ def test_a_runtime_env_records_actors_on_a_node_that_is_not_recorded(jobs):
     assert python_path[0] == BOOTSTRAP and str(real_part("ray")) in python_path
 
 
-def test_vllms_ray_executor_shows_every_step_on_both_nodes(tmp_path):
-    run_cluster("serve", tmp_path, real_part("vllm-0.35"))
+# 0.16's executor calls the model runner past the worker.
+@pytest.mark.parametrize("version", ["0.35", "0.16"])
+def test_vllms_ray_executor_shows_every_step_on_both_nodes(vllm, tmp_path, version):
+    run_cluster("serve", tmp_path, vllm(version))
     folders = [tmp_path / name for name in ("node-b", "node-a", "server")]
     report = as_json("report", *folders)
     assert column(report["ranks"], "host") == ["node-a", "node-b"]

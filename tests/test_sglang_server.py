@@ -9,10 +9,12 @@ import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.trace import Engine
+from tests.builder import steps
 from tests.hooked import assert_setup
 from tests.servers import MODEL, own_network
 from tests.sglang_cpu.serve import environment
 from tests.support import ROOT, as_json, column, pick, real_part, run, steps_of
+from tests.test_draft_labels import counts, timeline_of
 
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
@@ -139,7 +141,17 @@ def asked():
     variables = environment()
     variables["PYTHONPATH"] += f":{ROOT}"
     output = isolated(*script, advised_flags("0.5.23"), env=variables)
-    return [json.loads(line) for line in output.splitlines()[-3:]]
+    first, *others = map(json.loads, output.splitlines()[-4:])
+    return [*others, first]
+
+
+def test_the_real_labels_make_whole_speculative_steps(asked):
+    rows = steps(timeline_of(asked[3]["labels"]))
+    assert counts(rows) == [("prefill", 1, 1), ("decode", 1, 2), ("decode", 1, 2)]
+
+
+def test_a_real_batch_that_is_recast_as_an_extend_still_decodes(asked):
+    assert asked[3]["recast"] == ["EXTEND", "decode", 3, 3]
 
 
 def test_the_real_runners_captures_are_counted_in_tokens(asked):

@@ -12,7 +12,7 @@ from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.trace import Engine
 from tests.hooked import assert_setup, facts_in
 from tests.servers import own_network
-from tests.support import GPUPROBE, ROOT, as_json, column, pick, real_part, run, steps_of
+from tests.support import GPUPROBE, ROOT, as_json, column, pick, run, steps_of
 from tests.vllm_cpu.serve import NO_COMPILER, environment
 
 FIXTURE = ROOT / "tests/vllm_cpu"
@@ -20,16 +20,6 @@ FIXTURE = ROOT / "tests/vllm_cpu"
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
 # Of the request during which a rank is stopped. V2's steps go through Triton's slow interpreter.
 TOKENS_OF_A_STALL = {"V1": 200, "V2": 4}
-
-
-@pytest.fixture
-def vllm(request):
-    def environment_of(version):
-        if version != "0.35" and not request.config.getoption("--old-vllm"):
-            pytest.skip("older releases run with --old-vllm")
-        return real_part(f"vllm-{version}")
-
-    return environment_of
 
 
 def serve(venv, folder, *flags, compilation=None, env=None, requests=REQUESTS):
@@ -235,4 +225,13 @@ def test_the_v2_managers_choices_and_captures_and_the_advice(vllm, tmp_path, ver
         ("speculation-with-backend", "FlashInferBackend", "PIECEWISE", logged)
         for logged in (True, False)
     ]
+    arrivals, blame = json.loads(result.stdout.partition("Retraced:")[2].splitlines()[0])
+    assert arrivals == [
+        [["prefill", 1, 20], ["mixed", 2, 21]],
+        [["decode", 1, 1], ["decode", 2, 2]],
+        [["decode", 1, 4], ["decode", 2, 5]],
+    ]
+    assert column(blame, "largest") == [[128, 128], [512, 512], [512, 512]]
+    assert column(blame, "lowered") == [["data-parallel"]] * 3
+    assert not any("data-parallel" in reasons for reasons in column(blame, "own"))
     assert_advice_works(version, result.stdout)

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.ray_cluster.nodes import HOSTS, Cluster, on_host, recorded
+from tests.ray_cluster.nodes import HOSTS, NODE_ADDRESS, Cluster, on_host, recorded
 from tests.servers import MODEL, wait_until_ready
 from tests.vllm_cpu import serve
 
@@ -22,8 +22,11 @@ def main(work, venv):
     # The plugin sets the first later, and with the second vLLM would load no platform plugin.
     del os.environ["CUDA_VISIBLE_DEVICES"], os.environ["VLLM_TARGET_DEVICE"]
     cluster = Cluster(work, f"{venv}/bin/python")
-    for host in HOSTS[:2]:
+    # 0.16 wants an address for each node, and its front end on the head's.
+    for host, address in zip(HOSTS, (NODE_ADDRESS, "127.0.0.1"), strict=False):
+        os.environ["VLLM_HOST_IP"] = address
         cluster.start(host, "--num-gpus", "1")
+    os.environ["VLLM_HOST_IP"] = NODE_ADDRESS
     command = [
         *(f"{venv}/bin/vllm", "serve", MODEL, "--served-model-name", "m"),
         *("--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "float32"),

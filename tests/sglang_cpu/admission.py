@@ -2,8 +2,8 @@
 
 Runs in SGLang's environment. The runners are made without capturing, which needs a GPU. Prints a
 JSON list of [phase, whether the runner accepts the batch, gpuprobe's reason].
-Since importing SGLang is slow, two other lines come first: what the capture hooks saw, and the
-answers of advice.py.
+Since importing SGLang is slow, other lines come first: its labels, what the hooks make of a recast
+batch, what the capture hooks saw, and the answers of advice.py.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from types import SimpleNamespace as Fields
 
 import torch
 from advice import outcomes
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -23,10 +24,12 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
 from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.utils.profile_utils import build_step_span_name
 
 from gpuprobe.engines import sglang_graphs as rules
 from gpuprobe.engines.captures import Progress
 from gpuprobe.engines.patching import Patcher
+from gpuprobe.engines.sglang_batch import read_batch
 from gpuprobe.engines.sglang_captures import observe_captures
 
 DECODE_SIZES, PREFILL_SIZES = [1, 4, 8], [4, 16, 64]
@@ -128,6 +131,23 @@ def capture_spans():
     return spans
 
 
+def detailed_labels():
+    """Of a prefill and two speculative steps."""
+    step = [("DECODE", True), ("TARGET_VERIFY", False), ("DRAFT_EXTEND_V2", True)]
+    lengths = {"extend_seq_lens_cpu": [4, 4], "extend_prefix_lens_cpu": [0, 0]}
+    for mode, is_draft in [("EXTEND", False), ("EXTEND", True), *step * 2]:
+        batch = batch_of(mode, 2, 8, extend_num_tokens=8, seq_lens_cpu=torch.ones(2), **lengths)
+        yield build_step_span_name(batch, True, is_draft_worker=is_draft, forward_id=1)
+
+
+def recast_batch():
+    requests = [Fields(refresh_fill_ids=lambda: None) for _ in range(3)]
+    batch = ScheduleBatch(requests, forward_mode=ForwardMode.DECODE, seq_lens_cpu=torch.ones(3))
+    batch.convert_decode_to_extend()
+    return batch.forward_mode.name, *read_batch(batch, speculative=False)
+
+
+print(json.dumps({"labels": list(detailed_labels()), "recast": recast_batch()}))
 print(json.dumps(capture_spans()))
 print(json.dumps(outcomes(sys.argv[1])))
 print(json.dumps([*decode_answers(), *prefill_answers()]))

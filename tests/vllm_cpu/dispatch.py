@@ -25,6 +25,7 @@ def main():
     from _gpuprobe_engines.native import recorder
     from _gpuprobe_engines.vllm_batch import Batch
     from _gpuprobe_engines.vllm_worker import WorkerHooks
+    from retracing import print_retraced
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.worker.gpu import cudagraph_utils
 
@@ -58,6 +59,7 @@ def main():
     with hooks.resolving(SimpleNamespace(owner=SimpleNamespace(vllm_config=config))):
         support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
         compilation.resolve_cudagraph_mode_and_sizes(support, "FlashInferBackend", 4)
+    print_retraced(vllm.__version__)
     print_outcomes(sys.argv[1])
 
 

@@ -69,14 +69,19 @@ def recognises(head: bytes, path: Path) -> bool:
         return True
 
 
-def has_a_table(head: bytes) -> bool:
-    """It may be another of nsys's reports, or just as well what nvidia-smi printed into a log."""
-    return any(map(is_a_header, _lines_of(head)))
+def has_a_table(head: bytes, path: Path) -> bool:
+    """For a file that is no server's log, since one may end in nsys's columns.
+
+    It may be another of nsys's reports, or just as well what nvidia-smi printed.
+    """
+    lines = _lines_of(head)
+    columns = filter(None, map(header_as_csv, lines))
+    return any(map(is_a_header, lines)) or any(parse_header(line, path) for line in columns)
 
 
 def _lines_of(head: bytes) -> list[str]:
     encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
-    return [header_as_csv(line) or line for line in head.decode(encoding, "replace").splitlines()]
+    return head.decode(encoding, "replace").splitlines()
 
 
 def is_a_header(line: str) -> bool:

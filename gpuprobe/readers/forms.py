@@ -78,7 +78,7 @@ def identify(path: Path) -> Form:
         return Form.NSYS_CSV
     if server_log.recognises(path, head):
         return Form.SERVER_LOG
-    if csv_headers.has_a_table(searched):
+    if csv_headers.has_a_table(searched, path):
         return Form.NSYS_CSV
     if content.compression:
         raise _unreadable(path, f"a {content.compression} file that holds no trace")

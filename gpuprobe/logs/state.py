@@ -69,7 +69,8 @@ class Requests(msgspec.Struct):
 
     unfinished: int = 0  # running or queued by the last statistics, and not answered since
     queued: int = 0  # of those
-    # Since it was ready: successful requests for the model, and SGLang's lines of prefills.
+    # Since it was ready: successful requests for the model, of which only vLLM's first is counted,
+    # and SGLang's lines of prefills.
     answers: int = 0
     prefills: int = 0
     tokens_time: float | None = None  # of the last line that counted any

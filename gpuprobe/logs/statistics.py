@@ -84,7 +84,10 @@ class Statistics:
 
     def read(self, lines: bytes, engine: str, time_of: TimeOf) -> None:
         dialect = _DIALECTS[engine]
-        self.requests.answers += count_answers(lines)
+        if engine == "sglang":
+            self.requests.answers += count_answers(lines)
+        elif not self.requests.answers:
+            self.requests.answers = min(count_answers(lines), 1)
         found = _parsed(records_from_end(lines, dialect.count), engine, _MOST_ENGINES + _MOST_TRIES)
         if (last := next(found, None)) is None:
             self._take_answers(lines, 0, engine)
@@ -150,9 +153,9 @@ class Statistics:
 
     def _count_batches(self, lines: bytes) -> None:
         requests = self.requests
-        if b"Receive" in lines or b"Finish: " in lines:
+        if b"=" in lines:  # A logged request has one, and statistics have none.
             lines = _LOGGED_REQUEST.sub(b"", lines)
-        if prefills := lines.count(b"#new-seq: "):
+        if prefills := lines.count(b"#new-seq"):
             requests.prefills += prefills - lines.count(_HEALTH_CHECKS_PREFILL)
         requests.replayed_decodes += lines.count(_REPLAYED)
         last_eager, last_replayed = lines.rfind(_EAGER), lines.rfind(_REPLAYED)

@@ -28,6 +28,7 @@ _CRI_LINE = re.compile(_CRI_TIME + rb" (std(?:out|err)) ([FP]) ?([^\n]*)\n")
 _CRI_TAG = re.compile(rb" std(?:out|err) [FP]")
 _CRI_PARTIAL = re.compile(rb"P (?<= std(?:out|err) P )")  # The rarest letter is sought first.
 _CRI_SAMPLE_BYTES = 1 << 15
+_BLOB = re.compile(rb"blob data\]")  # journalctl's text has it for a line that it will not print.
 
 
 class Unwrapper:
@@ -39,7 +40,7 @@ class Unwrapper:
         self.lost_lines = 0  # that journalctl left out
 
     def feed(self, lines: bytes) -> bytes:
-        self.lost_lines += lines.count(b" blob data]")
+        self.lost_lines += len(_BLOB.findall(lines))
         if b"\x1e" in lines:  # `journalctl -o json-seq` begins each entry with it.
             lines = lines.replace(b"\x1e", b"")
         # A search for one byte is many times as fast as one for two.

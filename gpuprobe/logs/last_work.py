@@ -1,8 +1,7 @@
-"""Whether a log shows work that came after the last step in the recordings."""
+"""When a log last shows work, to hold the recordings' last step against."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from gpuprobe.logs.clock import zone_offset
 from gpuprobe.logs.state import LogState
@@ -11,18 +10,13 @@ _VLLM_INTERVAL_SECONDS = 10.0
 _SLACK_SECONDS = 3
 
 
-class LoggedWork(NamedTuple):
-    after: float  # the model has run since then, on the wall clock
-    answers: int
-
-    def is_unseen(self, last_step: float | None) -> bool:
-        return last_step is None or last_step < self.after
-
-
-def logged_work(
+def worked_after(
     state: LogState, started: float | None, written: float | None, variables: Mapping[str, str]
-) -> LoggedWork | None:
-    """`started` is the server's time, and `written` its log's. Each estimate errs to the early."""
+) -> float | None:
+    """A Unix time since which the model has run. None if the log shows no work.
+
+    `started` is the server's time, and `written` its log's. Each estimate errs to the early.
+    """
     requests, first, last = state.requests, state.first_line_time, state.last_line_time
     stamps = []
     if requests.answers and first is not None and state.ready_after_ns is not None:
@@ -31,15 +25,14 @@ def logged_work(
         stamps.append(requests.tokens_time - _SLACK_SECONDS - _interval(state, variables))
     if not (state.was_ready and (stamps or requests.answers)):
         return None
-    if not stamps or None in (started, written, first, last):
-        return LoggedWork(0, requests.answers)
-    assert started and written and first and last
+    if not (stamps and started and written and first and last):
+        return 0
     offset = zone_offset(first, started)
     if offset is None and state.ends_unstamped and not state.ends_in_answer:
-        return LoggedWork(0, requests.answers)  # Nothing ties its times to the wall clock.
+        return 0  # Nothing ties its times to the wall clock.
     from_start = max(stamps) - (first - started if offset is None else offset)
     # Since the start, its clock may have been set forward, as for summer time.
-    return LoggedWork(min(from_start, written - (last - max(stamps)) - 1), requests.answers)
+    return min(from_start, written - (last - max(stamps)) - 1)
 
 
 def _interval(state: LogState, variables: Mapping[str, str]) -> float:

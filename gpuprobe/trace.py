@@ -12,7 +12,6 @@ from gpuprobe.record.manifest import Manifest
 
 if TYPE_CHECKING:
     from gpuprobe.logs.state import LogState
-    from gpuprobe.logs.unseen_steps import LoggedWork
 
 
 class CallKind(IntEnum):
@@ -336,8 +335,8 @@ class Trace:
     gpus: list[GpuReadings] = field(default_factory=list)
     configurations: list[Configuration] = field(default_factory=list)
     log: LogInput | None = None  # It is added once the traces have been merged.
-    # By a run folder's own log, and in Unix time its last step that had work.
-    logged_work: "LoggedWork | None" = None
+    # In Unix time: by a run folder's own log the model has run since then; its last step with work.
+    worked_after: float | None = None
     last_step_time: float | None = None
 
     @property
@@ -354,7 +353,8 @@ class Trace:
         self.synthetic |= other.synthetic
         self.lacks_processes |= other.lacks_processes
         self.start_up = self.start_up or other.start_up
-        self.logged_work = max(filter(None, (self.logged_work, other.logged_work)), default=None)
+        if other.worked_after is not None:
+            self.worked_after = max(self.worked_after or 0, other.worked_after)
         self.last_step_time = max(self.last_step_time or 0, other.last_step_time or 0) or None
         self.caveats = list(dict.fromkeys(self.caveats + other.caveats))
         self.silence = list(dict.fromkeys(self.silence + other.silence))

@@ -13,7 +13,7 @@ from gpuprobe.live.status import Status
 from gpuprobe.render.prometheus import render_prometheus
 from tests.commands import invoke
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
-from tests.server_logs import access, sglang, sglang_opening
+from tests.server_logs import access, sglang, sglang_opening, statistics
 from tests.support import GPUPROBE
 
 PREFILL = sglang("Prefill batch, #new-seq: 2, #new-token: 9, #running-req: 0, #queue-req: 0")
@@ -73,11 +73,12 @@ def recorded(puppet, tmp_path):
         (ANSWER + PREFILL + decode(queued=5), {}, True, "unknown"),
         (PREFILL + decode() + ANSWER, {}, False, "ready"),
         (ANSWER + PREFILL + decode(), {}, False, "ready"),
+        (ANSWER + PREFILL + decode(), {"sleep_on_idle": False}, False, "stalled"),
         (PREFILL + PREFILL + decode() + ANSWER, {}, True, "ready"),
         (PREFILL + PREFILL + decode() + ANSWER, {"sleep_on_idle": True}, False, "ready"),
         (PREFILL + decode(), {"log_level_http": "warning"}, False, "ready"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_silent_sglang_is_frozen_or_idle(puppet, watch, log, lines, settings, polls, phase):
     server, look = start_sglang(puppet(log, name="sglang"), **settings), watch(log)
@@ -120,6 +121,15 @@ def test_health_checks_do_not_make_a_hung_vllms_log_new(puppet, watch, log):
     look(1000), server("burn()")
     status = look(1)
     assert status.phase == "stalled" and status.last_move_seconds > 990
+
+
+@pytest.mark.parametrize(("version", "phase"), [("0.35.0", "stalled"), ("0.16.0", "unknown")])
+def test_vllm_at_rest_with_requests_and_no_tokens(puppet, watch, log, version, phase):
+    server, look = puppet(log), watch(log)
+    write(server, f"INFO 08-04 07:00:00 [a.py:1] vLLM API server version {version}\n")
+    server("announce(), listen()")
+    write(server, statistics(3, 70, tokens=0.0).partition(") ")[2])
+    assert [look(seconds).phase for seconds in (0, 70)][-1] == phase
 
 
 def test_spinning_after_nccls_start_is_a_stall(puppet, watch, log):

@@ -100,8 +100,8 @@ def outcome_of(
         if answers(status) and before.takes_requests:
             return READY, status
         # A log with no process behind it may be about to get a new start.
-        is_settled = status.alive or is_final() or clock() > began + _LAST_WORDS_SECONDS
-        if status.phase == "stalled" and is_settled:
+        is_firm = status.sources != ["log"] or is_final()
+        if status.phase == "stalled" and (is_firm or clock() > began + _LAST_WORDS_SECONDS):
             return STALLED, status
         if status.phase not in ENDED_PHASES:
             ended_at = None

@@ -1,5 +1,6 @@
 """Whether requests are open, where no recording shows it: by the log, the sockets and the CPU."""
 
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -8,6 +9,7 @@ from gpuprobe.live.processes import Proc
 from gpuprobe.live.ranks import Rank
 from gpuprobe.logs.rules import setting, switch
 
+_MAY_BE_STALE = re.compile(r"0\.(?:[12]?\d|3[0-2])\.")
 _AT_REST_SECONDS = 3
 # Both engines close a connection 5 s after its last answer, and log each answer.
 _KEPT_ALIVE_SECONDS = 10
@@ -21,12 +23,13 @@ class Requests(Enum):
 
 
 def requests_of_vllm(seen: Evidence, workers: Sequence[Proc]) -> Requests:
-    """Its count may be stale after requests were aborted."""
-    unfinished = seen.log.state.requests.unfinished
-    if not unfinished:
+    """Its count is up to 10 s old, and before 0.33 may stay after requests were aborted."""
+    said, version = seen.log.state.requests, seen.log.state.engine.version
+    if not said.unfinished:
         return Requests.DONE
     is_busy = any(_uses_cpu(seen, proc) for proc in workers) or _uses_gpu(seen)
-    is_sure = is_busy or _is_held_up(seen, unfinished)
+    is_current = said.is_still and not _MAY_BE_STALE.match(version or "")
+    is_sure = is_busy or is_current or _is_held_up(seen, said.unfinished)
     return Requests.OPEN if is_sure else Requests.MAY_BE_DONE
 
 
@@ -45,19 +48,22 @@ def requests_of_sglang(seen: Evidence, ranks: Sequence[Rank]) -> Requests:
     # Its own request, before it is ready, is in a recording and not among the answers.
     is_owed = logs_answers and (has_counted or batch > 1)
     is_unanswered = bool(said.queued or (is_owed and not said.answers))
-    if not seen.alive or switch(settings, "sleep_on_idle") or _schedulers_poll(seen, ranks):
+    may_sleep, polls = switch(settings, "sleep_on_idle"), _polling(seen, ranks)
+    if not seen.alive or may_sleep or all(polls):
         return Requests.MAY_BE_DONE if is_unanswered else Requests.DONE
+    if may_sleep is False and not any(polls):
+        return Requests.OPEN
     # A stream's access line comes before its steps, so all of them are counted.
     is_short = is_owed and said.answers < (said.prefills or unfinished)
     return Requests.OPEN if is_unanswered or is_short else Requests.DONE
 
 
-def _schedulers_poll(seen: Evidence, ranks: Sequence[Rank]) -> bool:
-    """An idle scheduler of SGLang asks for requests without a pause."""
+def _polling(seen: Evidence, ranks: Sequence[Rank]) -> list[bool]:
+    """For each scheduler. An idle one asks for requests without a pause."""
     named = [proc for proc in seen.living if proc.name.startswith("sglang::schedul")]
     if schedulers := [rank.proc for rank in ranks if rank.proc] or named:
-        return all(_uses_cpu(seen, proc) for proc in schedulers)
-    return any(_uses_cpu(seen, proc) for proc in seen.living)
+        return [_uses_cpu(seen, proc) for proc in schedulers]
+    return [any(_uses_cpu(seen, proc) for proc in seen.living)]
 
 
 def _is_held_up(seen: Evidence, unfinished: int) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 from gpuprobe.live.evidence import Evidence
-from gpuprobe.logs.unseen_steps import logged_work
+from gpuprobe.logs.last_work import worked_after
 from gpuprobe.record.manifest import read_manifest
 
 _ANSWER_SECONDS = 10  # from a request's last step to its access line, at most
@@ -21,15 +21,12 @@ def steps_are_unseen(seen: Evidence) -> bool:
         manifest = read_manifest(seen.folder)
     if manifest and manifest.nsys:
         return False
-    work = logged_work(
-        log.state, seen.started, log.written, manifest.environment if manifest else {}
-    )
-    if work and seen.alive and log.written and log.state.ends_in_answer:
-        work = work._replace(after=max(work.after, log.written - _ANSWER_SECONDS))
-    last_step = max(
-        (pulse.last_step_ns / 1e9 for pulse in pulses if pulse.last_step_ns), default=None
-    )
-    return bool(work and work.is_unseen(last_step))
+    variables = manifest.environment if manifest else {}
+    if (after := worked_after(log.state, seen.started, log.written, variables)) is None:
+        return False
+    if seen.alive and log.written and log.state.ends_in_answer:
+        after = max(after, log.written - _ANSWER_SECONDS)
+    return all((pulse.last_step_ns or 0) / 1e9 <= after for pulse in pulses)
 
 
 def log_stands_in(seen: Evidence) -> bool:

@@ -15,6 +15,7 @@ def describe(start: Start, starts: int) -> LogState:
     statistics, is_alive = start.statistics, start.phase not in ENDED_PHASES
     failure = start.fatal.failure(start.tracebacks.compiler_error) if start.fatal else None
     statistics.requests.tokens_time = statistics.move_time
+    statistics.requests.is_still = statistics.time != statistics.move_time
     running = statistics.running_at(start.now, name) if start.phase == "ready" else None
     phase: ServerPhase = "serving" if running else start.phase
     began = start.entered.get(start.phase)

@@ -74,6 +74,7 @@ class Requests(msgspec.Struct):
     answers: int = 0
     prefills: int = 0
     tokens_time: float | None = None  # of the last line that counted any
+    is_still: bool = False  # a later one counted none
     # SGLang's lines of decode batches: those that replayed, and the eager ones by their requests.
     replayed_decodes: int = 0
     eager_decodes: dict[int, int] = {}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.logs.last_work import worked_after
 from gpuprobe.logs.resuming import read_latest_start
-from gpuprobe.logs.unseen_steps import logged_work
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.slices import Slice
 from gpuprobe.record.bookmark import read_bookmark
@@ -30,7 +30,7 @@ def note_work(folder: Path, manifest: Manifest | None, trace: Trace) -> None:
                 log = read_latest_start(file.fileno(), manifest.start, read_bookmark(path)).log
                 written = os.fstat(file.fileno()).st_mtime
             started = datetime.fromisoformat(manifest.started).timestamp()
-            trace.logged_work = logged_work(log.state(), started, written, manifest.environment)
+            trace.worked_after = worked_after(log.state(), started, written, manifest.environment)
     trace.last_step_time = max(filter(None, map(_last_step, trace.processes)), default=None)
 
 

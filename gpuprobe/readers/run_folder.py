@@ -115,7 +115,7 @@ def read(folder: Path) -> Trace:
         raise unreadable
     _note_dropped_processes(folder, manifest, trace)
     note_work(folder, manifest, trace)
-    trace.start_up = None if trace.logged_work else start_up_of(folder, manifest, trace)
+    trace.start_up = start_up_of(folder, manifest, trace) if trace.worked_after is None else None
     if not trace.silence:
         trace.silence.append(_NOT_ATTACHED_YET if trace.start_up else _NOT_ATTACHED)
     if trace.start_up and LAUNCHED_NOTHING in trace.silence:

@@ -11,8 +11,8 @@ from gpuprobe.time_of_day import iso_time
 def unseen_steps_text(analysis: Analysis) -> str | None:
     """A clause, if the run's own log shows work after its last step."""
     trace, choice = analysis.trace, analysis.choice
-    work, last = trace.logged_work, trace.last_step_time
-    if work is None or not work.is_unseen(last) or choice.until or choice.indexes:
+    after, last = trace.worked_after, trace.last_step_time
+    if after is None or (last or 0) > after or choice.until or choice.indexes:
         return None
     # Steps may be inferred or found by name, and a recording that ends early is told of as such.
     is_found_otherwise = last is None and analysis.step_source not in (None, "hooks")
@@ -32,10 +32,7 @@ def unseen_steps(case: Case) -> Iterator[Finding]:
         severity="warning",
         rank=None,
         message=f"T{text[1:]}. Whether they replayed graphs is not known.",
-        evidence={
-            "answers": trace.logged_work.answers if trace.logged_work else None,
-            "last_step_time": None if last is None else iso_time(round(last * 1e9)),
-        },
+        evidence={"last_step_time": None if last is None else iso_time(round(last * 1e9))},
         advice=(
             "Workers that Ray, Docker or another node starts need the variables of `gpuprobe env`, "
             "and their folder given too. If they have them, this engine version or executor runs "

@@ -43,6 +43,7 @@ FORMS = {
     "with-a-log": lambda text: LOG + text,
     "interrupted": interrupted,
     "no-host": partial(interrupted, by="[0] NCCL INFO Launch mode Parallel\n"),
+    "dated": partial(interrupted, by="[2025-01-01 00:00:00] box:7:7 [0] NCCL INFO Launch\n"),
     "mpirun": lambda text: each_line("[1,0]<stdout>:{}".format)(interrupted(text)),
     "srun": lambda text: each_line(" 0: {}".format)(interrupted(text)),
     "digits-in-host": lambda text: interrupted(text).replace("box", "3e1f20a"),
@@ -85,6 +86,10 @@ def test_the_check_of_each_half(judge, form, checks, title, verdict):
     assert (found.verdict, faults(found)) == (verdict, ["wrong-sums"] * (verdict == "fault"))
     assert (SUMS in found.checked) == (verdict != "unknown")
     assert found.nccl_tests[0].checked_rows == 3 * (verdict != "unknown")
+
+
+def test_stray_text_in_a_row_is_no_wrong_sum(judge):
+    assert faults(judge(interrupted(output(), " <host> [0] NCCL INFO Launch\n") + ENDING)) == []
 
 
 @pytest.mark.parametrize(

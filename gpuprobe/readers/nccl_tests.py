@@ -11,6 +11,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # NCCL logs into the middle of rows, and its host's name then runs on from the last cell.
 _NCCL_MESSAGE = re.compile(r"(?:\[-?\d{1,4}\] (?:\S{1,200} ){0,2})?NCCL (?:INFO|WARN|version) ")
 _NCCL_PROCESS = re.compile(r":\d{1,9}:\d{1,9} $")
+_NCCL_TIME = re.compile(r"\[\d[\d :.TZ+-]{7,40}\] (?=\S*$)")
 _LAST_CELL = re.compile(r"\de[+-]\d\d|-?\d+(?![\d.-])|N/A|-?nan|inf|sum|none")
 _TYPE = r"u?int\d+|half|float|double|bfloat16|f8e\dm\d"
 # Searched for, since mpirun, srun and kubectl put their own words before each line.
@@ -28,6 +29,8 @@ _FAILURE = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout \(\d+s\)) \S+:\d
 _SIGNS = ("nThread", "busbw", "Collective test", "Out of bounds v", "Avg bus", "Test ")
 _SIGN_OF_A_ROW = re.compile(rf" (?:{_TYPE})\s+(?:sum|none)\s")
 _NUMBER = re.compile(r"\d{1,15}(\.\d{1,9})?(e[+-]?\d{1,3})?")
+# With two decimals it is a time or a bandwidth, which stray text has moved along.
+_CHECK = re.compile(rf"(?!\d+\.\d\d$){_NUMBER.pattern}|-?nan|inf")
 _HALF_COLUMNS = ["time", "algbw", "busbw", "check"]
 _TYPE_BYTES = {"half": 2, "float": 4, "double": 8}
 _HALF_A_DIGIT = 0.0051  # Bandwidths have two decimals.
@@ -117,10 +120,10 @@ class RunReader:
         before = line[: message.start()]
         if not (process := _NCCL_PROCESS.search(before)):
             return before
-        before, gap, word = before[: process.start()].rpartition(" ")
+        before, gap, word = _NCCL_TIME.sub("", before[: process.start()]).rpartition(" ")
         if hosts := [host for host in self._hosts if word.endswith(host)]:
             return before + gap + word.removesuffix(max(hosts, key=len))
-        if not gap:
+        if word and not gap:
             self._hosts.add(word)
         # Of a name that may begin with digits, only a zero can be told from the cell before it.
         cell = _LAST_CELL.match(word)
@@ -200,8 +203,7 @@ def _add_row(run: Run, size: int, count: int, type_name: str, cells: list[str]) 
     checks: list[bool] = []
     for start in (at for at in starts if at < len(cells)):
         check = "".join(cells[start + 3 : start + 4])
-        is_number = bool(_NUMBER.fullmatch(check)) or check in ("nan", "-nan", "inf")
-        if is_number:
+        if is_number := bool(_CHECK.fullmatch(check)):
             checks.append(float(check) <= _allowed(run, type_name))
         if is_whole := is_number or check == "N/A":
             run.last_bytes = size

@@ -96,7 +96,7 @@ def test_under_the_users_own_nsys_the_steps_are_in_its_trace(nsys, tmp_path):
                 time.sleep(0.02)
             open("serving", "w").close()
         """)
-    options = {"env": os.environ | nsys, "cwd": tmp_path, "text": True}
+    options = {"env": os.environ | nsys | {"ODD": "S3CR3T"}, "cwd": tmp_path, "text": True}
     command = [SCRIPTS / "capture", session, *GPUPROBE, "record", "-o", "run", "--", *program]
     with subprocess.Popen(command, **options) as server:
         try:
@@ -108,6 +108,7 @@ def test_under_the_users_own_nsys_the_steps_are_in_its_trace(nsys, tmp_path):
         finally:
             (tmp_path / "enough").touch()
     assert set(column(steps_of(tmp_path / "my %p trace.sqlite"), "requests")) == {7}
+    assert b"S3CR3T" not in (tmp_path / "my %p trace.sqlite").read_bytes()
     assert "stepped aside for Nsight Systems" in caveats(tmp_path / "run")
 
 

@@ -1,13 +1,11 @@
 """Runs the command under Nsight Systems, and leaves its export in the run folder."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +15,13 @@ from gpuprobe.errors import GpuprobeError
 from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
 from gpuprobe.record.launcher import Launch, Streams
 from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
-from gpuprobe.record.nsys_privacy import open_library, remove_environments, variables_for_nsys
+from gpuprobe.record.nsys_privacy import (
+    SHIM,
+    open_library,
+    remove_environments,
+    variables_for_nsys,
+    write_plan,
+)
 from gpuprobe.record.signals import STOPPING
 
 # scripts/nsys/ gives the same flags, and a test keeps the two alike.
@@ -111,24 +115,14 @@ class NsysLaunch(Launch):
         variables = {k: v for k, v in environment.items() if k not in INJECTION_VARIABLES}
         variables["GPUPROBE_NSYS_SKIP"], variables["GPUPROBE_NSYS_STEPS"] = map(str, self._bounds)
         self._variables = variables_for_nsys(variables, self._library)
-        plan = {
-            "command": list(command),
-            "environment": variables,
-            "given_to_nsys": self._variables,
-            "streams": [streams.stdout, streams.stderr],
-            "ignored": [n for n in STOPPING if signal.getsignal(n) == signal.SIG_IGN],
-        }
-        self._plan = os.memfd_create("gpuprobe-plan", 0)
-        os.write(self._plan, json.dumps(plan).encode())
+        outputs = streams.stdout, streams.stderr
+        self._plan = write_plan(command, variables, self._variables, outputs)
         self._streams = streams
-        for descriptor in (streams.stdout, streams.stderr):
-            os.set_inheritable(descriptor, True)
-        shim = [sys.executable, "-I", "-S", str(Path(__file__).with_name("nsys_shim.py"))]
         self._profile = self._run(
             *("profile", *PROFILE_FLAGS, *(_STEP_BOUNDS if self._bounds.steps else ())),
             f"--session-new={self._session}",
             f"--output={str(self._report).replace('%', '%%')}",
-            *(*shim, str(self._plan)),
+            *(*SHIM, str(self._plan)),
             is_the_command=True,
         )
         return self._profile

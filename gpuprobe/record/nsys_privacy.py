@@ -5,16 +5,21 @@ variables that it needs, and a library that hides the others'. The command gets 
 from nsys_shim.py.
 """
 
+import json
 import os
 import re
+import signal
 import sqlite3
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.record.masking import MASK, mask_setting
+from gpuprobe.record.signals import STOPPING
 
+SHIM = (sys.executable, "-I", "-S", str(Path(__file__).with_name("nsys_shim.py")))
 _LIBRARY = Path(__file__).with_name("libprivate_processes.so")
 _NEEDED = re.compile(
     r"PATH|HOME|USER|LOGNAME|TMPDIR|LANG|LC_ALL|LC_CTYPE|TZ|LD_LIBRARY_PATH|CUDA_VISIBLE_DEVICES"
@@ -28,11 +33,13 @@ _SIGN_OF_THE_COMMAND = b"GPUPROBE_NSYS_STEPS="
 def open_library() -> str:
     """Returns a name for it. LD_PRELOAD cannot hold a space, as the library's own path may."""
     try:
-        return f"/proc/{os.getpid()}/fd/{os.open(_LIBRARY, os.O_RDONLY)}"
+        descriptor = os.open(_LIBRARY, os.O_RDONLY)
     except OSError as error:
         raise GpuprobeError(
             f"--nsys: cannot open {_LIBRARY} ({error.strerror}); reinstall gpuprobe with pip"
         ) from error
+    os.set_inheritable(descriptor, True)  # We may become nsys.
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def variables_for_nsys(environment: Mapping[str, str], library: str) -> dict[str, str]:
@@ -43,6 +50,27 @@ def variables_for_nsys(environment: Mapping[str, str], library: str) -> dict[str
         or (name.startswith(("NSYS_", "QUADD_")) and mask_setting(name, value) == value)
     }
     return needed | {"LD_PRELOAD": library}
+
+
+def write_plan(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    given_to_nsys: Mapping[str, str],
+    outputs: Sequence[int],
+) -> int:
+    """Returns the argument of SHIM, a file in memory that nsys passes on without reading it."""
+    plan = {
+        "command": list(command),
+        "environment": dict(environment),
+        "given_to_nsys": dict(given_to_nsys),
+        "streams": outputs,
+        "ignored": [n for n in STOPPING if signal.getsignal(n) == signal.SIG_IGN],
+    }
+    descriptor = os.memfd_create("gpuprobe-plan", 0)
+    os.write(descriptor, json.dumps(plan).encode())
+    for output in outputs:
+        os.set_inheritable(output, True)
+    return descriptor
 
 
 def remove_environments(export: Path) -> bool:
@@ -58,3 +86,18 @@ def remove_environments(export: Path) -> bool:
             are_variables = f"{holding} OR value GLOB '[A-Z_]*=*' AND value NOT GLOB '* *=*'"
             database.execute(f"UPDATE StringIds SET value = ? WHERE {are_variables}", [MASK, b"\0"])
     return bool(found)
+
+
+def _become_nsys(*words: str) -> None:
+    """For scripts/nsys/capture: nsys and its arguments, `--`, and the command."""
+    nsys, command = words[: words.index("--")], words[words.index("--") + 1 :]
+    variables = variables_for_nsys(os.environ, open_library())
+    plan = write_plan(command, os.environ, variables, (os.dup(1), os.dup(2)))
+    os.execvpe(nsys[0], [*nsys, *SHIM, str(plan)], variables)
+
+
+if __name__ == "__main__":
+    try:
+        _become_nsys(*sys.argv[1:])
+    except (GpuprobeError, OSError) as error:
+        sys.exit(f"gpuprobe: cannot run {sys.argv[1]}: {error}")

@@ -62,6 +62,7 @@ _CHOICES_BY_NAME = _words("""
     nccl_debug nccl_net nccl_net_force_merge omp_proc_bind omp_places ucx_tls
     allowed_headers flash_attn_version runner_type device_ids
     plugins usage_source logging_stream deep_gemm_warmup main_cuda_version
+    formatter proton_context proton_data retraction_backup
     network ipc runtime pull restart gres partition mpi cpu_bind
 """)
 _PLACES = _words("""

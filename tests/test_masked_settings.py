@@ -6,6 +6,8 @@ import shlex
 import msgspec
 import pytest
 
+from gpuprobe.analysis.comparison.differences import list_differences, list_masked
+from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten, relevant_variables
 from gpuprobe.readers.results import read_result
 from gpuprobe.record.manifest import kept_variables, read_manifest
@@ -143,3 +145,20 @@ def test_what_an_older_release_stored_is_not_shown(record, tmp_path):
     result |= {"rows": [], "correctness": "passed", "answers": [], "setup": setup}
     (tmp_path / "accept.json").write_text(json.dumps({"schema": 1} | result))
     assert b"S3CR3T" not in msgspec.json.encode(read_result(tmp_path / "accept.json"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differing", "masked"),
+    [
+        ("--odd one", "--odd two", [], ["--odd"]),
+        ("--odd one", "--odd 5", [], ["--odd"]),
+        ("--odd one", "", ["--odd"], []),
+        ("--hf-token one", "--hf-token two", [], []),
+        ("""--odd '{"a":[1],"b":"x"}'""", """--odd '{"a":[1],"b":"y"}'""", [], ["--odd"]),
+        ("""--odd '{"a":[1],"b":"x"}'""", """--odd '{"a":[2],"b":"x"}'""", ["--odd"], []),
+    ],
+)
+def test_diff_takes_a_masked_value_for_unknown(old, new, differing, masked):
+    setups = [Setup(command=stored(f"vllm serve m {flags}")) for flags in (old, new)]
+    assert [difference.name for difference in list_differences(*setups)] == differing
+    assert list_masked(*setups) == masked

@@ -1,12 +1,15 @@
 """The settings that differ, and which of them somebody chose."""
 
+import glob
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
 
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.record.masking import MASK, is_credential
 
 # Where a server listens does not change what it does.
 _IDLE_FLAGS = ("--host", "--port", "--api-key", "--uds")
@@ -71,7 +74,29 @@ def _between(
     return [
         Difference(section, name, old.get(name), new.get(name), chosen)
         for name in names
-        if old.get(name) != new.get(name)
+        if old.get(name) != new.get(name) and not _is_hidden(old.get(name), new.get(name))
+    ]
+
+
+def _is_hidden(old: Any, new: Any) -> bool:
+    """Both are set, and they agree in all that is not masked."""
+    if old is None or new is None or MASK not in f"{old}{new}":
+        return False
+    old, new = (str(value).replace(" ", "") for value in (old, new))  # Masking respaces JSON.
+    return any(
+        fnmatchcase(value, "*".join(map(glob.escape, pattern.split(MASK))))
+        for value, pattern in ((old, new), (new, old))
+    )
+
+
+def list_masked(old: Setup, new: Setup) -> list[str]:
+    """The chosen settings that cannot be compared. A credential changes no figure."""
+    sections = (_flags(old), _flags(new)), (old.environment, new.environment)
+    return [
+        name
+        for before, after in sections
+        for name, value in (before or {}).items()
+        if _is_hidden(value, (after or {}).get(name)) and not is_credential(name)
     ]
 
 

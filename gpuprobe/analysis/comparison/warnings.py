@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuprobe.analysis.comparison.differences import Difference
+from gpuprobe.analysis.comparison.differences import Difference, list_masked
 from gpuprobe.analysis.comparison.rows import Row
 from gpuprobe.analysis.comparison.sides import Pair, Side
 from gpuprobe.words import counted, number, percent, some_of
@@ -46,6 +46,8 @@ def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[
             f"Several settings moved together ({some_of(chosen, 6)}), so no change here can be put "
             "on one of them. Change one at a time."
         )
+    if masked := list_masked(old.setup, new.setup):
+        yield f"These settings are masked, so they may differ too: {some_of(masked, 6)}."
     if bool(old.warm) != bool(new.warm):
         yield (
             f"Only the {'old' if old.warm else 'new'} server is known to have been warm. Its "

@@ -6,12 +6,14 @@ library alone. Masking what has been masked changes nothing.
 
 from .commands import mask_command
 from .finding import find_secrets, secrets_in_settings
+from .names import is_credential
 from .settings import mask_setting, mask_settings
 from .text import MASK, mask_secrets, mask_text
 
 __all__ = [
     "MASK",
     "find_secrets",
+    "is_credential",
     "mask_command",
     "mask_secrets",
     "mask_setting",

@@ -17,6 +17,7 @@ from .text import ANY_KEY, MASK, credentials_in, only_after
 
 # A shorter value, such as "1", would blot out ordinary text.
 _SHORTEST_RECOGNISABLE = 6
+_LONGEST_PLACED = 200
 _ENGINE_VARIABLE = re.compile(r"(?:NCCL|VLLM|SGLANG)_")
 # Their values look random, and reports need them.
 _LABEL = re.compile(
@@ -24,7 +25,10 @@ _LABEL = re.compile(
     re.IGNORECASE,
 )
 # The readers take these without naming them.
-_MORE_WORDS = "default target verify safetensors"
+_MORE_WORDS = """
+    default target verify safetensors flashinfer flashmla triton cutlass trtllm inductor bfloat16
+    float16 float32 marlin deepep deepgemm mooncake native pytorch instruct
+"""
 _OF_A_FILE = re.compile(r"(?:path|file|dir|sock)$", re.IGNORECASE)
 
 
@@ -65,18 +69,31 @@ def _of_a_setting(name: str, value: str, shown: str) -> Iterator[str]:
     for credential in set(credentials_in(value)):
         yield from _of_a_key(credential)
         yield from _of_a_key(unquote(credential))
-    is_operand = name.startswith(" ")
-    if not is_operand and holds(name) is Holds.CREDENTIAL:
+    if not name.startswith(" ") and holds(name) is Holds.CREDENTIAL:
         if not (_OF_A_FILE.search(name) and value.startswith("/")):
             yield from _of_a_key(value)
-    elif len(value) >= _SHORTEST_RECOGNISABLE and value not in shown and "\n" not in value:
-        is_random = not is_wordlike(value) and not re.search(r"\s|^[/.~{]|://", value)
-        if is_random and (is_operand or not _LABEL.search(name)) and not value.isdigit():
-            yield from _spellings(value)
-        elif name.startswith(("-", " ")) or _ENGINE_VARIABLE.match(name):
-            label = re.split(r"[./]" if name.startswith("-") else "/", name)[-1].strip(" -")
-            if label and len(value) < 200 and not _is_ordinary(value):
-                yield only_after(label, value)
+    elif len(value) >= _SHORTEST_RECOGNISABLE and value not in shown:
+        is_a_place = re.match(r"[/.~]", value) and is_wordlike(value)
+        if not (is_a_place or re.search(r"^\{|://|\n|^/.*/.*/", value)):
+            yield from _of_an_unknown(name, value)
+
+
+def _of_an_unknown(name: str, value: str) -> Iterator[str]:
+    """A wrapper's arguments and variables often hold the model, which a log must still show.
+
+    The name of a word with no flag is a space and the word before it.
+    """
+    is_operand = name.startswith(" ")
+    is_label = not is_operand and bool(_LABEL.search(name))
+    is_setting = name.startswith("-") or bool(_ENGINE_VARIABLE.match(name))
+    has_a_rare_word = not all(map(_is_ordinary, re.findall(r"[A-Za-z\d]+", value)))
+    may_be_a_key = not is_wordlike(value) or (is_setting and has_a_rare_word and "/" not in value)
+    if may_be_a_key and not (is_label or value.isdigit() or " " in value):
+        yield from _spellings(value)
+    elif (is_setting or not is_label) and len(value) < _LONGEST_PLACED:
+        label = re.split(r"[./]" if is_setting else "/", name)[-1].strip(" -")
+        if label and not _is_ordinary(value):
+            yield only_after(label, value)
 
 
 def _secrets(masked: Iterable[tuple[str, str]], shown: object) -> list[str]:

@@ -8,7 +8,7 @@
 namespace gpuprobe {
 namespace {
 
-// As in gpuprobe/analysis/findings/replay.py. A long prefill may pass for steps of unknown kind.
+// As in gpuprobe/analysis/lapses.py. A long prefill may pass for steps of unknown kind.
 constexpr int64_t kInARow = 5, kInARowOfUnknownKind = 50;
 constexpr int64_t kInARowToTime = 20;
 constexpr int64_t kSpansAroundAPath = 64;

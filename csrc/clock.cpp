@@ -74,7 +74,9 @@ int64_t Clock::now() {
   ClockSource* source = source_.load(std::memory_order_acquire);
   // In this order, so that a step in between is caught.
   const int64_t time = source ? source->now() : 0;
-  return offset() == 0 && source ? time : read(CLOCK_MONOTONIC) + lead_;
+  return offset() == 0 && source ? time : steady_now();
 }
+
+int64_t Clock::steady_now() const { return read(CLOCK_MONOTONIC) + lead_; }
 
 }  // namespace gpuprobe

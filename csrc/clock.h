@@ -29,6 +29,8 @@ class Clock {
   explicit Clock(std::optional<int64_t> lead);
 
   int64_t now();
+  // The same time line, without asking CUPTI, which may be shutting down.
+  int64_t steady_now() const;
   // Null: go on without it.
   void follow(ClockSource* source) { source_.store(source, std::memory_order_release); }
   // The time line minus the steady clock.

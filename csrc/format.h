@@ -77,6 +77,13 @@ struct Header {
   uint64_t checksum;
 };
 
+// It ends the header's first copy, and tells a process that died from one that is idle.
+struct Life {
+  int64_t alive_at;
+  int64_t exited;  // 1 once it has begun to exit by itself
+  uint64_t checksum;
+};
+
 // What a set of launches holds, as seen when they were launched or captured.
 struct Contents {
   uint32_t kernels;

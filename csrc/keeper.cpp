@@ -32,6 +32,7 @@ void Keeper::catch_up(bool is_last) {
   mend_or_compact();
   requests_.poll();
   log_.set_progress(timing_.progress());
+  log_.set_alive(clock_.steady_now(), is_last);
   log_.save_header();
 }
 

@@ -1,6 +1,8 @@
 #include "log.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,7 @@
 #include <utility>
 
 #include "retention.h"
+#include "settings.h"
 
 namespace gpuprobe {
 namespace {
@@ -19,6 +22,7 @@ constexpr uint64_t kShareOfCapForARing = 32;
 constexpr size_t kMostFactBytes = 4 << 20;
 constexpr size_t kMostProblems = 64, kMostReasons = 1024, kMostNames = 1 << 16;
 constexpr size_t kLargestUnaskedNote = 1024;
+constexpr int64_t kBetweenSignsOfLifeNs = 500'000'000;
 // Every reader decodes them all.
 constexpr size_t kMostFramesAppended = 48;
 
@@ -28,6 +32,18 @@ uint32_t ring_slots(Folder& folder) {
   uint32_t slots = kMostSlots;
   while (slots > kFewestSlots && slots * sizeof(Span) > most_bytes) slots /= 2;
   return slots;
+}
+
+// It makes the empty file for us: see gpuprobe/record/unrecorded.py.
+void tell_the_launcher() {
+  const std::string given = variable("GPUPROBE_LAUNCHER"), name = given.substr(0, given.find(' '));
+  sockaddr_un address{AF_UNIX, {}};
+  if (name.empty() || name.size() >= sizeof(address.sun_path)) return;
+  name.copy(address.sun_path + 1, name.size());
+  const OpenFile sender(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  const std::string message = given + " " + std::to_string(getpid());
+  sendto(sender.fd, message.data(), message.size(), MSG_NOSIGNAL,
+         reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + name.size());
 }
 
 }  // namespace
@@ -64,6 +80,7 @@ Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> 
   folder.own_stem = std::to_string(getpid()) + "-" + std::to_string(folder.own_start);
   name_ = folder.own_stem + kProcessSuffix;
   if (folder.path().empty()) return;
+  set_alive(clock.steady_now(), false);
 
   int error = 0;
   const std::string frames =
@@ -72,8 +89,9 @@ Log::Log(Folder& folder, Clock& clock, TimingMode timing, std::function<void()> 
                                             [&] { return error = replace_file(frames, "", {}); });
   usable_ = stop == Stop::NotStopped;
   if (usable_) return;
-  // An empty file, if one can be made, tells the reader that a process is missing.
+  // An empty file tells the reader that a process is missing.
   const OpenFile empty(folder.open(name_, O_WRONLY | O_CREAT));
+  if (empty.fd < 0) tell_the_launcher();
   fprintf(
       stderr, "gpuprobe: process %d is not recorded: cannot write %s/%s: %s\n", getpid(),
       folder.path().c_str(), name_.c_str(),
@@ -91,6 +109,8 @@ std::string Log::header_bytes_locked() {
   for (const size_t offset : {size_t(0), kHeaderCopyBytes}) {
     memcpy(bytes.data() + offset, &copy, sizeof(copy));
   }
+  static_assert(sizeof(Header) + sizeof(Life) <= kHeaderCopyBytes);
+  memcpy(bytes.data() + kHeaderCopyBytes - sizeof(Life), &life_, sizeof(Life));
   return bytes;
 }
 
@@ -106,6 +126,13 @@ void Log::save_header() {
 void Log::set_progress(const Progress& progress) {
   std::lock_guard lock(file_mutex_);
   progress_ = progress;
+}
+
+void Log::set_alive(int64_t time, bool exits) {
+  std::lock_guard lock(file_mutex_);
+  if (!exits && time - life_.alive_at < kBetweenSignsOfLifeNs) return;
+  life_ = {time, exits, 0};
+  life_.checksum = checksum_of(life_);
 }
 
 void Log::add_facts(std::string_view json) {

@@ -31,6 +31,7 @@ class Log {
   Header& header() { return header_; }
   void save_header();
   void set_progress(const Progress& progress);
+  void set_alive(int64_t time, bool exits);
   void lose(Loss why, uint64_t count = 1) { add_to(header_.losses[size_t(why)], count); }
 
   void add_facts(std::string_view json);
@@ -70,6 +71,7 @@ class Log {
   std::mutex file_mutex_;
   OwnFile file_;
   Progress progress_{};
+  Life life_{};
   std::string saved_header_;
   size_t end_ = 0, end_when_written_ = 0, frames_appended_ = 0;
   bool lacks_something_ = false;

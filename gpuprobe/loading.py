@@ -1,18 +1,22 @@
 """From paths to an analysis, for the command line and the Python API alike."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from gpuprobe.analysis.choosing import NothingChosenError, choose, explain_empty_choice
-from gpuprobe.analysis.steps import Analysis, Rank, analyse
+from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
 from gpuprobe.columns import constant
+from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.options import Choice, compile_step
 from gpuprobe.progress import stage
 from gpuprobe.readers import open_inputs
 from gpuprobe.readers.sealed.filling import Depth, fill
 from gpuprobe.readers.sealed.streaming import Parts
+from gpuprobe.trace import Trace
+from gpuprobe.wall_clock import trace_end
 
 
 class Input:
@@ -22,25 +26,77 @@ class Input:
         self._pattern, self._choice = compile_step(step), choice
         with stage("Reading"):
             self._outline = open_inputs(paths)
+        self._past_starts = self._outline.past_starts
+        self._reported: int | None = None  # when it began, if it is one of those
         if step and {manifest.step for manifest in self._outline.manifests} == {step}:
             self._pattern = None  # The recorder has counted by this very pattern.
 
-    def _analyse(self, choice: Choice, depth: Depth) -> Analysis:
+    def _analyse(self, outline: Trace, choice: Choice, depth: Depth) -> Analysis:
         with stage("Reading"):
-            trace = fill(self._outline, choice, Depth.RANGES if self._pattern else depth)
+            trace = fill(outline, choice, Depth.RANGES if self._pattern else depth)
         with stage("Analysing steps"):
             analysis = analyse(trace, self._pattern)
         try:
             return choose(analysis, choice)
         except NothingChosenError:
             if any(process.all_launches for process in trace.processes):
-                analysis = analyse(fill(self._outline, Choice(), Depth.SUMMARY))
+                analysis = analyse(fill(outline, Choice(), Depth.SUMMARY))
             raise explain_empty_choice(analysis, choice) from None
 
     @cached_property
     def summary(self) -> Analysis:
-        """It counts every chosen step."""
-        return self._analyse(self._choice, Depth.SUMMARY)
+        """It counts every chosen step of the latest start that has any."""
+        try:
+            analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
+        except NothingChosenError:
+            if self._choice.until is None or not self._go_back():
+                raise
+            analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
+        return replace(analysis, earlier_starts=self._earlier_starts)
+
+    def _go_back(self) -> bool:
+        """To the newest of the earlier starts that the chosen time lies in."""
+        for past, _, outline, _ in self._earlier_starts():
+            if outline:
+                number = f", start {past.number}" if past.number else ""
+                caveat = f"The chosen time lies in an earlier start{number}. These are its figures."
+                self._outline = replace(outline, caveats=[caveat, *outline.caveats])
+                self._past_starts = [
+                    replace(other, reported_command=past.command) for other in self._past_starts
+                ]
+                self._reported = past.began_ns
+                return True
+        return False
+
+    def _earlier_starts(self) -> Iterator[EarlierStart]:
+        """Newest first, and only those that had chosen steps."""
+        choice = self._choice
+        if choice.indexes or choice.by_process:  # Each start counts its steps from 0.
+            return
+        since = choice.window(trace_end(self._outline) if choice.last else None).since
+        choice = choice._replace(last=None, since=since, slowest=None)
+        waiting = sorted(self._past_starts, key=lambda start: start.began_ns)
+        while waiting:
+            past = waiting.pop()
+            if past.has_another_command and not choice.narrows_time:
+                yield EarlierStart(past)
+                continue
+            try:
+                outline = past.read()
+            except InputError as error:
+                if past.began_ns >= (since or 0):
+                    yield EarlierStart(past, problem=error.cause)
+                continue
+            waiting += (
+                replace(past, began_ns=s.began_ns, read=s.read) for s in outline.past_starts
+            )
+            # An engine that ran no step was warming up, which may look like steps.
+            has_steps = any(p.recording and p.recording.steps for p in outline.processes)
+            if (has_steps or outline.engine.name is None) and past.began_ns != self._reported:
+                # Its other ranks may be on other hosts, or have been dropped to make room.
+                alone = replace(outline, world_size=None)
+                with suppress(GpuprobeError):  # It has no such step.
+                    yield EarlierStart(past, self._analyse(alone, choice, Depth.SUMMARY), outline)
 
     @property
     def _is_sample(self) -> bool:
@@ -50,7 +106,11 @@ class Input:
     @cached_property
     def singles(self) -> Analysis:
         """It holds every chosen step that is still kept."""
-        return self._analyse(self._choice, Depth.SINGLES) if self._is_sample else self.summary
+        return (
+            self._analyse(self._outline, self._choice, Depth.SINGLES)
+            if self._is_sample
+            else self.summary
+        )
 
     @cached_property
     def _parts(self) -> Parts:

@@ -1,5 +1,6 @@
 """What every reader produces. Times are integer nanoseconds, and rows are in any order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -282,6 +283,10 @@ class Process:
     # When a later capture of the same process began. Nothing was watched just before then.
     resumed_at: list[int] = field(default_factory=list)
     ends_early: bool = False  # the process went on, and its later steps were lost
+    alive_at: int | None = None  # its last sign of life, which an idle one gives twice a second
+    exited: bool = False  # by itself, as against being killed or still running
+    run_has_ended: bool = False  # so its file was read no earlier than its peers' last steps
+    was_restarted_at: int | None = None  # when it took a dead rank's place among living peers
     names: list[str] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)
     operations: Operations = field(default_factory=Operations.of)
@@ -320,6 +325,22 @@ class LogInput:
     has_doubtful_draft: bool = False  # it alone tells of a draft model, and may be another run's
 
 
+@dataclass(frozen=True)
+class PastStart:
+    """An earlier start in a run folder. It is read only for a verdict, or if a time chooses it."""
+
+    number: int | None  # if `record` counted it
+    began_ns: int
+    read: "Callable[[], Trace]"
+    # As Manifest.command_digest, of it and of the start that is reported. None if not known.
+    command: str | None = None
+    reported_command: str | None = None
+
+    @property
+    def has_another_command(self) -> bool:
+        return bool(self.command and self.reported_command not in (None, self.command))
+
+
 @dataclass
 class Trace:
     processes: list[Process] = field(default_factory=list)
@@ -338,6 +359,7 @@ class Trace:
     # In Unix time: by a run folder's own log the model has run since then; its last step with work.
     worked_after: float | None = None
     last_step_time: float | None = None
+    past_starts: list[PastStart] = field(default_factory=list)
 
     @property
     def has_draft_model(self) -> bool:
@@ -347,6 +369,7 @@ class Trace:
         self.processes += other.processes
         self.manifests += other.manifests
         self.gpus += other.gpus
+        self.past_starts += other.past_starts
         self.configurations += other.configurations
         self.world_size = max(self.world_size or 0, other.world_size or 0) or None
         self.engine.fill_from(other.engine)

@@ -21,7 +21,7 @@ from gpuprobe.trace import Engine
 from tests.accepting import accept, mock_command
 from tests.browser import chromium
 from tests.compared import acceptance, accepted, diff, latency, noisy_ranks, row_of, side, workload
-from tests.served import vllm
+from tests.served import Served, vllm
 from tests.support import column, real_trace, run
 
 HOSTILE = "</td><img src=x onerror=alert(1)> | [a](//b) `c`` @all www.d.e \x1b[2J **f** _g_\n# h"
@@ -38,7 +38,7 @@ def test_the_real_eager_trace_lost_replay_to_launches():
     added = attribution["whole"]["ns"]["change"]
     assert attribution["parts"]["launches"]["change"] == pytest.approx(added, rel=0.01)
     text = run("diff", graph, eager).stdout
-    assert "Replay was lost" in text and "--enforce-eager also turns off compilation" in text
+    assert "Replay was lost" in text and "vLLM" not in text
     assert run("diff", eager, graph).returncode == 0
 
 
@@ -191,7 +191,59 @@ def test_latency_that_noise_could_have_doubled_is_not_called_unchanged():
     wild = workload("single", repeats=[latency(tpot, 50.0) for tpot in (20.0, 40.0)])
     lines = render_comparison(diff(accepted(), accepted(wild))).splitlines()
     noisy, calm = ([line for line in lines if "TPOT ms  " in line][row] for row in (0, 1))
-    assert noisy.endswith("too noisy to tell") and calm.endswith("no measurable change")
+    assert noisy.endswith("too little data") and calm.endswith("no measurable change")
+
+
+def test_one_change_in_two_metrics_is_never_no_change_in_the_noisier():
+    repeats = [latency(12.89 * factor) for factor in (0.999, 1, 1.001)]
+    for repeat, itl in zip(repeats, (12.3, 12.89, 13.48), strict=True):
+        repeat.itl_ms.mean = itl
+    text = render_comparison(diff(accepted(), accepted(workload("single", repeats=repeats))))
+    tpot, itl = (
+        next(t for t in text.splitlines() if name in t) for name in ("TPOT ms  ", "ITL ms")
+    )
+    assert "+28.9%" in tpot and tpot.endswith(")")
+    assert "+28.9%" in itl and itl.endswith("too little data")
+
+
+def launched(launcher, *flags, **facts):
+    settings = {
+        name: facts.pop(name) for name in ("compilation", "memory_fraction") if name in facts
+    }
+    return Setup(engine=Engine("vllm", **facts), command=[*launcher, *flags], settings=settings)
+
+
+@pytest.mark.parametrize("launcher", [("vllm", "serve", "m"), ("./serve.sh",)])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("-tp 2", "-tp 4"),
+        ("-tp 2", "--tensor-parallel-size=4"),
+        ("--tp 2", "--tp-size 4"),
+        ("--tensor_parallel_size 2", "--tensor-parallel 4"),
+    ],
+)
+def test_a_flag_and_its_setting_are_one_change_in_any_spelling(launcher, old, new):
+    before = launched(launcher, *old.split(), tensor_parallel=2)
+    (found,) = list_differences(before, launched(launcher, *new.split(), tensor_parallel=4))
+    assert (found.section, found.old, found.new, found.chosen) == ("flag", "2", "4", True)
+    assert list_differences(before, launched(launcher, "-tp", "2", tensor_parallel=2)) == []
+
+
+def test_what_follows_from_a_change_is_no_second_change():
+    graphs = {"enforce_eager": False, "compilation": "VLLM_COMPILE", "memory_fraction": 0.9}
+    eager = graphs | {"enforce_eager": True, "compilation": "NONE"}
+    old, new = launched(["./s"], **graphs), launched(["./s"], "--enforce-eager", **eager)
+    assert chosen(old, new) == [("--enforce-eager", None, True)]
+    assert chosen(launched([], **graphs), launched([], **eager)) == [("enforce_eager", False, True)]
+    hidden = launched(["./s"], "--enforce-eager", **eager | {"memory_fraction": 0.5})
+    assert len(chosen(old, hidden)) == 2
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", None])
+def test_only_vllm_is_told_of_its_flag(engine):
+    runs = (side(Served().steps(20, path), engine=Engine(engine)) for path in ("full", "eager"))
+    assert any("--enforce-eager" in text for text in diff(*runs).warnings) == (engine == "vllm")
 
 
 def test_a_wrappers_change_shows_and_what_one_run_does_not_show_is_no_difference():

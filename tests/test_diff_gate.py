@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from gpuprobe.acceptance.result import Answer, Row
-from gpuprobe.analysis.verify import Check, RankResult, Verdict
+from gpuprobe.analysis.verify import Check, Verdict
 from gpuprobe.trace import CallKind, OperationKind
 from tests.builder import Timeline
 from tests.compared import LOAD, accepted, diff, latency, row_of, side, verdicts, workload
@@ -113,22 +113,45 @@ def test_a_missing_rank_cannot_pass_and_does_not_hide_a_failure():
     assert diff(whole, side(steps("eager"), world_size=2)).verdict == "failed"
 
 
-def required(verdict, of_rank):
-    check = Check("mixed", "full", verdict, "", {}, [RankResult(0, of_rank, 9, 9, 0, 0)])
-    return Verdict(verdict, "", 0.99, [check], [])
-
-
 def test_a_result_that_lacks_a_rank_cannot_pass():
     comparison = diff(accepted(workload("single", tpot=10.01)), accepted(lacks="rank 1"))
     assert comparison.verdict == "unknown"
     assert comparison.judgements[0].message == "The new input lacks rank 1."
 
 
-def test_a_requirement_that_the_new_run_broke_is_not_hidden():
-    new = accepted(workload("single", tpot=10.01), required=required("failed", "failed"))
-    comparison = diff(accepted(), new)
-    assert comparison.verdict == "passed"
-    assert "mixed=full does not hold" in comparison.warnings[0]
+def judged(kind, path, verdict, by_default):
+    check = Check(kind, path, verdict, "so it was.", {}, [])
+    found = Verdict(verdict, "", 0.99, [check], [], by_default)
+    return accepted(workload("single", tpot=10.01), required=found)
+
+
+@pytest.mark.parametrize(
+    ("new", "allows", "expected"),
+    [
+        (judged("decode", "full", "proven", False), [], "passed"),
+        (judged("decode", "full", "failed", False), [], "failed"),
+        (judged("decode", "full", "unknown", False), [], "unknown"),
+        (judged("decode", "graph", "failed", False), ["decode=eager"], "failed"),
+        (judged("decode", "graph", "failed", True), [], "failed"),
+        (judged("decode", "graph", "failed", True), ["mixed=eager"], "failed"),
+        (judged("decode", "graph", "failed", True), ["decode=eager"], "passed"),
+        (judged("mixed", "full", "failed", None), ["mixed=eager"], "failed"),
+    ],
+)
+def test_a_new_run_must_meet_its_own_requirement(new, allows, expected):
+    assert diff(accepted(), new, *allows).verdict == expected
+
+
+def test_a_broken_requirement_fails_a_run_against_itself_and_not_its_successor():
+    broken = judged("decode", "full", "failed", False)
+    assert diff(broken, broken).message == "the new run failed its own requirement."
+    assert diff(broken, accepted()).verdict == "passed"
+
+
+def test_a_run_that_ends_eager_cannot_pass_on_its_past():
+    old, new = steps("full", 2000), steps("full", 2000).steps(10, "eager")
+    assert diff(old, new).verdict == "unknown"
+    assert diff(old, new, "decode=eager").verdict == "passed"
 
 
 def test_a_traces_few_prefills_can_fail_it_and_need_not_pass():

@@ -80,7 +80,7 @@ def test_the_limit_decides_between_failing_passing_and_not_knowing():
     assert [diff(old, new, limit=limit).verdict for limit in (1, 10)] == ["failed", "passed"]
     unsure = diff(old, noisy(3), limit=0.1)
     assert unsure.verdict == "unknown"
-    assert "No measurable change" in unsure.rows[0].judgements[-1].message
+    assert "too little data" in unsure.rows[0].judgements[-1].message
 
 
 def test_a_heavier_load_is_not_a_slower_server():

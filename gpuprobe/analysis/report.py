@@ -1,6 +1,7 @@
 """The documents that `report` and `verify` print. Their fields are the JSON names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 
@@ -15,18 +16,21 @@ from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
 from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.log import LogSummary, summarise_log
+from gpuprobe.analysis.past_starts import with_earlier_starts
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.slowest import SlowStep, slowest_step
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import KindSummary
+from gpuprobe.analysis.summary import KindSummary, Selection
 from gpuprobe.analysis.times import Covered, time_covered
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
-from gpuprobe.analysis.verify import Verdict, verify
+from gpuprobe.analysis.verify import Verdict, verify, worst_outcome
 from gpuprobe.floor import Floor
+from gpuprobe.options import Choice
 from gpuprobe.record.manifest import Manifest
 from gpuprobe.trace import Engine, Phase, Recording
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
+from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, StepPath
+from gpuprobe.words import counted, shares_text
 
 SCHEMA = 1
 
@@ -69,7 +73,7 @@ class Report(msgspec.Struct):
     changes_total: int
 
 
-class Verification(Verdict):
+class Verification(Verdict, kw_only=True):
     schema: int
     synthetic: bool
     findings: list[Finding]
@@ -88,7 +92,7 @@ def build_report(
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
         step_source=analysis.step_source,
-        verdict=_verdict(analysis),
+        verdict=_verdict(analysis, partial(_of_a_report, choice=analysis.choice)),
         totals=add_up(totals.values()),
         ranks=[_summarise_rank(rank, totals[rank.number]) for rank in analysis.ranks],
         kinds=case.kinds,
@@ -117,8 +121,10 @@ def build_verification(
     requirements: Sequence[Requirement] = (),
     min_share: float = DEFAULT_MIN_SHARE,
 ) -> Verification:
+    wanted = requirements or _of_kinds(analysis.choice)
+    verdict = _verdict(analysis, partial(verify, requirements=wanted, min_share=min_share))
     return Verification(
-        **msgspec.structs.asdict(_verdict(analysis, requirements, min_share)),
+        **msgspec.structs.asdict(verdict),
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
         findings=list_graph_findings(Case(analysis)),
@@ -127,16 +133,35 @@ def build_verification(
     )
 
 
-def _verdict(
-    analysis: Analysis,
-    requirements: Sequence[Requirement] = (),
-    min_share: float = DEFAULT_MIN_SHARE,
-) -> Verdict:
+def _of_kinds(choice: Choice) -> list[Requirement]:
+    return [Requirement(kind, "graph") for kind in choice.kinds if kind != "empty"]
+
+
+def _of_a_report(analysis: Analysis, choice: Choice) -> Verdict:
+    """Whoever looks at other steps than decode's has not asked that they replay."""
+    verdict = verify(analysis, _of_kinds(choice))
+    for check in verdict.checks:
+        if choice.kinds and check.verdict == "failed" and check.kind not in ("decode", "unknown"):
+            wanted = Requirement(check.kind, check.path)
+            steps = Selection(analysis.ranks, wanted.matching)
+            check.verdict, check.demanded = "unknown", False
+            for rank in check.ranks:
+                rank.verdict = "unknown" if rank.verdict == "failed" else rank.verdict
+            check.message = (
+                f"{counted(steps.size, wanted.noun)} took path "
+                f"{shares_text(steps.shares('path', StepPath))}. Such steps often run eager, so "
+                "that alone is no fault. For the server's verdict, leave out --kind."
+            )
+    checks = [check for check in verdict.checks if check.demanded] or verdict.checks
+    verdict.verdict = worst_outcome([check.verdict for check in checks])
+    verdict.message = next(check.message for check in checks if check.verdict == verdict.verdict)
+    return verdict
+
+
+def _verdict(analysis: Analysis, judge: Callable[[Analysis], Verdict]) -> Verdict:
     """Of a chosen part, every message says so: a script may read nothing else."""
-    choice = analysis.choice
-    of_kinds = [Requirement(kind, "graph") for kind in choice.kinds if kind != "empty"]
-    verdict = verify(analysis, requirements or of_kinds, min_share)
-    if any(choice):
+    verdict = with_earlier_starts(judge(analysis), analysis, judge)
+    if any(choice := analysis.choice):
         note = f" Only {choice} were chosen."
         verdict.message += note
         for check in verdict.checks:

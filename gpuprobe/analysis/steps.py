@@ -1,10 +1,10 @@
 """Runs the analysis: a table of steps for each rank."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, blocks, constant
 from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import Choice
 from gpuprobe.time_of_day import iso_time
-from gpuprobe.trace import Markers, Process, Trace
+from gpuprobe.trace import Markers, PastStart, Process, Trace
 from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath, WindowCause
 from gpuprobe.wall_clock import unix_times
 from gpuprobe.words import ranks_text
@@ -75,6 +75,12 @@ class Rank:
     @property
     def is_single(self) -> Bools:
         return self.places != UNKNOWN
+
+    @property
+    def stretch(self) -> Ints:
+        """A number that single steps share unless steps that were not read lie between them."""
+        gaps = self.process.resumed_at if self.process.folded else []
+        return np.searchsorted(gaps, self.steps["start"], "right")
 
     @property
     def finished(self) -> Bools:
@@ -137,6 +143,13 @@ class Rank:
                 yield dict(zip(ROW_FIELDS, row, strict=True))
 
 
+class EarlierStart(NamedTuple):
+    past: PastStart
+    analysis: "Analysis | None" = None  # of its chosen steps
+    outline: Trace | None = None
+    problem: str | None = None  # why it cannot be read
+
+
 @dataclass(frozen=True)
 class Analysis:
     trace: Trace
@@ -148,6 +161,8 @@ class Analysis:
     ranks_were_renumbered: bool
     groups_were_guessed: bool
     bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
+    # Those within the choice, read one at a time.
+    earlier_starts: Callable[[], Iterable[EarlierStart]] = tuple
 
     @property
     def ranks_were_chosen(self) -> bool:

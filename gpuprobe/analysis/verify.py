@@ -1,14 +1,29 @@
 """Were graphs replayed? Only what was launched can prove it, and never what the engine claims."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import msgspec
 
 from gpuprobe.analysis.caveats import lost_steps_text
+from gpuprobe.analysis.coverage import (
+    OTHER_DECODING_KINDS,
+    Coverage,
+    coverage_of,
+    decodes_mostly_in,
+)
+from gpuprobe.analysis.dropouts import dropouts_text
 from gpuprobe.analysis.findings.unseen_steps import unseen_steps_text
 from gpuprobe.analysis.inference.wording import Inference, why_none_match
+from gpuprobe.analysis.lapses import (
+    LATEST_STEPS,
+    Lapse,
+    find_lapses,
+    lapses_text,
+    missed_at_the_end,
+)
 from gpuprobe.analysis.log import why_a_log_is_no_proof
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
@@ -22,6 +37,8 @@ Outcome = Literal["proven", "failed", "unknown"]
 EXIT_CODES: dict[Outcome, int] = {"proven": 0, "failed": 1, "unknown": 3}
 
 _NO_STEPS = "nothing marks the steps and none could be inferred"
+# A mixed step with a long prompt outgrows any graph, so only most of them must replay.
+_MOST = 0.5
 
 
 class RankResult(msgspec.Struct):
@@ -31,6 +48,7 @@ class RankResult(msgspec.Struct):
     met: int
     failed: int
     undecided: int
+    failed_lately: int = 0  # of its latest steps, if it is they that fail it
 
 
 class Check(msgspec.Struct):
@@ -40,6 +58,17 @@ class Check(msgspec.Struct):
     message: str
     evidence: dict[str, float]  # shares of the matching steps; a log is all `declared`
     ranks: list[RankResult]
+    lapses: list[Lapse] = []  # the longest of `lapses_total`
+    lapses_total: int = 0
+    demanded: bool = True  # False where `report` only describes steps that need not replay
+
+
+class StartResult(msgspec.Struct):
+    start: int | None  # its number, if `record` counted it
+    began: str
+    verdict: Outcome | None  # null if it was left out
+    message: str
+    checks: list[Check] = []
 
 
 class Verdict(msgspec.Struct):
@@ -48,6 +77,9 @@ class Verdict(msgspec.Struct):
     min_share: float
     checks: list[Check]
     missing_ranks: list[int]
+    by_default: bool | None = None  # nobody gave a requirement
+    coverage: Coverage | None = None
+    earlier_starts: list[StartResult] = []
 
 
 def verify(
@@ -55,8 +87,9 @@ def verify(
     requirements: Sequence[Requirement] = (),
     min_share: float = DEFAULT_MIN_SHARE,
 ) -> Verdict:
-    note = ""
-    if not requirements:
+    """Of one start."""
+    note, by_default = "", not requirements
+    if by_default:
         judged = Selection(analysis.ranks, Requirement("any", "graph").matching)
         kinds_unknown = list(judged.shares("kind", StepKind)) == ["unknown"]
         requirements = [Requirement("any" if kinds_unknown else "decode", "graph")]
@@ -64,15 +97,60 @@ def verify(
     inference = Inference(analysis.ranks) if analysis.step_source == INFERRED else None
     note = inference.note() if inference else note
     missing = [] if analysis.ranks_were_chosen else analysis.missing_ranks
-    checks = [
-        _check(analysis, wanted, min_share, missing, note, inference) for wanted in requirements
-    ]
-    outcome = _worst([check.verdict for check in checks])
-    message = next(check.message for check in checks if check.verdict == outcome)
-    return Verdict(outcome, message, min_share, checks, missing)
+    checks = [_check(analysis, wanted, min_share, inference) for wanted in requirements]
+    if by_default and checks[0].kind == "decode":
+        checks = [_with_other_decoding(checks[0], analysis, min_share)]
+        requirements = [*requirements, Requirement(checks[0].kind, "graph")]
+    gap = _what_is_lacking(analysis, missing)
+    for check in checks:
+        if gap and check.verdict == "proven":
+            check.verdict, check.message = "unknown", f"{gap} {check.message}"
+        check.message += note
+    outcome = worst_outcome([check.verdict for check in checks])
+    return Verdict(
+        verdict=outcome,
+        message=next(check.message for check in checks if check.verdict == outcome),
+        min_share=min_share,
+        checks=checks,
+        missing_ranks=missing,
+        by_default=by_default,
+        coverage=coverage_of(analysis.ranks, requirements),
+    )
 
 
-def _worst(outcomes: Sequence[Outcome]) -> Outcome:
+def _with_other_decoding(decode: Check, analysis: Analysis, min_share: float) -> Check:
+    """The worse of it and a check of the steps that do most of the decoding, if others do."""
+    for kind in OTHER_DECODING_KINDS:
+        if ranks := [rank for rank in analysis.ranks if decodes_mostly_in(rank, kind)]:
+            wanted = Requirement(kind, "graph")
+            other = _check(replace(analysis, ranks=ranks), wanted, min(min_share, _MOST), None)
+            if worst_outcome([decode.verdict, other.verdict]) != decode.verdict:
+                other.message = f"most decoding happens in {kind} steps: {other.message}"
+                if any(rank.steps for rank in decode.ranks):
+                    other.message += f" Apart from those, {decode.message}"
+                return other
+    return decode
+
+
+def _what_is_lacking(analysis: Analysis, missing: list[int]) -> str | None:
+    """Why good steps prove too little, as the start of a message."""
+    if missing:
+        return (
+            f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
+            "--rank. Of what is here,"
+        )
+    if analysis.lacks_processes and not analysis.ranks_were_chosen:
+        return "a process's recording is missing. Of what is here,"
+    if cut_short := [rank.number for rank in analysis.ranks if rank.process.ends_early]:
+        return f"the recording of {ranks_text(cut_short)} ends early. Until then,"
+    if lost := lost_steps_text(analysis):
+        return f"nothing is known of {lost}. Of the others,"
+    if dropouts := dropouts_text(analysis):
+        return f"{dropouts}. Of the steps that ran,"
+    return None
+
+
+def worst_outcome(outcomes: Sequence[Outcome]) -> Outcome:
     if "failed" in outcomes:
         return "failed"
     return "unknown" if "unknown" in outcomes or not outcomes else "proven"
@@ -91,16 +169,22 @@ def _judge(rank: Rank, wanted: Requirement, min_share: float) -> RankResult:
         outcome = "proven"
     elif steps and (met + undecided) / (steps - min(unchosen, failed)) < min_share:
         outcome = "failed"
-    return RankResult(rank.number, outcome, steps, met, failed, undecided)
+    result = RankResult(rank.number, outcome, steps, met, failed, undecided)
+    if outcome == "failed" or met == steps:
+        return result
+    # However long it was good before, the latest steps must reach the share too.
+    rank, tolerated = rank.counted, round((1 - min_share) * LATEST_STEPS, 6)
+    missed = wanted.matching(rank) & ~wanted.met(rank) & (rank.is_single | (not unchosen))
+    failed_lately = missed_at_the_end(rank, wanted, missed & wanted.failed(rank))
+    if failed_lately > tolerated:
+        result.verdict, result.failed_lately = "failed", failed_lately
+    elif missed_at_the_end(rank, wanted, missed) > tolerated:
+        result.verdict = "unknown"
+    return result
 
 
 def _check(
-    analysis: Analysis,
-    wanted: Requirement,
-    min_share: float,
-    missing: list[int],
-    note: str,
-    inference: Inference | None,
+    analysis: Analysis, wanted: Requirement, min_share: float, inference: Inference | None
 ) -> Check:
     results = [_judge(rank, wanted, min_share) for rank in analysis.ranks]
     if (log := analysis.trace.log) and log.is_alone:
@@ -110,7 +194,7 @@ def _check(
     # What repeats in a warm-up may pass for steps.
     if (start_up := analysis.trace.start_up) and any(p.duration_ns is None for p in phases):
         return Check(wanted.kind, wanted.path, "unknown", start_up, {}, results)
-    outcome = _worst([result.verdict for result in results])
+    outcome = worst_outcome([result.verdict for result in results])
     culprits = [
         (rank, result)
         for rank, result in zip(analysis.ranks, results, strict=True)
@@ -120,31 +204,18 @@ def _check(
         message = _why_unknown(analysis, wanted, culprits)
     else:
         message = _what_was_seen(analysis, wanted, culprits, min_share)
-    if outcome == "proven" and missing:
-        outcome = "unknown"
-        message = (
-            f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
-            f"--rank. Of what is here, {message}"
-        )
-    if outcome == "proven" and analysis.lacks_processes and not analysis.ranks_were_chosen:
-        outcome = "unknown"
-        message = f"a process's recording is missing. Of what is here, {message}"
-    cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
-    if outcome == "proven" and cut_short:
-        outcome = "unknown"
-        message = f"the recording of {ranks_text(cut_short)} ends early. Until then, {message}"
-    if outcome == "proven" and (lost := lost_steps_text(analysis)):
-        outcome, message = "unknown", f"nothing is known of {lost}. Of the others, {message}"
     if outcome != "failed" and (unseen := unseen_steps_text(analysis)):
         has_steps = any(result.steps for result in results)
         outcome, message = "unknown", f"{unseen}." + f" Until then, {message}" * has_steps
     doubt = inference and inference.doubt([result.met for result in results], min_share)
     if outcome == "proven" and doubt and wanted.path != "eager":
         outcome, message = "unknown", f"{doubt} Apart from that, {message}"
+    lapses, total = find_lapses(analysis.ranks, wanted)
+    message += lapses_text(lapses, total, wanted, len(analysis.ranks))
     evidence = Selection(analysis.ranks, wanted.matching).shares(
         "evidence", Evidence, skip=Evidence.NONE
     )
-    return Check(wanted.kind, wanted.path, outcome, message + note, evidence, results)
+    return Check(wanted.kind, wanted.path, outcome, message, evidence, results, lapses, total)
 
 
 def _launches_text(steps: Selection, wanted: Requirement) -> str:
@@ -186,8 +257,11 @@ def _what_was_seen(
         seen = f"{claim}{where} (path: {paths}), at {_launches_text(met, wanted)}."
         return seen + _draft_text(met, wanted)
     failed = Selection(ranks, wanted.failed)
+    why = f"and {min_share * 100:g}% must"
+    if worst.failed_lately:
+        why = f"but {worst.failed_lately} of the latest {min(LATEST_STEPS, worst.steps)} do not"
     message = (
-        f"{claim}{where}, and {min_share * 100:g}% must; {worst.failed:,} took path "
+        f"{claim}{where}, {why}; {worst.failed:,} took path "
         f"{shares_text(failed.shares(wanted.path_field, StepPath))}, at "
         f"{_launches_text(failed, wanted)}.{_draft_text(failed, wanted)}"
     )
@@ -271,6 +345,7 @@ def _why_unknown(
         )
     kind = next(iter(others), "")
     advice = (
-        f" Choose another kind, as in --kind {kind}, or verify's --require {kind}={wanted.path}."
+        f" `report --kind {kind}` shows the other steps, and `verify --require "
+        f"{kind}={wanted.path}` judges them."
     )
     return f"no {wanted.noun} launched anything{where}." + (advice if others else "")

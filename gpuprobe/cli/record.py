@@ -77,8 +77,10 @@ def record(
     from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
     from gpuprobe.record.claim import Claim, DiskFullError
+    from gpuprobe.record.command_digest import command_digest
     from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
+    from gpuprobe.record.unrecorded import UnrecordedProcesses
 
     options = checked_options(timing, step, max_size)
     if not (nvml_interval == 0 or 0.1 <= nvml_interval <= 3600):
@@ -90,7 +92,7 @@ def record(
     folder = output or unused_name()
     launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
-    run.nsys = nsys
+    run.nsys, run.command_digest = nsys, command_digest(command, nsys)
     launcher.check_runnable(command[0])
     listener = None if metrics_port is None else metrics.listen(metrics_host, metrics_port)
     share = options.side_file_bytes
@@ -120,7 +122,8 @@ def record(
         ):
             copy = OutputCopy(folder, run.start, share, find_secrets(command, os.environ))
             helpers = [helper for helper in (survey, sampler, metrics_server) if helper]
-            run.exit_code = launcher.run(command, variables, copy, launch, helpers)
+            unrecorded = UnrecordedProcesses(folder)
+            run.exit_code = launcher.run(command, variables, copy, launch, helpers, unrecorded)
             run.ended = manifest.now()
     except CommandNotRunError:
         claim.undo()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import _socket  # Now, since a process that drops its privileges may import nothing later.
 import os
 import struct
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import cache, cached_property, lru_cache
 
 # These numbers are part of the recording format.
@@ -104,4 +106,15 @@ def recorder() -> Recorder | None:
         return Recorder(path)
     except (OSError, ImportError, AttributeError) as error:
         print(f"gpuprobe: steps are not recorded: {error}", file=sys.stderr)
+        _tell_the_launcher()
         return None
+
+
+def _tell_the_launcher() -> None:
+    """So that the run is known to lack a process: see record/unrecorded.py."""
+    given = os.environ.get("GPUPROBE_LAUNCHER")
+    with suppress(OSError):
+        if given:
+            with closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
+                message = f"{given} {os.getpid()}".encode()
+                sender.sendto(message, _socket.MSG_DONTWAIT, "\0" + given.partition(" ")[0])

@@ -1,11 +1,15 @@
 """The folder that `gpuprobe record` leaves: a manifest, and a file for each process."""
 
 import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.logged_work import note_work
+from gpuprobe.readers.merging import FolderTrace
 from gpuprobe.readers.nsys_run import adopt_nsys_capture
 from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
 from gpuprobe.readers.result_forms import RESULT
@@ -24,7 +28,7 @@ from gpuprobe.record.manifest import (
     Manifest,
     read_manifest,
 )
-from gpuprobe.trace import Trace
+from gpuprobe.trace import PastStart, Trace
 
 _PAGE_BYTES = 4096
 _NOT_ATTACHED = (
@@ -89,30 +93,53 @@ def _note_dropped_processes(folder: Path, manifest: Manifest | None, trace: Trac
     trace.lacks_processes |= not (is_earlier or trace.world_size)
 
 
-def read(folder: Path) -> Trace:
+def _read_start(folder: Path, paths: Sequence[Path], is_open: bool, has_ended: bool) -> FolderTrace:
     files: dict[Path, Trace] = {}
     unreadable = None
-    manifest, step = _manifest_and_step(folder)
-    # Oldest first: the front end knows the requested mode before the engine overwrites it.
-    for path in sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0):
-        if path.suffix != layout.SUFFIX or path.name.startswith("."):
-            continue
-        if manifest and manifest.is_of_an_earlier_start(creation_time(path)):
-            continue
+    for path in paths:
         try:
             if _is_begun(path):
                 files[path] = recording.read(path)
             else:
-                files[path] = _missing(f"The recording {path.name} is empty")
+                files[path] = _missing(
+                    f"The recording {path.name} is empty, as its process could not write it"
+                )
         except FileNotFoundError:
             continue  # An earlier start has just made room for this one.
         except DamagedFileError as error:
             unreadable = error
             files[path] = _missing(f"The recording {path.name} is damaged beyond reading")
-    made_by_env = manifest is not None and not manifest.command
-    trace = latest_start(folder, files, made_by_env)
+    for file in files.values():
+        for process in file.processes:
+            process.run_has_ended = has_ended
+    trace = latest_start(folder, files, is_open)
     if unreadable and not trace.processes:
         raise unreadable
+    return trace
+
+
+def _past_starts(folder: Path, manifest: Manifest, paths: Sequence[Path]) -> Iterator[PastStart]:
+    """The manifest may have forgotten some, whose recordings are then told apart by their ranks."""
+    for start, found in groupby(paths, lambda path: manifest.start_of(creation_time(path) or 0)):
+        own = list(found)
+        yield PastStart(
+            number=start.start if start else None,
+            began_ns=creation_time(own[0]) or 0,
+            read=partial(_read_start, folder, own, False, True),
+            command=start.command_digest if start else None,
+            reported_command=manifest.command_digest,
+        )
+
+
+def read(folder: Path) -> Trace:
+    manifest, step = _manifest_and_step(folder)
+    # Oldest first: the front end knows the requested mode before the engine overwrites it.
+    paths = sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0)
+    paths = [p for p in paths if p.suffix == layout.SUFFIX and not p.name.startswith(".")]
+    earlier = [p for p in paths if manifest and manifest.is_of_an_earlier_start(creation_time(p))]
+    made_by_env = manifest is not None and not manifest.command
+    latest = sorted(set(paths) - set(earlier), key=lambda path: creation_time(path) or 0)
+    trace = _read_start(folder, latest, made_by_env, bool(manifest and manifest.ended))
     _note_dropped_processes(folder, manifest, trace)
     note_work(folder, manifest, trace)
     trace.start_up = start_up_of(folder, manifest, trace) if trace.worked_after is None else None
@@ -126,13 +153,14 @@ def read(folder: Path) -> Trace:
     trace.gpus += gpu_samples.read(folder / GPU_SAMPLES, _environment(manifest), start)
     if start > 1:
         trace.caveats.append(
-            f"`record` was started {start:,} times in this folder. Only the latest start is "
-            f"reported and judged. For an earlier one, give its files from {PROCESSES}/."
+            f"`record` was started {start:,} times in this folder. The figures are those of the "
+            f"latest start. For an earlier one, give --until, or its files from {PROCESSES}/."
         )
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
-    trace.manifests.append(manifest)
+    trace.past_starts += _past_starts(folder, manifest, earlier)
+    trace.manifests.append(manifest.without_digests())
     trace.period = None if made_by_env else (manifest.started, manifest.ended)
     if manifest.step and not any(len(process.ranges) for process in trace.processes):
         trace.caveats.append(f"No NVTX range matched `record --step {manifest.step}`.")

@@ -1,10 +1,13 @@
-"""A service that restarts writes into the same run folder. Only one start may be reported."""
+"""A service that restarts writes into the same run folder. One start is reported at a time."""
 
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from pathlib import Path
+
+import numpy as np
 
 from gpuprobe.errors import InputError
 from gpuprobe.readers.merging import FolderTrace, absorb_all, differing_batch
@@ -16,7 +19,8 @@ from gpuprobe.readers.workers import (
     spells,
     workers_of,
 )
-from gpuprobe.trace import Trace
+from gpuprobe.trace import PastStart, Trace
+from gpuprobe.wall_clock import unix_times
 from gpuprobe.words import some_of
 
 
@@ -25,7 +29,9 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
     kept: list[Worker] = []
     left_out: set[Path] = set()
     trace = FolderTrace()
-    for host, workers in by_host(workers_of(files.items())).items():
+    every = workers_of(files.items())
+    sources = {worker.source for worker in every}
+    for host, workers in by_host(every).items():
         *earlier, latest = spells(workers)
         if earlier and is_open and any(worker.process.rank is None for worker in workers):
             raise InputError(
@@ -43,12 +49,24 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
         old = [worker for worker in workers if worker not in current]
         kept += current
         left_out |= {worker.source for worker in old}
-        left_out |= _front_ends([worker for spell in earlier for worker in spell], files)
+        front_ends = _front_ends([worker for spell in earlier for worker in spell], files) - sources
+        left_out |= front_ends
+        for spell in spells(old):
+            own = _front_ends(spell, files) & front_ends
+            front_ends -= own
+            own |= {worker.source for worker in spell}
+            parts = [file for path, file in files.items() if path in own]
+            began = unix_times(spell[0].process, np.array([spell[0].first]))
+            trace.past_starts.append(PastStart(None, int(began[0]), partial(_joined, parts)))
         trace.caveats.append(
-            f"The workers on {host} were started more than once. Only the latest start is "
-            f"reported and judged. For an earlier one, give its files: {_names(old)}."
+            f"The workers on {host} were started more than once. The figures are those of the "
+            f"latest start. For an earlier one, give --until, or its files: {_names(old)}."
         )
-        if any(worker in replaced for worker in latest):
+        if died := {worker.process.rank for worker in latest if worker in replaced}:
+            for worker in current:
+                worker.process.was_restarted_at = (
+                    worker.first if worker.process.rank in died else None
+                )
             forget_step_numbers(current)
             trace.caveats.append(f"Some ranks on {host} were restarted while others went on.")
 
@@ -63,6 +81,11 @@ def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> Fo
                 f"give the files of one run from {one.source.parent}, and next time use a new "
                 "folder for each job",
             )
+    return trace
+
+
+def _joined(files: Sequence[Trace]) -> Trace:
+    absorb_all(trace := Trace(), files)
     return trace
 
 

@@ -83,8 +83,8 @@ class Claim:
             _wait_for_its_end(folder, previous)
             self._previous = previous
             run.start = previous.start + 1
-            run.earlier_starts = _history(previous, self.history_bytes // 2)
-            run.earlier_recordings_until_ns = _newest_recording(folder)
+            newest = run.earlier_recordings_until_ns = _newest_recording(folder)
+            run.earlier_starts = _history(previous, newest, self.history_bytes // 2)
             self._move_capture_aside(previous.start)
         create_run_folder(folder, run)
 
@@ -213,9 +213,12 @@ def _newest_recording(folder: Path) -> int | None:
     return newest if newest and newest < time.time_ns() else None
 
 
-def _history(previous: Manifest, most_bytes: int) -> list[EarlierStart]:
+def _history(
+    previous: Manifest, newest_recording: int | None, most_bytes: int
+) -> list[EarlierStart]:
     """The oldest go first, but for the very first. The last always stays."""
-    last = EarlierStart(*(getattr(previous, name) for name in EarlierStart.__struct_fields__))
+    last = msgspec.convert(previous, EarlierStart, from_attributes=True)
+    last.recordings_until_ns = newest_recording
     starts = [*previous.earlier_starts, last]
     # As they stand in the manifest, two levels in.
     sizes = [len(msgspec.json.format(msgspec.json.encode([[start]]))) for start in starts]

@@ -74,6 +74,7 @@ HEADER = struct(
     ("progress", PROGRESS),
     ("checksum", "<u8"),
 )
+LIFE = struct(*each("<i8", "alive_at exited"), ("checksum", "<u8"))
 CONTENTS = struct(
     *each("<u4", "kernels named_kernels collectives ambiguous_collectives"),
     *each("<u4", "allreduces sized_allreduces"),

@@ -16,6 +16,7 @@ from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.manifest import UNRECORDED
 from gpuprobe.record.output import OutputCopy
 from gpuprobe.record.signals import FORWARDED, STOPPING, ignore_the_commands_signals
+from gpuprobe.record.unrecorded import UnrecordedProcesses
 
 _WITNESS_SECONDS = 0.1
 
@@ -113,6 +114,7 @@ def run(
     output: OutputCopy,
     launch: Launch,
     helpers: Collection[subprocess.Popen[bytes]],
+    unrecorded: UnrecordedProcesses,
 ) -> int:
     """Returns the command's exit code, or 128+N if signal N ended it.
 
@@ -121,10 +123,11 @@ def run(
     """
     # A signal that we were told to ignore, as by nohup, stays ignored for the command too.
     forwarded = {number for number in FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
-    awaited = forwarded | {signal.SIGCHLD, signal.SIGWINCH}
+    awaited = forwarded | {signal.SIGCHLD, signal.SIGWINCH, signal.SIGIO}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, the exit code would be lost.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
+        environment = {**environment, **unrecorded.listen()}
         restore = partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         try:
             child = launch.start(
@@ -137,6 +140,7 @@ def run(
             for helper in helpers:
                 helper.poll()  # One that has ended would stay a zombie as long as the server runs.
             output.keep_flowing()
+            unrecorded.note()
             if witness.was_killed:
                 witness.dismiss()
                 witness = _Witness(mask)
@@ -155,6 +159,7 @@ def run(
         launch.finish()
     finally:
         output.close()
+        unrecorded.close()
         _discard_pending(awaited)  # These were meant for the command.
     return 128 - child.returncode if child.returncode < 0 else child.returncode
 

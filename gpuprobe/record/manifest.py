@@ -33,6 +33,10 @@ class EarlierStart(msgspec.Struct):
     started: str
     ended: str | None  # null, as is the exit code, if `record` was killed
     exit_code: int | None
+    command_digest: str | None = None
+    # The TIME in the name of each of its recordings is above the first, and at most the second.
+    earlier_recordings_until_ns: int | None = None
+    recordings_until_ns: int | None = None
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -54,6 +58,20 @@ class Manifest(msgspec.Struct, kw_only=True):
     earlier_starts: list[EarlierStart] = []  # the first and the most recent, oldest first
     # The TIME in the name of the earlier starts' newest recording.
     earlier_recordings_until_ns: int | None = None
+    command_digest: str | None = None  # tells two commands apart, though they are masked alike
+
+    def start_of(self, created_ns: int) -> EarlierStart | None:
+        for start in self.earlier_starts:
+            after, until = start.earlier_recordings_until_ns, start.recordings_until_ns
+            if (after or 0) < created_ns <= (until or 0):
+                return start
+        return None
+
+    def without_digests(self) -> "Manifest":
+        """For a report, where they would help to guess a masked value."""
+        replace = msgspec.structs.replace
+        starts = [replace(start, command_digest=None) for start in self.earlier_starts]
+        return replace(self, command_digest=None, earlier_starts=starts)
 
     def is_of_an_earlier_start(self, created_ns: int | None) -> bool:
         """Of a recording, by the time in its name."""

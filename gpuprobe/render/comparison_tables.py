@@ -140,20 +140,16 @@ def latency_table(comparison: Comparison) -> Table | None:
         changes = [(t, c) for name, t in names.items() if (c := getattr(row.latency, name, None))]
         for place, (title, change) in enumerate(changes):
             figures = [_figure(change.old), _figure(change.new), relative_change(change)]
-            rows.append(["" if place else row_name(row), title, *figures, _on_latency(change)])
+            rows.append(["" if place else row_name(row), title, *figures, _remark(change)])
     head = ["Row", "mean", "old", "new", f"change ({percent(comparison.confidence)} interval)", ""]
     return Table("Latency, over the repeats", head, rows, (0, 1, 5), []) if rows else None
 
 
-def _on_latency(change: Change) -> str:
-    """An interval that would hide a doubling or a halving says nothing of a change."""
-    low, high = (change.relative(end) or 0 for end in (change.low, change.high))
-    is_blind = (low <= -0.5 or high >= 1) and not change.is_measurable
-    return "too noisy to tell" if is_blind else _remark(change)
-
-
-def _remark(change: Change) -> str:
-    return "no measurable change" if change.low is not None and not change.is_measurable else ""
+def _remark(change: Change, whole: float | None = None) -> str:
+    """A part's change is held against the `whole` step."""
+    if change.is_measurable:
+        return ""
+    return "no measurable change" if change.is_level(whole) else "too little data"
 
 
 def attribution_table(comparison: Comparison, row: Row) -> Table | None:
@@ -177,14 +173,14 @@ def attribution_table(comparison: Comparison, row: Row) -> Table | None:
     return Table(
         f"Where the time moved{'' if len(comparison.rows) == 1 else ': ' + row_name(row)}",
         head,
-        [[name, *_part(change)] for name, change in parts],
+        [[name, *_part(change, whole.ns.old)] for name, change in parts],
         (0, 5),
         [" ".join(notes)],
         [change for _, change in parts],
     )
 
 
-def _part(change: Change | None) -> list[str]:
+def _part(change: Change | None, whole: float) -> list[str]:
     if change is None:
         return [*[NOT_KNOWN] * 4, "hidden by an input"]
     ends = (change.low, change.high)
@@ -192,7 +188,7 @@ def _part(change: Change | None) -> list[str]:
         " to ".join(f"{end / 1e6:+,.3f}" for end in ends if end is not None) or "too few steps"
     )
     times = [f"{change.old / 1e6:,.3f}", f"{change.new / 1e6:,.3f}", f"{change.change / 1e6:+,.3f}"]
-    return [*times, interval, _remark(change)]
+    return [*times, interval, _remark(change, whole)]
 
 
 def time_tables(comparison: Comparison) -> list[Table]:

@@ -1,4 +1,5 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
+from gpuprobe.analysis.past_starts import earlier_starts_text
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Check, Verdict
 from gpuprobe.render.findings_text import finding_lines
@@ -6,6 +7,7 @@ from gpuprobe.render.terminal import bullets, paragraphs, wrap
 from gpuprobe.words import percent
 
 _TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
+_NOTABLE_COVERAGE = 0.9
 _EVIDENCE = {
     "executed": "GPU records",
     "launched": "calls that the driver accepted",
@@ -16,9 +18,19 @@ _EVIDENCE = {
 def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
     lines = [SYNTHETIC] if synthetic else []
     for check in verdict.checks:
-        lines += wrap(f"{_TITLES[check.verdict]}: {check.message}")
+        title = _TITLES[check.verdict] if check.demanded else "NOT JUDGED"
+        lines += wrap(f"{title}: {check.message}")
         lines += wrap(evidence_text(check), "  ")
-    return lines
+    return lines + wrap(scope_text(verdict), "  ")
+
+
+def scope_text(verdict: Verdict) -> str:
+    """What else was judged, and what was not."""
+    coverage, sentences = verdict.coverage, [earlier_starts_text(verdict.earlier_starts)]
+    if coverage and all(check.demanded for check in verdict.checks):
+        is_partial = (coverage.decoding_share or 0) < _NOTABLE_COVERAGE
+        sentences.insert(0, coverage.message * (is_partial or not verdict.by_default))
+    return " ".join(filter(None, sentences))
 
 
 def evidence_text(check: Check) -> str:

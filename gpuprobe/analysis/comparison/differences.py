@@ -1,20 +1,16 @@
 """The settings that differ, and which of them somebody chose."""
 
 import glob
-import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
 
+from gpuprobe.analysis.comparison.flags import CONSEQUENCES, LAUNCHERS, Flag, flags_of
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.record.masking import MASK, is_credential
 
-# Where a server listens does not change what it does.
-_IDLE_FLAGS = ("--host", "--port", "--api-key", "--uds")
-_LAUNCHERS = {"serve", "sglang.launch_server", "vllm.entrypoints.openai.api_server"}
-_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
 _CHOSEN_OF_ENGINE = (
     *("tensor_parallel", "pipeline_parallel", "data_parallel", "enforce_eager"),
     *("requested_mode", "speculative_method"),
@@ -35,21 +31,26 @@ class Difference(msgspec.Struct):
 
 def list_differences(old: Setup, new: Setup) -> list[Difference]:
     """What was chosen comes first."""
+    flags = _of_flags(old, new)
     found = [
         *_between("version", _versions(old), _versions(new)),
         *_between("hardware", _hardware(old), _hardware(new)),
-        *_between("flag", _flags(old), _flags(new), whole=True),
+        *flags.values(),
         *_between("environment", old.environment, new.environment, whole=True),
     ]
     # A log has no command, and a wrapper script hides its flags.
-    flags_are_seen = all(_LAUNCHERS & set(setup.command or ()) for setup in (old, new))
+    flags_are_seen = all(LAUNCHERS & set(setup.command or ()) for setup in (old, new))
     settings = _between("setting", _settings(old), _settings(new), not (flags_are_seen and found))
+    for cause in [*flags, *(setting.name for setting in settings)]:
+        for setting in settings:
+            setting.chosen &= setting.name not in CONSEQUENCES.get(cause.partition(".")[0], ())
     resolved = _between("setting", _resolved(old), _resolved(new), chosen=False)
     told = {difference.name for difference in settings}
     settings += [difference for difference in resolved if difference.name not in told]
     arguments = _between("argument", old.arguments, new.arguments, chosen=False)
     arguments = [d for d in arguments if not any(_repeats(d, other) for other in settings)]
-    settings = [d for d in settings if not any(d.name == other.name for other in found)]
+    named = {*flags, *(difference.name for difference in found)}
+    settings = [setting for setting in settings if setting.name not in named]
     return sorted([*found, *settings, *arguments], key=lambda difference: not difference.chosen)
 
 
@@ -91,7 +92,9 @@ def _is_hidden(old: Any, new: Any) -> bool:
 
 def list_masked(old: Setup, new: Setup) -> list[str]:
     """The chosen settings that cannot be compared. A credential changes no figure."""
-    sections = (_flags(old), _flags(new)), (old.environment, new.environment)
+    was, now = (flags_of(setup.command or ()) for setup in (old, new))
+    flags = [{was[n].spelling: own[n].value for n in was if n in now} for own in (was, now)]
+    sections = tuple(flags), (old.environment, new.environment)
     return [
         name
         for before, after in sections
@@ -123,32 +126,18 @@ def _resolved(setup: Setup) -> dict[str, Any]:
     return _known(**of_engine, kv_capacity_tokens=setup.kv_capacity_tokens)
 
 
-def _flag(word: str) -> tuple[str, list[str]]:
-    """One setting has one name, whichever value the word itself gives it."""
-    name, equals, value = word.partition("=")
-    name = name.replace("_", "-")
-    if re.fullmatch(r"-O\d", name):
-        return "-O", [name[2:]]
-    if name.startswith("--no-") and not equals:
-        return name.replace("no-", "", 1), ["false"]
-    return name, [value] if equals else []
-
-
-def _flags(setup: Setup) -> dict[str, Any] | None:
-    """Each flag with the words after it, or true. The model is among the settings."""
-    if not setup.command:
-        return None
-    words: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in setup.command[1:]:
-        if _FLAG.fullmatch(word):
-            name, values = _flag(word)
-            words[name] = values
-        else:
-            values.append(word)
-    flags = {name: " ".join(given) or True for name, given in words.items()}
-    model = _known(model=(setup.settings or {}).get("model"))
-    unlisted = (*_IDLE_FLAGS, *(("--model", "--model-path") if model else ()))
-    if flags.get("-m") in _LAUNCHERS:  # Python's own flag
-        del flags["-m"]
-    return model | {name: value for name, value in flags.items() if name not in unlisted}
+def _of_flags(old: Setup, new: Setup) -> dict[str, Difference]:
+    """By the setting's name. The model is one of them, though it may be given with no flag."""
+    if not (old.command and new.command):
+        return {}
+    before, after = flags_of(old.command), flags_of(new.command)
+    for flags, setup in (before, old), (after, new):
+        if (model := (setup.settings or {}).get("model")) is not None:
+            flags["model"] = Flag("model", model)
+    was, now = ({name: flag.value for name, flag in own.items()} for own in (before, after))
+    return {
+        difference.name: msgspec.structs.replace(
+            difference, name=(before | after)[difference.name].spelling
+        )
+        for difference in _between("flag", was, now, whole=True)
+    }

@@ -61,7 +61,12 @@ def compare(
         for pair in pairs
     ]
     agreement = compare_answers(old.answers, new.answers) if old.answers and new.answers else []
-    judgements = [*_answers(new, agreement), *_wholeness(old, new)]
+    judgements = [
+        *_answers(new, agreement),
+        *_requirements(new, pairs, allows),
+        *_ending(old, new, rows, pairs, allows),
+        *_wholeness(old, new),
+    ]
     same_run = same_input or old.holds_the_run_of(new)
     verdict, message = _decide(pairs, rows, judgements, same_run)
     differences = list_differences(old.setup, new.setup)
@@ -128,6 +133,41 @@ def _answers(new: Side, agreement: Sequence[Agreement]) -> Iterator[Judgement]:
         yield Judgement("answers", "passed", f"{none_failed}, and {against}.")
 
 
+def _allows_eager(kind: str, pairs: Sequence[Pair], allows: Sequence[Allow]) -> bool:
+    own = [pair for pair in pairs if pair.new and kind in (pair.kind, "any")]
+    allowed = (most_lenient(allows, pair) for pair in own)
+    return any(allow and allow.path in ("eager", "partial") for allow in allowed)
+
+
+def _requirements(new: Side, pairs: Sequence[Pair], allows: Sequence[Allow]) -> Iterator[Judgement]:
+    """Two runs may be equally bad. --allow overrules only a requirement that nobody gave."""
+    for check in new.required.checks if new.required else ():
+        by_default = new.required and new.required.by_default
+        if by_default is None:  # An older result does not say.
+            by_default = (check.kind, check.path) == ("decode", "graph")
+        text = f"--require {check.kind}={check.path}"
+        if check.verdict == "failed" and not (
+            by_default and _allows_eager(check.kind, pairs, allows)
+        ):
+            yield Judgement(
+                "requirement", "failed", f"The new run failed its {text}: {check.message}"
+            )
+        elif check.verdict == "unknown" and not by_default:
+            yield Judgement(
+                "requirement", "unknown", f"The new run did not prove its {text}: {check.message}"
+            )
+
+
+def _ending(
+    old: Side, new: Side, rows: Sequence[Row], pairs: Sequence[Pair], allows: Sequence[Allow]
+) -> Iterator[Judgement]:
+    """Too few steps to move a row's shares may still be all that the server does now."""
+    is_told = any(row.path and row.path.fallback for row in rows)
+    if new.ends_eager and not (old.ends_eager or is_told or _allows_eager("any", pairs, allows)):
+        message = "The new run ends in decode steps that run eager. Compare those with --new-since."
+        yield Judgement("path", "unknown", message)
+
+
 def _wholeness(old: Side, new: Side) -> Iterator[Judgement]:
     for run, side in (("old", old), ("new", new)):
         if side.lacks:
@@ -175,6 +215,10 @@ _SUMMARIES = {
     "draft-path": ("the draft's path got worse", "the draft's path is not proven to have held"),
     "time": ("time regressed", "time could not be held to the limit"),
     "answers": ("an answer failed", "answers could not be judged"),
+    "requirement": (
+        "the new run failed its own requirement",
+        "the new run's own requirement is not proven",
+    ),
     "input": ("", "an input is incomplete"),
 }
 

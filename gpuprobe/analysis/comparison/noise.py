@@ -14,6 +14,7 @@ Floats = NDArray[np.float64]
 # A row has a whole and up to five parts. At this level about one row in twenty misleads.
 CONFIDENCE = 0.99
 FEWEST_STEPS = 5
+_LEVEL_SHARE = 0.05
 # Few enough that a block outlasts most drift, and enough to measure the blocks' own spread.
 _BLOCKS = 24
 _MOST_CORRELATION = 0.95
@@ -43,6 +44,11 @@ class Change(msgspec.Struct):
         # Sums of equal numbers in another order differ in their last bits.
         rounding = 1e-9 * max(abs(self.old), abs(self.new))
         return self.low > rounding or self.high < -rounding
+
+    def is_level(self, of: float | None = None) -> bool:
+        """Whether the interval is so narrow that finding no change means something."""
+        ends, bound = (self.low, self.high), _LEVEL_SHARE * abs(self.old if of is None else of)
+        return all(end is not None and abs(end) <= bound for end in ends)
 
     def relative(self, value: float | None) -> float | None:
         """A wide interval stops at -100%, since no time or rate is negative."""

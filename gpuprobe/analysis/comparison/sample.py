@@ -5,7 +5,6 @@ from typing import Annotated, Literal, get_args
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.findings.evidence import stretches
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
@@ -155,7 +154,7 @@ def _untraced(rank: Rank, chosen: Bools) -> Series | None:
     steps, times = rank.steps, rank.steps["step_ns"]
     # The host may run a step ahead of the GPU, so a period is a step's own only among its like.
     kind = np.where((steps["traced"] == 1) | (steps["wall_ns"] != UNKNOWN), UNKNOWN, steps["kind"])
-    kind, stretch = kind[rank.is_single], stretches(rank)[rank.is_single]
+    kind, stretch = kind[rank.is_single], rank.stretch[rank.is_single]
     follows_its_like = (kind != UNKNOWN) & (kind == previous(kind, UNKNOWN))
     follows_its_like &= ~starts_of_runs(stretch)
     steady = rank.is_single

@@ -16,11 +16,13 @@ from gpuprobe.analysis.caveats import (
 )
 from gpuprobe.analysis.comparison.batches import LIKE_TOKENS
 from gpuprobe.analysis.comparison.sample import StepSample, sample_steps
+from gpuprobe.analysis.dropouts import find_dropouts
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.vocabulary import StepKind
 from gpuprobe.words import ranks_text
 
@@ -54,7 +56,8 @@ class Side:
     warm: bool | None = None
     correctness: Outcome | None = None  # null where no answer was asked for
     answers: list[Answer] = field(default_factory=list)
-    unmet: list[str] = field(default_factory=list)  # the requirements that `accept` found broken
+    required: Verdict | None = None  # what `accept` found of its own requirements
+    ends_eager: bool = False  # its decode has fallen from graphs, and not come back
     covered: tuple[int, int] | None = None  # when its first and last steps began, in Unix time
 
     def shares_time_with(self, other: "Side") -> bool:
@@ -86,6 +89,7 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
         lacks=lacks and lacks + " (choose with --rank)" * bool(analysis.missing_ranks),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
+        ends_eager=any(r.failed_lately for check in verify(analysis).checks for r in check.ranks),
         covered=_covered(analysis),
     )
 
@@ -106,7 +110,12 @@ def what_is_missing(analysis: Analysis) -> str | None:
     if lost := lost_steps_text(analysis):
         return lost
     cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
-    return f"the end of {ranks_text(cut_short)}" if cut_short else None
+    if cut_short:
+        return f"the end of {ranks_text(cut_short)}"
+    stopped = [dropout.rank for dropout in find_dropouts(analysis)]
+    return (
+        f"steps of {ranks_text(stopped)}, which stopped while others went on" if stopped else None
+    )
 
 
 def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -> Side:
@@ -125,7 +134,11 @@ def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -
         for row in result.rows
         if not kinds or KIND_OF_ROW.get(row.name) in kinds
     ]
-    checks = result.required.checks if result.required else []
+    required = result.required
+    if required and kinds:
+        of_kinds = {*kinds, "any", *["draft"] * ("decode" in kinds)}
+        checks = [check for check in required.checks if check.kind in of_kinds]
+        required = msgspec.structs.replace(required, checks=checks)
     return Side(
         name=name,
         rows=rows,
@@ -137,7 +150,7 @@ def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -
         warm=result.warm,
         correctness=_own_correctness(result.answers),
         answers=result.answers,
-        unmet=[f"{check.kind}={check.path}" for check in checks if check.verdict == "failed"],
+        required=required,
     )
 
 

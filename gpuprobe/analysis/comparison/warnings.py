@@ -22,11 +22,6 @@ def list_warnings(
 
 
 def _of_checks(old: Side, new: Side) -> Iterator[str]:
-    if new.unmet:
-        yield (
-            f"`accept` failed the new run, since {some_of(new.unmet)} does not hold. This gate "
-            "asks only whether it is worse than the old run."
-        )
     asked = {answer.name for answer in new.answers}
     if dropped := [answer.name for answer in old.answers if answer.name not in asked]:
         yield f"The new input has no answer to what the old run was asked: {some_of(dropped)}."
@@ -60,7 +55,7 @@ def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[
 def _of_eager(old: Side, new: Side, rows: Sequence[Row]) -> Iterator[str]:
     engines = old.setup.engine, new.setup.engine
     flags = [engine.enforce_eager for engine in engines]
-    if any(engine.name == "sglang" for engine in engines) or flags[0] is flags[1] is not None:
+    if {engine.name for engine in engines} - {None} != {"vllm"} or flags[0] is flags[1] is not None:
         return
     all_eager = [
         [list(cell.steps.paths) == ["eager"] for cell in (row.old, row.new) if cell and cell.steps]

@@ -129,8 +129,12 @@ def within(measures: Sequence[Measure], limit: float, attribution: Attribution |
         faster = moved and all(measure.loss(measure.change.change) < 0 for measure in moved)
         head = "Faster" if faster else f"Within {limit * 100:g}%"
         text = f"{head}: {_listed(moved or measures[:1])}.{cause}"
-    else:
+    elif all(m.change.is_level() for m in measures[:2]):
         text = f"No measurable change in time: {_listed(measures[:2])}."
+    else:
+        text = (
+            f"Within {limit * 100:g}%, with too little data to say more: {_listed(measures[:2])}."
+        )
     open_ended = [m.name for m in measures if not m.stays_within(limit)]
     return text + (
         f" Too noisy to hold to the limit: {', '.join(open_ended)}." if open_ended else ""
@@ -150,8 +154,8 @@ def why_time_is_unknown(
         is_lone = any(len(row.repeats) == 1 for row in pair.rows)
         advice = "Repeat the workload" if is_lone else "Measure for longer"
         return (
-            f"{'Time changed' if moved else 'No measurable change in time'}, but the noise leaves "
-            f"room for more than {limit * 100:g}%: {_listed(usable)}. {advice}."
+            f"{'Time changed, and' if moved else 'There is too little data:'} the noise leaves "
+            f"room for more than {limit * 100:g}%, at {_listed(usable)}. {advice}."
         )
     if step_time and why_steps_differ:
         why = why_steps_differ

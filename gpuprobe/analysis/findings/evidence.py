@@ -31,18 +31,11 @@ def replayed(rank: Rank) -> Bools:
     return (path == StepPath.FULL) | (path == StepPath.PIECEWISE) | (path == StepPath.GRAPH)
 
 
-def stretches(rank: Rank) -> Ints:
-    """A number that single steps share unless steps that were not read lie between them."""
-    return np.searchsorted(
-        rank.process.resumed_at if rank.process.folded else [], rank.steps["start"], "right"
-    )
-
-
 def stands_alone(rank: Rank) -> Bools:
     """Steps that were read for being the slowest, and so are no fair sample."""
     if not rank.process.folded:
         return np.zeros(len(rank.places), bool)
-    stretch = stretches(rank)
+    stretch = rank.stretch
     return np.bincount(stretch, rank.is_single)[stretch] < _FEWEST_IN_A_STRETCH
 
 

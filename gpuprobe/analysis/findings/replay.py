@@ -15,19 +15,15 @@ from gpuprobe.analysis.findings.evidence import (
     ran_eager,
     replayed,
     stands_alone,
-    stretches,
 )
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.idle_replica import eager_while_idle
+from gpuprobe.analysis.lapses import IN_A_ROW, IN_A_ROW_OF_ANY_KIND
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import UNKNOWN, Bools, starts_of_runs
 from gpuprobe.vocabulary import StepPath
 from gpuprobe.words import counted
-
-# So many steps in a row are a state, and fewer are an accident. Steps of unknown kind need more,
-# as a long prefill also runs eager for several.
-_IN_A_ROW, _IN_A_ROW_OF_UNKNOWN_KIND = 5, 50
 
 
 def eager_decode(case: Case) -> Iterator[Finding]:
@@ -109,9 +105,9 @@ class _Loss(NamedTuple):
 def _loss_of(rank: Rank, decode: Bools, in_a_row: int) -> _Loss | None:
     eager = ran_eager(rank)
     rows = np.flatnonzero(decode & (eager | replayed(rank)) & rank.is_single & ~stands_alone(rank))
-    firsts = np.flatnonzero(starts_of_runs(eager[rows]) | starts_of_runs(stretches(rank)[rows]))
+    firsts = np.flatnonzero(starts_of_runs(eager[rows]) | starts_of_runs(rank.stretch[rows]))
     lengths, is_eager = np.diff(firsts, append=len(rows)), eager[rows[firsts]]
-    states = np.flatnonzero(lengths >= np.where(is_eager, in_a_row, _IN_A_ROW))
+    states = np.flatnonzero(lengths >= np.where(is_eager, in_a_row, IN_A_ROW))
     changes = states[starts_of_runs(is_eager[states])]
     # Eager steps before the first replay are warm-up, or another finding.
     changes = changes[1:] if len(changes) and is_eager[changes[0]] else changes
@@ -124,7 +120,7 @@ def _loss_of(rank: Rank, decode: Bools, in_a_row: int) -> _Loss | None:
 
 
 def steps_in_a_state(case: Case) -> int:
-    return _IN_A_ROW_OF_UNKNOWN_KIND if case.kinds_are_unknown else _IN_A_ROW
+    return IN_A_ROW_OF_ANY_KIND if case.kinds_are_unknown else IN_A_ROW
 
 
 def _losses(case: Case) -> dict[int, _Loss]:
@@ -143,7 +139,7 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
     if not losses:
         return
     steps = case.decode.where(lambda rank: ran_eager(rank) & _after(rank, losses))
-    at_first = steps.where(lambda rank: ~_after(rank, losses, _IN_A_ROW) & rank.is_single)
+    at_first = steps.where(lambda rank: ~_after(rank, losses, IN_A_ROW) & rank.is_single)
     affected, cause = Affected(case, steps), find_cause(case, at_first)
     loss = min(losses.values(), key=lambda loss: loss.rank.steps["index"][loss.first_lost])
     index, requests = loss.rank.steps["index"], loss.rank.steps["requests"]

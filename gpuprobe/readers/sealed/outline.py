@@ -45,6 +45,8 @@ def outline(file: ProcessFile, with_graphs: bool = True) -> Trace:
         source=file,
         wall_clock=file.wall_clock,
         ends_early=file.ends_early,
+        alive_at=None if file.life is None else int(file.life["alive_at"]),
+        exited=file.life is not None and bool(file.life["exited"]),
         end_ns=int(np.maximum(latest["start"], latest["end"]).max(initial=1))
         if len(latest)
         else None,

@@ -49,6 +49,12 @@ class ProcessFile:
             raise DamagedFileError(path, "the recording is damaged")
         self.header: np.void = headers[0]
         header = self.header
+        life = np.frombuffer(
+            data[: layout.HEADER_COPY_BYTES].ljust(layout.HEADER_COPY_BYTES, b"\0"),
+            layout.LIFE,
+            offset=layout.HEADER_COPY_BYTES - layout.LIFE.itemsize,
+        )
+        self.life: np.void | None = life[0] if records.has_its_checksum(life)[0] else None
         ring_end = layout.RING_OFFSET + int(header["ring_slots"]) * layout.SPAN.itemsize
         frames, damaged_frames = find_frames(data[ring_end:])
         self._notes, self.slices, self.excerpts = (

@@ -17,7 +17,7 @@ from gpuprobe.render.changes_text import basis_text, times_text
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
-from gpuprobe.render.verdict_text import evidence_text
+from gpuprobe.render.verdict_text import evidence_text, scope_text
 
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
@@ -83,6 +83,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
     "evidence": evidence_text,
+    "scope": scope_text,
     "times": times_text,
     "basis": basis_text,
     "left_out": left_out_text,

@@ -1,0 +1,88 @@
+"""A command's flags, each under one name however it was spelled, and the settings they govern."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuprobe.record.command_digest import IDLE_FLAGS
+
+LAUNCHERS = {"serve", "sglang.launch_server", "vllm.entrypoints.openai.api_server"}
+_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
+# vLLM's name first. Where that is a setting's own, as for --dtype, no row is needed.
+_SPELLINGS = {
+    "tensor_parallel": "--tensor-parallel-size -tp --tp-size --tp",
+    "pipeline_parallel": "--pipeline-parallel-size -pp --pp-size --pp",
+    "data_parallel": "--data-parallel-size -dp --dp-size --dp",
+    "expert_parallel_size": "--expert-parallel-size --ep-size --ep",
+    "enable_expert_parallel": "--enable-expert-parallel -ep",
+    "decode_context_parallel_size": "--decode-context-parallel-size -dcp",
+    "prefill_context_parallel_size": "--prefill-context-parallel-size -pcp",
+    "data_parallel_size_local": "--data-parallel-size-local -dpl",
+    "nnodes": "--nnodes -n",
+    "quantization": "--quantization -q",
+    "compilation_config": "--compilation-config -cc",
+    "attention_config": "--attention-config -ac",
+    "speculative_config": "--speculative-config -sc",
+    "speculative_method": "--speculative-algorithm",
+    "enforce_eager": "--enforce-eager --disable-cuda-graph",
+    "memory_fraction": "--gpu-memory-utilization --mem-fraction-static",
+    "max_model_len": "--max-model-len --context-length",
+    "max_num_seqs": "--max-num-seqs --max-running-requests",
+    "max_num_batched_tokens": "--max-num-batched-tokens --chunked-prefill-size",
+    "prefix_caching": "--enable-prefix-caching",
+    "model": "--model --model-path",
+}
+_SETTING_OF = {flag: name for name, flags in _SPELLINGS.items() for flag in flags.split()}
+# The settings that move when one is changed.
+CONSEQUENCES = {
+    "enforce_eager": ("compilation", "requested_mode"),
+    "compilation_config": ("compilation", "requested_mode"),
+    "O": ("compilation", "requested_mode"),
+    "enable_torch_compile": ("compilation",),
+    "speculative_config": ("speculative_method",),
+    "disable_radix_cache": ("prefix_caching",),
+    "dtype": ("kv_cache_dtype",),
+    "model": ("revision", "dtype", "kv_cache_dtype", "quantization", "max_model_len", "vocab_size"),
+}
+
+
+class Flag(NamedTuple):
+    spelling: str
+    value: str | bool  # the words after it, or true
+
+
+def flags_of(command: Sequence[str]) -> dict[str, Flag]:
+    """By the setting's name, as `compilation_config.mode` for `-cc.mode`."""
+    words: dict[str, tuple[str, list[str]]] = {}
+    values: list[str] = []
+    for word in command[1:]:
+        if _FLAG.fullmatch(word):
+            spelling, values = _split(word)
+            words[_setting_of(spelling)] = spelling, values
+        else:
+            values.append(word)
+    flags = {name: Flag(flag, " ".join(given) or True) for name, (flag, given) in words.items()}
+    return {
+        name: flag
+        for name, flag in flags.items()
+        if flag.spelling not in IDLE_FLAGS and not (name == "m" and flag.value in LAUNCHERS)
+    }
+
+
+def _split(word: str) -> tuple[str, list[str]]:
+    """One setting has one name, whichever value the word itself gives it."""
+    name, equals, value = word.partition("=")
+    name = name.replace("_", "-")
+    if re.fullmatch(r"-O\d", name):
+        return "-O", [name[2:]]
+    if name.startswith("--no-") and not equals:
+        return name.replace("no-", "", 1), ["false"]
+    return name, [value] if equals else []
+
+
+def _setting_of(spelling: str) -> str:
+    flag, dot, field = spelling.partition(".")
+    # Both engines take the start of a flag for the whole, where only one begins so.
+    longer = {name for known, name in _SETTING_OF.items() if known.startswith(flag)}
+    own = longer.pop() if len(longer) == 1 and flag.startswith("--") else flag.lstrip("-")
+    return (_SETTING_OF.get(flag, own) + dot + field).replace("-", "_")

@@ -1,0 +1,133 @@
+"""Ranks that died or stopped while their peers went on. Their share of good steps stays high."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprobe.analysis.choosing import choose
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.columns import UNKNOWN
+from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.time_of_day import SECOND, clock_text, iso_time
+from gpuprobe.trace import Process
+from gpuprobe.wall_clock import process_end, unix_times
+from gpuprobe.words import counted, ranks_text
+
+# A host may be so many steps ahead of the collective in which its GPU waits for a dead peer.
+_STEPS_AHEAD = 3
+# Files are read, and captures ended, one after another. Beyond either of these, that is no excuse.
+_LONG_NS, _LARGE_SHARE = 2 * SECOND, 0.1
+_FEWEST_WHILE_RUNNING = 50
+_IDLE_NS = SECOND // 4
+
+
+class Dropout(NamedTuple):
+    rank: int
+    deed: str  # what follows "rank 3"
+
+
+def find_dropouts(analysis: Analysis) -> list[Dropout]:
+    peers = analysis.ranks
+    if len(analysis.all_ranks) < 2:
+        return []
+    if analysis.ranks_were_chosen:
+        whole = replace(analysis, ranks=analysis.all_ranks)
+        peers = choose(whole, analysis.choice._replace(ranks=())).ranks
+    chosen, peers = {rank.number for rank in analysis.ranks}, [peer.counted for peer in peers]
+    found = []
+    for rank in analysis.all_ranks:
+        if rank.number in chosen and not rank.process.ends_early:
+            own = _Ending(rank, analysis)
+            deeds = (own.against(peer) for peer in peers if peer.step_count)
+            found += [Dropout(rank.number, deed)] if (deed := next(filter(None, deeds), "")) else []
+    return found
+
+
+def dropouts_text(analysis: Analysis) -> str:
+    if not (found := find_dropouts(analysis)):
+        return ""
+    others = [dropout.rank for dropout in found[1:]]
+    more = f", and {ranks_text(others)} dropped out too" if others else ""
+    return f"rank {found[0].rank} {found[0].deed}{more}"
+
+
+class _Ending:
+    def __init__(self, rank: Rank, analysis: Analysis) -> None:
+        self.rank, self.process = rank, rank.process
+        self.is_numbered = rank.process.rank is not None and not analysis.ranks_were_renumbered
+        recording = rank.process.recording
+        self.steps = max(recording.steps if recording else 0, int(rank.finished.sum()))
+        self.last_work = process_end(rank.process) or 0
+        self.last_life = max(self.last_work, rank.process.alive_at or 0)
+        # A process that hangs within a step still gives signs of life.
+        is_open = len(rank.markers) and not rank.finished[-1]
+        self.hangs = (
+            is_open and self.last_life - rank.markers.start[-1] > DEFAULT_STALL_SECONDS * SECOND
+        )
+        if self.hangs:
+            self.last_life = self.last_work
+
+    def against(self, peer: Rank) -> str:
+        process, other = self.process, peer.process
+        if (process.host, process.pid) == (other.host, other.pid) or not self.steps:
+            return ""
+        restarted = process.was_restarted_at
+        went_on = process.host == other.host and not other.was_restarted_at
+        if restarted and went_on and peer.steps["start"].min() < restarted:
+            return f"was started again{_at(process, restarted)}, while its peers went on"
+        if not self._was_left_behind(peer):
+            return ""
+        how = "died or stopped" if process.recording else "ends"
+        more = int(peer.steps["last_index"].max()) + 1 - self.steps
+        is_in_step = process.group == other.group and more > 0
+        return (
+            f"{how} after {counted(self.steps, 'step')}{_at(process, self.last_work)}, while rank "
+            f"{peer.number} went on{f' for {more:,} more' if is_in_step else ''}"
+        )
+
+    def _was_left_behind(self, peer: Rank) -> bool:
+        process, other = self.process, peer.process
+        peers_steps = int(peer.steps["last_index"].max()) + 1
+        behind = peers_steps - self.steps
+        is_running = process.recording is not None and not process.run_has_ended
+        many = max(
+            _LARGE_SHARE * peers_steps, _FEWEST_WHILE_RUNNING if is_running else _STEPS_AHEAD
+        )
+
+        def went_on(since: int, or_for_many: bool) -> bool:
+            """Times are compared only within a host."""
+            starts = peer.steps["start"]
+            later = peer.count(starts > since) if process.host == other.host else 0
+            is_long = later > _STEPS_AHEAD and starts.max() - since > _LONG_NS
+            return bool(is_long or (or_for_many and later > many))
+
+        if process.group is not None and process.group == other.group:
+            # They run the same steps, so no clock is needed.
+            if process.steps_are_unnumbered or not process.recording:
+                return went_on(self.last_work, True)
+            is_beyond_doubt = not is_running or behind > many or went_on(self.last_work, False)
+            return behind > _STEPS_AHEAD and is_beyond_doubt
+        in_one_job = self.is_numbered or bool((self.rank.work.collectives > 0).any())
+        keeps_pace = process.group is None and in_one_job
+        if keeps_pace and behind > _STEPS_AHEAD and went_on(self.last_work, True):
+            return True
+        # A replica may be idle, and a program may run one process after another.
+        overlaps = in_one_job or _first_start(other) < self.last_life
+        is_outlived = bool(process.alive_at and process.alive_at < (other.alive_at or 0))
+        if not (self.hangs or (overlaps and is_outlived)):
+            return False
+        if process.exited and process.group is None and behind <= _STEPS_AHEAD:
+            return False
+        died_at_work = not process.exited and self.last_life - self.last_work < _IDLE_NS
+        return went_on(self.last_life, died_at_work)
+
+
+def _first_start(process: Process) -> int:
+    starts = (table.start for table in (process.hook_steps, process.ranges) if len(table))
+    return min((int(column.min()) for column in starts), default=0)
+
+
+def _at(process: Process, time: int) -> str:
+    (unix,) = unix_times(process, np.array([time])).tolist()
+    return "" if unix == UNKNOWN else f" at {clock_text(iso_time(unix), dated=True)}"

@@ -117,6 +117,11 @@ def test_the_steps_that_do_most_of_the_decoding_must_replay(others, expected):
     assert ("PROVEN" in render_verification(result)) == (expected == "proven")
 
 
+@pytest.mark.parametrize(("mixed", "expected"), [(600, "failed"), (300, "proven")])
+def test_a_server_may_have_become_saturated_after_long(mixed, expected):
+    assert verified(served((3000, "full"), (mixed, "eager", "mixed"))).verdict == expected
+
+
 def test_a_few_large_mixed_steps_may_do_most_of_the_decoding():
     run = Served().steps(20, "eager", kind="mixed", requests=64).steps(100, "full", requests=1)
     assert verified(run).message.startswith("most decoding happens in mixed steps: 0 of 20")

@@ -12,6 +12,7 @@ import pytest
 
 import gpuprobe
 from gpuprobe.analysis.charts import build_charts
+from gpuprobe.analysis.comparison.sides import side_of_analysis
 from gpuprobe.analysis.listing import rows_of
 from gpuprobe.analysis.report import build_report
 from gpuprobe.loading import Input
@@ -327,6 +328,8 @@ def test_a_verdict_on_dropped_steps_must_hold_whichever_were_chosen(record):
     assert result.returncode == 3 and "may be among the chosen" in unwrapped(result.stdout)
     assert run("verify", folder, "--index", "20000-20039").returncode == 0
     assert run("verify", folder, "--index", "100-").returncode == 0
+    for indexes, is_blurred in (Indexes(20_000, 20_039), True), (Indexes(20_000, None), False):
+        assert bool(side_of_analysis("run", summary(folder, indexes=indexes)).lacks) == is_blurred
 
 
 def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(program, tmp_path):

@@ -14,6 +14,8 @@ from gpuprobe.words import counted, percent, shares_text, step_noun
 
 # A step of unknown kind may decode, too.
 OTHER_DECODING_KINDS = ("mixed", "unknown")
+# More than one long prompt takes, so that they show a load and not a request.
+LATEST_OF_ALL_KINDS = 1000
 
 
 class Coverage(msgspec.Struct):
@@ -41,6 +43,16 @@ def decodes_mostly_in(rank: Rank, kind: str) -> bool:
     rank = rank.counted
     own, pure = _of_kind(rank, kind), _of_kind(rank, "decode")
     return rank.count(own) > rank.count(pure) or _decoding(rank, own) > _decoding(rank, pure)
+
+
+def latest_steps(ranks: Sequence[Rank]) -> list[Rank]:
+    """Of the ranks that have more, and whose latest are all there."""
+    found = []
+    for rank in ranks:
+        rows = np.flatnonzero(rank.not_empty)[-LATEST_OF_ALL_KINDS:]
+        if len(rows) == LATEST_OF_ALL_KINDS and np.ptp(rank.stretch[rows]) == 0:
+            found.append(rank.take(np.arange(len(rank.places)) >= rows[0]))
+    return found
 
 
 def coverage_of(ranks: Sequence[Rank], requirements: Sequence[Requirement]) -> Coverage | None:

@@ -1,5 +1,7 @@
 """Ranks that died or stopped while their peers went on. Their share of good steps stays high."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,14 +36,28 @@ def find_dropouts(analysis: Analysis) -> list[Dropout]:
     if analysis.ranks_were_chosen:
         whole = replace(analysis, ranks=analysis.all_ranks)
         peers = choose(whole, analysis.choice._replace(ranks=())).ranks
-    chosen, peers = {rank.number for rank in analysis.ranks}, [peer.counted for peer in peers]
+    chosen, peers = {rank.number for rank in analysis.ranks}, _furthest(peers)
     found = []
     for rank in analysis.all_ranks:
         if rank.number in chosen and not rank.process.ends_early:
             own = _Ending(rank, analysis)
-            deeds = (own.against(peer) for peer in peers if peer.step_count)
+            deeds = (own.against(peer) for peer in peers)
             found += [Dropout(rank.number, deed)] if (deed := next(filter(None, deeds), "")) else []
     return found
+
+
+def _furthest(ranks: Sequence[Rank]) -> list[Rank]:
+    """Of each host and group, those that ran most steps and that ran last. They speak for all."""
+    alike = defaultdict(list)
+    for rank in ranks:
+        if rank.step_count:
+            process = rank.process
+            alike[process.host, process.group, not process.was_restarted_at].append(rank.counted)
+    return [
+        own[np.argmax([rank.steps[name].max() for rank in own])]
+        for own in alike.values()
+        for name in ("last_index", "start")
+    ]
 
 
 def dropouts_text(analysis: Analysis) -> str:

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Literal
 
 import msgspec
 
 from gpuprobe.analysis.caveats import lost_steps_text
 from gpuprobe.analysis.coverage import (
+    LATEST_OF_ALL_KINDS,
     OTHER_DECODING_KINDS,
     Coverage,
     coverage_of,
     decodes_mostly_in,
+    latest_steps,
 )
 from gpuprobe.analysis.dropouts import dropouts_text
 from gpuprobe.analysis.findings.unseen_steps import unseen_steps_text
@@ -120,12 +123,16 @@ def verify(
 
 def _with_other_decoding(decode: Check, analysis: Analysis, min_share: float) -> Check:
     """The worse of it and a check of the steps that do most of the decoding, if others do."""
-    for kind in OTHER_DECODING_KINDS:
-        if ranks := [rank for rank in analysis.ranks if decodes_mostly_in(rank, kind)]:
+    parts = {
+        "": analysis.ranks,
+        f"in the latest {LATEST_OF_ALL_KINDS:,} steps, ": latest_steps(analysis.ranks),
+    }
+    for (when, every), kind in product(parts.items(), OTHER_DECODING_KINDS):
+        if ranks := [rank for rank in every if decodes_mostly_in(rank, kind)]:
             wanted = Requirement(kind, "graph")
             other = _check(replace(analysis, ranks=ranks), wanted, min(min_share, _MOST), None)
             if worst_outcome([decode.verdict, other.verdict]) != decode.verdict:
-                other.message = f"most decoding happens in {kind} steps: {other.message}"
+                other.message = f"{when}most decoding happens in {kind} steps: {other.message}"
                 if any(rank.steps for rank in decode.ranks):
                     other.message += f" Apart from those, {decode.message}"
                 return other
@@ -163,7 +170,8 @@ def _judge(rank: Rank, wanted: Requirement, min_share: float) -> RankResult:
     )
     failed = steps - met - undecided
     # The verdict must hold whichever of the counted steps were not chosen.
-    unchosen = min(rank.process.folded.unchosen_steps if rank.process.folded else 0, steps - 1)
+    folded = rank.process.folded if rank.folded else None
+    unchosen = min(folded.unchosen_steps if folded else 0, steps - 1)
     outcome: Outcome = "unknown"
     if steps and max(met - unchosen, 0) / (steps - unchosen) >= min_share:
         outcome = "proven"

@@ -29,6 +29,7 @@ from gpuprobe.words import ranks_text
 # The one row of an input with no steps.
 WHOLE_RUN = "run"
 _KINDS = ("decode", "unknown", "mixed", "prefill")
+_STRAY_SHARE = 0.1  # of steps outside the choice, beyond which they may hide a change
 _LENGTHS = ("input_tokens", "output_tokens")
 
 
@@ -81,6 +82,11 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
     setup = describe_setup(analysis)
     setup.engine.name = Case(analysis).engine.name
     lacks = what_is_missing(analysis)
+    if any(
+        rank.process.folded and rank.process.folded.unchosen_steps > _STRAY_SHARE * rank.step_count
+        for rank in analysis.ranks
+    ):
+        lacks = lacks or "the single steps at an end of the choice, so others are counted with it"
     return Side(
         name=name,
         rows=rows,

@@ -38,6 +38,7 @@ def stored(line):
         "vllm serve m --max-num-batched-tokens 8192 --lora-modules a=/x/a b=/x/b --new-thing off",
         "vllm serve m --revision 67dbeda456e68139f281c40831f9d12049d8fc11 --config conf.yaml",
         "python3 -m sglang.launch_server --model-path a/b --tp-size 8 --moe-a2a-backend deepep",
+        "python -c 'import server; server.run(port=80)'",
         "python -u /srv/app/serve.py --speculative-algorithm EAGLE3 --load-format dummy",
         "env -u NCCL_ALGO CUDA_VISIBLE_DEVICES=0,1 NCCL_P2P_LEVEL=SYS vllm serve m",
         "taskset -c 0-15 numactl --interleave=all vllm serve m",
@@ -75,7 +76,8 @@ def test_ordinary_settings_are_kept(line):
         "docker run -e ANYTHING=@ --env=OTHER=@",
         """sh -c 'A=@ vllm --x "@"; echo @ | login; cat <<E\n@\nE # @'""",
         """sh -c "bash -c 'vllm serve m --x=@'" """,
-        """python -c 'login("@")'""",
+        """python -c 'login("@") # @'""",
+        "python serve.py -c @",
     ],
 )
 def test_all_else_is_masked(words, secret):

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from .names import Holds, holds, is_credential, is_short_flag, takes_several
 from .settings import Masker, is_wordlike
-from .text import mask_text
+from .text import MASK, mask_text
 
 _DEEPEST_SCRIPT = 4
 _SHELL = re.compile(r"(?:ba|da|z|k|a)?sh|su|runuser")
@@ -37,6 +37,8 @@ _SETS_A_VARIABLE = ("-e", "--env", "-x", "--setenv", "--export", "-u")
 _SHELL_WORD = re.compile(
     r"""((?:[^\s;&|<>()`'"\\]|\\[^\n]|\\\Z|'[^']*'?|"(?:[^"\\]|\\.?)*"?)+)""", re.DOTALL
 )
+# Strings, comments, and names or numbers.
+_IN_PYTHON = re.compile(r"""('{3}|"{3}|'|")(?:\\.|(?!\1).)*\1?|#[^\n]*|[A-Za-z\d]+""", re.DOTALL)
 
 
 class _Words:
@@ -80,8 +82,12 @@ class _Words:
     def _value(self, flag: str, word: str) -> str:
         if re.fullmatch(r"-[a-z]*c", flag) and _SHELL.fullmatch(self._program):
             return self._script(word)
+        if flag == "-c" and self._program.startswith("python"):
+            self._program = ""
+            self._masker.hide(flag, word)
+            return _IN_PYTHON.sub(_masked_python, word)
         if flag == "-m" and self._program.startswith(("python", "torchrun")):
-            self._wants_model = False
+            self._program, self._wants_model = "", False
             return self._masker.value("model", word)
         if flag in _SETS_A_VARIABLE:
             settings = re.split(r",(?=[A-Z_]\w*=)", word) if flag == "--export" else [word]
@@ -108,7 +114,7 @@ class _Words:
         if _PROGRAM.fullmatch(os.path.basename(word) if _FILE.fullmatch(word) else word):
             return self.program(word)
         if is_image or (is_path and (not flag or word.endswith((".py", ".sh")))):
-            self._flag = ""
+            self._flag = self._program = ""  # Its flags are its own from here.
             return mask_text(word, masker.secrets)
         if " " in word and _PROGRAM.fullmatch(word.partition(" ")[0]):  # As ssh is given.
             return self._script(word)
@@ -150,6 +156,14 @@ class _Words:
         if (masked := self.next(word)) == word:
             return given
         return masked if re.fullmatch(r"[\w*=./:@-]+", masked) else shlex.quote(masked)
+
+
+def _masked_python(token: re.Match[str]) -> str:
+    """A program's values are in its strings and numbers."""
+    text, quote = token[0], token[1]
+    if quote or text[0] == "#":
+        return f"{quote or '#'}{MASK}{quote or ''}"
+    return text if is_wordlike(text) and not re.search(r"\d{7}", text) else MASK
 
 
 def _is_flag(name: str, may_be_a_key: bool) -> bool:

@@ -1,6 +1,9 @@
 """Lines that report waiting, JIT builds, and what journalctl leaves out."""
 
 import json
+import os
+import re
+import time
 
 import pytest
 
@@ -30,7 +33,12 @@ CHECK = "Health check failed. Server couldn't get a response from detokenizer fo
 DECODE = "Decode batch, #running-req: 2, cuda graph: True, gen throughput (token/s): 9"
 BUILD = "2026-08-04 07:01:00,310 - INFO - core.py:5 - flashinfer.jit: Building JIT module topk; x\n"
 PLACEMENT = "Waiting for creating a placement group of specs for 70 seconds."
+C10D = "[W804 socket.cpp:4] [c10d] The"
+CHECKS_PREFILL = "Prefill batch, #new-seq: 1, #new-token: 1, #cached-token: 0, #running-req: 0,"
 SOFT = "Scheduler watchdog timeout (self.watchdog_timeout=30, self.soft=True)"
+
+
+BUSY = SGLANG_READY + sglang(DECODE, second=30)
 
 
 def broadcasts(*seconds, level="INFO"):
@@ -77,6 +85,15 @@ def status_of(log, tmp_path):
         (VLLM_READY, access("GET /metrics") + access("GET /healthy", 503), None),
         (VLLM_READY, vllm(f"Received request 1: prompt: '{BROADCAST}'", source="logger.py"), None),
         (SGLANG_LISTENING, access("GET /health", 503, 27), None),
+        (SGLANG_LISTENING, checks(60), "health"),
+        (SGLANG_READY, access("GET /health", 503, 28), None),
+        (statistics(0, 70), access("GET /health", 503), "health"),
+        (vllm_opening(), f"{C10D} server socket on [::1]:9 has timed out, will retry.\n", "peers"),
+        (
+            vllm_opening(),
+            f"{C10D} client socket has failed to connect to [::1]:9 (errno: 97)\n",
+            None,
+        ),
     ],
 )
 def test_waiting_is_noted_and_is_no_progress(before, line, kind):
@@ -132,6 +149,69 @@ def test_waiting_is_noted_and_is_no_progress(before, line, kind):
 def test_what_a_log_alone_says_of_a_hang(tmp_path, log, exit_code, cause):
     code, status = status_of(log, tmp_path)
     assert (code, [c["id"] for c in status["causes"]]) == (exit_code, [cause] * bool(cause))
+
+
+def slow_steps(*seconds):
+    return "".join(broadcasts(n) + statistics(3, n + 5) for n in seconds)
+
+
+@pytest.mark.parametrize(
+    ("log", "phase"),
+    [
+        (VLLM_READY + slow_steps(130, 205), "serving"),
+        (VLLM_READY + slow_steps(130, 190), "stalled"),  # Another engine makes the tokens.
+        (VLLM_READY + slow_steps(130, 190) + statistics(0, 200), "ready"),
+        (broadcasts(130, 190, 250), "unknown"),
+        (checks(60, 120, 180), "stalled"),
+        (BUSY + checks(60, 180) + access("GET /health", 200, 190), "ready"),
+        (BUSY + checks(60, 180) + access("GET /health_generate", 200, 190), "ready"),
+        (BUSY + access("GET /health_generate", 200, 190), "ready"),
+        (BUSY + access("GET /health", 200, 190), "unknown"),  # It may not ask the scheduler.
+        (
+            SGLANG_READY
+            + "".join(checks(n) + sglang(DECODE, second=n + 1) for n in (60, 120, 180))
+            + access("POST /generate", 200, 182) * 2,
+            "ready",
+        ),
+        (
+            SGLANG_READY
+            + "".join(
+                checks(n, path="/health_generate") + sglang(CHECKS_PREFILL, second=n + 1)
+                for n in (60, 120, 180)
+            )
+            + access("GET /health", 200, 182),
+            "stalled",
+        ),
+    ],
+    ids=range(11),
+)
+def test_a_recovery_or_the_mere_end_of_a_log(tmp_path, log, phase):
+    assert status_of(log, tmp_path)[1]["phase"] == phase
+
+
+@pytest.mark.parametrize(("after", "exit_code"), [("", 0), (statistics(3, 80, tokens=0.0), 3)])
+def test_an_old_copy_of_a_busy_vllms_log_is_no_hang(tmp_path, after, exit_code):
+    (path := tmp_path / "server.log").write_text(VLLM_READY + statistics(3, 70) + after)
+    os.utime(path, (time.time() - 3600,) * 2)
+    assert invoke("status", path).exit_code == exit_code
+
+
+def test_an_end_is_given_by_how_long_ago_it_was(tmp_path):
+    log = VLLM_LOADED + vllm("EngineCore failed to start.", CORE, "ERROR", second=60)
+    (path := tmp_path / "server.log").write_text(log)
+    os.utime(path, (time.time() - 3000,) * 2)
+    assert re.match(r"FAILED 50 min \d+ s ago: ", invoke("status", path).stdout)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2026-08-04 07:36:30  [TileLang:jit:INFO] (kernel.py:133): TileLang begins to compile",
+        "[aiter] [pid=7 pname=Worker-1] start build [module_norm] under /c",
+    ],
+)
+def test_newer_builders_lines_count_on_a_running_server(line):
+    assert state_of(f"{VLLM_READY}{line}\n").building
 
 
 def test_sglangs_newer_start_shows_the_rank_that_lags(tmp_path):

@@ -101,6 +101,24 @@ def test_clients_that_still_wait_show_that_a_stream_is_unfinished(puppet, watch,
     assert look(1).phase == "ready"
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"log_level_http": "warning"}, {"uvicorn_access_log_exclude_prefixes": ["/metrics"]}],
+)
+def test_a_scraper_that_is_not_logged_is_no_waiting_client(puppet, watch, log, settings):
+    server, look = start_sglang(puppet(log, name="sglang"), **settings), watch(log)
+    write(server, PREFILL + decode() + ANSWER)
+    with socket.create_connection(("127.0.0.1", server.port)):
+        server("kept.append(kept[0].accept())")
+        assert [look(seconds).phase for seconds in (0, 70)][-1] == "ready"
+
+
+def test_failed_checks_that_stop_may_have_passed_unlogged(puppet, watch, log):
+    server, look = start_sglang(puppet(log, name="sglang"), log_level_http="warning"), watch(log)
+    write(server, "".join(sglang("Health check failed. Server", second=n) for n in (60, 200)))
+    assert [look(seconds).phase for seconds in (0, 2, 200)][1:] == ["stalled", "unknown"]
+
+
 def test_a_recorded_sglang_that_freezes_between_steps(recorded, watch):
     start, folder, saved = recorded
     server = start_sglang(start("sglang"))

@@ -19,6 +19,7 @@ from gpuprobe.live.stalls import (
 )
 from gpuprobe.live.status import Cause, RankStatus, Status
 from gpuprobe.live.unseen_steps import log_stands_in, steps_are_unseen
+from gpuprobe.live.waiting import wait_text
 from gpuprobe.live.words import time_span
 from gpuprobe.phases import START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.words import ranks_text
@@ -165,12 +166,15 @@ def _after_silence(
     work: OpenWork,
     patience: Patience,
 ) -> _Stage:
-    silence = f"{work.what}, and nothing has moved for {time_span(work.quiet(seen.now))}."
+    verb = "this has lasted" if work.is_logged else "nothing has moved for"
+    silence = f"{work.what}, and {verb} {time_span(work.quiet(seen.now))}."
     if not seen.alive:
         if work.logged_seconds >= patience.stall_after and not work.may_be_done:
             lasted = time_span(work.logged_seconds)
-            return _Stage("stalled", f"{work.what}, and its log shows no progress for {lasted}.")
+            return _Stage("stalled", f"{work.what}, and by its log this has lasted {lasted}.")
         if stage.phase in START_UP_PHASES and not is_joining(seen, ranks):
+            return stage
+        if not work.is_logged and _is_cut_while_serving(seen):
             return stage
         return _Stage("unknown", f"{silence} It may have stalled or ended.")
     watched = seen.activity.watched_seconds
@@ -190,6 +194,20 @@ def _after_silence(
     if seen.run and (seen.run.world_size or 0) > len(seen.run.ranks) > 0:
         status.caveats.append("Some ranks are not recorded here, and may be what these wait for.")
     return _Stage("stalled", silence, work.move and work.move.time)
+
+
+def _is_cut_while_serving(seen: Evidence) -> bool:
+    """A vLLM that hangs logs a line with no tokens, so a log without one has merely ended."""
+    log = seen.log.state
+    if (
+        seen.engine != "vllm"
+        or seen.sources != ["log"]
+        or seen.shows_life
+        or log.phase != "serving"
+    ):
+        return False
+    went_on = (log.last_line_time or 0) - (log.requests.tokens_time or 0)
+    return not log.requests.is_still and went_on < LOG_INTERVAL_SECONDS
 
 
 def _has_said_so(seen: Evidence) -> bool:
@@ -239,6 +257,8 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
         return _Stage(log.state.phase, "It is starting up.", log.phase_began)
     if seen.listening is False and seen.run is None and log.written is None:
         return _Stage("starting", f"It is not on {seen.place} yet.", seen.started)
+    if log.state.waits and seen.run is None:  # The end of a log, which may be of any phase.
+        return _Stage("unknown", f"{wait_text(log.state.waits[0])}.")
     if seen.run is not None or seen.engine:
         if any(rank.phase == "unknown" for rank in ranks):
             return _Stage("unknown", "Its recordings end early.")

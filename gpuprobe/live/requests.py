@@ -10,6 +10,7 @@ from gpuprobe.live.ranks import Rank
 from gpuprobe.logs.rules import setting, switch
 
 _MAY_BE_STALE = re.compile(r"0\.(?:[12]?\d|3[0-2])\.")
+_HIDES_PATHS = re.compile(r"access_log_exclude_prefixes\W{1,6}/")
 _AT_REST_SECONDS = 3
 # Both engines close a connection 5 s after its last answer, and log each answer.
 _KEPT_ALIVE_SECONDS = 10
@@ -41,14 +42,16 @@ def requests_of_sglang(seen: Evidence, ranks: Sequence[Rank]) -> Requests:
     unfinished = said.unfinished if has_counted else max(batch - said.answers, 0)
     if not unfinished:
         return Requests.DONE
-    if _is_held_up(seen, unfinished) or any(gpu.spinning for gpu in seen.gpus):
-        return Requests.OPEN
     http_level = setting(settings, "log_level_http") or setting(settings, "log_level") or "info"
     logs_answers = seen.log.state.was_ready and http_level.lower() in ("debug", "info")
+    hides_polls = not logs_answers or bool(_HIDES_PATHS.search(settings))
+    if _is_held_up(seen, unfinished, hides_polls) or any(gpu.spinning for gpu in seen.gpus):
+        return Requests.OPEN
     # Its own request, before it is ready, is in a recording and not among the answers.
     is_owed = logs_answers and (has_counted or batch > 1)
     is_unanswered = bool(said.queued or (is_owed and not said.answers))
     may_sleep, polls = switch(settings, "sleep_on_idle"), _polling(seen, ranks)
+    may_sleep = any("--sleep-on-idle" in proc.command for proc in seen.living) or may_sleep
     if not seen.alive or may_sleep or all(polls):
         return Requests.MAY_BE_DONE if is_unanswered else Requests.DONE
     if may_sleep is False and not any(polls):
@@ -66,9 +69,9 @@ def _polling(seen: Evidence, ranks: Sequence[Rank]) -> list[bool]:
     return [any(_uses_cpu(seen, proc) for proc in seen.living)]
 
 
-def _is_held_up(seen: Evidence, unfinished: int) -> bool:
+def _is_held_up(seen: Evidence, unfinished: int, hides_polls: bool = False) -> bool:
     """A process is stopped, or clients are still connected."""
-    is_polled = seen.now - (seen.log.written or seen.now) < _KEPT_ALIVE_SECONDS
+    is_polled = hides_polls or seen.now - (seen.log.written or seen.now) < _KEPT_ALIVE_SECONDS
     clients = seen.connections - _POLLERS * is_polled
     has_clients = clients >= min(unfinished, 1 + 2 * _POLLERS)
     return has_clients or any(proc.state == "stopped" for proc in seen.living)

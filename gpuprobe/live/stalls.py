@@ -11,7 +11,7 @@ from gpuprobe.live.processes import Proc
 from gpuprobe.live.ranks import Rank, behind, groups_of
 from gpuprobe.live.requests import Requests, requests_of_sglang, requests_of_vllm
 from gpuprobe.live.unseen_steps import steps_are_unseen
-from gpuprobe.live.waiting import FOR_OTHERS, open_waits, wait_text
+from gpuprobe.live.waiting import FOR_OTHERS, may_have_passed, open_waits, wait_text
 from gpuprobe.phases import START_UP_PHASES, ServerPhase
 
 LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
@@ -172,12 +172,12 @@ def _logged_waits(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
     log, workers = seen.log, {proc.pid for proc in seen.living if not proc.front_end_of}
     for wait in open_waits(seen):
         began = log.moment_of(wait.since)
-        moves = [Move(began, "the log: it began to wait") if began else None]
+        moves = [Move(began, "the wait that its log reports began then") if began else None]
         # One part of a server may hang while another goes on, and even works for the checks.
-        moves += [] if wait.despite_progress else [log_move(seen)]
+        moves += [log_move(seen)] if log.state.moves and not wait.despite_progress else []
         moves += _work_of(seen, workers) if wait.kind == "broadcast" or seen.compilers else []
         work = OpenWork(wait_text(wait), latest(moves), ranks, usual_pause=0, is_logged=True)
-        work.may_be_done = wait.kind == "health" and wait.count == 1
+        work.may_be_done = may_have_passed(seen, wait)
         stamps = wait.since, None if wait.despite_progress else log.state.last_move_time
         if wait.last and not log.state.building:
             work.logged_seconds = wait.last - max(filter(None, stamps), default=wait.last)

@@ -62,16 +62,28 @@ def open_waits(seen: Evidence) -> list[Wait]:
     return [wait for wait in seen.log.state.waits if not _is_over(seen, wait)]
 
 
+def may_have_passed(seen: Evidence, wait: Wait) -> bool:
+    """Without access lines, a health check that passes leaves no trace."""
+    is_unlogged = wait.path is None and _is_old(seen, wait)
+    return wait.kind == "health" and (wait.count == 1 or is_unlogged)
+
+
+def _is_old(seen: Evidence, wait: Wait) -> bool:
+    log, last = seen.log, seen.log.moment_of(wait.last)
+    now = seen.now if seen.alive else log.written or seen.now
+    return last is not None and now - last > _REPEAT_SECONDS
+
+
 def _is_over(seen: Evidence, wait: Wait) -> bool:
     log, last = seen.log, seen.log.moment_of(wait.last)
     if last is None or wait.last is None:
         return False
-    is_old = (seen.now if seen.alive else log.written or seen.now) - last > _REPEAT_SECONDS
+    is_old = _is_old(seen, wait)
     if wait.despite_progress:
         return is_old and (log.state.requests.tokens_time or 0) >= wait.last
-    if wait.kind == "health":
-        return False
     has_stepped = any(move.time > last + 2 for move in seen.rank_moves.values())
+    if wait.kind == "health":
+        return has_stepped and is_old and wait.path is None
     return has_stepped or (
         wait.kind == "broadcast" and is_old and not log.state.requests.unfinished
     )

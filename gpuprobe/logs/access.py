@@ -3,6 +3,7 @@
 import re
 
 HEALTH_PATH = r"/(?:health(?:_generate)?|ping|ready)\b"
+GENERATING_PATH = "/health_generate"
 _COLOUR = rb"(?:\x1b\[\d+m)?"
 _OK = rb'[^\s"]*(?: HTTP/[\d.]+)?%s" %s200' % (_COLOUR, _COLOUR)
 _ANSWER = re.compile(
@@ -23,5 +24,5 @@ def count_answers(lines: bytes) -> int:
 
 def passes_health_check(lines: bytes, path: str | None = None) -> bool:
     """One path may pass while another fails, since only some run the model."""
-    wanted = rf"{re.escape(path)}\b" if path else HEALTH_PATH
+    wanted = rf"(?:{re.escape(path)}|{GENERATING_PATH})\b" if path else HEALTH_PATH
     return bool(re.search(rb"(?:GET|POST) " + wanted.encode() + _OK, lines))

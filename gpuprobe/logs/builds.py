@@ -10,7 +10,10 @@ from gpuprobe.logs.rules import Action, Rule, bar_in
 from gpuprobe.logs.start import Stage, Start
 
 # Once a server has clients, only a logger's own beginning may stand before a sign.
-_LOGGER = r"[\d :,]*(?:[\d :,-]*- INFO - (?:\S+ - )?|\[aiter\] |[\d :-]* \[TileLang\S*\]: )?"
+_LOGGER = (
+    r"[\d :,]*(?:[\d :,-]*- INFO - (?:\S+ - )?|(?:\[aiter\] )?(?:\[pid=\d+ pname=\S+\] )?"
+    r"|[\d :-]* \[TileLang\S*\](?: \(\S+\))?: )?"
+)
 _NAME = re.compile(r"(?:module|ops:|kernel|build|for) [<\[`']?(\w{1,60})")
 _BUILDERS = {
     "FlashInfer": r"flashinfer\.jit: (?:Building JIT module|Loading JIT ops)",

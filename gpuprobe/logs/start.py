@@ -17,6 +17,7 @@ _MOST_DOWNGRADES = 16
 _MOST_PIDS = 4096
 # Waiting that goes on beside progress is over once it has not been logged for this long.
 _REPEAT_SECONDS = 90
+_LATE_SECONDS = 5
 
 
 class Stage(Flag):
@@ -149,9 +150,12 @@ class Start:
         self.move(words)
         self.building = what
 
-    def wait(self, kind: WaitKind, lasted: float | None = None) -> Wait:
+    def wait(
+        self, kind: WaitKind, lasted: float | None = None, repeats_every: float | None = None
+    ) -> Wait:
         wait = self.waits.get(kind)
-        if wait is None or (self._has_gone_on(wait) and not self._is_recent(wait)):
+        within = repeats_every + _LATE_SECONDS if repeats_every else _REPEAT_SECONDS
+        if wait is None or (self._has_gone_on(wait) and not self._is_recent(wait, within)):
             wait = self.waits[kind] = Wait(kind, self.now and self.now - (lasted or 0))
         else:
             wait.despite_progress |= self._has_gone_on(wait)
@@ -160,18 +164,21 @@ class Start:
 
     @property
     def open_waits(self) -> list[Wait]:
+        # The scheduler may run a health check's request while the detokenizer hangs.
+        has_requests = self.statistics.requests.unfinished or self.statistics.may_be_a_check
         return [
             wait
             for wait in self.waits.values()
-            if not self._has_gone_on(wait) or (wait.despite_progress and self._is_recent(wait))
+            if not self._has_gone_on(wait)
+            or (wait.despite_progress and has_requests and self._is_recent(wait))
         ]
 
     def _has_gone_on(self, wait: Wait) -> bool:
         """A hung server may still begin to answer a stream, so only tokens count."""
         return self.statistics.moves != wait.progress
 
-    def _is_recent(self, wait: Wait) -> bool:
-        return (self.now or 0) - (wait.last or 0) <= _REPEAT_SECONDS
+    def _is_recent(self, wait: Wait, seconds: float = _REPEAT_SECONDS) -> bool:
+        return (self.now or 0) - (wait.last or 0) <= seconds
 
     def read_statistics(self, lines: bytes, engine: str) -> None:
         statistics, moves = self.statistics, self.statistics.moves

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from gpuprobe.logs.access import count_answers, passes_health_check
+from gpuprobe.logs.access import GENERATING_PATH, count_answers, passes_health_check
 from gpuprobe.logs.records import Record, clean, split
 from gpuprobe.logs.state import Requests
 
@@ -75,7 +75,8 @@ class Statistics:
     _engines: dict[str, int] = field(default_factory=dict)  # vLLM logs all of them at once
     requests: Requests = field(default_factory=Requests)
     _queues: dict[str, int] = field(default_factory=dict)
-    _may_be_a_check: bool = False  # the last line is the prefill of one request, on an idle server
+    may_be_a_check: bool = False  # the last line is the prefill of one request, on an idle server
+    failed_path: str | None = None  # a health check that has failed, so it asks the scheduler
 
     def start_up_goes_on(self) -> None:
         """SGLang sends itself a request before it is ready."""
@@ -109,7 +110,7 @@ class Statistics:
         requests, admitted = self.requests, _number(_ADMITTED, record)
         requests.queued = sum(self._queues.values())
         requests.unfinished = self.running + admitted + requests.queued
-        self._may_be_a_check = admitted == requests.unfinished == 1
+        self.may_be_a_check = admitted == requests.unfinished == 1
         if engine == "sglang":
             self._count_batches(lines)
         self._count_moves(lines, engine, time_of)
@@ -146,7 +147,10 @@ class Statistics:
         if engine != "sglang" or not requests.unfinished:
             return
         rest = lines[at:]
-        answers = count_answers(rest) + (self._may_be_a_check and passes_health_check(rest))
+        answers = count_answers(rest) + (self.may_be_a_check and passes_health_check(rest))
+        # The scheduler has answered, and would have logged any request that it still ran.
+        if b"/health" in rest and passes_health_check(rest, self.failed_path or GENERATING_PATH):
+            answers = requests.unfinished
         self.running = max((self.running or 0) - answers, 0)
         requests.unfinished = max(requests.unfinished - answers, 0)
         requests.queued = min(requests.queued, requests.unfinished)

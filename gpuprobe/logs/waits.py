@@ -21,8 +21,10 @@ def _waits(kind: WaitKind) -> Action:
 def _broadcast(start: Start, record: Record) -> None:
     # Before 0.11, workers that were merely idle said so too.
     is_old = re.match(r"0\.(?:[2-9]|10)\.\d+(?:\.post\d)?$", start.engine.version or "")
-    if record.level != "DEBUG" and not (is_old and start.stage == Stage.READY and record.pid):
-        start.wait("broadcast", number_in("found in N second", record.message))
+    is_idle = start.stage == Stage.READY and not start.statistics.requests.unfinished
+    if record.level != "DEBUG" and not (is_old and is_idle and record.pid):
+        seconds = number_in("found in N second", record.message)
+        start.wait("broadcast", seconds, repeats_every=seconds)
 
 
 def _watchdog(start: Start, record: Record) -> None:
@@ -30,14 +32,20 @@ def _watchdog(start: Start, record: Record) -> None:
 
 
 def _check_failed(start: Start, record: Record) -> None:
+    if start.stage == Stage.UNKNOWN:  # The end of a log: a server that starts runs no check.
+        start.enter("ready")
     start.wait("health", number_in("for last N seconds", record.message)).path = None
 
 
 def _check_refused(start: Start, record: Record) -> None:
+    # Until it is ready, a server refuses its health checks as a matter of course.
+    if start.stage != Stage.READY or (record.stamp and start.now == start.entered["ready"]):
+        return
     known = start.waits.get("health")
     # SGLang has just said so itself, without the path.
     wait = known if known and known.path is None else start.wait("health")
     wait.path = "".join(re.findall(HEALTH_PATH, record.message)[:1])
+    start.statistics.failed_path = wait.path
 
 
 def _of_any_logger(sign: str, kind: WaitKind) -> Iterator[Rule]:
@@ -56,13 +64,12 @@ RULES = (
         Stage.ALIVE,
         lead=r"(?:W|\w+ w)",
     ),
-    # Until it is ready, a server fails its health checks as a matter of course.
-    Rule(r"Health check failed\. Server", _check_failed, "sglang", Stage.READY | Stage.UNKNOWN),
+    Rule(r"Health check failed\. Server", _check_failed, "sglang", Stage.ALIVE),
     Rule(
         rf'{HEALTH_PATH}\S* HTTP/[\d.]+\S*" (?:\S*m)?5\d\d',
         _check_refused,
         "uvicorn",
-        Stage.READY,
+        Stage.READY | Stage.UNKNOWN,  # Statistics before it may yet show that the server is up.
         lead=r'\S* - "[A-Z]+ ',
         is_access=True,
     ),
@@ -77,8 +84,8 @@ RULES = (
     ),
     *_of_any_logger(r"Waited on lock file|aiting to acquire lock|waiting for baton", "lock"),
     *_of_any_logger(
-        r"Waiting in store based barrier|client socket has (?:timed out|failed to connect)"
-        r"|connect(?:ion)? (?:to \S+ )?returned [\w ]+, retrying|Gated launch (?:still )?waiting",
+        r"Waiting in store based barrier|(?:client socket|server socket on \S+) has timed out"
+        r"|connect (?:to \S+ )?returned [\w ]+, retrying|Gated launch (?:still )?waiting",
         "peers",
     ),
 )

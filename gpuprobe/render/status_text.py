@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.status import GpuLoad, RankStatus, Status, Usage
 from gpuprobe.live.words import compilers_text, time_span
+from gpuprobe.phases import ENDED_PHASES
 from gpuprobe.render.changes_text import headline_text
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
@@ -71,7 +72,8 @@ def last_move_text(status: Status) -> str:
 
 
 def _headline(status: Status) -> str:
-    lasted = "" if status.phase_seconds is None else f" for {time_span(status.phase_seconds)}"
+    wording = " {} ago" if status.phase in ENDED_PHASES else " for {}"
+    lasted = "" if status.phase_seconds is None else wording.format(time_span(status.phase_seconds))
     return f"{status.phase.upper()}{lasted}: {status.summary}"
 
 

@@ -336,6 +336,22 @@ def test_a_failed_build_gives_the_compilers_words(engine, printed, exception, ca
     assert any(failure.message in line for line in failure.lines)
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "a.cu:(.text+0x1): undefined reference to `f'",
+        "/bin/ld: final link failed: No space left on device",
+        "sh: 1: cicc: not found",
+        "/bin/sh: 1: c++: Permission denied",
+        "Segmentation fault (core dumped)",
+    ],
+)
+def test_a_linker_or_a_tool_that_cannot_run_is_quoted(error):
+    text = f"EngineCore failed to start.\n{traceback(NINJA + error)}"
+    failure = state_of(VLLM_LOADED + vllm(text, CORE, "ERROR")).failure
+    assert (failure.cause, failure.message) == ("build", error)
+
+
 @pytest.mark.parametrize("zone", [0, 9 * 3600, -8 * 3600, 19_800])
 def test_a_lines_age_in_any_zone(zone):
     started = 1_800_000_000

@@ -32,7 +32,8 @@ _COMPILER_ERROR = (
     r"(?:nvcc|ptxas|nvlink|fatbinary|ninja:) (?:fatal|error) *: "
     r"|ptxas \S+ line \d+; (?:error|fatal)"
     r"|(?:\d\)?|\+\+|cc|cc1|cc1plus|clang|collect2|ld): (?:fatal |catastrophic )?error(?: #\d+)?: "
-    r"|ld: cannot find |(?:nvcc|\+\+|gcc): (?:(?:command )?not found|No such file)"
+    r"|ld: (?:cannot find |final link failed)|: undefined reference to |Catastrophic error: "
+    r"|(?:nvcc|cicc|ptxas|ccache|\+\+|gcc): (?:(?:command )?not found|No such file|Permission den)"
     r"|internal compiler error|cc1plus: out of memory|NVCC compilation failed: ."
     r"|FAILED: \[code=137\]"
 )
@@ -84,6 +85,6 @@ PROGRESS_RULES = (
 # Some builders print the compiler's output before their exception, and some within it.
 ERROR_RULES = tuple(
     Rule(sign, _compiler_error, header, ~Stage.UNKNOWN, lead=lead, is_error=True)
-    for sign, lead in ((_COMPILER_ERROR, ".*?"), ("Killed", r"(?:\S*sh: .*)?"))
+    for sign, lead in ((_COMPILER_ERROR, ".*?"), ("Killed|Segmentation fault", r"(?:\S*sh: .*)?"))
     for header in (None, "vllm", "sglang")
 )

@@ -65,18 +65,15 @@ class Content:
                     return False
         return True
 
-    def log_blocks(self, unpacked: Callable[[], int]) -> Iterator[bytes]:
+    def log_blocks(self, unpacked: Callable[[], int], size: int = BLOCK_BYTES) -> Iterator[bytes]:
         """For the logs' decoder, which unpacks gzip itself to keep what comes before any damage.
 
         `unpacked` gives how much that has come to.
         """
         if self.compression == "zstd":
-            yield from self._blocks(BLOCK_BYTES)
+            yield from self._blocks(size)
             return
-        size, total = (
-            _GZIP_INPUT_BYTES if self.compression else BLOCK_BYTES,
-            self.path.stat().st_size,
-        )
+        size, total = _GZIP_INPUT_BYTES if self.compression else size, self.path.stat().st_size
         with self.path.open("rb") as raw, stage(f"Reading {self.path.name}", total) as advance:
             while block := raw.read(size):
                 advance(len(block))

@@ -12,6 +12,7 @@ from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.trace import LogInput, Process, Trace
 from gpuprobe.words import some_of
 
+_BLOCK_BYTES = 1 << 22  # The last starts in each block are parsed, so small ones are slow.
 _JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
 _PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
@@ -40,7 +41,7 @@ def recognises(path: Path, head: bytes) -> bool:
 
 def read(path: Path) -> LogState:
     log, content = ServerLog(), Content(path)
-    for block in content.log_blocks(lambda: log.decoder.unpacked):
+    for block in content.log_blocks(lambda: log.decoder.unpacked, _BLOCK_BYTES):
         log.feed(block)
     state = log.state()
     if content.is_cut_off:

@@ -38,6 +38,11 @@ def stored(line):
         "vllm serve m --max-num-batched-tokens 8192 --lora-modules a=/x/a b=/x/b --new-thing off",
         "vllm serve m --revision 67dbeda456e68139f281c40831f9d12049d8fc11 --config conf.yaml",
         "python3 -m sglang.launch_server --model-path a/b --tp-size 8 --moe-a2a-backend deepep",
+        "vllm serve m --all2all-backend pplx --disable-nccl-for-dp-synchronization",
+        "vllm serve m --load-format fastsafetensors --kv-cache-dtype nvfp4_4over6",
+        "vllm serve --allow-credentials -O3 --enable-request-id-headers a/b",
+        "sglang serve --schedule-conservativeness 0.3 --nsa-prefill fa3 --torchao-config int8wo",
+        "python /tmp/tmp1ezux30y/serve_qwen3moe.py",
         "python -c 'import server; server.run(port=80)'",
         "python -u /srv/app/serve.py --speculative-algorithm EAGLE3 --load-format dummy",
         "env -u NCCL_ALGO CUDA_VISIBLE_DEVICES=0,1 NCCL_P2P_LEVEL=SYS vllm serve m",
@@ -99,6 +104,15 @@ def test_what_is_harmless_beside_a_secret_stays():
     *_, model, _, masked = stored(f"vllm serve https://ann:pw@hub/a/b?t=x --kv-config '{config}'")
     assert model == "https://***@hub/a/b?***"
     assert json.loads(masked) == {"kv_role": "kv_both", "extra": {"auth": "***", "port": 80}}
+
+
+def test_the_model_may_follow_a_token():
+    assert stored("vllm serve --hf-token hunter a/b")[2:] == ["--hf-token", "***", "a/b"]
+
+
+def test_a_field_whose_name_looks_random_is_masked():
+    fields = {"users.x9S3CR3Tx7q": 1, "all2all_backend": "pplx", "schedule_conservativeness": 1}
+    assert list(flatten(fields)) == ["all2all_backend", "schedule_conservativeness", "users.***"]
 
 
 def test_a_wrappers_arguments_do_not_hide_the_settings_that_they_become():

@@ -5,7 +5,7 @@ library alone. Masking what has been masked changes nothing.
 """
 
 from .commands import mask_command
-from .finding import find_secrets, secrets_in_settings
+from .finding import find_secrets, secrets_in_settings, secrets_in_text
 from .names import is_credential
 from .settings import mask_setting, mask_settings
 from .text import MASK, mask_secrets, mask_text
@@ -20,4 +20,5 @@ __all__ = [
     "mask_settings",
     "mask_text",
     "secrets_in_settings",
+    "secrets_in_text",
 ]

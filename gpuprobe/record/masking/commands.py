@@ -24,7 +24,7 @@ _SUBCOMMAND = re.compile(r"serve|run|start|bench|latency|throughput|record|profi
 _FILE = re.compile(
     r"[^\s=:@]+\.(?:py|sh|ya?ml|json|toml|log|sif|gguf)|(?:~|\.{0,2})/[^\s=:@]*|[\w./-]*bin/\w+"
 )
-_IMAGE = re.compile(r"[\w./-]*(?:vllm|sglang)[\w./-]*(?::[\w.-]+)?(?:@sha256:[0-9a-f]+)?")
+_IMAGE = re.compile(r"(?=[\w./-]*(?:vllm|sglang))[\w./-]+(?::[\w.-]+)?(?:@sha256:[0-9a-f]+)?")
 _LONG_FLAG = re.compile(r"--(?:[A-Za-z][\w.+-]*)?", re.ASCII)
 # As -tp, -n4, -O3 and -cc.mode.
 _SHORT_FLAG = re.compile(r"-(?:[a-z]{1,4}|[A-Z])(?:\d{1,3}|\.[\w.+-]+)?", re.ASCII)
@@ -70,6 +70,7 @@ class _Words:
             return name + equals + (value and self._value(name, value))
         self._values += 1
         if is_secret and (is_first or not re.fullmatch(r"vllm|sglang|python[\d.]*", word)):
+            self._flag = "" if flag.startswith("--hf") else flag  # The model may follow it.
             return self._masker.hide(flag, word)  # Up to the next flag: --api-key takes several.
         if flag and (is_first or takes_several(flag)):
             is_known = holds(flag) in (Holds.CHOICE, Holds.PLACE) or word.lstrip()[:1] in "{["
@@ -109,11 +110,12 @@ class _Words:
         if self._wants_model and (not flag or _is_switch(flag)):
             self._flag, self._wants_model = "", False
             return masker.value("model", word)
-        is_path = bool(_FILE.fullmatch(word)) and is_wordlike(word)
+        is_script = word.endswith((".py", ".sh"))
+        is_path = _FILE.fullmatch(word) and (is_script or (is_wordlike(word) and not flag))
         is_image = self._program in ("docker", "podman") and _IMAGE.fullmatch(word)
         if _PROGRAM.fullmatch(os.path.basename(word) if _FILE.fullmatch(word) else word):
             return self.program(word)
-        if is_image or (is_path and (not flag or word.endswith((".py", ".sh")))):
+        if is_image or is_path:
             self._flag = self._program = ""  # Its flags are its own from here.
             return mask_text(word, masker.secrets)
         if " " in word and _PROGRAM.fullmatch(word.partition(" ")[0]):  # As ssh is given.
@@ -169,7 +171,7 @@ def _masked_python(token: re.Match[str]) -> str:
 def _is_flag(name: str, may_be_a_key: bool) -> bool:
     """A random key may begin with a dash or two."""
     if _LONG_FLAG.fullmatch(name):
-        return name == name.lower() if may_be_a_key else "." in name or is_wordlike(name)
+        return name == name.lower() or (not may_be_a_key and ("." in name or is_wordlike(name)))
     if may_be_a_key:
         return is_short_flag(name) or name in ("-tp", "-pp", "-dp", "-ep")
     is_credential_flag = bool(re.fullmatch(r"-[a-z_-]+", name)) and is_credential(name)

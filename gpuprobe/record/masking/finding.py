@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 from .commands import masked_words
 from .names import Holds, holds
-from .settings import Masker, is_wordlike
+from .settings import Masker, is_wordlike, random_parts
 from .text import ANY_KEY, MASK, credentials_in, only_after
 
 # A shorter value, such as "1", would blot out ordinary text.
@@ -24,11 +24,14 @@ _LABEL = re.compile(
     r"host|node|pod|name|model|commit|sha|revision|version|tag|image|uuid|device|gpu|(?:\b|_)id\b",
     re.IGNORECASE,
 )
-# The readers take these without naming them.
+# The readers take these without naming them, or they are how another secret is known.
 _MORE_WORDS = """
     default target verify safetensors flashinfer flashmla triton cutlass trtllm inductor bfloat16
-    float16 float32 marlin deepep deepgemm mooncake native pytorch instruct
+    float16 float32 marlin deepep deepgemm mooncake native pytorch instruct localhost nvidia
+    password passwd secret bearer authorization credential cookie api_key api-key apikey
 """
+# As AUTH_SERVICE_HOST, which Kubernetes sets for a service of that name.
+_ABOUT_A_KEY = re.compile(r"[-_](?:host|port|addr|proto|name|mode|type|ttl)$", re.IGNORECASE)
 _OF_A_FILE = re.compile(r"(?:path|file|dir|sock)$", re.IGNORECASE)
 
 
@@ -69,13 +72,24 @@ def _of_a_setting(name: str, value: str, shown: str) -> Iterator[str]:
     for credential in set(credentials_in(value)):
         yield from _of_a_key(credential)
         yield from _of_a_key(unquote(credential))
-    if not name.startswith(" ") and holds(name) is Holds.CREDENTIAL:
+    is_key = not name.startswith(" ") and holds(name) is Holds.CREDENTIAL
+    is_one_word = re.fullmatch(r"[^\s*$]{1,200}", value) and "://" not in value
+    if _is_setting(name) and is_one_word:  # However short or ordinary it is.
+        yield only_after(name, value)
+    if is_key and not _ABOUT_A_KEY.search(name):
         if not (_OF_A_FILE.search(name) and value.startswith("/")):
             yield from _of_a_key(value)
     elif len(value) >= _SHORTEST_RECOGNISABLE and value not in shown:
-        is_a_place = re.match(r"[/.~]", value) and is_wordlike(value)
-        if not (is_a_place or re.search(r"^\{|://|\n|^/.*/.*/", value)):
+        is_path = re.match(r"/.*/.*/", value) or (re.match(r"[/.~]", value) and is_wordlike(value))
+        if re.search(r"^\{|://|\n", value):
+            if _is_setting(name):
+                yield from (part for part in random_parts(value) if part not in shown)
+        elif not is_path or re.search(r"\+|=$", value):  # Base64 may begin with a slash.
             yield from _of_an_unknown(name, value)
+
+
+def _is_setting(name: str) -> bool:
+    return name.startswith("-") or bool(_ENGINE_VARIABLE.match(name))
 
 
 def _of_an_unknown(name: str, value: str) -> Iterator[str]:
@@ -85,7 +99,7 @@ def _of_an_unknown(name: str, value: str) -> Iterator[str]:
     """
     is_operand = name.startswith(" ")
     is_label = not is_operand and bool(_LABEL.search(name))
-    is_setting = name.startswith("-") or bool(_ENGINE_VARIABLE.match(name))
+    is_setting = _is_setting(name)
     has_a_rare_word = not all(map(_is_ordinary, re.findall(r"[A-Za-z\d]+", value)))
     may_be_a_key = not is_wordlike(value) or (is_setting and has_a_rare_word and "/" not in value)
     if may_be_a_key and not (is_label or value.isdigit() or " " in value):
@@ -110,6 +124,11 @@ def find_secrets(command: Sequence[str], environment: Mapping[str, str]) -> list
     for name, value in environment.items():
         masker.value(name, value)
     return _secrets(masked, shown)
+
+
+def secrets_in_text(text: str) -> list[str]:
+    """A key that a log has named may turn up in it again, with no name."""
+    return _secrets((("key", credential) for credential in credentials_in(text)), "")
 
 
 def secrets_in_settings(settings: Mapping[str, Any]) -> list[str]:

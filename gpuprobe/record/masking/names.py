@@ -32,7 +32,8 @@ _NO_CREDENTIAL = re.compile(
     r"(?:^|(?<=_))(?:(?:per|max|min|num|bos|eos|pad|unk|mask|first|next|stop|draft|multi|to)_token"
     r"|token(?=_(?:id|map|budget|limit|count|size|usage|mode|threshold|bucket|ratio|block"
     r"|latency|distribution)s?(?:_|$))"
-    r"|(?:max|num|cache)_keys?|key_value|pin_memory|(?:allowed|request)_headers)(?=_|$)"
+    r"|(?:max|num|cache)_keys?|key_value|pin_memory|(?:allowed|request|request_id)_headers"
+    r"|allow_credentials)(?=_|$)"
 )
 # argparse takes any beginning of these for the whole.
 _CREDENTIAL_FLAGS = _words("api_key admin_api_key hf_token password secret token")
@@ -63,6 +64,7 @@ _CHOICES_BY_NAME = _words("""
     allowed_headers flash_attn_version runner_type device_ids
     plugins usage_source logging_stream deep_gemm_warmup main_cuda_version
     formatter proton_context proton_data retraction_backup
+    nsa_prefill nsa_decode torchao_config reasoning_effort gemm_type channel_type moe_requant
     network ipc runtime pull restart gres partition mpi cpu_bind
 """)
 _PLACES = _words("""
@@ -78,7 +80,7 @@ _PLACES = _words("""
     allowed_origins allowed_media_domains encoder_urls tool_server custom_labels_header
     host uds master_addr master_ip host_ip dist_init_addr data_parallel_address rdzv_endpoint
     otlp_traces_endpoint ib_device numa_bind_cpus cpu_omp_threads_bind
-    visible_devices gpus net_devices socket_ifname net_ifname ib_hca hca_list ib_addr_range
+    visible_devices gpus net_devices ifname ib_hca hca_list ib_addr_range
     nccl_comm_id nccl_ras_addr nccl_debug_file nccl_topo_file nccl_graph_file nccl_conf_file
     topo_dump_file graph_dump_file net_plugin tuner_plugin profiler_plugin gin_plugin env_plugin
     rma_plugin so_path tuned_config_folder cuda_home cuda_path ptxas_path hf_home
@@ -131,7 +133,7 @@ def holds(name: str) -> Holds:
     endings = {"_".join(words[first:]) for first in range(len(words))}
     # A short name is a setting as a whole, and says little as the end of another: `--vault-config`.
     field = _spelled(name.rpartition(".")[2])
-    endings = {end for end in endings if "_" in end or end in (field, "model", "revision")}
+    endings = {e for e in endings if "_" in e or e in (field, "model", "revision", "ifname")}
     endings |= {spelled, re.sub("^(?:vllm|sglang)_", "", spelled)}
     if endings & _PLACES:
         return Holds.PLACE

@@ -27,10 +27,10 @@ _NUMBERS = re.compile(
 _MOST_DIGITS = 6
 _WORD = re.compile(
     r"[A-Za-z\d]{1,5}|\d{1,8}"
-    r"|(?:[a-z]{1,14}|[A-Z]{1,14}|(?:[A-Z]{1,5}[a-z]{2,12}){1,6}[A-Z]{0,4})(?:\d{1,4}[a-zA-Z]?)?"
+    r"|(?:[a-z]{1,15}|[A-Z]{1,15}|(?:[A-Z]{1,5}[a-z]{2,12}){1,6}[A-Z]{0,4})(?:\d{1,4}[a-zA-Z]?)?"
 )
 _CHOICE = re.compile(r"[^@?&#%${}\\]+")
-_FORMAT_OF_NUMBERS = re.compile(r"(?:[a-z]{1,5}\d{1,2}){1,3}[a-z]{0,5}")  # as w4afp8 and e4m3fnuz
+_FORMAT_OF_NUMBERS = re.compile(r"\d?(?:[a-z]{1,5}\d{1,2}){1,3}[a-z]{0,5}")  # as w4afp8, e4m3fnuz
 _PLACE = re.compile(r"""[^\s?#&;{}<>\\]+|(?:~|\.{0,2})/[^\n?#&;{}<>"'\\]*""")
 _URL = re.compile(r"((?:[\w.-]+=)?[a-z][a-z0-9+]*://)(.*@)?([^/?#]*)([^?#]*)(.*)", re.I | re.S)
 # What engines/arguments.py writes for an object, and for a long value.
@@ -40,6 +40,13 @@ _STAND_IN = re.compile(r"<[A-Za-z_]+\d{0,2}[A-Za-z_]*>|[\d,]+ characters, SHA-25
 def is_wordlike(text: str) -> bool:
     """As names are, and random keys are not."""
     return all(map(_WORD.fullmatch, re.findall(r"[A-Za-z\d]+", text)))
+
+
+def random_parts(text: str) -> list[str]:
+    parts = re.findall(r"[A-Za-z\d]{10,}", text)
+    return [
+        part for part in parts if not (is_wordlike(part) or re.fullmatch("[a-z]+|[A-Z]+", part))
+    ]
 
 
 def _is_harmless_number(text: str, kind: Holds) -> bool:
@@ -127,7 +134,11 @@ class Masker:
                 self.hide(prefix + name, value)
                 found[".".join(parts[: last + 1])] = MASK
             else:
-                found[mask_text(name, self.secrets)] = self.value(prefix + name, value, depth)
+                # And so may a name that looks random, under any other.
+                if keys := random_parts(name):
+                    self.hide(prefix, keys)
+                shown = mask_text(name, [*self.secrets, *keys])
+                found[shown] = self.value(prefix + name, value, depth)
         return found
 
     def _text(self, name: str, kind: Holds, text: str, depth: int) -> str:

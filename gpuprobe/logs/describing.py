@@ -13,7 +13,9 @@ def describe(start: Start, starts: int) -> LogState:
     if name is None:
         return LogState()
     statistics, is_alive = start.statistics, start.phase not in ENDED_PHASES
-    failure = start.fatal.failure(start.tracebacks.compiler_error) if start.fatal else None
+    settings = f"{start.arguments}\n{start.settings}"
+    fatal = start.fatal
+    failure = fatal.failure(start.tracebacks.compiler_error, settings) if fatal else None
     statistics.requests.tokens_time = statistics.move_time
     statistics.requests.is_still = statistics.time != statistics.move_time
     running = statistics.running_at(start.now, name) if start.phase == "ready" else None

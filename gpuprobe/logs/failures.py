@@ -8,6 +8,7 @@ from gpuprobe.logs.excerpts import masked, said, shown
 from gpuprobe.logs.records import Record, Speaker, split
 from gpuprobe.logs.state import Failure
 from gpuprobe.phases import ServerPhase
+from gpuprobe.record.masking import secrets_in_text
 
 _LINES_BEFORE = 4
 TRACEBACK = "Traceback (most recent call last):"
@@ -107,7 +108,8 @@ class Fatal:
         last = [line for line in lines if line.strip()][-_LINES_BEFORE:]
         self.lines[:0] = ["".join(map(shown, split(line, has_clients=True))) for line in last]
 
-    def failure(self, compiler_error: str | None) -> Failure:
+    def failure(self, compiler_error: str | None, settings: str) -> Failure:
+        """`settings` are the lines in which the log may have named a key."""
         failure = self._unmasked()
         if failure.cause == "build":
             if KILLED.search(f"{failure.message} {compiler_error}"):
@@ -116,7 +118,9 @@ class Fatal:
                 failure.message = compiler_error
                 if not any(compiler_error in line for line in failure.lines):
                     failure.lines = [*failure.lines, compiler_error]
-        failure.message, failure.lines = masked(failure.message), list(map(masked, failure.lines))
+        secrets = secrets_in_text(settings)
+        failure.message = masked(failure.message, secrets)
+        failure.lines = [masked(line, secrets) for line in failure.lines]
         return failure
 
     def _unmasked(self) -> Failure:

@@ -194,16 +194,19 @@ def test_latency_that_noise_could_have_doubled_is_not_called_unchanged():
     assert noisy.endswith("too little data") and calm.endswith("no measurable change")
 
 
-def test_one_change_in_two_metrics_is_never_no_change_in_the_noisier():
-    repeats = [latency(12.89 * factor) for factor in (0.999, 1, 1.001)]
-    for repeat, itl in zip(repeats, (12.3, 12.89, 13.48), strict=True):
+@pytest.mark.parametrize(
+    ("mean", "apart", "change"), [(12.89, 0.59, "+28.9%"), (10.2, 0.045, "+2.0%")]
+)
+def test_one_change_in_two_metrics_is_never_no_change_in_the_noisier(mean, apart, change):
+    repeats = [latency(mean * factor) for factor in (0.999, 1, 1.001)]
+    for repeat, itl in zip(repeats, (mean - apart, mean, mean + apart), strict=True):
         repeat.itl_ms.mean = itl
     text = render_comparison(diff(accepted(), accepted(workload("single", repeats=repeats))))
     tpot, itl = (
         next(t for t in text.splitlines() if name in t) for name in ("TPOT ms  ", "ITL ms")
     )
-    assert "+28.9%" in tpot and tpot.endswith(")")
-    assert "+28.9%" in itl and itl.endswith("too little data")
+    assert change in tpot and tpot.endswith(")")
+    assert change in itl and itl.endswith("too little data")
 
 
 def launched(launcher, *flags, **facts):

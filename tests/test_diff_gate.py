@@ -142,6 +142,11 @@ def test_a_new_run_must_meet_its_own_requirement(new, allows, expected):
     assert diff(accepted(), new, *allows).verdict == expected
 
 
+def test_a_default_is_not_called_a_flag_that_the_user_gave():
+    judgements = diff(accepted(), judged("mixed", "graph", "failed", True)).judgements
+    assert judgements[-1].message.startswith("The new run failed its default check")
+
+
 def test_a_broken_requirement_fails_a_run_against_itself_and_not_its_successor():
     broken = judged("decode", "full", "failed", False)
     assert diff(broken, broken).message == "the new run failed its own requirement."
@@ -152,6 +157,13 @@ def test_a_run_that_ends_eager_cannot_pass_on_its_past():
     old, new = steps("full", 2000), steps("full", 2000).steps(10, "eager")
     assert diff(old, new).verdict == "unknown"
     assert diff(old, new, "decode=eager").verdict == "passed"
+
+
+@pytest.mark.parametrize("path", ["piecewise", "eager"])
+def test_an_allowance_for_mixed_steps_does_not_excuse_an_eager_end_of_decode(path):
+    old, new = (steps(own, 20, kind="mixed").steps(2000) for own in ("full", path))
+    assert diff(old, new, f"mixed={path}").verdict == "passed"
+    assert diff(old, new.steps(10, "eager"), f"mixed={path}").verdict == "unknown"
 
 
 def test_a_traces_few_prefills_can_fail_it_and_need_not_pass():

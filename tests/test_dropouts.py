@@ -30,11 +30,19 @@ def unnumbered(run):
     return run
 
 
+def late(run, by=10 * SECOND):
+    for row in *run.markers, *run.calls:
+        row["start"] += by
+        row["end"] += by
+    run.process["alive_at"] += by
+    return run
+
+
 def verdict_of(*ranks):
     return verify(analyse(Trace([rank.build() for rank in ranks])))
 
 
-LIVE = {"run_has_ended": False}
+LIVE, APART = {"run_has_ended": False}, {"steps_are_unnumbered": True}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +53,17 @@ LIVE = {"run_has_ended": False}
         ((rank(0, 100, group=0), rank(1, 50, group=0, host="other")), True),
         ((rank(0, 1000, group=0, **LIVE), rank(1, 980, group=0, **LIVE)), False),
         ((rank(0, 3000, group=0, **LIVE), rank(1, 2750, idle=3, group=0, **LIVE)), True),
+        # One signal ends both, or one is killed and the other finishes
+        ((rank(0, 1000, group=0), rank(1, 994, group=0)), False),
+        ((rank(0, 1000, group=0, exited=True), rank(1, 994, group=0)), True),
+        ((rank(0, 5000, group=0), rank(1, 4940, group=0)), True),
+        # They did not run at the same time
+        ((late(rank(0, 100, group=0, **APART)), rank(1, 100, group=0, **APART)), False),
+        ((rank(0, 100, group=0, **APART), late(rank(1, 50, group=0, **APART))), True),
+        ((rank(0, 100, exited=True), late(rank(1, 50))), True),
         # Replicas
+        ((rank(0, 150, group=0, exited=True), rank(1, 100, group=1, exited=True)), True),
+        ((late(rank(0, 300, group=0, exited=True)), rank(1, 300, group=1, exited=True)), False),
         ((rank(0, 1000, group=0), rank(1, 100, idle=9, group=1)), False),
         ((rank(0, 1000, group=0), rank(1, 100, idle=3, group=1)), True),
         ((rank(0, 150, group=0), rank(1, 100, group=1)), True),
@@ -64,10 +82,19 @@ def test_a_rank_that_was_left_behind_withholds_the_proof(ranks, drops_out):
     assert verdict.message.startswith("rank 1 died or stopped after") == drops_out
 
 
-def test_a_replica_that_hangs_within_a_step_has_stopped():
-    hung = rank(1, 100, idle=200, group=1)
+@pytest.mark.parametrize(
+    ("kind", "seconds", "run", "expected"),
+    [
+        ("decode", 200, LIVE, "unknown"),
+        ("decode", 9, LIVE, "proven"),
+        ("decode", 9, {}, "unknown"),
+        ("prefill", 9, {}, "proven"),
+    ],
+)
+def test_a_replica_that_hangs_within_a_step_has_stopped(kind, seconds, run, expected):
+    hung = rank(1, 100, idle=seconds, group=1, **run).steps(1, kind=kind)
     hung.markers[-1]["closed"] = 0
-    assert verdict_of(rank(0, 1000, group=0), hung).verdict == "unknown"
+    assert verdict_of(rank(0, 1000, group=0, **run), hung).verdict == expected
 
 
 def test_a_profilers_trace_of_a_rank_may_end_early():

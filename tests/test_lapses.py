@@ -127,6 +127,18 @@ def test_a_few_large_mixed_steps_may_do_most_of_the_decoding():
     assert verified(run).message.startswith("most decoding happens in mixed steps: 0 of 20")
 
 
+def test_many_small_mixed_steps_are_not_said_to_do_most_of_the_decoding():
+    run = Served().steps(101, "eager", kind="mixed", requests=2).steps(100, "full", requests=64)
+    assert verified(run).message.startswith("there are more mixed steps than decode steps: 0 of")
+
+
+@pytest.mark.parametrize("require", [[], ["--require", "any=graph"]])
+def test_the_kinds_that_were_not_chosen_are_work_too(monkeypatch, require):
+    give_input(monkeypatch, served((990, "eager", "mixed"), (10, "full")))
+    coverage = json_of("verify", "x", "--kind", "decode", *require)["coverage"]
+    assert coverage["share"] == 0.01 and "Not judged: 990 mixed steps" in coverage["message"]
+
+
 def test_an_explicit_requirement_says_what_it_covers():
     result = verified(served((990, "eager", "mixed"), (10, "full")), require=["decode=graph"])
     assert (result.verdict, result.coverage.steps, result.coverage.share) == ("proven", 10, 0.01)

@@ -6,15 +6,21 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
+from gpuprobe.analysis.report import build_verification
+from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.steps import EarlierStart, analyse
 from gpuprobe.record.command_digest import command_digest
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import read_manifest, write_manifest
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.time_of_day import iso_time
+from gpuprobe.trace import Configuration, PastStart, Trace
 from tests.commands import invoke, json_of, text_of
+from tests.served import Served
 from tests.support import ROOT, run, unwrapped
 
 SERVER = """
@@ -93,6 +99,30 @@ def test_a_report_holds_no_digest_of_a_command(history):
     assert {start["command_digest"] for start in (manifest, *manifest["earlier_starts"])} == {None}
 
 
+@pytest.mark.parametrize(
+    ("variable", "expected"),
+    [("NCCL_DEBUG", "failed"), ("VLLM_LOGGING_LEVEL", "failed"), ("VLLM_USE_V1", "proven")],
+)
+def test_more_logging_is_no_other_setting(variable, expected):
+    def start(path, environment):
+        configuration = Configuration(environment=environment)
+        return analyse(Trace([Served().steps(20, path).build()], configurations=[configuration]))
+
+    earlier = EarlierStart(PastStart(1, 1, Trace), start("eager", {}))
+    latest = replace(start("full", {variable: "1"}), earlier_starts=lambda: [earlier])
+    assert build_verification(latest).verdict == expected
+
+
+def test_an_earlier_start_fails_the_requirement_that_it_missed():
+    def start(path):
+        return analyse(Trace([Served().steps(20, path).build()]))
+
+    earlier = EarlierStart(PastStart(1, 1, Trace), start("piecewise"))
+    latest = replace(start("full"), earlier_starts=lambda: [earlier])
+    result = build_verification(latest, [Requirement("decode", path) for path in ("graph", "full")])
+    assert [check.verdict for check in result.checks] == ["proven", "failed"]
+
+
 def test_only_settings_make_another_command():
     def digest(words, nsys=False):
         return command_digest(f"vllm serve m {words}".split(), nsys)
@@ -100,6 +130,8 @@ def test_only_settings_make_another_command():
     assert digest("--port 1 --api-key a b -tp 2") == digest(
         "--host=::1 --api_key c --hf-token d -tp 2"
     )
+    assert digest("-tp 2 --seed 1") == digest("--seed=1 --tensor_parallel_size 2")
+    assert digest("-e A=1 -e B=1") != digest("-e A=2 -e B=1")
     assert len({digest("-tp 2"), digest("-tp 4"), digest("-tp 2", nsys=True), digest("")}) == 4
 
 

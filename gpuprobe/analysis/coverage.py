@@ -1,12 +1,14 @@
 """How much of a server's work a verdict is about."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.requirement import Requirement
-from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.columns import Bools
 from gpuprobe.vocabulary import StepKind, StepPath
@@ -38,11 +40,12 @@ def _decoding(rank: Rank, rows: Bools) -> int:
     return int((requests.astype(np.int64) * steps["count"]).sum(where=rows & decodes))
 
 
-def decodes_mostly_in(rank: Rank, kind: str) -> bool:
-    """By steps or by requests, against its pure decode steps."""
+def decodes_mostly_in(rank: Rank, kind: str, or_by_steps: bool = True) -> bool:
+    """By requests, against its pure decode steps."""
     rank = rank.counted
     own, pure = _of_kind(rank, kind), _of_kind(rank, "decode")
-    return rank.count(own) > rank.count(pure) or _decoding(rank, own) > _decoding(rank, pure)
+    outnumbers = or_by_steps and rank.count(own) > rank.count(pure)
+    return outnumbers or _decoding(rank, own) > _decoding(rank, pure)
 
 
 def latest_steps(ranks: Sequence[Rank]) -> list[Rank]:
@@ -55,10 +58,16 @@ def latest_steps(ranks: Sequence[Rank]) -> list[Rank]:
     return found
 
 
-def coverage_of(ranks: Sequence[Rank], requirements: Sequence[Requirement]) -> Coverage | None:
+def coverage_of(analysis: Analysis, requirements: Sequence[Requirement]) -> Coverage | None:
+    """The kinds that --kind leaves out are work too."""
+    ranks, choice = analysis.ranks, analysis.choice
+    if choice.kinds:
+        whole = replace(analysis, ranks=analysis.all_ranks)
+        ranks = choose(whole, choice._replace(kinds=(), slowest=None)).ranks
+
     def is_judged(rank: Rank) -> Bools:
         judged: Bools = np.logical_or.reduce([wanted.matching(rank) for wanted in requirements])
-        return judged
+        return judged & np.isin(rank.steps["kind"], choice.step_kinds)
 
     work = Selection(ranks, lambda r: is_judged(r) | (_of_kind(r, "any") & ~_of_kind(r, "dummy")))
     judged, rest = work.where(is_judged), work.where(lambda rank: ~is_judged(rank))

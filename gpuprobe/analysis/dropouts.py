@@ -13,6 +13,7 @@ from gpuprobe.columns import UNKNOWN
 from gpuprobe.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.time_of_day import SECOND, clock_text, iso_time
 from gpuprobe.trace import Process
+from gpuprobe.vocabulary import StepKind
 from gpuprobe.wall_clock import process_end, unix_times
 from gpuprobe.words import counted, ranks_text
 
@@ -22,6 +23,8 @@ _STEPS_AHEAD = 3
 _LONG_NS, _LARGE_SHARE = 2 * SECOND, 0.1
 _FEWEST_WHILE_RUNNING = 50
 _IDLE_NS = SECOND // 4
+# Ranks that one signal ends do not all end at once.
+_SHARE_AT_A_STOP = 0.02
 
 
 class Dropout(NamedTuple):
@@ -77,10 +80,12 @@ class _Ending:
         self.last_work = process_end(rank.process) or 0
         self.last_life = max(self.last_work, rank.process.alive_at or 0)
         # A process that hangs within a step still gives signs of life.
-        is_open = len(rank.markers) and not rank.finished[-1]
-        self.hangs = (
-            is_open and self.last_life - rank.markers.start[-1] > DEFAULT_STALL_SECONDS * SECOND
-        )
+        self.hangs = False
+        if len(rank.markers) and not rank.finished[-1]:
+            # A prefill may take long, and a live process may yet finish a step that compiles.
+            is_final = rank.process.run_has_ended and rank.markers.kind[-1] == StepKind.DECODE
+            patience = _LONG_NS if is_final else DEFAULT_STALL_SECONDS * SECOND
+            self.hangs = bool(self.last_life - rank.markers.start[-1] > patience)
         if self.hangs:
             self.last_life = self.last_work
 
@@ -118,25 +123,40 @@ class _Ending:
             is_long = later > _STEPS_AHEAD and starts.max() - since > _LONG_NS
             return bool(is_long or (or_for_many and later > many))
 
+        was_killed_alone = other.exited and not process.exited
         if process.group is not None and process.group == other.group:
-            # They run the same steps, so no clock is needed.
-            if process.steps_are_unnumbered or not process.recording:
+            if process.was_restarted_at or other.was_restarted_at:
                 return went_on(self.last_work, True)
-            is_beyond_doubt = not is_running or behind > many or went_on(self.last_work, False)
-            return behind > _STEPS_AHEAD and is_beyond_doubt
+            if not process.recording:
+                return behind > _STEPS_AHEAD and went_on(self.last_work, True)
+            # They run the same steps, so no clock is needed.
+            at_a_stop = min(_SHARE_AT_A_STOP * peers_steps, _FEWEST_WHILE_RUNNING)
+            is_far = behind > (many if is_running else at_a_stop)
+            return behind > _STEPS_AHEAD and (
+                is_far or was_killed_alone or went_on(self.last_work, False)
+            )
         in_one_job = self.is_numbered or bool((self.rank.work.collectives > 0).any())
         keeps_pace = process.group is None and in_one_job
-        if keeps_pace and behind > _STEPS_AHEAD and went_on(self.last_work, True):
+        was_cut_short = was_killed_alone and process.run_has_ended and behind > many
+        if (
+            keeps_pace
+            and behind > _STEPS_AHEAD
+            and (was_cut_short or went_on(self.last_work, True))
+        ):
             return True
         # A replica may be idle, and a program may run one process after another.
         overlaps = in_one_job or _first_start(other) < self.last_life
         is_outlived = bool(process.alive_at and process.alive_at < (other.alive_at or 0))
         if not (self.hangs or (overlaps and is_outlived)):
             return False
-        if process.exited and process.group is None and behind <= _STEPS_AHEAD:
-            return False
-        died_at_work = not process.exited and self.last_life - self.last_work < _IDLE_NS
-        return went_on(self.last_life, died_at_work)
+        if process.exited and behind <= _STEPS_AHEAD:
+            did_alike = other.exited and behind >= -_STEPS_AHEAD
+            if process.group is None or did_alike:
+                return False
+        # An exception ends a process as the end of its work does.
+        may_have_died = not process.exited or (in_one_job and behind > many)
+        at_work = self.last_life - self.last_work < _IDLE_NS
+        return went_on(self.last_life, may_have_died and at_work)
 
 
 def _first_start(process: Process) -> int:

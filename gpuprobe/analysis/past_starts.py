@@ -1,5 +1,6 @@
 """A restart must not wipe the slate: earlier starts with the same settings are judged too."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -10,6 +11,7 @@ from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import describe_setup
 from gpuprobe.analysis.steps import Analysis, EarlierStart
 from gpuprobe.analysis.verify import StartResult, Verdict, worst_outcome
+from gpuprobe.record.masking import is_credential
 from gpuprobe.time_of_day import clock_text, iso_time
 from gpuprobe.words import counted, some_of
 
@@ -19,6 +21,8 @@ _NOT_CHOSEN = (
     *("gpus", "CUDA_VISIBLE_DEVICES"),
     *("memory_fraction", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
 )
+# Variables for its address and its logging, which people change to find out what went wrong.
+_IDLE_VARIABLE = re.compile(r"_(HOST|IP|ADDR|PORT|DEBUG|LOG|LOGS|LOGGING)(_|$)")
 
 
 def with_earlier_starts(
@@ -29,7 +33,11 @@ def with_earlier_starts(
     outcome = worst_outcome(["proven", *filter(None, (r.verdict for r in verdict.earlier_starts))])
     culprits = [result for result in verdict.earlier_starts if result.verdict == outcome]
     if outcome != "proven" and worst_outcome([outcome, verdict.verdict]) != verdict.verdict:
-        check = next(check for check in verdict.checks if check.verdict == verdict.verdict)
+        blamed = next((c for c in culprits[-1].checks if c.verdict == outcome and c.demanded), None)
+        alike = (
+            c for c in verdict.checks if blamed and (c.kind, c.path) == (blamed.kind, blamed.path)
+        )
+        check = next(alike, next(c for c in verdict.checks if c.verdict == verdict.verdict))
         check.verdict = verdict.verdict = outcome
         check.message = verdict.message = (
             f"in {_name(culprits[-1])}, {culprits[-1].message} In the latest start, "
@@ -63,6 +71,7 @@ def _other_settings(earlier: Analysis, latest: Analysis) -> list[str]:
         msgspec.structs.replace(describe_setup(one), command=None) for one in (earlier, latest)
     )
     names = [d.name for d in list_differences(old, new) if d.chosen and d.name not in _NOT_CHOSEN]
+    names = [name for name in names if not (_IDLE_VARIABLE.search(name) or is_credential(name))]
     # Without a front end's word, the requested mode may be one that a downgrade has overwritten.
     if not all(any(p.group is None for p in one.trace.processes) for one in (earlier, latest)):
         names = [name for name in names if name != "requested_mode"]

@@ -117,7 +117,7 @@ def verify(
         checks=checks,
         missing_ranks=missing,
         by_default=by_default,
-        coverage=coverage_of(analysis.ranks, requirements),
+        coverage=coverage_of(analysis, requirements),
     )
 
 
@@ -132,7 +132,11 @@ def _with_other_decoding(decode: Check, analysis: Analysis, min_share: float) ->
             wanted = Requirement(kind, "graph")
             other = _check(replace(analysis, ranks=ranks), wanted, min(min_share, _MOST), None)
             if worst_outcome([decode.verdict, other.verdict]) != decode.verdict:
-                other.message = f"{when}most decoding happens in {kind} steps: {other.message}"
+                steps = "steps of unknown kind" if kind == "unknown" else f"{kind} steps"
+                why = f"there are more {steps} than decode steps"
+                if any(decodes_mostly_in(rank, kind, or_by_steps=False) for rank in ranks):
+                    why = f"most decoding happens in {steps}"
+                other.message = f"{when}{why}: {other.message}"
                 if any(rank.steps for rank in decode.ranks):
                     other.message += f" Apart from those, {decode.message}"
                 return other

@@ -4,15 +4,15 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 
+from gpuprobe.flags import IDLE_FLAGS, split_command
 from gpuprobe.record.masking import is_credential
-
-# Where a server listens, and which key it takes, do not change what it does.
-IDLE_FLAGS = ("--host", "--port", "--uds", "--api-key")
 
 
 def command_digest(command: Sequence[str], under_nsys: bool) -> str:
     """Of 16 bits, so that it says next to nothing of a masked value. A clash only judges more."""
-    words = [*_settings(command), "nsys" * under_nsys]
+    program, flags = split_command(list(_settings(command)))
+    flags.sort(key=lambda named: named[0])  # Only the order of a repeated flag matters.
+    words = [*program, *(f"{name}={flag.value}" for name, flag in flags), "nsys" * under_nsys]
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:4]
 
 

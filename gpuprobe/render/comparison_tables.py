@@ -1,6 +1,7 @@
 """A comparison as titled tables and lists of plain text, for each output to lay out."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuprobe.acceptance.latency import Distribution
@@ -140,16 +141,18 @@ def latency_table(comparison: Comparison) -> Table | None:
         changes = [(t, c) for name, t in names.items() if (c := getattr(row.latency, name, None))]
         for place, (title, change) in enumerate(changes):
             figures = [_figure(change.old), _figure(change.new), relative_change(change)]
-            rows.append(["" if place else row_name(row), title, *figures, _remark(change)])
+            remark = _remark(change, beside=[other for _, other in changes])
+            rows.append(["" if place else row_name(row), title, *figures, remark])
     head = ["Row", "mean", "old", "new", f"change ({percent(comparison.confidence)} interval)", ""]
     return Table("Latency, over the repeats", head, rows, (0, 1, 5), []) if rows else None
 
 
-def _remark(change: Change, whole: float | None = None) -> str:
-    """A part's change is held against the `whole` step."""
+def _remark(change: Change, whole: float | None = None, beside: Sequence[Change] = ()) -> str:
+    """A part's change is held against the `whole` step, and a metric's against those beside it."""
     if change.is_measurable:
         return ""
-    return "no measurable change" if change.is_level(whole) else "too little data"
+    is_level = change.is_level(whole) and not any(map(change.could_hide, beside))
+    return "no measurable change" if is_level else "too little data"
 
 
 def attribution_table(comparison: Comparison, row: Row) -> Table | None:

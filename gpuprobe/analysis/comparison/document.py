@@ -13,6 +13,7 @@ from gpuprobe.analysis.comparison.rows import Gate, Judgement, Row, compare_row
 from gpuprobe.analysis.comparison.sides import Pair, Side, pair_rows, worst
 from gpuprobe.analysis.comparison.warnings import list_warnings
 from gpuprobe.analysis.report import SCHEMA
+from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.words import counted, some_of
 
@@ -145,7 +146,7 @@ def _requirements(new: Side, pairs: Sequence[Pair], allows: Sequence[Allow]) -> 
         by_default = new.required and new.required.by_default
         if by_default is None:  # An older result does not say.
             by_default = (check.kind, check.path) == ("decode", "graph")
-        text = f"--require {check.kind}={check.path}"
+        text = "default check" if by_default else f"--require {check.kind}={check.path}"
         if check.verdict == "failed" and not (
             by_default and _allows_eager(check.kind, pairs, allows)
         ):
@@ -162,10 +163,13 @@ def _ending(
     old: Side, new: Side, rows: Sequence[Row], pairs: Sequence[Pair], allows: Sequence[Allow]
 ) -> Iterator[Judgement]:
     """Too few steps to move a row's shares may still be all that the server does now."""
-    is_told = any(row.path and row.path.fallback for row in rows)
-    if new.ends_eager and not (old.ends_eager or is_told or _allows_eager("any", pairs, allows)):
-        message = "The new run ends in decode steps that run eager. Compare those with --new-since."
-        yield Judgement("path", "unknown", message)
+    for kind in sorted(new.ends_eager - old.ends_eager):
+        own = [row for row in rows if kind in (row.kind, "any")]
+        is_told = any(r.path and r.path.fallback and r.verdict == "failed" for r in own)
+        if not (is_told or _allows_eager(kind, pairs, allows)):
+            steps = f"{Requirement(kind, 'graph').noun}s"
+            message = f"The new run ends in {steps} that run eager. Compare those with --new-since."
+            yield Judgement("path", "unknown", message)
 
 
 def _wholeness(old: Side, new: Side) -> Iterator[Judgement]:

@@ -50,6 +50,12 @@ class Change(msgspec.Struct):
         ends, bound = (self.low, self.high), _LEVEL_SHARE * abs(self.old if of is None else of)
         return all(end is not None and abs(end) <= bound for end in ends)
 
+    def could_hide(self, other: "Change") -> bool:
+        """Whether its interval holds as large a change as the other was measured to have."""
+        if self.low is None or self.high is None or not (other.is_measurable and other.old):
+            return False
+        return self.low <= self.old * other.change / other.old <= self.high
+
     def relative(self, value: float | None) -> float | None:
         """A wide interval stops at -100%, since no time or rate is negative."""
         return None if value is None or not self.old else max(value / self.old, -1)

@@ -58,7 +58,7 @@ class Side:
     correctness: Outcome | None = None  # null where no answer was asked for
     answers: list[Answer] = field(default_factory=list)
     required: Verdict | None = None  # what `accept` found of its own requirements
-    ends_eager: bool = False  # its decode has fallen from graphs, and not come back
+    ends_eager: frozenset[str] = frozenset()  # the kinds that fell from graphs, and stayed so
     covered: tuple[int, int] | None = None  # when its first and last steps began, in Unix time
 
     def shares_time_with(self, other: "Side") -> bool:
@@ -95,7 +95,9 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
         lacks=lacks and lacks + " (choose with --rank)" * bool(analysis.missing_ranks),
         dispatch_includes_waits=waits_for_other_ranks(analysis),
-        ends_eager=any(r.failed_lately for check in verify(analysis).checks for r in check.ranks),
+        ends_eager=frozenset(
+            c.kind for c in verify(analysis).checks for r in c.ranks if r.failed_lately
+        ),
         covered=_covered(analysis),
     )
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuprobe.record.command_digest import IDLE_FLAGS
-
+# Where a server listens, and which key it takes, do not change what it does.
+IDLE_FLAGS = ("--host", "--port", "--uds", "--api-key")
 LAUNCHERS = {"serve", "sglang.launch_server", "vllm.entrypoints.openai.api_server"}
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
 # vLLM's name first. Where that is a setting's own, as for --dtype, no row is needed.
@@ -51,20 +51,24 @@ class Flag(NamedTuple):
     value: str | bool  # the words after it, or true
 
 
-def flags_of(command: Sequence[str]) -> dict[str, Flag]:
-    """By the setting's name, as `compilation_config.mode` for `-cc.mode`."""
-    words: dict[str, tuple[str, list[str]]] = {}
-    values: list[str] = []
+def split_command(command: Sequence[str]) -> tuple[list[str], list[tuple[str, Flag]]]:
+    """The words before its first flag, and each flag with its setting's name."""
+    values = program = list(command[:1])
+    found = []
     for word in command[1:]:
         if _FLAG.fullmatch(word):
             spelling, values = _split(word)
-            words[_setting_of(spelling)] = spelling, values
+            found.append((spelling, values))
         else:
             values.append(word)
-    flags = {name: Flag(flag, " ".join(given) or True) for name, (flag, given) in words.items()}
+    return program, [(_setting_of(f), Flag(f, " ".join(given) or True)) for f, given in found]
+
+
+def flags_of(command: Sequence[str]) -> dict[str, Flag]:
+    """By the setting's name, as `compilation_config.mode` for `-cc.mode`."""
     return {
         name: flag
-        for name, flag in flags.items()
+        for name, flag in split_command(command)[1]
         if flag.spelling not in IDLE_FLAGS and not (name == "m" and flag.value in LAUNCHERS)
     }
 

@@ -9,6 +9,7 @@ import msgspec
 
 from gpuprobe.columns import Bools, Columns, Ints
 from gpuprobe.gpu_readings import GpuReadings
+from gpuprobe.record.command_digest import Command
 from gpuprobe.record.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -332,13 +333,14 @@ class PastStart:
     number: int | None  # if `record` counted it
     began_ns: int
     read: "Callable[[], Trace]"
-    # As Manifest.command_digest, of it and of the start that is reported. None if not known.
-    command: str | None = None
-    reported_command: str | None = None
+    # Its own, and that of the start that is reported. None if not known.
+    command: Command | None = None
+    reported_command: Command | None = None
 
     @property
     def has_another_command(self) -> bool:
-        return bool(self.command and self.reported_command not in (None, self.command))
+        own, reported = self.command, self.reported_command
+        return bool(own and reported and own.differs_from(reported))
 
 
 @dataclass

@@ -37,6 +37,7 @@ GOOD = (12_000, "full")
         ([(4, "eager")], "proven"),
         ([(90, "eager"), (3, "full")], "failed"),  # The last requests drain.
         ([(3, "eager"), (1, "full")] * 25, "failed"),
+        ([(1, "eager"), (2, "full")] * 33, "failed"),
         ([(1, "eager"), (30, "full")] * 4, "proven"),
         ([(10, "eager"), (200, "eager", "prefill")], "failed"),
         ([(200, "eager", "prefill")], "proven"),

@@ -13,7 +13,7 @@ import pytest
 from gpuprobe.analysis.report import build_verification
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import EarlierStart, analyse
-from gpuprobe.record.command_digest import command_digest
+from gpuprobe.record.command_digest import Command, command_digest
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import read_manifest, write_manifest
 from gpuprobe.record.open_folder import create_or_join
@@ -94,6 +94,22 @@ def test_a_start_that_the_manifest_has_forgotten_is_still_judged(history, tmp_pa
     assert starts(json_of("verify", folder)) == [(None, "failed"), (2, None)]
 
 
+def test_a_copy_of_the_folder_cannot_check_a_guess_at_a_masked_value(history, tmp_path):
+    copies = [tmp_path / str(number) for number in range(8)]
+    command = [sys.executable, "-c", SERVER, "--mood", "a"]
+    for copy in copies:
+        copy.mkdir()
+    assert command_digest(command, False, history[0]) == read_manifest(history[0]).command_digest
+    assert len({command_digest(command, False, copy)[2:] for copy in copies}) > 4
+
+
+def test_under_two_keys_only_what_is_not_masked_tells_commands_apart():
+    here = Command(["serve", "--x", "***", "--port", "1"], "aa1111")
+    assert here.differs_from(here._replace(digest="aa2222"))
+    assert not here.differs_from(Command(["serve", "--x", "***"], "bb2222"))
+    assert here.differs_from(Command(["serve", "--enforce-eager"], "bb1111"))
+
+
 def test_a_report_holds_no_digest_of_a_command(history):
     (manifest,) = json_of("report", history[0])["manifests"]
     assert {start["command_digest"] for start in (manifest, *manifest["earlier_starts"])} == {None}
@@ -125,7 +141,7 @@ def test_an_earlier_start_fails_the_requirement_that_it_missed():
 
 def test_only_settings_make_another_command():
     def digest(words, nsys=False):
-        return command_digest(f"vllm serve m {words}".split(), nsys)
+        return command_digest(f"vllm serve m {words}".split(), nsys, ROOT)
 
     assert digest("--port 1 --api-key a b -tp 2") == digest(
         "--host=::1 --api_key c --hf-token d -tp 2"

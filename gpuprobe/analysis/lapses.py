@@ -15,6 +15,8 @@ LATEST_STEPS = 100
 # So many steps in a row are a state, and fewer are an accident. Steps that may be prefills need
 # more, as a long prefill runs eager for several.
 IN_A_ROW, IN_A_ROW_OF_ANY_KIND = 5, 50
+# A batch that hovers about the largest graph misses so many of the latest, and one of the last few.
+_FLAPPING, _JUST_NOW = 20, 10
 _MOST_LISTED, _MOST_TOLD = 20, 3
 
 
@@ -45,6 +47,8 @@ def missed_at_the_end(rank: Rank, wanted: Requirement, missed: Bools) -> int:
     stretch = rank.stretch[rows]
     among_latest = int(missed[rows[stretch == stretch.max(initial=0)]].sum())
     is_a_state = in_a_row >= _in_a_row(wanted) or 2 * among_latest > LATEST_STEPS
+    if _in_a_row(wanted) == IN_A_ROW and among_latest >= _FLAPPING:
+        is_a_state |= bool(missed[rows[-_JUST_NOW:]].any())
     return max(in_a_row, among_latest) * is_a_state
 
 

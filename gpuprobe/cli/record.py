@@ -77,7 +77,6 @@ def record(
     from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
     from gpuprobe.record.claim import Claim, DiskFullError
-    from gpuprobe.record.command_digest import command_digest
     from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
     from gpuprobe.record.unrecorded import UnrecordedProcesses
@@ -92,12 +91,12 @@ def record(
     folder = output or unused_name()
     launch = _nsys_launch(folder, options, nsys_skip, nsys_steps) if nsys else launcher.Launch()
     run = manifest.describe_run(command, timing.value, step)
-    run.nsys, run.command_digest = nsys, command_digest(command, nsys)
+    run.nsys = nsys
     launcher.check_runnable(command[0])
     listener = None if metrics_port is None else metrics.listen(metrics_host, metrics_port)
     share = options.side_file_bytes
     try:
-        claim = Claim(folder, run, share)
+        claim = Claim(folder, run, share, command)
     except DiskFullError as error:
         tell(f"{error}, so the command runs unrecorded; make room, and start it again to record")
         launcher.run_unrecorded(command, folder)

@@ -17,6 +17,7 @@ from gpuprobe.readers.start_up import start_up_of
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
+from gpuprobe.record.command_digest import Command
 from gpuprobe.record.manifest import (
     GPU_SAMPLES,
     MANIFEST,
@@ -126,8 +127,8 @@ def _past_starts(folder: Path, manifest: Manifest, paths: Sequence[Path]) -> Ite
             number=start.start if start else None,
             began_ns=creation_time(own[0]) or 0,
             read=partial(_read_start, folder, own, False, True),
-            command=start.command_digest if start else None,
-            reported_command=manifest.command_digest,
+            command=Command(start.command, start.command_digest) if start else None,
+            reported_command=Command(manifest.command, manifest.command_digest),
         )
 
 

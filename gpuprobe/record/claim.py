@@ -6,12 +6,14 @@ import fcntl
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from gpuprobe.errors import GpuprobeError, InputError, UnwritableFolderError
 from gpuprobe.record.bookmark import path_of_bookmark
+from gpuprobe.record.command_digest import command_digest
 from gpuprobe.record.manifest import (
     GPU_SAMPLES,
     MANIFEST,
@@ -46,16 +48,19 @@ class Claim:
     """Writes the manifest of `run`, to which it adds the earlier starts.
 
     Those take up to `history_bytes` of `share`, counting the manifest's draft.
+    `command` is unmasked.
     """
 
-    def __init__(self, folder: Path, run: Manifest, share: int) -> None:
+    def __init__(
+        self, folder: Path, run: Manifest, share: int, command: Sequence[str] = ()
+    ) -> None:
         self._folder = folder
         self._lock: int | None = None
         self._previous: Manifest | None = None
         self._moved_capture: Path | None = None
         self.history_bytes = 2 * min(share // 8, _MOST_HISTORY_BYTES)
         try:
-            self._take(run)
+            self._take(run, command)
         except FileExistsError:
             raise _foreign(folder) from None
         except OSError as error:
@@ -71,7 +76,7 @@ class Claim:
     def is_short_of_room(self) -> bool:
         return self._lock is not None and not has_room(self._lock, 1)
 
-    def _take(self, run: Manifest) -> None:
+    def _take(self, run: Manifest, command: Sequence[str]) -> None:
         folder = self._folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _previous_start(folder)  # Not even a lock is put into a folder that is not ours.
@@ -86,6 +91,7 @@ class Claim:
             newest = run.earlier_recordings_until_ns = _newest_recording(folder)
             run.earlier_starts = _history(previous, newest, self.history_bytes // 2)
             self._move_capture_aside(previous.start)
+        run.command_digest = command_digest(command, run.nsys, folder)
         create_run_folder(folder, run)
 
     def _take_lock(self) -> bool:

@@ -163,6 +163,8 @@ def slow_steps(*seconds):
         (VLLM_READY + slow_steps(130, 190) + statistics(0, 200), "ready"),
         (broadcasts(130, 190, 250), "unknown"),
         (checks(60, 120, 180), "stalled"),
+        (SGLANG_LISTENING + checks(60, 120, 180), "stalled"),
+        (SGLANG_LISTENING + BUILD + checks(60, 120, 180), "compiling"),
         (BUSY + checks(60, 180) + access("GET /health", 200, 190), "ready"),
         (BUSY + checks(60, 180) + access("GET /health_generate", 200, 190), "ready"),
         (BUSY + access("GET /health_generate", 200, 190), "ready"),
@@ -183,7 +185,7 @@ def slow_steps(*seconds):
             "stalled",
         ),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_recovery_or_the_mere_end_of_a_log(tmp_path, log, phase):
     assert status_of(log, tmp_path)[1]["phase"] == phase

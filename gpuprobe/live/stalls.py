@@ -107,7 +107,9 @@ def _start_up(
     if not (one_is_idle or (not unfinished and any(map(is_idle, seen.living)))):
         work.locks = []  # One that waits for a lock sleeps.
     all_spin = bool(seen.gpus) and all(gpu.spinning for gpu in seen.gpus)
-    for_others = [wait for wait in open_waits(seen) if wait.kind in FOR_OTHERS]
+    # A scheduler that hangs in its warm-up spins too.
+    kinds = FOR_OTHERS if seen.log.state.building else (*FOR_OTHERS, "health")
+    for_others = [wait for wait in open_waits(seen) if wait.kind in kinds]
     if for_others:
         work.what, last = wait_text(for_others[0]), for_others[0].last or 0
         work.logged_seconds = last - (seen.log.state.last_move_time or last)

@@ -12,7 +12,7 @@ from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.trace import LogInput, Process, Trace
 from gpuprobe.words import some_of
 
-_BLOCK_BYTES = 1 << 22  # The last starts in each block are parsed, so small ones are slow.
+_BLOCK_BYTES = 1 << 20  # The last starts in each block are parsed, so small ones are slow.
 _JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
 _PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])

@@ -62,6 +62,7 @@ def test_the_variables_are_those_of_record(tmp_path):
     bare = {"PYTHONPATH": ""}
     recorded = run("record", "-o", tmp_path / "b", *options, *PRINT_ENVIRONMENT, env=bare)
     added = {k: v for k, v in json.loads(recorded.stdout).items() if os.environ.get(k) != v}
+    assert added.pop("GPUPROBE_LAUNCHER"), "only `record` listens for unrecorded processes"
     assert variables == added | {"GPUPROBE_RUN": str(tmp_path / "a")}
 
 

@@ -104,6 +104,7 @@ def test_an_idle_server_cannot_tell_and_a_stopped_one_is_bad_input(server):
     result = run("time", folder, "--timeout", 3)
     assert (result.returncode, result.stdout) == (3, "")
     assert "the server is idle" in result.stderr
+    until(lambda: not any(file.header["progress"]["request"] for file in living_workers(folder)))
     server.switch_on("load", for_steps=60)
     server.stop()
     assert server.timed("request") == [[], []], "the request was withdrawn"

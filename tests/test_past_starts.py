@@ -139,12 +139,17 @@ def test_an_earlier_start_fails_the_requirement_that_it_missed():
     assert [check.verdict for check in result.checks] == ["proven", "failed"]
 
 
+def test_a_port_within_a_shell_script_makes_no_other_command():
+    scripts = (["sh", "-c", f"exec serve --port {port} -tp 2"] for port in (1, 2))
+    assert len({command_digest(script, False, ROOT) for script in scripts}) == 1
+
+
 def test_only_settings_make_another_command():
     def digest(words, nsys=False):
         return command_digest(f"vllm serve m {words}".split(), nsys, ROOT)
 
     assert digest("--port 1 --api-key a b -tp 2") == digest(
-        "--host=::1 --api_key c --hf-token d -tp 2"
+        "--host=::1 --api-k c --hf-token d -tp 2"
     )
     assert digest("-tp 2 --seed 1") == digest("--seed=1 --tensor_parallel_size 2")
     assert digest("-e A=1 -e B=1") != digest("-e A=2 -e B=1")

@@ -92,7 +92,7 @@ def _lapses_of(rank: Rank, wanted: Requirement) -> tuple[list[Lapse], int]:
             int(first[place]),
             int(last[place]),
             int(counts[place]),
-            bool(unbroken[place]),
+            bool(unbroken[place] or counts[place] > last[place] - first[place]),
             bool(ongoing[place]),
             *_times(rank, int(first[place]), int(last[place])),
         )

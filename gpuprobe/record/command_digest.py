@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuprobe.flags import IDLE_FLAGS, split_command
-from gpuprobe.record.masking import is_credential
+from gpuprobe.record.masking.names import Holds, holds
 
 
 class Command(NamedTuple):
@@ -42,9 +42,11 @@ def _canonical(command: Sequence[str]) -> list[str]:
 
 def _settings(command: Sequence[str]) -> Iterator[str]:
     idle = ""  # the flag whose value comes next
-    for word in command:
+    for word in " ".join(command).split():  # One word may be a whole script, after `sh -c`.
         name, equals, _ = word.replace("_", "-").partition("=")
-        if name in IDLE_FLAGS or ((equals or name.startswith("--")) and is_credential(name)):
+        if name in IDLE_FLAGS or (
+            (equals or name.startswith("--")) and holds(name) == Holds.CREDENTIAL
+        ):
             idle = "" if equals else name
         elif idle and not word.startswith("-"):
             idle = idle if idle == "--api-key" else ""  # It takes several.

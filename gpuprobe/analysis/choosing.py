@@ -36,8 +36,11 @@ class Chosen(msgspec.Struct):
 
 
 def choose(analysis: Analysis, choice: Choice) -> Analysis:
+    """From all of its ranks and steps, whatever was chosen before."""
     if choice.ranks:
         analysis = analysis.only(choice.ranks)
+    else:
+        analysis = replace(analysis, ranks=analysis.all_ranks, choice=Choice())
     if not choice.narrows_steps:
         return analysis
     require_wall_clock(analysis, choice)

@@ -1,7 +1,6 @@
 """How much of a server's work a verdict is about."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -62,8 +61,7 @@ def coverage_of(analysis: Analysis, requirements: Sequence[Requirement]) -> Cove
     """The kinds that --kind leaves out are work too."""
     ranks, choice = analysis.ranks, analysis.choice
     if choice.kinds:
-        whole = replace(analysis, ranks=analysis.all_ranks)
-        ranks = choose(whole, choice._replace(kinds=(), slowest=None)).ranks
+        ranks = choose(analysis, choice._replace(kinds=(), slowest=None)).ranks
 
     def is_judged(rank: Rank) -> Bools:
         judged: Bools = np.logical_or.reduce([wanted.matching(rank) for wanted in requirements])

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +36,7 @@ def find_dropouts(analysis: Analysis) -> list[Dropout]:
     if len(analysis.all_ranks) < 2:
         return []
     if analysis.ranks_were_chosen:
-        whole = replace(analysis, ranks=analysis.all_ranks)
-        peers = choose(whole, analysis.choice._replace(ranks=())).ranks
+        peers = choose(analysis, analysis.choice._replace(ranks=())).ranks
     chosen, peers = {rank.number for rank in analysis.ranks}, _furthest(peers)
     found = []
     for rank in analysis.all_ranks:

@@ -123,10 +123,9 @@ def _times(rank: Rank, first: int, last: int) -> Iterator[str | None]:
 def lapses_text(lapses: Sequence[Lapse], total: int, wanted: Requirement, ranks: int) -> str:
     told = _longest(lapses, _MOST_TOLD)
     text = "".join(f" {_sentence(lapse, wanted, ranks)}" for lapse in told)
-    rest = total - len(told)
-    return text + f" There {'is' if rest == 1 else 'are'} {counted(rest, 'more such stretch')}." * (
-        rest > 0
-    )
+    if (rest := total - len(told)) > 0:
+        text += f" There {'is' if rest == 1 else 'are'} {counted(rest, 'more such stretch')}."
+    return text
 
 
 def _sentence(lapse: Lapse, wanted: Requirement, ranks: int) -> str:

@@ -112,9 +112,8 @@ def recorder() -> Recorder | None:
 
 def _tell_the_launcher() -> None:
     """So that the run is known to lack a process: see record/unrecorded.py."""
-    given = os.environ.get("GPUPROBE_LAUNCHER")
-    with suppress(OSError):
-        if given:
-            with closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
-                message = f"{given} {os.getpid()}".encode()
-                sender.sendto(message, _socket.MSG_DONTWAIT, "\0" + given.partition(" ")[0])
+    if not (given := os.environ.get("GPUPROBE_LAUNCHER")):
+        return
+    message, address = f"{given} {os.getpid()}".encode(), "\0" + given.partition(" ")[0]
+    with suppress(OSError), closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
+        sender.sendto(message, _socket.MSG_DONTWAIT, address)

@@ -178,6 +178,6 @@ class Decoder:
             )
         if self._gzip.is_damaged:
             found.append("The gzip file is damaged, so the log's end may be missing.")
-        elif self._gzip.member:
+        elif self.is_cut_off:
             found.append("The gzip file is cut off, so the log's end is missing.")
         return found

@@ -134,12 +134,14 @@ def _past_starts(folder: Path, manifest: Manifest, paths: Sequence[Path]) -> Ite
 
 def read(folder: Path) -> Trace:
     manifest, step = _manifest_and_step(folder)
+    earlier: list[Path] = []
+    latest: list[Path] = []
     # Oldest first: the front end knows the requested mode before the engine overwrites it.
-    paths = sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0)
-    paths = [p for p in paths if p.suffix == layout.SUFFIX and not p.name.startswith(".")]
-    earlier = [p for p in paths if manifest and manifest.is_of_an_earlier_start(creation_time(p))]
+    for path in sorted((folder / PROCESSES).iterdir(), key=lambda path: creation_time(path) or 0):
+        if path.suffix == layout.SUFFIX and not path.name.startswith("."):
+            is_earlier = manifest and manifest.is_of_an_earlier_start(creation_time(path))
+            (earlier if is_earlier else latest).append(path)
     made_by_env = manifest is not None and not manifest.command
-    latest = sorted(set(paths) - set(earlier), key=lambda path: creation_time(path) or 0)
     trace = _read_start(folder, latest, made_by_env, bool(manifest and manifest.ended))
     _note_dropped_processes(folder, manifest, trace)
     note_work(folder, manifest, trace)

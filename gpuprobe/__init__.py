@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuprobe.analysis.report import Report
     from gpuprobe.api import Profile, load
-    from gpuprobe.errors import GpuprobeError
+    from gpuprobe.util.errors import GpuprobeError
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import msgspec
 
-from gpuprobe.columns import Columns, Ints
 from gpuprobe.record.gpu_samples import THROTTLE_REASONS
+from gpuprobe.util.columns import Columns, Ints
 
 
 def reason_bits(*names: str) -> int:

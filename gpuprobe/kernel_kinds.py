@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, any_by, at
 from gpuprobe.kernel_names import Collective, classify
 from gpuprobe.trace import OperationKind, Operations
+from gpuprobe.util.columns import UNKNOWN, Ints, any_by, at
 
 
 def collective_kinds(operations: Operations, names: list[str]) -> Ints:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
-from gpuprobe.columns import Bools, Columns, Ints
 from gpuprobe.gpu_readings import GpuReadings
 from gpuprobe.record.command_digest import Command
 from gpuprobe.record.manifest import Manifest
+from gpuprobe.util.columns import Bools, Columns, Ints
 
 if TYPE_CHECKING:
     from gpuprobe.logs.state import LogState

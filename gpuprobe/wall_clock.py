@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, constant
 from gpuprobe.options import Choice
 from gpuprobe.trace import Process, Trace
+from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, constant
 
 # Outside 2015 to 2060, a profiler counted from boot, or its base time was added twice.
 _PLAUSIBLE_NS = range(1_420_070_400 * 10**9, 2_840_140_800 * 10**9)

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
 from gpuprobe.readers import read_inputs
+from gpuprobe.util.errors import InputError
 from tests.support import analysed
 
 GPU_HEADER = "Start (ns),Duration (ns),CorrId,GrdX,Bytes (MB),Device,Ctx,Strm,Name"

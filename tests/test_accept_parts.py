@@ -19,7 +19,7 @@ from gpuprobe.acceptance.result import Answer
 from gpuprobe.acceptance.trial import Trial
 from gpuprobe.acceptance.workloads import Limits, arrival_times, plan_loads, token_prompts
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.util.errors import GpuprobeError, InputError
 from tests.commands import invoke
 from tests.programs.mock_server import RIGHT_ANSWERS, serving
 

@@ -10,10 +10,10 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.errors import InputError
 from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
+from gpuprobe.util.errors import InputError
 from tests.commands import json_of
 from tests.support import GPUPROBE, ROOT, in_own_namespaces, real_part, run, unwrapped
 

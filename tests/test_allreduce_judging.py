@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis.floor import RunAllreduces
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.allreduce import trials
 from gpuprobe.hardware.allreduce.launching import Ending, Measured, Probe
 from gpuprobe.hardware.allreduce.plan import Plan, Size, choose_sizes
@@ -16,7 +15,8 @@ from gpuprobe.hardware.allreduce.ranking import rank_settings
 from gpuprobe.hardware.allreduce.readiness import find_obstacle, gpu_caveats
 from gpuprobe.hardware.allreduce.result import Gpu
 from gpuprobe.hardware.allreduce.settings import as_commands, describe_own, list_settings
-from gpuprobe.student import student_t
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.student_t import student_t
 from tests import hosts
 from tests.commands import invoke
 from tests.support import real_part, real_trace

@@ -3,8 +3,8 @@
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.trace import Engine
+from gpuprobe.util.errors import GpuprobeError
 from tests.builder import PREFILL
 from tests.commands import give_input, invoke, json_of, text_of
 from tests.served import Served, in_lockstep, report_of, windowed

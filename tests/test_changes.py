@@ -14,7 +14,7 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.options import Choice, Indexes
 from gpuprobe.render.html import render_html
 from gpuprobe.render.report_text import SCREEN_LINES, render_report
-from gpuprobe.time_of_day import SECOND, iso_time
+from gpuprobe.util.time_of_day import SECOND, iso_time
 from gpuprobe.vocabulary import StepKind
 from tests.long_runs import MS, LongRun, trace_of, with_needles
 

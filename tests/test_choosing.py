@@ -8,9 +8,9 @@ import pytest
 from gpuprobe.analysis import steps as steps_module
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.verify import verify
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import Choice, Indexes
 from gpuprobe.trace import Markers, Trace
+from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.vocabulary import StepKind, StepPath
 from tests.builder import DECODE, PREFILL, Timeline
 from tests.commands import give_input, invoke, json_of, text_of

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from gpuprobe import columns
-from gpuprobe.columns import find, group_rows, max_by, order_by, sum_by
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
+from gpuprobe.util import columns
+from gpuprobe.util.columns import find, group_rows, max_by, order_by, sum_by
 from tests.support import real_trace, steps_of
 
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 import pytest
 import zstandard
 
-from gpuprobe import progress
-from gpuprobe.errors import GpuprobeError, InputError
-from gpuprobe.readers import compression, csv_tables, server_log, torch_events
-from gpuprobe.readers.compression import Content
+from gpuprobe.readers import csv_tables, server_log, torch_events
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
+from gpuprobe.util import files, progress
+from gpuprobe.util.errors import GpuprobeError, InputError
+from gpuprobe.util.files import Content
 from tests.stats_csv import (
     caveats_of,
     refusal,
@@ -97,12 +97,12 @@ def test_a_bomb_is_refused_before_it_has_expanded(tmp_path, compress):
     with pytest.raises(InputError, match="500 times its size"):
         for block in content:
             read += len(block)
-    assert read <= compression.EXPANSION_IS_FREE_UP_TO
+    assert read <= files.EXPANSION_IS_FREE_UP_TO
 
 
 @each_codec
 def test_the_limit_on_size_holds_at_any_ratio(tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(compression, "MAX_PLAIN_BYTES", len(DATA) - 1)
+    monkeypatch.setattr(files, "MAX_PLAIN_BYTES", len(DATA) - 1)
     with pytest.raises(InputError, match="GiB"):
         list(Content(write(tmp_path / "a", compress(DATA))))
     assert b"".join(Content(write(tmp_path / "plain", DATA))) == DATA
@@ -160,14 +160,14 @@ def test_an_export_needs_neither_pandas_nor_zstandard(export):
 def test_what_holds_no_trace_is_not_read_to_its_end(
     tmp_path, monkeypatch, compress, head, unit, cause
 ):
-    for module in compression, csv_tables, server_log:
+    for module in files, csv_tables, server_log:
         monkeypatch.setattr(module, "SEARCHED_BYTES", 1 << 20)
-    monkeypatch.setattr(compression, "EXPANSION_IS_FREE_UP_TO", 24 << 20)
+    monkeypatch.setattr(files, "EXPANSION_IS_FREE_UP_TO", 24 << 20)
     monkeypatch.setattr(torch_events, "_EVENTS_SEARCHED", 1000)
 
     filler = compress(unit * ((1 << 20) // len(unit)))
     if len(unit) > 1:  # Only the bound on the search is left to end it.
-        monkeypatch.setattr(compression, "MAX_EXPANSION", 10**9)
+        monkeypatch.setattr(files, "MAX_EXPANSION", 10**9)
     path, reached = write(tmp_path / "a", compress(head) + filler * 400), []
 
     @contextmanager
@@ -175,7 +175,7 @@ def test_what_holds_no_trace_is_not_read_to_its_end(
         reached.append(0)
         yield lambda size: reached.__setitem__(-1, reached[-1] + size / total)
 
-    monkeypatch.setattr(compression, "stage", stage)
+    monkeypatch.setattr(files, "stage", stage)
     assert cause in refusal(path)
     assert max(reached) < 0.5
 

@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
 from gpuprobe.loading import load_analysis
 from gpuprobe.options import Choice
 from gpuprobe.record.format import RING_OFFSET, SPAN
 from gpuprobe.render.json_text import render_document
 from gpuprobe.render.report_text import render_report
+from gpuprobe.util.errors import InputError
 from tests.recordings import caveats, decode_loop, unpack_sample
 from tests.support import analysed, as_json, rows_of, run, steps_of
 

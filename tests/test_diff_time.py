@@ -5,7 +5,7 @@ import pytest
 
 from gpuprobe.analysis.comparison.noise import CONFIDENCE, Change, mean_of_series
 from gpuprobe.analysis.comparison.wording import relative_change
-from gpuprobe.student import student_t
+from gpuprobe.util.student_t import student_t
 from tests.compared import diff, drifting, noisy_ranks, row_of, side, verdicts
 from tests.served import Served, vllm, windowed
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 from tests.doctoring import diagnose_saved
 from tests.hosts import two_sockets
 from tests.support import column, real_trace, run

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import zstandard
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.doctor import diagnosis
+from gpuprobe.util.errors import GpuprobeError
 from tests.doctoring import diagnose_saved
 from tests.support import real_trace
 from tests.test_doctor_saved import HEAD, INIT, LOG, MATRIX, P2P, each_line

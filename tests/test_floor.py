@@ -11,7 +11,6 @@ import pytest
 
 import gpuprobe
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point, bus_bandwidth
 from gpuprobe.hardware.allreduce.result import Gpu, Result, Sweep, Timing
 from gpuprobe.hardware.allreduce.settings import list_settings
@@ -21,6 +20,7 @@ from gpuprobe.record.manifest import describe_run
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
+from gpuprobe.util.errors import InputError
 from tests.builder import analysis_of
 from tests.commands import invoke, json_of, text_of
 from tests.served import in_lockstep

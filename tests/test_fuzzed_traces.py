@@ -10,11 +10,11 @@ from contextlib import closing
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
 from gpuprobe.render.report_text import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
+from gpuprobe.util.errors import InputError
 from tests.support import analysed, rows_of
 
 ROUNDS = int(os.environ.get("GPUPROBE_FUZZ_ROUNDS", 60))

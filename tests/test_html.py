@@ -5,9 +5,9 @@ import re
 import pytest
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.html import embedding
 from gpuprobe.trace import Trace
+from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.vocabulary import StepKind
 from tests.commands import invoke
 from tests.long_runs import LongRun, trace_of

@@ -6,11 +6,12 @@ import json
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
-from gpuprobe.readers import compression, json_events
+from gpuprobe.readers import json_events
 from gpuprobe.readers.json_events import EventStream
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
+from gpuprobe.util import files
+from gpuprobe.util.errors import InputError
 from tests.support import (
     analysed,
     assert_known_answers,
@@ -59,7 +60,7 @@ def test_a_cut_anywhere_gives_exactly_the_complete_events(block_bytes, padding):
 
 @pytest.mark.parametrize("path", ["full", "piecewise", "eager"])
 def test_known_answers_from_one_file_for_each_rank(tmp_path, monkeypatch, path):
-    monkeypatch.setattr(compression, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
     schedule = build_schedule(Scenario(path=path, ranks=2, slow_rank=1, steps=3, allreduces=6))
     for rank in range(2):
         write_torch(schedule, rank, tmp_path / f"rank{rank}.json", frames=1)
@@ -139,7 +140,7 @@ def test_a_cut_rank_that_lost_its_base_time_is_no_second_run(tmp_path):
 )
 def test_a_cut_among_batches_in_no_order_shows_no_short_step(tmp_path, name, cuts):
     trace = real_trace(f"kineto/{name}")
-    data, whole = b"".join(compression.Content(trace)), steps_of(trace)
+    data, whole = b"".join(files.Content(trace)), steps_of(trace)
     for cut in cuts:
         (tmp_path / "cut.json").write_bytes(data[:cut])
         for row in steps_of(tmp_path / "cut.json"):

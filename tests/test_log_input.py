@@ -8,9 +8,9 @@ import pytest
 import zstandard
 
 import gpuprobe
-from gpuprobe.errors import InputError
 from gpuprobe.readers import log_matching, read_inputs
 from gpuprobe.trace import Engine, Process, Trace
+from gpuprobe.util.errors import InputError
 from tests.commands import invoke, json_of, text_of
 from tests.log_forms import FORMS
 from tests.server_logs import (

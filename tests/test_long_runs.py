@@ -20,7 +20,7 @@ from gpuprobe.options import Choice, Indexes
 from gpuprobe.readers.sealed import frames
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
-from gpuprobe.time_of_day import iso_time
+from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.vocabulary import StepKind
 from tests.standin.build import build_long_run
 from tests.support import PRELUDE, analysed, as_json, column, python, run, unwrapped

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuprobe.logs import ServerLog
-from gpuprobe.record.masking import find_secrets, mask_text
+from gpuprobe.util.masking import find_secrets, mask_text
 
 V = "xS3CR3Tx"
 

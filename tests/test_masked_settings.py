@@ -11,7 +11,7 @@ from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten, relevant_variables
 from gpuprobe.readers.results import read_result
 from gpuprobe.record.manifest import kept_variables, read_manifest
-from gpuprobe.record.masking import find_secrets, mask_command
+from gpuprobe.util.masking import find_secrets, mask_command
 from tests.support import run
 
 

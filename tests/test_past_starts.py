@@ -17,8 +17,8 @@ from gpuprobe.record.command_digest import Command, command_digest
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.manifest import read_manifest, write_manifest
 from gpuprobe.record.open_folder import create_or_join
-from gpuprobe.time_of_day import iso_time
 from gpuprobe.trace import Configuration, PastStart, Trace
+from gpuprobe.util.time_of_day import iso_time
 from tests.commands import invoke, json_of, text_of
 from tests.served import Served
 from tests.support import ROOT, run, unwrapped

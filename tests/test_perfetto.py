@@ -9,14 +9,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gpuprobe import columns
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.frames import collectives_frame
 from gpuprobe.render.perfetto import render_perfetto
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.trace import CallKind, OperationKind, Phase, Trace
+from gpuprobe.util import columns
+from gpuprobe.util.errors import GpuprobeError
 from tests.builder import ALLREDUCE, PREFILL, Timeline, analysis_of
 from tests.commands import give_input, invoke
 from tests.perfetto_file import parse

@@ -6,9 +6,9 @@ import stat
 import pytest
 
 from gpuprobe.record.frames import SHORTENED
-from gpuprobe.record.masking import find_secrets, mask_command, mask_text
 from gpuprobe.record.relay import LONGEST_LINE, WholeLines
 from gpuprobe.record.saver import masked
+from gpuprobe.util.masking import find_secrets, mask_command, mask_text
 from tests.support import python, run
 
 

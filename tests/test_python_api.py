@@ -111,7 +111,7 @@ def test_a_missing_file_is_the_same_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("gpuprobe", {"gpuprobe.errors", "typer"}), ("gpuprobe.cli", {"rich"})],
+    [("gpuprobe", {"gpuprobe.util.errors", "typer"}), ("gpuprobe.cli", {"rich"})],
 )
 def test_importing_loads_nothing_heavy(module, absent):
     program = python(f"import sys, {module}; print(*sys.modules)")

@@ -14,11 +14,11 @@ import pytest
 from msgspec.structs import replace
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.errors import InputError
 from gpuprobe.live.recorded import RecordedRun
 from gpuprobe.readers.sealed.frames import Content
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.record import format as layout
+from gpuprobe.util.errors import InputError
 from tests.commands import invoke
 from tests.standin.build import build_long_run
 from tests.support import GPUPROBE, ROOT, analysed, rows_of, steps_of

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 from tests.recordings import decode_loop
 from tests.support import ROOT, as_json, unwrapped
 

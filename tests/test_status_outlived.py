@@ -12,9 +12,9 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.errors import InputError
 from gpuprobe.live.pipes import Feeder, feeder_of, leave
 from gpuprobe.render.prometheus import render_prometheus
+from gpuprobe.util.errors import InputError
 from tests.commands import invoke
 from tests.live import finished_log, puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import run

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.live.systemd import Journal, Unit
+from gpuprobe.util.errors import GpuprobeError
 from tests.commands import invoke
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import ROOT

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 import gpuprobe
-from gpuprobe import time_of_day
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.readers import read_inputs
-from gpuprobe.time_of_day import SECOND, iso_time, parse_span, parse_time, span_text
+from gpuprobe.util import time_of_day
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.time_of_day import SECOND, iso_time, parse_span, parse_time, span_text
 from tests.builder import PREFILL, Timeline, steps
 from tests.commands import give_input, invoke, json_of
 from tests.support import real_trace

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.live import looking
 from gpuprobe.live.status import Status
+from gpuprobe.util.errors import GpuprobeError
 from tests.commands import invoke
 from tests.live import finished_log, puppet_fixture, watch_fixture  # noqa: F401
 from tests.standin.build import compile_library

@@ -14,8 +14,8 @@ import httpx
 import msgspec
 
 from gpuprobe.acceptance.latency import Timed
-from gpuprobe.errors import GpuprobeError
-from gpuprobe.record.masking import find_secrets, mask_secrets, mask_setting, mask_text
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.masking import find_secrets, mask_secrets, mask_setting, mask_text
 
 KEY_VARIABLE = "GPUPROBE_API_KEY"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -14,7 +14,7 @@ from gpuprobe.analysis.comparison.sides import what_is_missing
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.verify import Verdict, verify
-from gpuprobe.words import counted, percent, some_of
+from gpuprobe.util.words import counted, percent, some_of
 
 _NOTABLE_CACHED_SHARE = 0.05
 _BUSY_CLIENT_SHARE = 0.8

@@ -11,7 +11,7 @@ import msgspec
 
 from gpuprobe.acceptance.client import CHAT, COMPLETIONS
 from gpuprobe.acceptance.workloads import token_prompts
-from gpuprobe.errors import InputError
+from gpuprobe.util.errors import InputError
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _NOT_EMPTY = msgspec.Meta(min_length=1)

@@ -18,7 +18,6 @@ from gpuprobe.acceptance.server import Server, StartError, status_of
 from gpuprobe.acceptance.trial import ServerLostError, Trial
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.errors import CommandNotRunError, GpuprobeError, InputError, UnwritableFolderError
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.loading import Input
@@ -28,6 +27,12 @@ from gpuprobe.readers import run_folder
 from gpuprobe.record.environment import check_recorder
 from gpuprobe.record.launcher import check_runnable
 from gpuprobe.record.manifest import OUTPUT
+from gpuprobe.util.errors import (
+    CommandNotRunError,
+    GpuprobeError,
+    InputError,
+    UnwritableFolderError,
+)
 
 _NO_FOLDER = "no run folder was given; start the server with `gpuprobe record`, and name its folder"
 _KEY_FLAG = re.compile("--api[-_]key(=|$)")

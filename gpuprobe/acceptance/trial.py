@@ -27,7 +27,7 @@ from gpuprobe.analysis.setup import Setup
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.timing_now import listeners_of, living_workers
 from gpuprobe.live.timing_request import timing_requested
-from gpuprobe.words import some_of
+from gpuprobe.util.words import some_of
 
 LONG_CONTEXT = "long-context"
 _NO_TOKENIZER = re.compile("skip[-_]tokenizer[-_]init")

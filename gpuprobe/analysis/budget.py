@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import (
+from gpuprobe.trace import Markers, OperationKind
+from gpuprobe.util.columns import (
     EARLIEST,
     UNKNOWN,
     Bools,
@@ -21,7 +22,6 @@ from gpuprobe.columns import (
     starts_of_runs,
     sum_by,
 )
-from gpuprobe.trace import Markers, OperationKind
 from gpuprobe.vocabulary import StepKind
 
 BUDGET_COLUMNS = (

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints, previous
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, previous
 from gpuprobe.vocabulary import StepKind
 
 # Contexts grow and the load drifts, so a window is compared only with its neighbourhood.

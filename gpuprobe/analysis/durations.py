@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, max_by
 from gpuprobe.trace import Markers
+from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, max_by
 from gpuprobe.vocabulary import StepKind
 
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.floor import Floor, Mode, Point
-from gpuprobe.words import counted, duration, some_of, step_noun
+from gpuprobe.util.words import counted, duration, some_of, step_noun
 
 if TYPE_CHECKING:  # The findings import this module.
     from gpuprobe.analysis.findings.case import Case

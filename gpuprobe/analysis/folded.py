@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, constant, joined, pick
 from gpuprobe.trace import Histogram, Process
+from gpuprobe.util.columns import UNKNOWN, Ints, constant, joined, pick
 from gpuprobe.vocabulary import Evidence, StepPath
 from gpuprobe.wall_clock import unix_times
 

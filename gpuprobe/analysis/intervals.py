@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuprobe.columns import EARLIEST, Bools, Ints, blocks, previous
+from gpuprobe.util.columns import EARLIEST, Bools, Ints, blocks, previous
 
 
 def covered_before(times: Ints, start: Ints, end: Ints, selected: Bools) -> Ints:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuprobe.columns import UNKNOWN
+from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.vocabulary import StepKind
 
 

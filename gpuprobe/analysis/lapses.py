@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints
-from gpuprobe.time_of_day import iso_time, period_text
-from gpuprobe.words import counted, ranks_text
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.time_of_day import iso_time, period_text
+from gpuprobe.util.words import counted, ranks_text
 
 LATEST_STEPS = 100
 # So many steps in a row are a state, and fewer are an accident. Steps that may be prefills need

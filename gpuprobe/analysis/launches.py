@@ -6,7 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from gpuprobe.analysis.intervals import covered_before
-from gpuprobe.columns import (
+from gpuprobe.kernel_kinds import collective_kinds
+from gpuprobe.kernel_names import Collective
+from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
+from gpuprobe.util.columns import (
     EARLIEST,
     LATEST,
     UNKNOWN,
@@ -23,9 +26,6 @@ from gpuprobe.columns import (
     sum_by,
     sum_known_by,
 )
-from gpuprobe.kernel_kinds import collective_kinds
-from gpuprobe.kernel_names import Collective
-from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
 
 
 @dataclass(frozen=True)

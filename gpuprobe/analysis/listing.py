@@ -10,7 +10,7 @@ from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.step_detail import StepDetail
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.progress import stage
+from gpuprobe.util.progress import stage
 
 
 class Listing(msgspec.Struct):

@@ -11,9 +11,9 @@ from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import describe_setup
 from gpuprobe.analysis.steps import Analysis, EarlierStart
 from gpuprobe.analysis.verify import StartResult, Verdict, worst_outcome
-from gpuprobe.record.masking import is_credential
-from gpuprobe.time_of_day import clock_text, iso_time
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.masking import is_credential
+from gpuprobe.util.time_of_day import clock_text, iso_time
+from gpuprobe.util.words import counted, some_of
 
 _MOST_NAMED = 3
 # Where a server runs, and what an engine may work out from the memory that it finds there.

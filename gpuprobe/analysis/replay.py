@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.columns import (
+from gpuprobe.trace import CallKind, Markers, OperationKind, Process
+from gpuprobe.util.columns import (
     LATEST,
     UNKNOWN,
     Bools,
@@ -16,7 +17,6 @@ from gpuprobe.columns import (
     sum_by,
     sum_known_by,
 )
-from gpuprobe.trace import CallKind, Markers, OperationKind, Process
 from gpuprobe.vocabulary import Evidence, StepPath
 
 

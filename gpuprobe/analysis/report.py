@@ -29,8 +29,8 @@ from gpuprobe.floor import Floor
 from gpuprobe.options import Choice
 from gpuprobe.record.manifest import Manifest
 from gpuprobe.trace import Engine, Phase, Recording
+from gpuprobe.util.words import counted, shares_text
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, StepPath
-from gpuprobe.words import counted, shares_text
 
 SCHEMA = 1
 

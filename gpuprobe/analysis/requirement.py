@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.vocabulary import StepKind, StepPath
 
 # Beyond this, a graph of unknown size may be a small one beside an eager model.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints
 
 Pairing = Literal["collectives", "step_number", "time"]
 

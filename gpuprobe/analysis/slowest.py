@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.analysis.times import time_of_row
-from gpuprobe.columns import LATEST, UNKNOWN, Ints
+from gpuprobe.util.columns import LATEST, UNKNOWN, Ints
 
 
 class SlowStep(msgspec.Struct):

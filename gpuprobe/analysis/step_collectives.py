@@ -9,10 +9,10 @@ from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.launches import Work
 from gpuprobe.analysis.same_step import SameStep
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Ints, at
 from gpuprobe.demangling import demangled
 from gpuprobe.kernel_names import Collective, classify
 from gpuprobe.trace import CallKind
+from gpuprobe.util.columns import UNKNOWN, Ints, at
 
 
 class OnRank(msgspec.Struct):

@@ -13,10 +13,10 @@ from gpuprobe.analysis.compute import Compute, summarise_compute
 from gpuprobe.analysis.folded import percentiles
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints, at, constant, is_constant, pick, sum_by
 from gpuprobe.kernel_names import Collective, classify
 from gpuprobe.record.format import MEASURES
 from gpuprobe.trace import Histogram
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, constant, is_constant, pick, sum_by
 from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
 
 _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")

@@ -25,8 +25,8 @@ from gpuprobe.cli import (
     verify,
     wait,
 )
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import plain
+from gpuprobe.util.errors import GpuprobeError
 
 app = typer.Typer(
     add_completion=False,

@@ -11,7 +11,7 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, StepOption, TextOrJson, emit, load, protect_inputs
 from gpuprobe.cli.selftest import find_python
-from gpuprobe.errors import GpuprobeError, InputError
+from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.floor import RunAllreduces

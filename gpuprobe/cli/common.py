@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from gpuprobe.errors import InputError
 from gpuprobe.options import KINDS, Choice, Indexes, checked_kinds
+from gpuprobe.util.errors import InputError
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.steps import Analysis
@@ -107,8 +107,8 @@ def load(
 @contextmanager
 def showing_progress(output: Path | None = None) -> Iterator[Callable[[Iterable[Piece]], None]]:
     """Gives the function that writes the result."""
-    from gpuprobe.progress import stage
     from gpuprobe.render.progress_bar import ProgressBar
+    from gpuprobe.util.progress import stage
 
     def clear_of_the_bar(pieces: Iterable[Piece]) -> Iterator[Piece]:
         remaining = iter(pieces)

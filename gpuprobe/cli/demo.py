@@ -8,8 +8,8 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit, load
 from gpuprobe.cli.selftest import PythonOption, find_python, start_runner
-from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.render.terminal import plain, wrap
+from gpuprobe.util.errors import GpuprobeError, InputError
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
 _RECORDING_SECONDS = 180

@@ -21,8 +21,8 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.errors import GpuprobeError, InputError, ResultFileError
 from gpuprobe.options import Choice
+from gpuprobe.util.errors import GpuprobeError, InputError, ResultFileError
 
 if TYPE_CHECKING:
     from gpuprobe.acceptance.result import Acceptance

@@ -5,7 +5,7 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.cli.selftest import find_python, start_runner
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
     from gpuprobe.hardware.doctor.result import Diagnosis

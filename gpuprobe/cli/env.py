@@ -18,9 +18,9 @@ from gpuprobe.cli.recording_options import (
     TimingOption,
     checked_options,
 )
-from gpuprobe.errors import InputError
 from gpuprobe.record import environment
 from gpuprobe.render.terminal import plain
+from gpuprobe.util.errors import InputError
 
 
 class Consumer(str, Enum):

@@ -17,9 +17,9 @@ from gpuprobe.cli.recording_options import (
     TimingOption,
     checked_options,
 )
-from gpuprobe.errors import CommandNotRunError, GpuprobeError
 from gpuprobe.record.environment import Options
 from gpuprobe.render.terminal import paragraphs, plain
+from gpuprobe.util.errors import CommandNotRunError, GpuprobeError
 
 if TYPE_CHECKING:
     from gpuprobe.record.launcher import Launch
@@ -77,9 +77,9 @@ def record(
     from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
     from gpuprobe.record.claim import Claim, DiskFullError
-    from gpuprobe.record.masking import find_secrets
     from gpuprobe.record.output import OutputCopy
     from gpuprobe.record.unrecorded import UnrecordedProcesses
+    from gpuprobe.util.masking import find_secrets
 
     options = checked_options(timing, step, max_size)
     if not (nvml_interval == 0 or 0.1 <= nvml_interval <= 3600):

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import compile_step
 from gpuprobe.record.environment import Options, check_recorder
+from gpuprobe.util.errors import GpuprobeError
 
 DEFAULT_MAX_SIZE = "16G"
 _SMALLEST_SIZE = 1 << 20

@@ -20,8 +20,8 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.options import checked_target
+from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
     from gpuprobe.floor import Floor

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
-from gpuprobe.errors import GpuprobeError, InputError, UnwritableFolderError
+from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 
 if TYPE_CHECKING:
     from gpuprobe.hardware.runner import Runner

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import emit
-from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
     from gpuprobe.live.status import Status
@@ -106,9 +106,10 @@ def _refuse_other_gzip(path: Path) -> None:
     """Following it would unpack all of it first."""
     with contextlib.suppress(OSError):  # The watcher waits for it, or says what is wrong.
         if path.is_file():
-            from gpuprobe.readers import compression, server_log
+            from gpuprobe.readers import server_log
+            from gpuprobe.util import files
 
-            is_gzip = compression.Content(path).compression == "gzip"
+            is_gzip = files.Content(path).compression == "gzip"
             if is_gzip and not server_log.recognises(path, b""):
                 raise InputError(path, "no line of it is vLLM's or SGLang's", "give a server's log")
 

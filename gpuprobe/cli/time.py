@@ -9,8 +9,8 @@ import typer
 from gpuprobe.cli.common import OutputOption, showing_progress
 from gpuprobe.cli.report import AllOption, FloorOption, Reporter, ReportFormatOption, TargetOption
 from gpuprobe.cli.status import ending_on_signals
-from gpuprobe.errors import GpuprobeError, InputError
-from gpuprobe.words import counted
+from gpuprobe.util.errors import GpuprobeError, InputError
+from gpuprobe.util.words import counted
 
 if TYPE_CHECKING:
     from gpuprobe.loading import Input
@@ -64,9 +64,9 @@ def time(
 def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
     """GPU records come a moment after their steps. Also the most decode steps that a rank has."""
     from gpuprobe.analysis.choosing import NothingChosenError
-    from gpuprobe.columns import UNKNOWN
     from gpuprobe.live.recorded_steps import is_decoding
     from gpuprobe.loading import Input
+    from gpuprobe.util.columns import UNKNOWN
 
     deadline = clock.monotonic() + _RECORDS_SECONDS
     expected = sum((own.last or 0) - own.first + 1 for *_, own in choice.by_process)

@@ -17,7 +17,7 @@ from gpuprobe.cli.common import (
     load,
     showing_progress,
 )
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 

@@ -19,8 +19,8 @@ from gpuprobe.cli.status import (
     renderer,
     watcher_of,
 )
-from gpuprobe.errors import GpuprobeError, InputError
 from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
     from gpuprobe.live.status import Status

@@ -43,7 +43,7 @@ _MASKING = "_gpuprobe_masking"
 def _masking() -> Any:
     """By its path, since a worker may have this package and not its parent."""
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    path = os.path.join(package, "record", "masking", "__init__.py")
+    path = os.path.join(package, "util", "masking", "__init__.py")
     spec: Any = importlib.util.spec_from_file_location(_MASKING, path)
     module = sys.modules[_MASKING] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.machine import examine
 from gpuprobe.hardware.observed import observe
 from gpuprobe.hardware.runner import RECORDING, OutOfTimeError, RunError, Runner
 from gpuprobe.hardware.selftest.count_checks import LAUNCH_FIELDS, check_attached
 from gpuprobe.hardware.selftest.evidence import Run, WrongError, compare_with_answers
 from gpuprobe.hardware.workload.plan import Plan
+from gpuprobe.util.errors import GpuprobeError
 
 _SHAPES = {"graph": "full", "eager": "eager"}
 _STEPS = 200

@@ -8,7 +8,7 @@ from gpuprobe.live.stalls import OpenWork, is_joining
 from gpuprobe.live.status import Cause
 from gpuprobe.live.waiting import open_waits, wait_cause
 from gpuprobe.live.words import time_span
-from gpuprobe.words import percent, some_of
+from gpuprobe.util.words import percent, some_of
 
 _JOINING_SECONDS = 30  # It takes a few as a rule.
 _JOINING = {

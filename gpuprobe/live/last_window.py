@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank, analyse
 from gpuprobe.analysis.summary import KindSteps, headlines_of
-from gpuprobe.columns import UNKNOWN, max_by
 from gpuprobe.live.pulse import Breakdown
 from gpuprobe.live.recorded_steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.options import Choice
@@ -17,6 +16,7 @@ from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.reader import Reader
 from gpuprobe.trace import Process, Trace
+from gpuprobe.util.columns import UNKNOWN, max_by
 from gpuprobe.vocabulary import StepKind
 
 _MOST_WINDOWS, _FILES_OF_A_WINDOW = 4, 2

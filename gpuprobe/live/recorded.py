@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 
 from gpuprobe.analysis.steps import rank_numbers
-from gpuprobe.errors import InputError
 from gpuprobe.live.pulse import Pulse, RunPulse
 from gpuprobe.live.recorded_process import RecordedProcess
 from gpuprobe.readers.merging import absorb_all
@@ -19,6 +18,7 @@ from gpuprobe.readers.workers import Worker, creation_time, spells, workers_of
 from gpuprobe.record import format as layout
 from gpuprobe.record.manifest import PROCESSES, Manifest, read_manifest
 from gpuprobe.trace import Process, Trace
+from gpuprobe.util.errors import InputError
 
 
 class RecordedRun:

@@ -6,12 +6,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpuprobe.columns import Ints, sum_by
 from gpuprobe.live.pulse import STEP_TIME_BOUNDS, StepTimes
 from gpuprobe.live.recorded_steps import had_work
 from gpuprobe.readers.sealed.frames import Frame
 from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
 from gpuprobe.record.format import MEASURES, Records
+from gpuprobe.util.columns import Ints, sum_by
 from gpuprobe.vocabulary import StepKind, StepPath
 
 _LAUNCHES_IN_STEPS = ("graph_launches_in_steps", "kernel_launches_in_steps")

@@ -8,7 +8,6 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe.analysis.labels import any_label
-from gpuprobe.errors import InputError
 from gpuprobe.live.clocks import offset_of
 from gpuprobe.live.last_window import LastWindow
 from gpuprobe.live.old_recording import OldRecording
@@ -23,6 +22,7 @@ from gpuprobe.readers.sealed.side_files import SideFiles
 from gpuprobe.readers.workers import creation_time
 from gpuprobe.record import format as layout
 from gpuprobe.trace import Process, Trace
+from gpuprobe.util.errors import InputError
 from gpuprobe.vocabulary import StepPath
 
 _LAUNCHED = "launched GPU work"

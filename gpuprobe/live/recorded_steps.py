@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuprobe.columns import Bools, Ints
 from gpuprobe.live.pulse import RecentDecode
 from gpuprobe.readers.sealed import records
 from gpuprobe.record.format import Records
+from gpuprobe.util.columns import Bools, Ints
 from gpuprobe.vocabulary import StepKind, StepPath
 
 RECENT_NS = 10_000_000_000

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.live.log_sources import LogSource, LogStream
+from gpuprobe.util.errors import GpuprobeError
 
 ANSWER_SECONDS = 10.0
 _PROPERTIES = (

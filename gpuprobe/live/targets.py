@@ -6,7 +6,6 @@ import platform
 from datetime import datetime
 from pathlib import Path
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.live import locating
 from gpuprobe.live.authors import CLIENTS, last_line_moments
 from gpuprobe.live.evidence import Evidence
@@ -18,6 +17,7 @@ from gpuprobe.live.systemd import Journal, Unit
 from gpuprobe.live.target import Target
 from gpuprobe.phases import ENDED_PHASES
 from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
+from gpuprobe.util.errors import GpuprobeError
 
 _LAUNCH_SECONDS = 5  # between the manifest and the command's first process
 _OLD_SECONDS = 120

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.errors import DamagedFileError, GpuprobeError, InputError
 from gpuprobe.live.timing_request import Listener, RefusedError, TimingRequest
 from gpuprobe.options import Choice, Indexes
 from gpuprobe.readers import run_folder
@@ -17,6 +16,7 @@ from gpuprobe.record import format as layout
 from gpuprobe.record.claim import is_held_by_its_worker
 from gpuprobe.record.format import Answer
 from gpuprobe.record.manifest import PROCESSES, read_manifest
+from gpuprobe.util.errors import DamagedFileError, GpuprobeError, InputError
 
 # Prefill and mixed steps between the decode steps are timed too, up to a point.
 _MOST_STEPS_FOR_EACH, _SPARE_STEPS = 4, 20

@@ -16,7 +16,7 @@ from gpuprobe.live.status import Status
 from gpuprobe.live.systemd import Unit
 from gpuprobe.live.target import Target
 from gpuprobe.phases import DEFAULT_STALL_SECONDS
-from gpuprobe.record.masking import find_secrets, mask_text
+from gpuprobe.util.masking import find_secrets, mask_text
 
 _DEFAULT = Patience(DEFAULT_STALL_SECONDS)
 _OPENING_SECONDS = 2  # for a server that is started along with us

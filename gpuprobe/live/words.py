@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from gpuprobe.words import some_of
+from gpuprobe.util.words import some_of
 
 
 def time_span(seconds: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import re2  # type: ignore[import-untyped]
 
 from gpuprobe.logs.wrappers import Unwrapper
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 BLOCK_BYTES = 1 << 22
 LONGEST_LINE = 1 << 18  # The engines' settings, their longest lines of use, take a tenth of it.

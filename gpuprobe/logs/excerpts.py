@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gpuprobe.logs.records import Record
-from gpuprobe.record.masking import mask_command, mask_setting, mask_text
+from gpuprobe.util.masking import mask_command, mask_setting, mask_text
 
 _LONGEST_LINE = 400
 # A secret that was cut in two would not be recognised, so more is kept until it is masked.

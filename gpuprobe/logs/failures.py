@@ -8,7 +8,7 @@ from gpuprobe.logs.excerpts import masked, said, shown
 from gpuprobe.logs.records import Record, Speaker, split
 from gpuprobe.logs.state import Failure
 from gpuprobe.phases import ServerPhase
-from gpuprobe.record.masking import secrets_in_text
+from gpuprobe.util.masking import secrets_in_text
 
 _LINES_BEFORE = 4
 TRACEBACK = "Traceback (most recent call last):"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, at, starts_of_runs
 from gpuprobe.trace import CallKind, Calls
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, starts_of_runs
 
 BEGIN_CAPTURE = max(CallKind) + 1
 END_CAPTURE = BEGIN_CAPTURE + 1

@@ -12,11 +12,11 @@ from gpuprobe.acceptance.latency import Distribution, Latency
 from gpuprobe.acceptance.result import Acceptance, Load, Row
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
-from gpuprobe.errors import InputError
 from gpuprobe.logs.configuration import sglang_settings
-from gpuprobe.record.masking import mask_setting, mask_text
 from gpuprobe.trace import Engine
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.masking import mask_setting, mask_text
+from gpuprobe.util.words import counted, some_of
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 _Figure = Annotated[float, msgspec.Meta(ge=0, le=1e15)]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, at
-from gpuprobe.errors import SecondRunError
 from gpuprobe.readers.workers import Worker, event_times
 from gpuprobe.trace import Calls, Markers, Operations, Process, Ranges, Trace
+from gpuprobe.util.columns import UNKNOWN, Ints, at
+from gpuprobe.util.errors import SecondRunError
 
 
 def join_captures(sources: Mapping[Path, Trace]) -> Mapping[Path, Trace]:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gpuprobe.errors import InputError
+from gpuprobe.util.errors import InputError
 
 CUT = "\N{HORIZONTAL ELLIPSIS}"  # nsys ends what does not fit its column with it.
 CUT_REMEDY = "run `nsys stats --format csv`, which cuts nothing, or give the report"

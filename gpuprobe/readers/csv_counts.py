@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gpuprobe.columns import Ints
 from gpuprobe.kernel_names import classify
 from gpuprobe.readers.api_calls import BEGIN_CAPTURE, END_CAPTURE, role_of
 from gpuprobe.readers.csv_headers import Kind
 from gpuprobe.readers.csv_tables import Table
 from gpuprobe.trace import CallKind, Calls, Counts, Process, Trace
-from gpuprobe.words import counted
+from gpuprobe.util.columns import Ints
+from gpuprobe.util.words import counted
 
 _ONE_RANK = "They add up all processes and GPUs, and are shown as one rank."
 

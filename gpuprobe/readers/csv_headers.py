@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.readers.csv_columns import header_as_csv
+from gpuprobe.util.errors import InputError
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 #: nsys prints it before each report.

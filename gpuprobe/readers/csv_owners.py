@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, at
 from gpuprobe.trace import CallKind, Calls, OperationKind, Operations
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at
 
 # The GPU's clock is set against the host's only now and then.
 _CLOCK_ERROR_NS = 1_000_000

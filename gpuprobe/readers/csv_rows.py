@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from gpuprobe.columns import UNKNOWN, Ints
-from gpuprobe.errors import InputError
 from gpuprobe.readers.csv_columns import CUT, CUT_REMEDY
 from gpuprobe.readers.csv_headers import (
     NANOSECONDS_IN,
@@ -22,6 +20,8 @@ from gpuprobe.readers.csv_headers import (
     split,
 )
 from gpuprobe.readers.csv_numbers import STYLES, Style, largest_of, rounding
+from gpuprobe.util.columns import UNKNOWN, Ints
+from gpuprobe.util.errors import InputError
 
 _SAMPLE_BYTES = 1 << 13
 _MAY_BE_EMPTY = ("corrid", "ctx", "strm", "result")

@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from gpuprobe.columns import Ints
-from gpuprobe.errors import ForeignFileError, InputError
-from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.readers.csv_columns import ROW, Columns, header_as_csv, whole_name
 from gpuprobe.readers.csv_headers import (
     BANNER,
@@ -21,6 +18,9 @@ from gpuprobe.readers.csv_headers import (
     split,
 )
 from gpuprobe.readers.csv_rows import Rows
+from gpuprobe.util.columns import Ints
+from gpuprobe.util.errors import ForeignFileError, InputError
+from gpuprobe.util.files import SEARCHED_BYTES, Content
 
 MAX_LINE_BYTES = 16 << 20
 

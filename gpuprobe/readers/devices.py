@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpuprobe.columns import UNKNOWN, Ints, at, distinct, find
 from gpuprobe.trace import OperationKind, Process, Trace
+from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct, find
 
 
 def add_process(trace: Trace, process: Process, operation_devices: Ints) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point
 from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
 from gpuprobe.readers.nccl_tests_floor import ACCEPTED, read_nccl_tests
-from gpuprobe.record.masking import mask_settings
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.masking import mask_settings
+from gpuprobe.util.words import some_of
 
 _LARGEST_BYTES = 64 << 20
 _AGAIN = "run `gpuprobe allreduce -o FILE` on the server's GPUs"

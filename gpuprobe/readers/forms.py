@@ -4,10 +4,10 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from gpuprobe.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 from gpuprobe.readers import csv_headers, nsys_sqlite, recording, server_log, torch_json
-from gpuprobe.readers.compression import Content, compression_of
 from gpuprobe.readers.result_forms import result_form
+from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
+from gpuprobe.util.files import Content, compression_of
 
 
 class Form(Enum):

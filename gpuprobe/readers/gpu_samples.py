@@ -12,10 +12,10 @@ from typing import Annotated, BinaryIO
 import msgspec
 import numpy as np
 
-from gpuprobe.columns import LATEST, UNKNOWN, Ints, starts_of_runs
 from gpuprobe.gpu_readings import Gpu, GpuReadings, Sampled, Samples, reason_bits
 from gpuprobe.record.bookmark import read_bookmark
-from gpuprobe.words import counted
+from gpuprobe.util.columns import LATEST, UNKNOWN, Ints, starts_of_runs
+from gpuprobe.util.words import counted
 
 _SCHEMA = 1
 _BLOCK_BYTES = 1 << 20

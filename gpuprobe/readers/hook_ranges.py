@@ -6,9 +6,9 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Ints, at, sum_by
 from gpuprobe.readers.facts import Facts, merge_facts
 from gpuprobe.trace import Markers, Process, Ranges
+from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, at, sum_by
 from gpuprobe.vocabulary import StepKind, StepPath
 
 _PREFIX = "gpuprobe."

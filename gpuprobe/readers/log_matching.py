@@ -10,8 +10,8 @@ import msgspec
 from gpuprobe.logs.state import LogState
 from gpuprobe.readers.server_log import most_telling
 from gpuprobe.trace import LogInput, Trace
+from gpuprobe.util.words import counted, some_of
 from gpuprobe.vocabulary import StepKind, StepPath
-from gpuprobe.words import counted, some_of
 
 _LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}
 _SHARED_FACTS = {

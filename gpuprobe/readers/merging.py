@@ -6,8 +6,6 @@ from datetime import timedelta
 from itertools import combinations, product
 from pathlib import Path
 
-from gpuprobe.columns import UNKNOWN, at, find
-from gpuprobe.errors import InputError, SecondRunError
 from gpuprobe.readers.captures import join_captures
 from gpuprobe.readers.workers import (
     Worker,
@@ -18,7 +16,9 @@ from gpuprobe.readers.workers import (
     workers_of,
 )
 from gpuprobe.trace import Process, Trace
-from gpuprobe.words import some_of
+from gpuprobe.util.columns import UNKNOWN, at, find
+from gpuprobe.util.errors import InputError, SecondRunError
+from gpuprobe.util.words import some_of
 
 # All the nodes of one run agree on these.
 _SHARED_FACTS = ("name", "tensor_parallel", "pipeline_parallel", "data_parallel")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.columns import (
+from gpuprobe.util.columns import (
     EARLIEST,
     UNKNOWN,
     Columns,

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from gpuprobe.record.masking import mask_setting, mask_text
+from gpuprobe.util.masking import mask_setting, mask_text
 
 # In the order of NCCL's numbers, which older releases log in place of names.
 _ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")

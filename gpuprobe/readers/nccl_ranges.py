@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprobe.columns import (
+from gpuprobe.kernel_names import Collective
+from gpuprobe.readers.message_sizes import Messages
+from gpuprobe.util.columns import (
     UNKNOWN,
     Columns,
     Ints,
@@ -17,8 +19,6 @@ from gpuprobe.columns import (
     max_by,
     sum_known_by,
 )
-from gpuprobe.kernel_names import Collective
-from gpuprobe.readers.message_sizes import Messages
 
 _GROUP_START = max(Collective) + 1
 _GROUP_END = _GROUP_START + 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuprobe.floor import bus_bandwidth
-from gpuprobe.record.masking import mask_text
+from gpuprobe.util.masking import mask_text
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # NCCL logs into the middle of rows, and its host's name then runs on from the last cell.

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.floor import Floor, Point
 from gpuprobe.readers.nccl_tests import Run, list_runs
-from gpuprobe.words import counted
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.words import counted
 
 ACCEPTED = "give the JSON of `gpuprobe allreduce -o FILE`, or the output of `all_reduce_perf`"
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuprobe.errors import InputError
-from gpuprobe.progress import stage
 from gpuprobe.readers import cache, nsys_sqlite
-from gpuprobe.readers.compression import BLOCK_BYTES, Content, decompress
 from gpuprobe.record.environment import INJECTION_VARIABLES
 from gpuprobe.record.nsys import EXPORT_FLAGS, nsys_command
 from gpuprobe.trace import Trace
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import BLOCK_BYTES, Content, decompress
+from gpuprobe.util.progress import stage
 
 _EXPORT = "export.sqlite"
 _PROGRESS_BAR = re.compile(r"\[=*(\d+)%[= ]*\]|Processing \d+ events:")

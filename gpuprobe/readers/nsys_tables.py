@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.columns import (
+from gpuprobe.readers import nccl_ranges
+from gpuprobe.readers.api_calls import roles_of
+from gpuprobe.readers.sqlite_file import Database
+from gpuprobe.readers.sqlite_pages import Wanted
+from gpuprobe.trace import OperationKind
+from gpuprobe.util.columns import (
     EARLIEST,
     UNKNOWN,
     Bools,
@@ -17,11 +22,6 @@ from gpuprobe.columns import (
     order_by,
     pick,
 )
-from gpuprobe.readers import nccl_ranges
-from gpuprobe.readers.api_calls import roles_of
-from gpuprobe.readers.sqlite_file import Database
-from gpuprobe.readers.sqlite_pages import Wanted
-from gpuprobe.trace import OperationKind
 
 # A global id is machine << 48 | pid << 24 | thread.
 ID_BITS = 24

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.readers.blocks import process as blocks
 from gpuprobe.readers.sealed.outline import outline
 from gpuprobe.readers.sealed.process_file import ProcessFile, intact_headers, read_bytes
 from gpuprobe.record import format as layout
 from gpuprobe.trace import Trace
+from gpuprobe.util.errors import InputError
 
 
 def recognises(head: bytes) -> bool:

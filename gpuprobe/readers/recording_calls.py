@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.record.format import Records
 from gpuprobe.trace import CallKind, Calls, Operations
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 
 def correlation_keys(records: Records) -> Ints:

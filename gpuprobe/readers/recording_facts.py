@@ -7,7 +7,7 @@ from gpuprobe.readers.recording_graphs import capture_pauses, read_graphs
 from gpuprobe.record import format as layout
 from gpuprobe.record.format import Records
 from gpuprobe.trace import Process, Recording, Trace
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 LAUNCHED_NOTHING = "A process initialised CUDA and launched nothing."
 _STOPS = {

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN
 from gpuprobe.readers.facts import CaptureSpan
 from gpuprobe.readers.recording_calls import known_contents
 from gpuprobe.record.format import Records
 from gpuprobe.trace import Graph, Pause
+from gpuprobe.util.columns import UNKNOWN
 
 
 def read_graphs(records: Records, spans: Sequence[CaptureSpan], last_step_ns: int) -> list[Graph]:

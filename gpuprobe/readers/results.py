@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 
 from gpuprobe.acceptance.result import RESULT, Acceptance
-from gpuprobe.errors import ForeignFileError, InputError, ResultFileError
 from gpuprobe.readers.benchmarks import Benchmark, as_acceptance
-from gpuprobe.readers.compression import Content
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.json_events import UTF16_MARKS
 from gpuprobe.readers.result_forms import ResultForm, result_form
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import ForeignFileError, InputError, ResultFileError
+from gpuprobe.util.files import Content
+from gpuprobe.util.words import some_of
 
 _SEARCHED_BYTES = 1 << 20
 _SCHEMA = 1

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers import gpu_samples, recording
 from gpuprobe.readers.logged_work import note_work
 from gpuprobe.readers.merging import FolderTrace
@@ -30,6 +29,7 @@ from gpuprobe.record.manifest import (
     read_manifest,
 )
 from gpuprobe.trace import PastStart, Trace
+from gpuprobe.util.errors import DamagedFileError
 
 _PAGE_BYTES = 4096
 _NOT_ATTACHED = (

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.logs import ServerLog
 from gpuprobe.logs.state import LogState
-from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.trace import LogInput, Process, Trace
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import SEARCHED_BYTES, Content
+from gpuprobe.util.words import some_of
 
 _BLOCK_BYTES = 1 << 20  # The last starts in each block are parsed, so small ones are slow.
 _JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')

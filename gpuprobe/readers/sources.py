@@ -4,13 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuprobe.errors import (
-    AbsentTraceError,
-    ForeignFileError,
-    InputError,
-    ResultFileError,
-    SecondRunError,
-)
 from gpuprobe.readers import (
     cache,
     log_matching,
@@ -20,13 +13,20 @@ from gpuprobe.readers import (
     server_log,
     torch_json,
 )
-from gpuprobe.readers.compression import Content, decompress
 from gpuprobe.readers.forms import Form
 from gpuprobe.readers.listing import Entry, identity, is_outdated
 from gpuprobe.readers.merging import merge
 from gpuprobe.readers.workers import event_times
 from gpuprobe.trace import Trace
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import (
+    AbsentTraceError,
+    ForeignFileError,
+    InputError,
+    ResultFileError,
+    SecondRunError,
+)
+from gpuprobe.util.files import Content, decompress
+from gpuprobe.util.words import some_of
 
 if TYPE_CHECKING:
     from gpuprobe.logs.state import LogState

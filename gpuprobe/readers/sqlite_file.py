@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuprobe.columns import Ints, constant
-from gpuprobe.progress import stage
 from gpuprobe.readers.sqlite_pages import Pages, Wanted
+from gpuprobe.util.columns import Ints, constant
+from gpuprobe.util.progress import stage
 
 
 class TruncatedError(sqlite3.DatabaseError):

@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from gpuprobe.columns import Ints
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.columns import Ints
+from gpuprobe.util.errors import GpuprobeError
 
 LIBRARY = Path(__file__).with_name("libsqlite_pages.so")
 HEADER_BYTES = 100

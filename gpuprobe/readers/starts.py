@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.errors import InputError
 from gpuprobe.readers.merging import FolderTrace, absorb_all, differing_batch
 from gpuprobe.readers.workers import (
     Worker,
@@ -20,8 +19,9 @@ from gpuprobe.readers.workers import (
     workers_of,
 )
 from gpuprobe.trace import PastStart, Trace
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.words import some_of
 from gpuprobe.wall_clock import unix_times
-from gpuprobe.words import some_of
 
 
 def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> FolderTrace:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.hardware.topology.model import PATHS, Gpu, Pair, Topology
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.words import some_of
 
 _P2P_CODES = ("OK", "CNS", "GNS", "TNS", "NS", "DR", "U")
 _GAP = r"[\s|;,\"*`]"

@@ -6,9 +6,9 @@ each thread has its own, and a later one may come before an earlier one.
 
 import numpy as np
 
-from gpuprobe.columns import Bools, Ints, at, find
 from gpuprobe.readers.torch_events import Table
 from gpuprobe.trace import CallKind
+from gpuprobe.util.columns import Bools, Ints, at, find
 
 _FAIR_SHARE = 0.05
 _MOST_OPERATORS_BETWEEN_CALLS = 500

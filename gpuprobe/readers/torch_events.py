@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, joined
 from gpuprobe.kernel_names import Collective
 from gpuprobe.readers.api_calls import role_of
 from gpuprobe.trace import OperationKind
+from gpuprobe.util.columns import UNKNOWN, Ints, joined
 
 Table = dict[str, Ints]
 

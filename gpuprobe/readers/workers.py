@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gpuprobe.columns import UNKNOWN, constant
 from gpuprobe.trace import Process, Trace
+from gpuprobe.util.columns import UNKNOWN, constant
 
 # A recording dates its first counts at 1, to come before every step on any clock.
 _BEFORE_ALL = 1

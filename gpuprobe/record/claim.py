@@ -11,7 +11,6 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.errors import GpuprobeError, InputError, UnwritableFolderError
 from gpuprobe.record.bookmark import path_of_bookmark
 from gpuprobe.record.command_digest import command_digest
 from gpuprobe.record.manifest import (
@@ -28,6 +27,7 @@ from gpuprobe.record.manifest import (
     write_manifest,
 )
 from gpuprobe.record.side_file import has_room, is_being_written
+from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 
 _LOCK = ".lock"
 _ACCEPT_RESULT = "accept.json"

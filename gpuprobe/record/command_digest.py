@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuprobe.flags import IDLE_FLAGS, split_command
-from gpuprobe.record.masking.names import Holds, holds
+from gpuprobe.util.masking.names import Holds, holds
 
 
 class Command(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARY = _PACKAGE / "libgpuprobe.so"

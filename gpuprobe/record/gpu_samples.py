@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.side_file import SideFile
 from gpuprobe.record.signals import ignore_the_commands_signals
+from gpuprobe.util.errors import CommandNotRunError
 
 # NVML's bits, whose names in pynvml have changed over time.
 THROTTLE_REASONS = (

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from gpuprobe.errors import CommandNotRunError
 from gpuprobe.record.manifest import UNRECORDED
 from gpuprobe.record.output import OutputCopy
 from gpuprobe.record.signals import FORWARDED, STOPPING, ignore_the_commands_signals
 from gpuprobe.record.unrecorded import UnrecordedProcesses
+from gpuprobe.util.errors import CommandNotRunError
 
 _WITNESS_SECONDS = 0.1
 

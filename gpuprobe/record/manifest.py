@@ -12,7 +12,7 @@ import msgspec
 
 from gpuprobe import __version__
 from gpuprobe.hardware.topology.model import Topology
-from gpuprobe.record.masking import find_secrets, mask_command, mask_settings
+from gpuprobe.util.masking import find_secrets, mask_command, mask_settings
 
 SCHEMA = 1
 MANIFEST = "manifest.json"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
 from gpuprobe.record.launcher import Launch, Streams
 from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
@@ -23,6 +22,7 @@ from gpuprobe.record.nsys_privacy import (
     write_plan,
 )
 from gpuprobe.record.signals import STOPPING
+from gpuprobe.util.errors import GpuprobeError
 
 # scripts/nsys/ gives the same flags, and a test keeps the two alike.
 PROFILE_FLAGS = (

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from gpuprobe.errors import GpuprobeError
-from gpuprobe.record.masking import MASK, mask_setting
 from gpuprobe.record.signals import STOPPING
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.masking import MASK, mask_setting
 
 SHIM = (sys.executable, "-I", "-S", str(Path(__file__).with_name("nsys_shim.py")))
 _LIBRARY = Path(__file__).with_name("libprivate_processes.so")

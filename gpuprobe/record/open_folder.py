@@ -6,7 +6,6 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from gpuprobe.errors import InputError, UnwritableFolderError
 from gpuprobe.record.environment import Options
 from gpuprobe.record.manifest import (
     MANIFEST,
@@ -16,6 +15,7 @@ from gpuprobe.record.manifest import (
     encode_manifest,
     read_manifest,
 )
+from gpuprobe.util.errors import InputError, UnwritableFolderError
 
 _NEW_NAME = "choose a new name with -o"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)

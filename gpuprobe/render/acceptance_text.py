@@ -5,7 +5,7 @@ from gpuprobe.acceptance.result import Acceptance, Answer, Row
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, paragraphs, table, wrap
 from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
-from gpuprobe.words import counted, number, shares_text, some_of
+from gpuprobe.util.words import counted, number, shares_text, some_of
 
 _TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _MOST_ANSWERS = 12

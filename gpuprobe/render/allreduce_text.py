@@ -11,7 +11,7 @@ from gpuprobe.render.terminal import (
     table,
     wrap,
 )
-from gpuprobe.words import counted, number, some_of
+from gpuprobe.util.words import counted, number, some_of
 
 _TITLES = {"measured": "MEASURED", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _ON_CPUS = "CPU FIGURES: measured with gloo, not on a GPU. They are no floor for a GPU run."

@@ -14,7 +14,7 @@ from gpuprobe.render.terminal import (
     table,
     wrap,
 )
-from gpuprobe.words import at_most, counted, number, percent, step_noun
+from gpuprobe.util.words import at_most, counted, number, percent, step_noun
 
 _BAR_CELLS = 20
 _COMMUNICATION_PARTS = {

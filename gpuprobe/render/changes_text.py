@@ -6,8 +6,8 @@ from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary import Headline
 from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, table, wrap
-from gpuprobe.time_of_day import clock_text, period_text
-from gpuprobe.words import counted, step_noun
+from gpuprobe.util.time_of_day import clock_text, period_text
+from gpuprobe.util.words import counted, step_noun
 
 
 def times_text(report: Report) -> str:

@@ -13,7 +13,7 @@ from gpuprobe.analysis.comparison.wording import relative_change
 from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.trace import Engine
-from gpuprobe.words import counted, number, percent, some_of
+from gpuprobe.util.words import counted, number, percent, some_of
 
 TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _LONGEST_VALUE = 80

@@ -2,7 +2,7 @@
 
 from gpuprobe.analysis.compute import Compute
 from gpuprobe.render.terminal import milliseconds, table_with_names, wrap
-from gpuprobe.words import number, percent
+from gpuprobe.util.words import number, percent
 
 _TITLES = {"gemm": "GEMM", "moe": "MoE"}
 TOP_KERNELS_SHOWN = 3

@@ -5,7 +5,7 @@ from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.readers.nccl_log import Choice, NcclLog, Transport
 from gpuprobe.render import topology_tables as tables
 from gpuprobe.render.terminal import bullets, paragraphs, plain, table, table_with_names, wrap
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 _TITLES = {"fine": "NO FAULT FOUND", "fault": "FAILED", "unknown": "CANNOT TELL"}
 _ON = {True: "on", False: "off", None: "not known"}

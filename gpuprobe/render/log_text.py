@@ -3,7 +3,7 @@
 from gpuprobe.analysis.log import CaptureSummary, LogSummary
 from gpuprobe.logs.state import Failure, Resources
 from gpuprobe.render.terminal import wrap
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 _LONGEST_MESSAGE = 260
 _CAUSES = {

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuprobe.progress import STAGES, Stage
 from gpuprobe.render.terminal import plain, shorten
+from gpuprobe.util.progress import STAGES, Stage
 
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1

@@ -28,8 +28,8 @@ from gpuprobe.render.terminal import (
 )
 from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
 from gpuprobe.trace import Engine
+from gpuprobe.util.words import counted, shares_text
 from gpuprobe.vocabulary import INFERRED
-from gpuprobe.words import counted, shares_text
 
 SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.

@@ -18,7 +18,7 @@ from gpuprobe.render.terminal import (
     wrap,
 )
 from gpuprobe.render.verdict_text import caveat_lines
-from gpuprobe.words import counted, ranks_text, some_of
+from gpuprobe.util.words import counted, ranks_text, some_of
 
 _MOST_NAMES = 12
 _MATRIX_TITLE = (

@@ -8,7 +8,7 @@ from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.headlines import headlines_of_row
 from gpuprobe.analysis.listing import Listing
 from gpuprobe.render.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
-from gpuprobe.time_of_day import clock_text
+from gpuprobe.util.time_of_day import clock_text
 from gpuprobe.vocabulary import INFERRED
 
 _COUNTS = {

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 Variables = Mapping[str, str]
 

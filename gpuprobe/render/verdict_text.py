@@ -4,7 +4,7 @@ from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Check, Verdict
 from gpuprobe.render.findings_text import finding_lines
 from gpuprobe.render.terminal import bullets, paragraphs, wrap
-from gpuprobe.words import percent
+from gpuprobe.util.words import percent
 
 _TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _NOTABLE_COVERAGE = 0.9

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuprobe.errors import InputError
 from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
 from gpuprobe.synthetic.schedule import KERNEL_NAMES, Schedule
+from gpuprobe.util.errors import InputError
 
 _FIRST_PID = 1000
 _PUSH_POP_RANGE = 59

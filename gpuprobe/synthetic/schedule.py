@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 US = 1000
 KERNEL_NAMES = (

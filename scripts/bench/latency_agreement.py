@@ -23,7 +23,7 @@ import msgspec
 
 from gpuprobe.acceptance.latency import Timed, measure
 from gpuprobe.render.terminal import table
-from gpuprobe.student import student_t
+from gpuprobe.util.student_t import student_t
 
 ROOT = Path(__file__).resolve().parents[2]
 ROUNDS, PROMPT, ANSWER = 12, 48, 64

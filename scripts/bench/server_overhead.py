@@ -32,9 +32,9 @@ from gpuprobe.acceptance.interruption import Interruption
 from gpuprobe.acceptance.passes import pooled, send_pass
 from gpuprobe.acceptance.result import Load
 from gpuprobe.acceptance.workloads import token_prompts
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.render.terminal import paragraphs, table, wrap
-from gpuprobe.student import student_t
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.student_t import student_t
 
 GOAL, CONFIDENCE = 0.005, 0.95
 MET, MISSED, CANNOT_TELL = "met", "missed", "cannot tell"

@@ -18,7 +18,7 @@ import psutil
 
 from gpuprobe.acceptance.address import find_address
 from gpuprobe.acceptance.client import Client, Endpoint, RequestError
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 from tests.servers import free_port, own_network

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn
-from gpuprobe.columns import UNKNOWN, Ints, find, starts_of_runs
+from gpuprobe.util.columns import UNKNOWN, Ints, find, starts_of_runs
 
 Floats = NDArray[np.float64]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn
-from gpuprobe.columns import starts_of_runs
+from gpuprobe.util.columns import starts_of_runs
 from gpuprobe.vocabulary import StepPath
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Bools, Ints, previous
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, previous
 
 # Batches are alike within 9%. A power of two ends a class, as it ends a kernel's tile.
 _CLASSES_PER_DOUBLING = 8

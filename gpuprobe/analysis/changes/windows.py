@@ -10,7 +10,7 @@ from gpuprobe.analysis.changes.rows import DecodeRows, Turn, batch_class
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Headline, Selection, headlines_of
 from gpuprobe.analysis.times import time_of_row
-from gpuprobe.columns import UNKNOWN, Bools, Ints, starts_of_runs
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, starts_of_runs
 from gpuprobe.vocabulary import StepPath
 
 _NEAREST_WINDOWS = 8

@@ -10,8 +10,8 @@ import numpy as np
 from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.step_collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Ints, at, distinct
 from gpuprobe.kernel_names import Collective
+from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct
 
 _MOST_SIZES = 48
 

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, at
+from gpuprobe.util.columns import UNKNOWN, Ints, at
 
 _FEWEST_BUCKETS = 8
 _DIGITS_KEPT = 5

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, sum_by
 from gpuprobe.trace import Graph
+from gpuprobe.util.columns import UNKNOWN, sum_by
 from gpuprobe.vocabulary import StepPath
 
 _MOST_ROWS = 120

@@ -10,7 +10,7 @@ from gpuprobe.analysis.compute import Part
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import KindSteps
-from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 # The headlines, with communication in its three columns: the headline and columns of each part.
 PARTS = {

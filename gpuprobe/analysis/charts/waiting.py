@@ -9,9 +9,9 @@ import numpy as np
 from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.compute import Floats, Part
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import UNKNOWN, Ints, sum_by
 from gpuprobe.demangling import demangled, short_name
 from gpuprobe.kernel_names import classify
+from gpuprobe.util.columns import UNKNOWN, Ints, sum_by
 
 _MOST_CELLS = 20_000
 _MOST_POSITIONS = 400

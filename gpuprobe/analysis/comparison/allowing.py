@@ -9,7 +9,7 @@ from gpuprobe.acceptance.result import KIND_OF_ROW
 from gpuprobe.analysis.comparison.noise import Change
 from gpuprobe.analysis.comparison.paths import PATHS, Fallback, Path
 from gpuprobe.analysis.comparison.sides import Pair
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 _ROWS = tuple(dict.fromkeys((*KIND_OF_ROW, "decode", "prefill", "unknown")))
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuprobe.columns import UNKNOWN, Ints
+from gpuprobe.util.columns import UNKNOWN, Ints
 
 Unit = Literal["requests", "tokens"]
 

@@ -9,7 +9,7 @@ import msgspec
 
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.flags import CONSEQUENCES, LAUNCHERS, Flag, flags_of
-from gpuprobe.record.masking import MASK, is_credential
+from gpuprobe.util.masking import MASK, is_credential
 
 _CHOSEN_OF_ENGINE = (
     *("tensor_parallel", "pipeline_parallel", "data_parallel", "enforce_eager"),

@@ -15,7 +15,7 @@ from gpuprobe.analysis.comparison.warnings import list_warnings
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 EXIT_CODES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 3}
 

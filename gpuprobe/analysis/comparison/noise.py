@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.student import student_t
+from gpuprobe.util.student_t import student_t
 
 Floats = NDArray[np.float64]
 

@@ -9,7 +9,7 @@ import numpy as np
 from gpuprobe.analysis.comparison.batches import Unit, unit_of
 from gpuprobe.analysis.comparison.noise import Floats
 from gpuprobe.analysis.comparison.sample import Tally
-from gpuprobe.columns import Ints
+from gpuprobe.util.columns import Ints
 from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 Path = Literal["eager", "partial", "piecewise", "full"]

@@ -17,7 +17,7 @@ from gpuprobe.analysis.comparison.paths import Fallback, PathChange, compare_pat
 from gpuprobe.analysis.comparison.sample import StepSample, StepSummary
 from gpuprobe.analysis.comparison.sides import Pair, SideRow, worst
 from gpuprobe.analysis.comparison.step_time import Among, StepTime, compare_step_time
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 # Below this, the steps that can be compared are not the run.
 _LEAST_COVERAGE = 0.5

@@ -10,7 +10,7 @@ from gpuprobe.analysis.comparison.batches import Unit, like_batches, unit_of
 from gpuprobe.analysis.comparison.noise import Change, change_between, mean_of_series
 from gpuprobe.analysis.comparison.sample import Series, StepSample
 from gpuprobe.analysis.headlines import HEADLINES
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 # Chooses steps by their requests and tokens.
 Among = Callable[[Ints, Ints], Bools]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpuprobe.analysis.comparison.differences import Difference, list_masked
 from gpuprobe.analysis.comparison.rows import Row
 from gpuprobe.analysis.comparison.sides import Pair, Side
-from gpuprobe.words import counted, number, percent, some_of
+from gpuprobe.util.words import counted, number, percent, some_of
 
 _LIKE_BATCH = 1.25
 # An engine's release brings these with it, so they cannot be changed one at a time.

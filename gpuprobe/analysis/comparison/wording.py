@@ -9,7 +9,7 @@ from gpuprobe.analysis.comparison.paths import Fallback, PathChange
 from gpuprobe.analysis.comparison.sample import StepSample
 from gpuprobe.analysis.comparison.sides import Pair, SideRow
 from gpuprobe.analysis.comparison.step_time import Attribution, StepTime
-from gpuprobe.words import counted, duration, percent, ranks_text, shares_text
+from gpuprobe.util.words import counted, duration, percent, ranks_text, shares_text
 
 _CAUSES = {"gpu_gaps": "GPU gaps", "host": "the host", "not_visible": "what the inputs hide"}
 

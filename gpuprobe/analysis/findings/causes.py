@@ -9,7 +9,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.declared import contradicted
 from gpuprobe.analysis.findings.unused_graphs import unused_by_target
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.words import percent, shares_text
+from gpuprobe.util.words import percent, shares_text
 
 NEARLY_ALL = 0.95
 _EAGER_FLAG = re.compile(r"enforce[-_]eager|disable\S*cuda[-_]graph|cuda[-_]graph\S*\W+disabled")

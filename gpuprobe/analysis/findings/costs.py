@@ -9,9 +9,9 @@ from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.words import duration
 from gpuprobe.vocabulary import StepPath
-from gpuprobe.words import duration
 
 _FEWEST_STEPS = 3
 _MOST_OF = 0.9

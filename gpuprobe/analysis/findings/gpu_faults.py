@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.findings.gpu_load import LoadedGpu
-from gpuprobe.columns import UNKNOWN, Bools, Ints
 from gpuprobe.gpu_readings import Samples, reason_bits
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 _LEAST_SAMPLES, _LEAST_SHARE = 3, 0.1
 # A healthy GPU at its power cap loses up to a quarter of its clock, and its like about as much.

@@ -16,8 +16,8 @@ from gpuprobe.analysis.findings.gpu_faults import (
     link_faults,
 )
 from gpuprobe.analysis.findings.gpu_load import LoadedGpu, gpus_under_load
-from gpuprobe.columns import UNKNOWN
-from gpuprobe.words import counted, ranks_text
+from gpuprobe.util.columns import UNKNOWN
+from gpuprobe.util.words import counted, ranks_text
 
 _CAUSES = {
     "thermal": "heat",

@@ -6,7 +6,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import unknown_cost
 from gpuprobe.analysis.findings.evidence import ran_eager
 from gpuprobe.analysis.findings.finding import Finding
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 
 def logged_eager_batches(case: Case) -> dict[int, int]:

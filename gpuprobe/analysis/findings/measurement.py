@@ -11,8 +11,8 @@ from gpuprobe.analysis.findings.costs import cost_per_step
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.columns import any_by
-from gpuprobe.words import counted, percent, ranks_text
+from gpuprobe.util.columns import any_by
+from gpuprobe.util.words import counted, percent, ranks_text
 
 _LARGE_OVERHEAD = 0.1
 _MANY_LOST_STEPS = 0.1  # of those that should have been timed

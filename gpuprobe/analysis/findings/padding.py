@@ -10,8 +10,8 @@ from gpuprobe.analysis.findings.evidence import Affected, replayed
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection, tally
-from gpuprobe.columns import UNKNOWN, Bools, Ints
-from gpuprobe.words import percent, some_of
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.words import percent, some_of
 
 _FEWEST_STEPS = 20
 # The share of replayed tokens, and the tokens a step. A few more rows cost a GPU next to nothing.

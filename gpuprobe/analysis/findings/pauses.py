@@ -10,7 +10,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_in_all, unknown_cost
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.findings.stalls import Stall, find_stalls
-from gpuprobe.words import counted, duration, ranks_text
+from gpuprobe.util.words import counted, duration, ranks_text
 
 # A warning needs one pause this long, or this much in all and this share of the time in steps.
 _NOTICEABLE_NS, _NOTICEABLE_SHARE = 100_000_000, 0.01

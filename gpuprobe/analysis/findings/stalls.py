@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import LATEST, UNKNOWN, any_by, at, find
 from gpuprobe.trace import CallKind, Pause
+from gpuprobe.util.columns import LATEST, UNKNOWN, any_by, at, find
 from gpuprobe.vocabulary import StepKind
 
 

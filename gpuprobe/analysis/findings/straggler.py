@@ -9,8 +9,8 @@ from gpuprobe.analysis.findings.costs import cost_per_step
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.columns import Bools
-from gpuprobe.words import duration, percent
+from gpuprobe.util.columns import Bools
+from gpuprobe.util.words import duration, percent
 
 _FEWEST_COLLECTIVES = 20
 _NOTABLE_WAIT = 0.03  # of the step

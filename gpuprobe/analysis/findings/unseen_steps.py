@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.time_of_day import iso_time
+from gpuprobe.util.time_of_day import iso_time
 
 
 def unseen_steps_text(analysis: Analysis) -> str | None:

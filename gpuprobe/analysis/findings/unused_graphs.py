@@ -10,10 +10,10 @@ from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints
 from gpuprobe.trace import Engine, Graph
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints
+from gpuprobe.util.words import counted, ranks_text, some_of
 from gpuprobe.vocabulary import StepKind, StepPath
-from gpuprobe.words import counted, ranks_text, some_of
 
 # Any other reason explains why a step used no graph.
 _NO_EXCUSE = ("graph-matches", "piecewise-mode")

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuprobe.analysis.inference.sequence import AFTER_GAP, SYMBOLS, CallSequence
 from gpuprobe.analysis.inference.template import Template
-from gpuprobe.columns import Bools, Ints, rows_from
 from gpuprobe.trace import CallKind
+from gpuprobe.util.columns import Bools, Ints, rows_from
 
 # More than this between two passes is other work, and not a longer sampler or preparation.
 _MOST_EXTRA_CALLS = 64

@@ -14,7 +14,7 @@ from gpuprobe.analysis.inference.rhythms import (
     spread_out,
 )
 from gpuprobe.analysis.inference.sequence import AFTER_GAP, STANDS_OUT, CallSequence, usual_gap
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 _CYCLES_EXAMINED = 100
 _MOST, _NEARLY_ALL = 0.8, 0.9

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.inference.sequence import SYMBOLS, CallSequence, Symbols
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 FEWEST_OCCURRENCES = 3
 # Steps of several shapes may take turns, so a cycle is compared with this many before it.

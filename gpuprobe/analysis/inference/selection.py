@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuprobe.analysis.inference.rhythms import FEWEST_OCCURRENCES
 from gpuprobe.analysis.inference.sequence import CallSequence
-from gpuprobe.columns import Bools, Ints, starts_of_runs
+from gpuprobe.util.columns import Bools, Ints, starts_of_runs
 
 # A pass with this many times the usual GPU time has far more tokens than the steps around it.
 HEAVY = 2.5

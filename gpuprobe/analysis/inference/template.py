@@ -13,8 +13,8 @@ from gpuprobe.analysis.inference.sequence import (
     Symbols,
     usual_gap,
 )
-from gpuprobe.columns import Bools, Ints
 from gpuprobe.trace import CallKind
+from gpuprobe.util.columns import Bools, Ints
 
 _ENOUGH_CYCLES, _CYCLES_EXAMINED = 5, 200
 _NEARLY_ALL = 0.9

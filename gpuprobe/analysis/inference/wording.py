@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuprobe.analysis.inference.outside import Outside
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.words import counted, percent, ranks_text
+from gpuprobe.util.words import counted, percent, ranks_text
 
 # With more of the work than this outside the steps, the verdict itself says so.
 _NOTABLE_SHARE = 0.1

@@ -11,8 +11,8 @@ from gpuprobe.analysis.timeline.collectives import collectives
 from gpuprobe.analysis.timeline.steps import batches, gpu_steps, host_steps, phases
 from gpuprobe.analysis.timeline.track import Counter, Details, Track, Words
 from gpuprobe.analysis.timeline.work import WorkTracks
-from gpuprobe.columns import Ints
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.columns import Ints
+from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.vocabulary import INFERRED
 
 

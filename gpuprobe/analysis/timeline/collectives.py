@@ -9,8 +9,8 @@ from gpuprobe.analysis.step_collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.timeline.track import Details, Track, Words
 from gpuprobe.analysis.timeline.work import WorkTracks
-from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 
 _PARTS = ("waiting", "transfer", "transfer (came last)", "(not split)")
 _WAITING, _TRANSFER, _CAME_LAST, _UNSPLIT = range(len(_PARTS))

@@ -6,8 +6,8 @@ import numpy as np
 
 from gpuprobe.analysis.steps import ROW_FIELDS, Rank
 from gpuprobe.analysis.timeline.track import Argument, Counter, Details, Flags, Track, Words
-from gpuprobe.columns import EARLIEST, LATEST, UNKNOWN, Ints, max_by
-from gpuprobe.time_of_day import iso_time
+from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, max_by
+from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.vocabulary import StepKind, StepPath
 
 

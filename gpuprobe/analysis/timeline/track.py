@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpuprobe.columns import EARLIEST, Ints, blocks, order_by, pick, previous
+from gpuprobe.util.columns import EARLIEST, Ints, blocks, order_by, pick, previous
 
 
 class Words(NamedTuple):

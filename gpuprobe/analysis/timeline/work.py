@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.timeline.track import Argument, Details, Flags, Track, Words
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, distinct, row_type
 from gpuprobe.demangling import demangled, short_name
 from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, distinct, row_type
 
 _CALLS = {
     CallKind.KERNEL: "kernel launch",

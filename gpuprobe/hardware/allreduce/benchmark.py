@@ -6,7 +6,6 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe import __version__
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.allreduce import readiness, trials
 from gpuprobe.hardware.allreduce.launching import Launcher, Torchrun, launched, rank_environment
 from gpuprobe.hardware.allreduce.plan import Plan
@@ -23,7 +22,8 @@ from gpuprobe.hardware.allreduce.result import (
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
 from gpuprobe.hardware.runner import RunError
 from gpuprobe.record.manifest import describe_run
-from gpuprobe.words import counted, duration, percent, some_of
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.words import counted, duration, percent, some_of
 
 Progress = Callable[[str], None]
 _PROBE_SECONDS = 120

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.allreduce.result import Phase
+from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.floor import RunAllreduces

@@ -18,8 +18,8 @@ from gpuprobe.hardware.allreduce.result import (
 )
 from gpuprobe.hardware.allreduce.settings import as_commands
 from gpuprobe.hardware.allreduce.trials import as_served
-from gpuprobe.student import student_t
-from gpuprobe.words import percent
+from gpuprobe.util.student_t import student_t
+from gpuprobe.util.words import percent
 
 # The chance, at one size, that any setting of the whole list stands out by luck.
 _FALSE_ALARMS = 0.05

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpuprobe.hardware.allreduce.launching import Ending
 from gpuprobe.hardware.allreduce.plan import Plan
 from gpuprobe.hardware.allreduce.result import Finding, Gpu, shared_gpu_caveats
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 GET_TORCH = "Give the engine's interpreter with `--python ENV/bin/python`."
 _GIB = 2**30

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from gpuprobe.floor import Mode
-from gpuprobe.words import some_of
+from gpuprobe.util.words import some_of
 
 Phase = Literal["decode", "prefill"]
 Variables = dict[str, str | None]  # null to unset one

@@ -9,7 +9,7 @@ from gpuprobe.floor import bus_bandwidth
 from gpuprobe.hardware.allreduce.launching import Ending
 from gpuprobe.hardware.allreduce.plan import Plan
 from gpuprobe.hardware.allreduce.result import Finding, Timing
-from gpuprobe.words import ranks_text, some_of
+from gpuprobe.util.words import ranks_text, some_of
 
 Trial = Sequence[Ending]
 

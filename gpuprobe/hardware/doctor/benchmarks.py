@@ -6,7 +6,7 @@ from gpuprobe.hardware.doctor.result import Benchmark, Finding
 from gpuprobe.hardware.doctor.transports import if_it_hung, nccl_advice, suspect_p2p
 from gpuprobe.readers.nccl_log import NcclLog
 from gpuprobe.readers.nccl_tests import Run
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 
 def describe(run: Run) -> Benchmark:

@@ -25,7 +25,7 @@ from gpuprobe.hardware.runner import Runner
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.hardware.topology.survey import survey
 from gpuprobe.hardware.topology.visible import Visible, visible_gpus
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 _MATRIX_LACKS = (
     "A saved matrix has no link speeds, ACS, IOMMU or NCCL settings. For those, run "

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.doctor.result import Finding, Recorder
 from gpuprobe.hardware.machine import GET_A_DRIVER, GET_A_GPU, Gpu
 from gpuprobe.hardware.runner import OutOfTimeError, RunError, Runner
 from gpuprobe.readers import run_folder
 from gpuprobe.record import environment, manifest
 from gpuprobe.record.nsys import nsys_command
+from gpuprobe.util.errors import GpuprobeError
 
 _OPTIONS = environment.Options("off", None, 16 << 20)
 _GIVE_PYTHON = "Give the server's own interpreter: `gpuprobe doctor --python VENV/bin/python`."

@@ -8,7 +8,7 @@ import msgspec
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.hardware.topology.visible import Visible
 from gpuprobe.readers.nccl_log import NcclLog
-from gpuprobe.words import ranks_text
+from gpuprobe.util.words import ranks_text
 
 Verdict = Literal["fine", "fault", "unknown"]
 EXIT_CODES: dict[Verdict, int] = {"fine": 0, "fault": 1, "unknown": 3}

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuprobe.errors import InputError
 from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.logs import ServerLog
 from gpuprobe.logs.decoding import BLOCK_BYTES, Decoder
 from gpuprobe.phases import UP_PHASES
 from gpuprobe.readers import run_folder
-from gpuprobe.readers.compression import SEARCHED_BYTES, Content
 from gpuprobe.readers.nccl_log import NcclLog, NcclLogReader
 from gpuprobe.readers.nccl_tests import Run, RunReader
 from gpuprobe.readers.topo_matrix import MatrixReader
 from gpuprobe.record.manifest import OUTPUT, Manifest, read_manifest
-from gpuprobe.words import some_of
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import SEARCHED_BYTES, Content
+from gpuprobe.util.words import some_of
 
 # With its escape byte, with the spellings that pasting leaves of that, or with none.
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\033|#033|\u241b|\ufffd)\[[0-9;]*[mK]|\[[04]m")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpuprobe.hardware.doctor.result import SWEEP, Finding
 from gpuprobe.hardware.doctor.variables import p2p_level
 from gpuprobe.readers.nccl_log import NcclLog
-from gpuprobe.words import counted, ranks_text, some_of
+from gpuprobe.util.words import counted, ranks_text, some_of
 
 
 def uses_pcie(log: NcclLog) -> bool | None:

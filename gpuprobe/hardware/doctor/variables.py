@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuprobe.hardware.doctor.result import Finding, Variable
 from gpuprobe.record.manifest import kept_variables
-from gpuprobe.record.masking import find_secrets
+from gpuprobe.util.masking import find_secrets
 
 _SYSTEM_FILE = "/etc/nccl.conf"
 _MOST_FILE_CHARACTERS = 1 << 20

@@ -11,7 +11,7 @@ from gpuprobe.hardware.selftest.evidence import (
     timed,
 )
 from gpuprobe.hardware.workload import plan as known
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 LAUNCH_FIELDS = ("path", "graph_launches", "kernel_launches")
 

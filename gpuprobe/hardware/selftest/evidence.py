@@ -7,7 +7,7 @@ from typing import Any
 from gpuprobe.hardware.observed import Observed, Profile, Step
 from gpuprobe.hardware.runner import Outcome
 from gpuprobe.hardware.workload.plan import ANSWERS, Answer, Plan
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 # The steps that `--timing sampled` must time.
 WINDOW_INTERVAL = 2000

@@ -12,7 +12,7 @@ from gpuprobe.hardware.runner import RECORDING, Framework, Runner
 from gpuprobe.hardware.selftest.count_checks import check_attached, check_outcome
 from gpuprobe.hardware.selftest.evidence import WINDOW_INTERVAL, Run, WrongError, timed
 from gpuprobe.hardware.workload.plan import ANSWERS, MODEL_SHAPES, Plan
-from gpuprobe.student import student_t
+from gpuprobe.util.student_t import student_t
 
 BASELINE = "none"
 MODES = (BASELINE, "off", "sampled", "full")

@@ -14,7 +14,7 @@ from gpuprobe.hardware.selftest.evidence import (
     compare_with_answers,
 )
 from gpuprobe.hardware.selftest.time_checks import microseconds, spins_of
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 # Both read CUPTI's records, so they differ only as two runs do.
 AGREEMENT_NS = 3_000

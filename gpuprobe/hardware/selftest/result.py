@@ -7,7 +7,7 @@ import msgspec
 from gpuprobe.hardware.machine import Machine
 from gpuprobe.hardware.selftest.checks import OF_OTHER_PROFILERS, Check
 from gpuprobe.hardware.selftest.overhead import Overhead
-from gpuprobe.words import counted, some_of
+from gpuprobe.util.words import counted, some_of
 
 RESULT_FILE = "result.json"
 EXIT_CODES = {"passed": 0, "failed": 1, "unknown": 3}

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from gpuprobe import __version__
 from gpuprobe.analysis.report import SCHEMA
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.hardware.machine import Machine, examine
 from gpuprobe.hardware.observed import observe, read_profile
 from gpuprobe.hardware.runner import (
@@ -33,6 +32,7 @@ from gpuprobe.hardware.selftest.overhead import Overhead, Round, measure_round, 
 from gpuprobe.hardware.selftest.result import Result, conclude
 from gpuprobe.record.manifest import now
 from gpuprobe.record.nsys import nsys_command
+from gpuprobe.util.errors import GpuprobeError
 
 _RECORD_OPTIONS: dict[str, list[str] | None] = {
     **{mode: ["--timing", mode] for mode in MODES},

@@ -14,7 +14,7 @@ from gpuprobe.hardware.selftest.evidence import (
     timed,
 )
 from gpuprobe.hardware.workload.plan import MODEL_SHAPES
-from gpuprobe.words import counted
+from gpuprobe.util.words import counted
 
 # The GPU's timer may tick once a microsecond, and a kernel takes a few to start and to end.
 SHORTER_NS, LONGER_NS = 2_000, 10_000

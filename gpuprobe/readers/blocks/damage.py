@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.columns import LATEST, UNKNOWN, Bools, Ints, previous
 from gpuprobe.readers.blocks import layout
 from gpuprobe.readers.blocks.file import RecordingFile
 from gpuprobe.record.format import Records
 from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, previous
 from gpuprobe.vocabulary import StepKind, StepPath
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.columns import Bools
-from gpuprobe.errors import DamagedFileError
 from gpuprobe.readers.blocks import layout
 from gpuprobe.record.format import MAGIC, TIMING_MODES, WATCH_REFUSED, Records
+from gpuprobe.util.columns import Bools
+from gpuprobe.util.errors import DamagedFileError
 
 # Each thread that is killed while it writes leaves one slot empty. A lost page leaves more.
 _LONGEST_HARMLESS_HOLE_BYTES = 3072

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, at, find
 from gpuprobe.kernel_names import Collective
 from gpuprobe.readers.blocks import layout
 from gpuprobe.readers.blocks.damage import read_intact
@@ -21,7 +20,8 @@ from gpuprobe.readers.recording_calls import (
 from gpuprobe.readers.recording_facts import outline_of
 from gpuprobe.record.format import CONTENTS, Records
 from gpuprobe.trace import CallKind, Calls, Markers, Ranges, Trace
-from gpuprobe.words import counted
+from gpuprobe.util.columns import UNKNOWN, Ints, at, find
+from gpuprobe.util.words import counted
 
 
 def read(path: Path) -> Trace:

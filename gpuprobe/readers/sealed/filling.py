@@ -12,8 +12,8 @@ from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.reader import Reader
 from gpuprobe.readers.sealed.side_files import SideFiles, side_files_in
 from gpuprobe.trace import Trace
+from gpuprobe.util.words import some_of
 from gpuprobe.wall_clock import trace_end
-from gpuprobe.words import some_of
 
 
 class Depth(Enum):

@@ -7,7 +7,6 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from gpuprobe.columns import LATEST, Bools, overlap
 from gpuprobe.options import Choice
 from gpuprobe.readers.devices import add_process
 from gpuprobe.readers.sealed import folding, records, sampling
@@ -19,8 +18,9 @@ from gpuprobe.readers.sealed.slices import Slice
 from gpuprobe.readers.sealed.tables import Timed, with_tables
 from gpuprobe.readers.workers import forget_numbers_of
 from gpuprobe.record.format import Records
-from gpuprobe.time_of_day import iso_time
 from gpuprobe.trace import Folded, Process, Trace
+from gpuprobe.util.columns import LATEST, Bools, overlap
+from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.wall_clock import began_in_time, recent_from, unix_times
 
 # A step's values may rest on its neighbours, and empty steps may stand between them.

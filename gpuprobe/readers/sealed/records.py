@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.columns import Bools, Ints
 from gpuprobe.record.format import SPAN, Records
+from gpuprobe.util.columns import Bools, Ints
 
 
 def words(records: Records) -> NDArray[np.uint64]:

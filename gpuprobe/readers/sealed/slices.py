@@ -7,11 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from gpuprobe.errors import GpuprobeError
 from gpuprobe.readers.sealed.frames import Frame
 from gpuprobe.record import format as layout
 from gpuprobe.record.environment import LIBRARY
 from gpuprobe.record.format import Records
+from gpuprobe.util.errors import GpuprobeError
 
 # Of a slice's head, in and between its steps.
 LAUNCH_TOTALS = ("graph_launches", "kernel_launches", "captured_launches")

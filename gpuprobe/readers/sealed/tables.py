@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprobe.columns import UNKNOWN, Ints, at, find, sum_by
 from gpuprobe.readers.recording_calls import (
     calls_from_counts,
     correlation_keys,
@@ -18,6 +17,7 @@ from gpuprobe.readers.sealed.side_files import WindowFile
 from gpuprobe.record import format as layout
 from gpuprobe.record.format import FrameType, Records
 from gpuprobe.trace import CallKind, Calls, Markers, Process, Ranges
+from gpuprobe.util.columns import UNKNOWN, Ints, at, find, sum_by
 
 # Kernels have name ids of their own, which are put beyond those of reasons and ranges.
 _KERNEL_IDS = 1 << 32

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 from markupsafe import Markup
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 _SCRIPTS = ("text.js", "plot.js", "marks.js", "timeline.js", "stack.js", "figures.js", "page.js")
 

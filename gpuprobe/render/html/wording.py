@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from gpuprobe import words
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render import topology_tables
 from gpuprobe.render.breakdown_text import left_out_text
@@ -18,6 +17,7 @@ from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.log_text import log_facts, log_sentence
 from gpuprobe.render.terminal import milliseconds, plain
 from gpuprobe.render.verdict_text import evidence_text, scope_text
+from gpuprobe.util import words
 
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200

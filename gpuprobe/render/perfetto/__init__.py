@@ -9,12 +9,12 @@ import numpy as np
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.timeline import Timeline
 from gpuprobe.analysis.timeline.track import Argument, Block, Counter, Flags, Track, Words
-from gpuprobe.columns import UNKNOWN, Ints, blocks, distinct
-from gpuprobe.progress import stage
 from gpuprobe.render.perfetto import schema
 from gpuprobe.render.perfetto.schema import Annotation, Descriptor, Event, Interned, Packet
 from gpuprobe.render.perfetto.wire import Encoded, fixed64, integer, message, one, only, to_bytes
 from gpuprobe.render.terminal import plain
+from gpuprobe.util.columns import UNKNOWN, Ints, blocks, distinct
+from gpuprobe.util.progress import stage
 
 _SEQUENCE = 1
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.columns import Bools, Ints
+from gpuprobe.util.columns import Bools, Ints
 
 _VARINT, _FIXED64, _LENGTH_DELIMITED = 0, 1, 2
 

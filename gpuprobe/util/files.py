@@ -8,8 +8,8 @@ from contextlib import closing
 from io import BufferedReader
 from pathlib import Path
 
-from gpuprobe.errors import InputError
-from gpuprobe.progress import stage
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.progress import stage
 
 BLOCK_BYTES = 1 << 19  # What is decoded from a block should still fit in the processor's cache.
 MAX_PLAIN_BYTES = 256 << 30

@@ -6,7 +6,7 @@ from datetime import date, datetime, timedelta, timezone
 from fractions import Fraction
 from functools import lru_cache
 
-from gpuprobe.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError
 
 SECOND = 10**9
 _DAY = 86_400 * SECOND

@@ -42,7 +42,7 @@ def static_runtime_flags(compiler: list[str]) -> list[str]:
 
 def write_collective_patterns(folder: Path) -> None:
     """The library and the analysis classify kernels by one table."""
-    patterns = runpy.run_path("gpuprobe/kernel_names.py")["PATTERNS"]
+    patterns = runpy.run_path("gpuprobe/model/kernels/collectives.py")["PATTERNS"]
     rows = (
         f'{{"{text}", Collective({int(kind)}), {str(backend == "NCCL").lower()}}},\n'
         for text, kind, backend in patterns

@@ -1,4 +1,4 @@
-// The recording format. gpuprobe/record/format.py mirrors it, and docs/recording-format.md says
+// The recording format. gpuprobe/model/recording_format.py mirrors it, and docs/recording-format.md says
 // how it may change. A process's file is two copies of its Header, a ring of Spans, and frames.
 // Its files of steps and of windows hold only frames.
 #pragma once
@@ -26,7 +26,7 @@ enum class Cause : uint8_t { None, Scheduled, Asked, Change };
 enum class Stop : uint32_t { NotStopped, WriteFailed, DiskFull, SizeCap, FileLimit };
 enum class Answer : uint32_t { None, Accepted, Late, Refused, Done };
 
-// The full list is in gpuprobe/kernel_names.py.
+// The full list is in gpuprobe/model/kernels/collectives.py.
 enum class Collective : uint8_t { None = 0, AllReduce = 1, Ambiguous = 6, Unnamed = 255 };
 
 // Why something was not stored. Each has a counter in the header.

@@ -13,7 +13,7 @@ struct Pattern {
   bool nccl;
 };
 
-// setup.py writes this from gpuprobe/kernel_names.py.
+// setup.py writes this from gpuprobe/model/kernels/collectives.py.
 constexpr Pattern kPatterns[] = {
 #include "collective_patterns.inc"
 };

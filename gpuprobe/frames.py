@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from gpuprobe.analysis.step_collectives import message_bytes
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_categories import category_of
-from gpuprobe.kernel_names import classify
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.kernels.categories import category_of
+from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at
 
 _WORD_FIELDS = ("kind", "path", "draft_path", "declared_path", "reason", "evidence", "traced_for")

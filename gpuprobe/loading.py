@@ -8,15 +8,15 @@ from pathlib import Path
 
 from gpuprobe.analysis.choosing import NothingChosenError, choose, explain_empty_choice
 from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
-from gpuprobe.options import Choice, compile_step
+from gpuprobe.model.selection import Choice, compile_step
+from gpuprobe.model.trace import Trace
+from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.readers import open_inputs
 from gpuprobe.readers.sealed.filling import Depth, fill
 from gpuprobe.readers.sealed.streaming import Parts
-from gpuprobe.trace import Trace
 from gpuprobe.util.columns import constant
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage
-from gpuprobe.wall_clock import trace_end
 
 
 class Input:

@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.trace import CallKind, Calls, OperationKind, Operations, Process, Ranges, Trace
+from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations, Process, Ranges, Trace
 from tests.support import rows_of
 
 DECODE = "execute_context_0(0)_generation_1(1)"

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from gpuprobe import loading
 from gpuprobe.cli import app
-from gpuprobe.trace import Trace
+from gpuprobe.model.trace import Trace
 
 
 def invoke(*arguments):

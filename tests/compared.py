@@ -10,7 +10,7 @@ from gpuprobe.analysis.comparison.document import compare
 from gpuprobe.analysis.comparison.sides import Side, side_of_analysis, side_of_result
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.trace import CallKind, Calls, Operations, Process, Ranges, Trace
+from gpuprobe.model.trace import CallKind, Calls, Operations, Process, Ranges, Trace
 from tests.builder import ALLREDUCE, DECODE
 from tests.served import US, Served, vllm
 

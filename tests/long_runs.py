@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprobe.trace import (
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import (
     CallKind,
     Calls,
     Graph,
@@ -15,7 +16,6 @@ from gpuprobe.trace import (
     Recording,
     Trace,
 )
-from gpuprobe.vocabulary import StepKind, StepPath
 from tests.builder import ALLREDUCE
 from tests.served import vllm
 

@@ -10,9 +10,9 @@ from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.record.manifest import Manifest
+from gpuprobe.model.manifest import Manifest
+from gpuprobe.model.trace import Phase
 from gpuprobe.render.html import render_html
-from gpuprobe.trace import Phase
 from tests.builder import ALLREDUCE
 from tests.long_runs import LongRun, trace_of
 from tests.support import unwrapped

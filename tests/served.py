@@ -4,8 +4,8 @@ import numpy as np
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.trace import CallKind, Engine, Markers, Recording, Trace
-from gpuprobe.vocabulary import StepKind, StepPath
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import CallKind, Engine, Markers, Recording, Trace
 from tests.builder import ALLREDUCE, DECODE, Timeline, table
 
 US = 1000

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.verify import verify
-from gpuprobe.trace import CallKind, Calls, OperationKind, Operations, Process, Trace
+from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations, Process, Trace
 from tests.builder import ALLREDUCE
 from tests.support import rows_of
 

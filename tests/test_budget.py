@@ -3,7 +3,7 @@ import random
 import pytest
 
 from gpuprobe.analysis.budget import BUDGET_COLUMNS
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.trace import CallKind, OperationKind
 from tests.builder import ALLREDUCE, DECODE, EMPTY, PREFILL, Timeline, steps
 from tests.support import column, pick
 

@@ -11,9 +11,9 @@ import zipfile
 import pytest
 
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import read_inputs, workers
 from gpuprobe.readers.merging import merge
-from gpuprobe.trace import Trace
 from tests.builder import Timeline
 from tests.stats_csv import (
     caveats_of,

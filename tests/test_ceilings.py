@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 from gpuprobe.util.errors import GpuprobeError
 from tests.builder import PREFILL
 from tests.commands import give_input, invoke, json_of, text_of

@@ -11,11 +11,11 @@ from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.html import render_html
 from gpuprobe.render.report_text import SCREEN_LINES, render_report
 from gpuprobe.util.time_of_day import SECOND, iso_time
-from gpuprobe.vocabulary import StepKind
 from tests.long_runs import MS, LongRun, trace_of, with_needles
 
 NOW = 1_798_698_615 * SECOND

@@ -7,10 +7,10 @@ from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.charts.buckets import Buckets, choose_edges
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.trace import Graph, Phase, Trace
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import Graph, Phase, Trace
 from tests.long_runs import LongRun, trace_of
 from tests.served import Served, vllm
 from tests.support import analysed, real_trace

@@ -8,10 +8,10 @@ import pytest
 from gpuprobe.analysis import steps as steps_module
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.verify import verify
-from gpuprobe.options import Choice, Indexes
-from gpuprobe.trace import Markers, Trace
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import Markers, Trace
 from gpuprobe.util.errors import GpuprobeError
-from gpuprobe.vocabulary import StepKind, StepPath
 from tests.builder import DECODE, PREFILL, Timeline
 from tests.commands import give_input, invoke, json_of, text_of
 from tests.support import column, unwrapped

@@ -1,8 +1,8 @@
 import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
-from gpuprobe.kernel_names import Collective, classify
-from gpuprobe.trace import Engine
+from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.trace import Engine
 from tests.builder import ALLREDUCE, Timeline, analysis_of, steps
 from tests.support import column
 

@@ -7,10 +7,10 @@ import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.summary import kind_steps, summarise_kinds
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_categories import category_of
+from gpuprobe.model.kernels.categories import category_of
+from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.render.report_text import SCREEN_LINES, render_report
-from gpuprobe.trace import CallKind, OperationKind
 from tests.builder import ALLREDUCE, PREFILL, Timeline, analysis_of
 from tests.support import analysed, real_trace, unwrapped
 

@@ -7,8 +7,8 @@ import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.loading import load_analysis
-from gpuprobe.options import Choice
-from gpuprobe.record.format import RING_OFFSET, SPAN
+from gpuprobe.model.recording_format import RING_OFFSET, SPAN
+from gpuprobe.model.selection import Choice
 from gpuprobe.render.json_text import render_document
 from gpuprobe.render.report_text import render_report
 from gpuprobe.util.errors import InputError

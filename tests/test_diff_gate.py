@@ -5,7 +5,7 @@ import pytest
 
 from gpuprobe.acceptance.result import Answer, Row
 from gpuprobe.analysis.verify import Check, Verdict
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.trace import CallKind, OperationKind
 from tests.builder import Timeline
 from tests.compared import LOAD, accepted, diff, latency, row_of, side, verdicts, workload
 from tests.served import Served

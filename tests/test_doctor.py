@@ -6,8 +6,8 @@ import pytest
 
 from gpuprobe.hardware.doctor import diagnosis
 from gpuprobe.hardware.doctor.result import Recorder
-from gpuprobe.hardware.topology.model import Gpu
 from gpuprobe.hardware.topology.visible import visible_gpus
+from gpuprobe.model.topology import Gpu
 from tests.commands import invoke
 from tests.doctoring import Seen
 from tests.hosts import (

@@ -6,8 +6,8 @@ import pytest
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.verify import verify
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import read_inputs
-from gpuprobe.trace import Trace
 from tests.commands import give_input, invoke, json_of
 from tests.compared import diff, side
 from tests.served import Served, in_lockstep

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpuprobe.record.manifest import describe_run
+from gpuprobe.model.manifest import describe_run
+from gpuprobe.model.trace import Engine
 from gpuprobe.render.report_text import render_report
-from gpuprobe.trace import Engine
 from tests.served import US, Served, findings_of, report_of, vllm
 from tests.support import unwrapped
 

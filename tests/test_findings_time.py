@@ -5,10 +5,10 @@ import re
 import pytest
 
 from gpuprobe.analysis.report import build_report, build_verification
+from gpuprobe.model.trace import Engine
 from gpuprobe.render.report_text import SCREEN_LINES, render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import Engine
 from tests.builder import Timeline
 from tests.served import US, Served, findings_of, in_lockstep, report_of, vllm, windowed
 from tests.support import ROOT, analysed, real_trace, unwrapped

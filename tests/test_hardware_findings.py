@@ -6,9 +6,9 @@ from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.findings import list_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import gpu_samples
-from gpuprobe.trace import Trace
 from tests.builder import ALLREDUCE, Timeline
 from tests.sampled import HOST, SECOND, gpu, lines_of, serving
 

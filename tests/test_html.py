@@ -5,10 +5,10 @@ import re
 import pytest
 
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Trace
 from gpuprobe.render.html import embedding
-from gpuprobe.trace import Trace
 from gpuprobe.util.errors import GpuprobeError
-from gpuprobe.vocabulary import StepKind
 from tests.commands import invoke
 from tests.long_runs import LongRun, trace_of
 from tests.pages import HOSTILE_AS_SHOWN, Sections, finding, hostile_page, page_of, series_of

@@ -9,9 +9,9 @@ import pytest
 from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.verify import verify
+from gpuprobe.model.trace import CallKind, Calls, Trace
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import CallKind, Calls, Trace
 from tests.builder import Timeline, analysis_of
 from tests.serving import SERVERS, US, Server, assert_finds_the_steps, first_calls
 from tests.support import analysed, column, pick, rows_of

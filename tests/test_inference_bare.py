@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.trace import CallKind, OperationKind
 from tests.builder import ALLREDUCE, Timeline, analysis_of
 
 LAYER = ["norm", "gemm", "attention", ALLREDUCE, "gemm", ALLREDUCE]

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.trace import Trace
+from gpuprobe.model.trace import Trace
 from tests.builder import Timeline, analysis_of
 from tests.serving import US, Server, assert_finds_the_steps, first_calls
 from tests.support import column, rows_of

@@ -7,7 +7,7 @@ import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.engines.pauses import PER_DOUBLING, SHORTEST_NS, Watcher
-from gpuprobe.trace import CallKind, Pause
+from gpuprobe.model.trace import CallKind, Pause
 from tests.builder import PREFILL, Timeline, analysis_of
 from tests.hooked import ON_GPU_CLOCK, facts_in
 from tests.served import US, Served, findings_of, vllm

@@ -8,8 +8,8 @@ import pytest
 import zstandard
 
 import gpuprobe
+from gpuprobe.model.trace import Engine, Process, Trace
 from gpuprobe.readers import log_matching, read_inputs
-from gpuprobe.trace import Engine, Process, Trace
 from gpuprobe.util.errors import InputError
 from tests.commands import invoke, json_of, text_of
 from tests.log_forms import FORMS
@@ -190,7 +190,7 @@ def test_a_trace_does_not_load_the_log_reader():
     imports = {"PYTHONPROFILEIMPORTTIME": "1"}
     assert "gpuprobe.logs" not in run("--help", env=imports).stderr
     loaded = run("verify", real_trace(TRACE), env=imports).stderr
-    assert "gpuprobe.logs.state" in loaded
+    assert "gpuprobe.model.log_state" in loaded
     assert "gpuprobe.logs.scanning" not in loaded
 
 

@@ -9,8 +9,8 @@ import pytest
 from gpuprobe.analysis.comparison.differences import list_differences, list_masked
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten, relevant_variables
+from gpuprobe.model.manifest import kept_variables, read_manifest
 from gpuprobe.readers.results import read_result
-from gpuprobe.record.manifest import kept_variables, read_manifest
 from gpuprobe.util.masking import find_secrets, mask_command
 from tests.support import run
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuprobe.engines.downgrades import downgrades_in_log, read_downgrade
-from gpuprobe.trace import Downgrade, Engine
+from gpuprobe.model.trace import Downgrade, Engine
 from tests.served import Served, findings_of, vllm
 from tests.support import real_trace
 

@@ -13,11 +13,11 @@ import pytest
 from gpuprobe.analysis.report import build_verification
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import EarlierStart, analyse
-from gpuprobe.record.command_digest import Command, command_digest
+from gpuprobe.model.command_digest import Command, command_digest
+from gpuprobe.model.manifest import read_manifest, write_manifest
+from gpuprobe.model.trace import Configuration, PastStart, Trace
 from gpuprobe.record.environment import Options, recording_environment
-from gpuprobe.record.manifest import read_manifest, write_manifest
 from gpuprobe.record.open_folder import create_or_join
-from gpuprobe.trace import Configuration, PastStart, Trace
 from gpuprobe.util.time_of_day import iso_time
 from tests.commands import invoke, json_of, text_of
 from tests.served import Served

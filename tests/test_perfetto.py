@@ -11,10 +11,10 @@ import pytest
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.frames import collectives_frame
+from gpuprobe.model.trace import CallKind, OperationKind, Phase, Trace
 from gpuprobe.render.perfetto import render_perfetto
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import CallKind, OperationKind, Phase, Trace
 from gpuprobe.util import columns
 from gpuprobe.util.errors import GpuprobeError
 from tests.builder import ALLREDUCE, PREFILL, Timeline, analysis_of

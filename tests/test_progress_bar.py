@@ -15,7 +15,7 @@ PROGRAM = """
     import sys
     from gpuprobe import cli, errors, loading, progress
     from gpuprobe.render import progress_bar
-    from gpuprobe.trace import Trace
+    from gpuprobe.model.trace import Trace
     from tests.builder import Timeline
 
     def read(paths):

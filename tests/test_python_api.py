@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import gpuprobe
-from gpuprobe.trace import CallKind
+from gpuprobe.model.trace import CallKind
 from tests.builder import ALLREDUCE, PREFILL, Timeline
 from tests.commands import give_input, invoke, json_of, text_of
 from tests.support import ROOT, python, real_trace

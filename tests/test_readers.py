@@ -6,10 +6,10 @@ import sqlite3
 
 import pytest
 
+from gpuprobe.model.trace import CallKind
 from gpuprobe.readers.api_calls import BEGIN_CAPTURE, role_of
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import CallKind
 from tests.builder import ALLREDUCE, DECODE
 from tests.support import as_json, column, run, steps_of, unwrapped
 

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
+from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers import read_inputs
 from gpuprobe.render.report_text import render_report
-from gpuprobe.trace import OperationKind
 from tests.stats_csv import (
     calls_of,
     caveats_of,

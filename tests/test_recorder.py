@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuprobe.record.format import VERSION
+from gpuprobe.model.recording_format import VERSION
 from tests.recordings import decode_loop, timed_indexes, unpack_sample
 from tests.support import as_json, column, pick, run, steps_of, unwrapped
 

@@ -7,11 +7,11 @@ import pytest
 from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.trace import Phase, Trace
 from gpuprobe.render.report_text import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import Phase, Trace
 from gpuprobe.util.masking import mask_command
 from tests.commands import give_input, text_of
 from tests.served import US, Served, in_lockstep, report_of, vllm, windowed

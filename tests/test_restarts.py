@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from gpuprobe.model.manifest import describe_run, read_manifest
 from gpuprobe.record.claim import Claim
-from gpuprobe.record.manifest import describe_run, read_manifest
 from gpuprobe.record.side_file import is_being_written
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import (

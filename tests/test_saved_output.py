@@ -9,8 +9,8 @@ import pytest
 from gpuprobe.live.followed_log import FollowedLog
 from gpuprobe.live.log_sources import SavedOutput
 from gpuprobe.logs import ServerLog
+from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.record import side_file
-from gpuprobe.record.manifest import create_run_folder, describe_run
 from gpuprobe.record.relay import Backlog
 from gpuprobe.record.saver import SavedLog
 from tests.server_logs import CORE, UP, VLLM_LOADED, state_of, statistics, traceback, vllm

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 
 
 def spelled(name, version=None, **facts):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 from tests.builder import steps
 from tests.hooked import assert_setup
 from tests.servers import MODEL, own_network

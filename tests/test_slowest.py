@@ -8,10 +8,10 @@ import pytest
 from gpuprobe import loading
 from gpuprobe.analysis.listing import build_listing
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.steps_text import render_steps
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import SECOND, iso_time
-from gpuprobe.vocabulary import StepKind
 from tests.builder import EMPTY, Timeline
 from tests.commands import give_input, invoke, json_of, text_of
 from tests.long_runs import MS, LongRun, trace_of

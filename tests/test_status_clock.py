@@ -6,8 +6,8 @@ import time
 import pytest
 
 from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.model.manifest import OUTPUT
 from gpuprobe.readers.sealed.process_file import ProcessFile
-from gpuprobe.record.manifest import OUTPUT
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.standin.build import compile_library
 from tests.support import GPUPROBE

@@ -10,8 +10,8 @@ import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.live.locating import recording_processes
+from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record import environment
-from gpuprobe.record.manifest import GPU_SAMPLES
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.render.status_text import render_status
 from tests.commands import invoke

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import ALLREDUCE as ALLREDUCE_KERNEL
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.trace import CallKind, OperationKind
 from tests.builder import ALLREDUCE, Timeline
 from tests.commands import give_input, json_of, text_of
 from tests.support import column, pick, real_trace, unwrapped

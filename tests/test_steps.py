@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.trace import CallKind, OperationKind
 from tests.builder import DECODE, Timeline, analysis_of, steps
 from tests.support import column
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from gpuprobe.hardware.topology import survey
-from gpuprobe.hardware.topology.model import Gpu, Topology
-from gpuprobe.record.manifest import describe_run, read_manifest, write_manifest
+from gpuprobe.model.manifest import describe_run, read_manifest, write_manifest
+from gpuprobe.model.topology import Gpu, Topology
 from tests.commands import invoke
 from tests.doctoring import Seen
 from tests.hosts import (

@@ -5,10 +5,10 @@ import textwrap
 import numpy as np
 import pytest
 
+from gpuprobe.model.recording_format import GRAPH
+from gpuprobe.model.trace import Engine, Graph
 from gpuprobe.readers.facts import CaptureSpan
 from gpuprobe.readers.recording_graphs import read_graphs
-from gpuprobe.record.format import GRAPH
-from gpuprobe.trace import Engine, Graph
 from tests.hooked import ON_GPU_CLOCK
 from tests.served import Served, report_of, vllm
 from tests.support import as_json, pick

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 from tests.hooked import assert_setup, facts_in
 from tests.servers import own_network
 from tests.support import GPUPROBE, ROOT, as_json, column, pick, run, steps_of

@@ -6,9 +6,9 @@ import pytest
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model.selection import Choice, Indexes
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.report_text import render_report
-from gpuprobe.vocabulary import StepKind
 from tests.long_runs import MS, LongRun, trace_of
 
 

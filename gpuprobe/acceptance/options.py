@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 
 if TYPE_CHECKING:
     from gpuprobe.acceptance.questions import Question

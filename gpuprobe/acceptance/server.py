@@ -17,7 +17,7 @@ from gpuprobe.live.looking import READY, STALLED, TIMED_OUT, look_once, looks, o
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.live.watcher import Watcher
-from gpuprobe.phases import ENDED_PHASES
+from gpuprobe.model.phases import ENDED_PHASES
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 30

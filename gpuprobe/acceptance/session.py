@@ -21,12 +21,12 @@ from gpuprobe.analysis.steps import Analysis
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.loading import Input
-from gpuprobe.options import Choice
-from gpuprobe.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
+from gpuprobe.model.manifest import OUTPUT
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
+from gpuprobe.model.selection import Choice
 from gpuprobe.readers import run_folder
 from gpuprobe.record.environment import check_recorder
 from gpuprobe.record.launcher import check_runnable
-from gpuprobe.record.manifest import OUTPUT
 from gpuprobe.util.errors import (
     CommandNotRunError,
     GpuprobeError,

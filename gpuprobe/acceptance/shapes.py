@@ -12,9 +12,9 @@ from gpuprobe.analysis.comparison.sample import sample_steps
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import UNKNOWN, Bools
 from gpuprobe.util.words import counted, percent, shares_text
-from gpuprobe.vocabulary import StepKind
 
 _Counts = dict[tuple[str | None, int | None], int]  # of steps begun, by host and pid
 Span = tuple[_Counts, _Counts]  # before and after

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import Markers, OperationKind
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Markers, OperationKind
 from gpuprobe.util.columns import (
     EARLIEST,
     UNKNOWN,
@@ -22,7 +23,6 @@ from gpuprobe.util.columns import (
     starts_of_runs,
     sum_by,
 )
-from gpuprobe.vocabulary import StepKind
 
 BUDGET_COLUMNS = (
     "compute_ns",

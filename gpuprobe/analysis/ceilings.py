@@ -8,10 +8,10 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.kernel_names import Collective
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.words import at_most, duration, number, percent
-from gpuprobe.vocabulary import StepKind
 
 _LAUNCHES_AND_COMMUNICATION = ("launches", "communication")
 Reach = Literal["met", "within_reach", "out_of_reach", "unknown"]

@@ -9,11 +9,11 @@ from gpuprobe.analysis.slowest import keep_slowest
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import kind_steps
 from gpuprobe.analysis.times import coverage_text, require_wall_clock, rows_in_time
-from gpuprobe.options import KINDS, Choice, Indexes
+from gpuprobe.model.selection import KINDS, Choice, Indexes
+from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.util.words import counted, ranks_text
-from gpuprobe.wall_clock import trace_end
 
 
 class NothingChosenError(GpuprobeError):

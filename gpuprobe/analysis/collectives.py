@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.kernel_names import Collective
-from gpuprobe.trace import Engine, Markers, Process
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import Engine, Markers, Process
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find, max_by, rows_from, sum_by
 
 

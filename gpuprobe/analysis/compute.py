@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_categories import CATEGORIES, COLLECTIVE, category_of
-from gpuprobe.trace import OperationKind
+from gpuprobe.model.kernels.categories import CATEGORIES, COLLECTIVE, category_of
+from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.trace import OperationKind
 from gpuprobe.util.columns import Bools, blocks
 
 _TOP_KERNELS = 10

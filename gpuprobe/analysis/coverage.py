@@ -9,9 +9,9 @@ from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.words import counted, percent, shares_text, step_noun
-from gpuprobe.vocabulary import StepKind, StepPath
 
 # A step of unknown kind may decode, too.
 OTHER_DECODING_KINDS = ("mixed", "unknown")

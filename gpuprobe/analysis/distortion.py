@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, previous
-from gpuprobe.vocabulary import StepKind
 
 # Contexts grow and the load drifts, so a window is compared only with its neighbourhood.
 _NEARBY_STEPS = 200

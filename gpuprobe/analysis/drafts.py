@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprobe.analysis.labels import DraftRange, Label, any_label, draft_range
-from gpuprobe.trace import Calls, Markers, Process, Ranges
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Calls, Markers, Process, Ranges
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at, constant
-from gpuprobe.vocabulary import StepKind
 
 # Older versions label the draft's passes by their mode, as they do the target's.
 _OLD_VERIFY = "step[TARGET_VERIFY"

@@ -8,13 +8,13 @@ import numpy as np
 
 from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.phases import DEFAULT_STALL_SECONDS
-from gpuprobe.trace import Process
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Process
+from gpuprobe.model.wall_clock import process_end, unix_times
 from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.util.time_of_day import SECOND, clock_text, iso_time
 from gpuprobe.util.words import counted, ranks_text
-from gpuprobe.vocabulary import StepKind
-from gpuprobe.wall_clock import process_end, unix_times
 
 # A host may be so many steps ahead of the collective in which its GPU waits for a dead peer.
 _STEPS_AHEAD = 3

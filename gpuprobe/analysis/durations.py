@@ -3,9 +3,9 @@
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import Markers
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Markers
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, max_by
-from gpuprobe.vocabulary import StepKind
 
 
 def duration_columns(

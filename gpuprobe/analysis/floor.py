@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from gpuprobe.floor import Floor, Mode, Point
+from gpuprobe.model.floor import Floor, Mode, Point
 from gpuprobe.util.words import counted, duration, some_of, step_noun
 
 if TYPE_CHECKING:  # The findings import this module.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gpuprobe.trace import Histogram, Process
+from gpuprobe.model.step_fields import Evidence, StepPath
+from gpuprobe.model.trace import Histogram, Process
+from gpuprobe.model.wall_clock import unix_times
 from gpuprobe.util.columns import UNKNOWN, Ints, constant, joined, pick
-from gpuprobe.vocabulary import Evidence, StepPath
-from gpuprobe.wall_clock import unix_times
 
 Rows = dict[str, Ints]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import UNKNOWN
-from gpuprobe.vocabulary import StepKind
 
 
 class Label(NamedTuple):

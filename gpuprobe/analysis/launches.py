@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from gpuprobe.analysis.intervals import covered_before
-from gpuprobe.kernel_kinds import collective_kinds
-from gpuprobe.kernel_names import Collective
-from gpuprobe.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.kernels.columns import collective_kinds
+from gpuprobe.model.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
 from gpuprobe.util.columns import (
     EARLIEST,
     LATEST,

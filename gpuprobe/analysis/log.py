@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gpuprobe.logs.state import Failure, RankLog, Resources
-from gpuprobe.phases import ServerPhase
-from gpuprobe.trace import LogInput, Phase
+from gpuprobe.model.log_state import Failure, RankLog, Resources
+from gpuprobe.model.phases import ServerPhase
+from gpuprobe.model.trace import LogInput, Phase
 
 _PROOF = (
     "For proof, start the server under `gpuprobe record -o run -- COMMAND`, send it requests and "

@@ -9,11 +9,11 @@ import numpy as np
 
 from gpuprobe.analysis.drafts import find_drafts
 from gpuprobe.analysis.labels import LABEL_READERS, Label, LabelReader, any_label
-from gpuprobe.trace import Markers, Process
+from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.trace import Markers, Process
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, constant, previous
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.words import some_of
-from gpuprobe.vocabulary import StepPath
 
 
 def choose_markers(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import CallKind, Markers, OperationKind, Process
+from gpuprobe.model.step_fields import Evidence, StepPath
+from gpuprobe.model.trace import CallKind, Markers, OperationKind, Process
 from gpuprobe.util.columns import (
     LATEST,
     UNKNOWN,
@@ -17,7 +18,6 @@ from gpuprobe.util.columns import (
     sum_by,
     sum_known_by,
 )
-from gpuprobe.vocabulary import Evidence, StepPath
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,12 @@ from gpuprobe.analysis.summary import KindSummary, Selection
 from gpuprobe.analysis.times import Covered, time_covered
 from gpuprobe.analysis.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify, worst_outcome
-from gpuprobe.floor import Floor
-from gpuprobe.options import Choice
-from gpuprobe.record.manifest import Manifest
-from gpuprobe.trace import Engine, Phase, Recording
+from gpuprobe.model.floor import Floor
+from gpuprobe.model.manifest import Manifest
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, StepPath
+from gpuprobe.model.trace import Engine, Phase, Recording
 from gpuprobe.util.words import counted, shares_text
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, StepPath
 
 SCHEMA = 1
 

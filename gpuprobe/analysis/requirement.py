@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.errors import GpuprobeError
-from gpuprobe.vocabulary import StepKind, StepPath
 
 # Beyond this, a graph of unknown size may be a small one beside an eager model.
 MAX_KERNELS_PER_UNSIZED_GRAPH = 200

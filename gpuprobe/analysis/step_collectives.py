@@ -9,9 +9,9 @@ from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.launches import Work
 from gpuprobe.analysis.same_step import SameStep
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.demangling import demangled
-from gpuprobe.kernel_names import Collective, classify
-from gpuprobe.trace import CallKind
+from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.kernels.names import demangled
+from gpuprobe.model.trace import CallKind
 from gpuprobe.util.columns import UNKNOWN, Ints, at
 
 

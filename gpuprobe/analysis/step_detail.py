@@ -7,9 +7,9 @@ from gpuprobe.analysis.budget import Gaps, idle_gaps
 from gpuprobe.analysis.same_step import Pairing, SameStep
 from gpuprobe.analysis.step_collectives import CollectiveGroup, describe_collectives, known
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_categories import category_of
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.kernels.categories import category_of
+from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import UNKNOWN, Ints
 
 _LARGEST_GAPS = 10

@@ -17,14 +17,14 @@ from gpuprobe.analysis.inference.outside import Outside, work_outside
 from gpuprobe.analysis.launches import Work, join
 from gpuprobe.analysis.markers import choose_markers, indexes_of
 from gpuprobe.analysis.replay import Replay, analyse_replay
-from gpuprobe.options import Choice
-from gpuprobe.trace import Markers, PastStart, Process, Trace
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.step_fields import INFERRED, Evidence, StepKind, StepPath, WindowCause
+from gpuprobe.model.trace import Markers, PastStart, Process, Trace
+from gpuprobe.model.wall_clock import unix_times
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, blocks, constant
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.util.words import ranks_text
-from gpuprobe.vocabulary import INFERRED, Evidence, StepKind, StepPath, WindowCause
-from gpuprobe.wall_clock import unix_times
 
 # The fields of a row, in order. Scripts depend on them: add at the end.
 ROW_FIELDS = (

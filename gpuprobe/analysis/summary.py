@@ -13,11 +13,11 @@ from gpuprobe.analysis.compute import Compute, summarise_compute
 from gpuprobe.analysis.folded import percentiles
 from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.kernel_names import Collective, classify
-from gpuprobe.record.format import MEASURES
-from gpuprobe.trace import Histogram
+from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.recording_format import MEASURES
+from gpuprobe.model.step_fields import Evidence, Named, StepKind, StepPath
+from gpuprobe.model.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, constant, is_constant, pick, sum_by
-from gpuprobe.vocabulary import Evidence, Named, StepKind, StepPath
 
 _KIND_ORDER = ("decode", "mixed", "prefill", "unknown", "dummy", "empty")
 _KNOWN_WITHOUT_TIMING = (

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.options import Choice
-from gpuprobe.trace import Trace
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Trace
+from gpuprobe.model.wall_clock import began_in_time, trace_end
 from gpuprobe.util.columns import UNKNOWN, Bools
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time, period_text
 from gpuprobe.util.words import duration, ranks_text
-from gpuprobe.wall_clock import began_in_time, trace_end
 
 
 class Covered(msgspec.Struct):

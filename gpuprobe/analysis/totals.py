@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.trace import CallKind, Counts, OperationKind
+from gpuprobe.model.trace import CallKind, Counts, OperationKind
 
 
 class Totals(msgspec.Struct):

@@ -32,8 +32,8 @@ from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.analysis.totals import add_up, rank_totals
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.util.words import counted, ranks_text, shares_text
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 
 Outcome = Literal["proven", "failed", "unknown"]
 

@@ -10,9 +10,9 @@ from gpuprobe.acceptance.options import WORKLOADS, Options
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.cli.record import tell, unused_name
 from gpuprobe.cli.status import StallOption
-from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 from gpuprobe.util.errors import GpuprobeError, InputError
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 if TYPE_CHECKING:
     from gpuprobe.acceptance.result import Answer

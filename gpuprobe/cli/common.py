@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from gpuprobe.options import KINDS, Choice, Indexes, checked_kinds
+from gpuprobe.model.selection import KINDS, Choice, Indexes, checked_kinds
 from gpuprobe.util.errors import InputError
 
 if TYPE_CHECKING:

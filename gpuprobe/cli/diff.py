@@ -21,7 +21,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.options import Choice
+from gpuprobe.model.selection import Choice
 from gpuprobe.util.errors import GpuprobeError, InputError, ResultFileError
 
 if TYPE_CHECKING:

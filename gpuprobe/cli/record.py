@@ -75,7 +75,8 @@ def record(
 ) -> None:
     """Run a server or any CUDA program under the recorder. Exits as the command did."""
     from gpuprobe.hardware.topology.survey import surveying
-    from gpuprobe.record import environment, gpu_samples, launcher, manifest, metrics
+    from gpuprobe.model import manifest
+    from gpuprobe.record import environment, gpu_samples, launcher, metrics
     from gpuprobe.record.claim import Claim, DiskFullError
     from gpuprobe.record.output import OutputCopy
     from gpuprobe.record.unrecorded import UnrecordedProcesses
@@ -179,8 +180,8 @@ def _next(folder: Path) -> str:
 
 def _closing_words(folder: Path, is_full: bool) -> str:
     from gpuprobe.analysis.report import build_verification
-    from gpuprobe.record.format import SUFFIX, WINDOW_SUFFIX
-    from gpuprobe.record.manifest import NSYS_EXPORT, PROCESSES
+    from gpuprobe.model.manifest import NSYS_EXPORT, PROCESSES
+    from gpuprobe.model.recording_format import SUFFIX, WINDOW_SUFFIX
     from gpuprobe.render.verdict_text import render_verification
 
     # Sealed steps are not read, however many there are. Timing windows grow as they are unpacked.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe.options import compile_step
+from gpuprobe.model.selection import compile_step
 from gpuprobe.record.environment import Options, check_recorder
 from gpuprobe.util.errors import GpuprobeError
 

@@ -20,12 +20,12 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.options import checked_target
+from gpuprobe.model.selection import checked_target
 from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
-    from gpuprobe.floor import Floor
     from gpuprobe.loading import Input
+    from gpuprobe.model.floor import Floor
 
 
 class Format(str, Enum):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import emit
-from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.options import checked_slowest
+from gpuprobe.model.selection import checked_slowest
 
 
 class StepsFormat(str, Enum):

@@ -14,7 +14,7 @@ from gpuprobe.util.words import counted
 
 if TYPE_CHECKING:
     from gpuprobe.loading import Input
-    from gpuprobe.options import Choice
+    from gpuprobe.model.selection import Choice
 
 # A large model's steps would otherwise spend the budget of GPU records in one go.
 _MOST_STEPS = 1000

@@ -17,8 +17,8 @@ from gpuprobe.cli.common import (
     load,
     showing_progress,
 )
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 from gpuprobe.util.errors import GpuprobeError
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 
 def verify(

@@ -19,7 +19,7 @@ from gpuprobe.cli.status import (
     renderer,
     watcher_of,
 )
-from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:

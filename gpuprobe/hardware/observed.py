@@ -11,8 +11,8 @@ from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.analysis.steps import Rank, analyse
 from gpuprobe.analysis.totals import rank_totals
 from gpuprobe.hardware.workload.plan import SPIN_KERNEL, STEP_RANGE
+from gpuprobe.model.trace import OperationKind, Recording
 from gpuprobe.readers import read_inputs
-from gpuprobe.trace import OperationKind, Recording
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, at, max_by, sum_by
 
 # A row of `gpuprobe steps`, with the fields that `_steps` adds.

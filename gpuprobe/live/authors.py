@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from gpuprobe.live.processes import Proc, open_files
-from gpuprobe.logs.state import LogState
+from gpuprobe.model.log_state import LogState
 
 # These pass on the output of a server that is not their child.
 CLIENTS = frozenset(("docker", "docker-compose", "podman", "nerdctl", "kubectl", "ssh", "srun"))

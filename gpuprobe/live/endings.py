@@ -8,7 +8,7 @@ import psutil
 
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.ranks import Rank
-from gpuprobe.phases import UP_PHASES, ServerPhase
+from gpuprobe.model.phases import UP_PHASES, ServerPhase
 
 _ASKED_TO_STOP = {0, *(128 + n for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM))}
 _KILLED = 128 + signal.SIGKILL

@@ -8,7 +8,7 @@ from gpuprobe.live.followed_log import LogView
 from gpuprobe.live.processes import Proc, with_descendants
 from gpuprobe.live.pulse import RunPulse
 from gpuprobe.live.status import GpuLoad
-from gpuprobe.logs.state import LogState
+from gpuprobe.model.log_state import LogState
 
 
 @dataclass

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from gpuprobe.live.log_sources import LogSource
 from gpuprobe.logs import ServerLog
-from gpuprobe.logs.state import LogState
-from gpuprobe.phases import ENDED_PHASES
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.phases import ENDED_PHASES
 
 _TURN_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20

@@ -11,8 +11,8 @@ import msgspec
 
 from gpuprobe.live.activity import Move, latest
 from gpuprobe.live.status import GpuLoad
+from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record.gpu_samples import sampling
-from gpuprobe.record.manifest import GPU_SAMPLES
 
 _INTERVAL_SECONDS = 0.5
 _FRESH_SECONDS = 10

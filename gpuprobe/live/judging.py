@@ -21,7 +21,7 @@ from gpuprobe.live.status import Cause, RankStatus, Status
 from gpuprobe.live.unseen_steps import log_stands_in, steps_are_unseen
 from gpuprobe.live.waiting import wait_text
 from gpuprobe.live.words import time_span
-from gpuprobe.phases import START_UP_PHASES, UP_PHASES, ServerPhase
+from gpuprobe.model.phases import START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.util.words import ranks_text
 
 _LAG_SECONDS = 1  # Ranks are read one after another, so a moving server's always differ.

@@ -11,13 +11,13 @@ from gpuprobe.analysis.steps import Rank, analyse
 from gpuprobe.analysis.summary import KindSteps, headlines_of
 from gpuprobe.live.pulse import Breakdown
 from gpuprobe.live.recorded_steps import LATEST_DECODE_STEPS, is_decoding
-from gpuprobe.options import Choice
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.reader import Reader
-from gpuprobe.trace import Process, Trace
 from gpuprobe.util.columns import UNKNOWN, max_by
-from gpuprobe.vocabulary import StepKind
 
 _MOST_WINDOWS, _FILES_OF_A_WINDOW = 4, 2
 # Under `--timing full` the window never stops growing, and each of many ranks has one.

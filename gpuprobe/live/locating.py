@@ -20,7 +20,7 @@ from gpuprobe.live.processes import (
     own_pid,
     with_descendants,
 )
-from gpuprobe.record.manifest import MANIFEST, PROCESSES, UNRECORDED
+from gpuprobe.model.manifest import MANIFEST, PROCESSES, UNRECORDED
 
 _RUN_VARIABLE = "GPUPROBE_RUN"
 _OUTPUTS = (1, 2)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from gpuprobe.live.activity import SHORTEST_STRETCH_SECONDS
 from gpuprobe.live.status import Status
 from gpuprobe.live.watcher import Watcher
-from gpuprobe.phases import ENDED_PHASES
+from gpuprobe.model.phases import ENDED_PHASES
 
 LOOK_SECONDS = 0.5
 _PARTING_SECONDS = 1.5

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.recording_format import SPAN, Records
+from gpuprobe.model.step_fields import INFERRED
+from gpuprobe.model.trace import CallKind, Trace
 from gpuprobe.readers.blocks import layout, process
 from gpuprobe.readers.blocks.file import RecordingFile
 from gpuprobe.readers.facts import merge_facts
 from gpuprobe.readers.sealed.frames import Frame
-from gpuprobe.record.format import SPAN, Records
-from gpuprobe.trace import CallKind, Trace
-from gpuprobe.vocabulary import INFERRED
 
 _COPIED = ("start", "kind", "path", "declared_path", "requests", "tokens", "padded_tokens")
 

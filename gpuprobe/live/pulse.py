@@ -3,7 +3,7 @@
 import msgspec
 
 from gpuprobe.analysis.summary import Headline
-from gpuprobe.trace import Engine, Phase
+from gpuprobe.model.trace import Engine, Phase
 
 # In seconds. They are close together where decode steps fall.
 STEP_TIME_BOUNDS = (

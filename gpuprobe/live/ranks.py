@@ -7,9 +7,9 @@ from gpuprobe.live.activity import Move
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.processes import Proc
 from gpuprobe.live.pulse import Pulse
-from gpuprobe.logs.state import RankLog
-from gpuprobe.phases import PHASES, START_UP_PHASES, UP_PHASES, ServerPhase
-from gpuprobe.trace import Engine, Phase
+from gpuprobe.model.log_state import RankLog
+from gpuprobe.model.phases import PHASES, START_UP_PHASES, UP_PHASES, ServerPhase
+from gpuprobe.model.trace import Engine, Phase
 
 _BETWEEN_STEPS_SECONDS = 1
 _PHASE_OF_HOOK: dict[str, ServerPhase] = {

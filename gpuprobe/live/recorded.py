@@ -11,13 +11,13 @@ import psutil
 from gpuprobe.analysis.steps import rank_numbers
 from gpuprobe.live.pulse import Pulse, RunPulse
 from gpuprobe.live.recorded_process import RecordedProcess
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.manifest import PROCESSES, Manifest, read_manifest
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.merging import absorb_all
 from gpuprobe.readers.sealed.side_files import side_files_in
 from gpuprobe.readers.starts import latest_start
 from gpuprobe.readers.workers import Worker, creation_time, spells, workers_of
-from gpuprobe.record import format as layout
-from gpuprobe.record.manifest import PROCESSES, Manifest, read_manifest
-from gpuprobe.trace import Process, Trace
 from gpuprobe.util.errors import InputError
 
 

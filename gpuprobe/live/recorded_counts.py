@@ -8,11 +8,11 @@ import numpy as np
 
 from gpuprobe.live.pulse import STEP_TIME_BOUNDS, StepTimes
 from gpuprobe.live.recorded_steps import had_work
+from gpuprobe.model.recording_format import MEASURES, Records
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.readers.sealed.frames import Frame
 from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
-from gpuprobe.record.format import MEASURES, Records
 from gpuprobe.util.columns import Ints, sum_by
-from gpuprobe.vocabulary import StepKind, StepPath
 
 _LAUNCHES_IN_STEPS = ("graph_launches_in_steps", "kernel_launches_in_steps")
 _BOUNDS_NS = np.array([round(float(bound) * 1e9) for bound in STEP_TIME_BOUNDS])

@@ -14,16 +14,16 @@ from gpuprobe.live.old_recording import OldRecording
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.recorded_counts import LifeCounts
 from gpuprobe.live.recorded_steps import RecentSteps, had_work
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.recording import version_of
 from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
 from gpuprobe.readers.sealed.outline import outline
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.side_files import SideFiles
 from gpuprobe.readers.workers import creation_time
-from gpuprobe.record import format as layout
-from gpuprobe.trace import Process, Trace
 from gpuprobe.util.errors import InputError
-from gpuprobe.vocabulary import StepPath
 
 _LAUNCHED = "launched GPU work"
 # The last of an engine's labels goes on gaining launches, since the sampler runs after it closes.

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuprobe.live.pulse import RecentDecode
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.readers.sealed import records
-from gpuprobe.record.format import Records
 from gpuprobe.util.columns import Bools, Ints
-from gpuprobe.vocabulary import StepKind, StepPath
 
 RECENT_NS = 10_000_000_000
 LATEST_DECODE_STEPS = 100

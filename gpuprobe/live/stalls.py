@@ -12,7 +12,7 @@ from gpuprobe.live.ranks import Rank, behind, groups_of
 from gpuprobe.live.requests import Requests, requests_of_sglang, requests_of_vllm
 from gpuprobe.live.unseen_steps import steps_are_unseen
 from gpuprobe.live.waiting import FOR_OTHERS, may_have_passed, open_waits, wait_text
-from gpuprobe.phases import START_UP_PHASES, ServerPhase
+from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
 
 LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
 _STEP_PAUSE_SECONDS = 5

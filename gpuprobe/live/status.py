@@ -3,8 +3,8 @@
 import msgspec
 
 from gpuprobe.live.pulse import Pulse
-from gpuprobe.logs.state import Failure
-from gpuprobe.phases import ServerPhase
+from gpuprobe.model.log_state import Failure
+from gpuprobe.model.phases import ServerPhase
 
 EXIT_CODES: dict[ServerPhase, int] = {"failed": 1, "unknown": 3, "stalled": 4}
 

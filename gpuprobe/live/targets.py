@@ -15,8 +15,8 @@ from gpuprobe.live.pipes import Feeder
 from gpuprobe.live.processes import Proc, describe
 from gpuprobe.live.systemd import Journal, Unit
 from gpuprobe.live.target import Target
-from gpuprobe.phases import ENDED_PHASES
-from gpuprobe.record.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
+from gpuprobe.model.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
+from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.util.errors import GpuprobeError
 
 _LAUNCH_SECONDS = 5  # between the manifest and the command's first process

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprobe.live.timing_request import Listener, RefusedError, TimingRequest
-from gpuprobe.options import Choice, Indexes
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.manifest import PROCESSES, read_manifest
+from gpuprobe.model.recording_format import Answer
+from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.readers import run_folder
 from gpuprobe.readers.sealed.process_file import ProcessFile
-from gpuprobe.record import format as layout
 from gpuprobe.record.claim import is_held_by_its_worker
-from gpuprobe.record.format import Answer
-from gpuprobe.record.manifest import PROCESSES, read_manifest
 from gpuprobe.util.errors import DamagedFileError, GpuprobeError, InputError
 
 # Prefill and mixed steps between the decode steps are timed too, up to a point.

@@ -5,7 +5,7 @@ import shutil
 
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.logs.last_work import worked_after
-from gpuprobe.record.manifest import read_manifest
+from gpuprobe.model.manifest import read_manifest
 
 _ANSWER_SECONDS = 10  # from a request's last step to its access line, at most
 _LEAST_ROOM_BYTES = 1 << 16

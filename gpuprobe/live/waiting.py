@@ -2,7 +2,7 @@
 
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.status import Cause
-from gpuprobe.logs.state import Wait, WaitKind
+from gpuprobe.model.log_state import Wait, WaitKind
 from gpuprobe.util.words import counted
 
 # vLLM repeats its broadcast message every minute, and does not say when the wait is over.

@@ -15,7 +15,7 @@ from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.live.systemd import Unit
 from gpuprobe.live.target import Target
-from gpuprobe.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.util.masking import find_secrets, mask_text
 
 _DEFAULT = Patience(DEFAULT_STALL_SECONDS)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpuprobe.logs.state import LogState
+from gpuprobe.model.log_state import LogState
 
 if TYPE_CHECKING:
     from gpuprobe.logs.decoding import Decoder

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpuprobe.engines.arguments import flatten
-from gpuprobe.logs.state import LogState
-from gpuprobe.trace import Configuration
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.trace import Configuration
 
 _DEEPEST = 6
 _OPENING = re.compile(r"with config: |(?:ServerArgs|Namespace)\(|\{")

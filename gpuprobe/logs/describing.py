@@ -1,11 +1,11 @@
 """From what was gathered of a start to what is said of it."""
 
 from gpuprobe.logs.start import Stage, Start
-from gpuprobe.logs.state import Capture, LogState, RankLog
 from gpuprobe.logs.vllm_settings import describe_graphs
 from gpuprobe.logs.workers import Span, Worker
-from gpuprobe.phases import ENDED_PHASES, START_UP_PHASES, ServerPhase
-from gpuprobe.trace import Engine, Phase
+from gpuprobe.model.log_state import Capture, LogState, RankLog
+from gpuprobe.model.phases import ENDED_PHASES, START_UP_PHASES, ServerPhase
+from gpuprobe.model.trace import Engine, Phase
 
 
 def describe(start: Start, starts: int) -> LogState:

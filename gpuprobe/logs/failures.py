@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from gpuprobe.logs.causes import CAUSES, KILLED, causes_in
 from gpuprobe.logs.excerpts import masked, said, shown
 from gpuprobe.logs.records import Record, Speaker, split
-from gpuprobe.logs.state import Failure
-from gpuprobe.phases import ServerPhase
+from gpuprobe.model.log_state import Failure
+from gpuprobe.model.phases import ServerPhase
 from gpuprobe.util.masking import secrets_in_text
 
 _LINES_BEFORE = 4

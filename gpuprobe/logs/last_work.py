@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from gpuprobe.logs.clock import zone_offset
-from gpuprobe.logs.state import LogState
+from gpuprobe.model.log_state import LogState
 
 _VLLM_INTERVAL_SECONDS = 10.0
 _SLACK_SECONDS = 3

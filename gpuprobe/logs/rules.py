@@ -9,8 +9,8 @@ from gpuprobe.engines.downgrades import read_downgrade
 from gpuprobe.logs.records import Record
 from gpuprobe.logs.start import Stage, Start
 from gpuprobe.logs.workers import Bar, Span
-from gpuprobe.phases import ServerPhase
-from gpuprobe.trace import Downgrade
+from gpuprobe.model.phases import ServerPhase
+from gpuprobe.model.trace import Downgrade
 
 Action = Callable[[Start, Record], None]
 

@@ -16,9 +16,9 @@ from gpuprobe.logs.reading import RULES, VLLM_PROCESS, Reader, rule_for
 from gpuprobe.logs.records import Record, begins_a_record, clean, split
 from gpuprobe.logs.rules import bar_in
 from gpuprobe.logs.start import Stage
-from gpuprobe.logs.state import LogState
 from gpuprobe.logs.statistics import Statistics, line_at, records_from_end
-from gpuprobe.phases import UP_PHASES
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.phases import UP_PHASES
 
 _VLLM_LINE = rf"\d\d:\d\d:\d\d\S* \S*\.py:\d+\]|\({VLLM_PROCESS}\S* pid="
 # One process has written into another's line, and may have cut a sign in two.

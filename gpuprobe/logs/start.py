@@ -7,11 +7,11 @@ from gpuprobe.logs.access import passes_health_check
 from gpuprobe.logs.clock import seconds_of
 from gpuprobe.logs.failures import Fatal, Tracebacks
 from gpuprobe.logs.records import Record
-from gpuprobe.logs.state import Resources, Wait, WaitKind
 from gpuprobe.logs.statistics import Statistics
 from gpuprobe.logs.workers import Worker, Workers
-from gpuprobe.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.trace import Downgrade, Engine
+from gpuprobe.model.log_state import Resources, Wait, WaitKind
+from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
+from gpuprobe.model.trace import Downgrade, Engine
 
 _MOST_DOWNGRADES = 16
 _MOST_PIDS = 4096

@@ -11,7 +11,7 @@ from itertools import islice
 
 from gpuprobe.logs.access import GENERATING_PATH, count_answers, passes_health_check
 from gpuprobe.logs.records import Record, clean, split
-from gpuprobe.logs.state import Requests
+from gpuprobe.model.log_state import Requests
 
 TimeOf = Callable[[Record], float | None]
 

@@ -8,7 +8,7 @@ from gpuprobe.logs.records import Record
 from gpuprobe.logs.rules import downgrade_in, setting, sizes, switch, whole_number
 from gpuprobe.logs.start import Start
 from gpuprobe.logs.workers import Bar
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 
 # By their values, which is how releases before 0.11.1 print them.
 _MODES = {

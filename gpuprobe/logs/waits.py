@@ -8,7 +8,7 @@ from gpuprobe.logs.access import HEALTH_PATH
 from gpuprobe.logs.records import Record
 from gpuprobe.logs.rules import Action, Rule, number_in
 from gpuprobe.logs.start import Stage, Start
-from gpuprobe.logs.state import WaitKind
+from gpuprobe.model.log_state import WaitKind
 
 
 def _waits(kind: WaitKind) -> Action:

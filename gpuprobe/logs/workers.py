@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpuprobe.logs.records import Record, Speaker
-from gpuprobe.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.trace import Engine
+from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
+from gpuprobe.model.trace import Engine
 
 _INDEX = re.compile(r"(?<![A-Z])(?<!MOE_)(DP|PP|TP|rank=)(\d{1,6})")
 _MOST_WORKERS = 4096

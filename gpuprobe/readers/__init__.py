@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuprobe.options import Choice
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import run_folder
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.listing import families, files_in
 from gpuprobe.readers.sealed.filling import Depth, fill
 from gpuprobe.readers.sources import Sources, read_file
-from gpuprobe.trace import Trace
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 
 __all__ = ["is_input", "open_inputs", "read_inputs"]

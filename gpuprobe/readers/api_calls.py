@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprobe.trace import CallKind, Calls
+from gpuprobe.model.trace import CallKind, Calls
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, starts_of_runs
 
 BEGIN_CAPTURE = max(CallKind) + 1

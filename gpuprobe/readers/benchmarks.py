@@ -13,7 +13,7 @@ from gpuprobe.acceptance.result import Acceptance, Load, Row
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
 from gpuprobe.logs.configuration import sglang_settings
-from gpuprobe.trace import Engine
+from gpuprobe.model.trace import Engine
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.masking import mask_setting, mask_text
 from gpuprobe.util.words import counted, some_of

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.model.trace import Calls, Markers, Operations, Process, Ranges, Trace
 from gpuprobe.readers.workers import Worker, event_times
-from gpuprobe.trace import Calls, Markers, Operations, Process, Ranges, Trace
 from gpuprobe.util.columns import UNKNOWN, Ints, at
 from gpuprobe.util.errors import SecondRunError
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gpuprobe.kernel_names import classify
+from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.trace import CallKind, Calls, Counts, Process, Trace
 from gpuprobe.readers.api_calls import BEGIN_CAPTURE, END_CAPTURE, role_of
 from gpuprobe.readers.csv_headers import Kind
 from gpuprobe.readers.csv_tables import Table
-from gpuprobe.trace import CallKind, Calls, Counts, Process, Trace
 from gpuprobe.util.columns import Ints
 from gpuprobe.util.words import counted
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuprobe.trace import CallKind, Calls, OperationKind, Operations
+from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at
 
 # The GPU's clock is set against the host's only now and then.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpuprobe.trace import OperationKind, Process, Trace
+from gpuprobe.model.trace import OperationKind, Process, Trace
 from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct, find
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuprobe.trace import Configuration, Downgrade, Engine, Pause, Phase
+from gpuprobe.model.trace import Configuration, Downgrade, Engine, Pause, Phase
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.floor import Floor, Point
 from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
+from gpuprobe.model.floor import Floor, Point
 from gpuprobe.readers.nccl_tests_floor import ACCEPTED, read_nccl_tests
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.masking import mask_settings

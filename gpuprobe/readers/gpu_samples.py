@@ -12,7 +12,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 import numpy as np
 
-from gpuprobe.gpu_readings import Gpu, GpuReadings, Sampled, Samples, reason_bits
+from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Sampled, Samples, reason_bits
 from gpuprobe.record.bookmark import read_bookmark
 from gpuprobe.util.columns import LATEST, UNKNOWN, Ints, starts_of_runs
 from gpuprobe.util.words import counted

@@ -6,10 +6,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import Markers, Process, Ranges
 from gpuprobe.readers.facts import Facts, merge_facts
-from gpuprobe.trace import Markers, Process, Ranges
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, at, sum_by
-from gpuprobe.vocabulary import StepKind, StepPath
 
 _PREFIX = "gpuprobe."
 _FIELD = re.compile(r" (\w+)=(\d{1,18})\b")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.logs.state import LogState
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import LogInput, Trace
 from gpuprobe.readers.server_log import most_telling
-from gpuprobe.trace import LogInput, Trace
 from gpuprobe.util.words import counted, some_of
-from gpuprobe.vocabulary import StepKind, StepPath
 
 _LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}
 _SHARED_FACTS = {

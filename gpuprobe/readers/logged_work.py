@@ -9,13 +9,13 @@ import numpy as np
 
 from gpuprobe.logs.last_work import worked_after
 from gpuprobe.logs.resuming import read_latest_start
+from gpuprobe.model.manifest import OUTPUT, Manifest
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Process, Trace
+from gpuprobe.model.wall_clock import unix_times
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.slices import Slice
 from gpuprobe.record.bookmark import read_bookmark
-from gpuprobe.record.manifest import OUTPUT, Manifest
-from gpuprobe.trace import Process, Trace
-from gpuprobe.vocabulary import StepKind
-from gpuprobe.wall_clock import unix_times
 
 _NO_WORK = (StepKind.EMPTY, StepKind.DUMMY)
 

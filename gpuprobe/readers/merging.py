@@ -6,6 +6,7 @@ from datetime import timedelta
 from itertools import combinations, product
 from pathlib import Path
 
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.captures import join_captures
 from gpuprobe.readers.workers import (
     Worker,
@@ -15,7 +16,6 @@ from gpuprobe.readers.workers import (
     spells,
     workers_of,
 )
-from gpuprobe.trace import Process, Trace
 from gpuprobe.util.columns import UNKNOWN, at, find
 from gpuprobe.util.errors import InputError, SecondRunError
 from gpuprobe.util.words import some_of

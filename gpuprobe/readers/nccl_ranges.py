@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprobe.kernel_names import Collective
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.readers.message_sizes import Messages
 from gpuprobe.util.columns import (
     UNKNOWN,

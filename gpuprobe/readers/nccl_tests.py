@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuprobe.floor import bus_bandwidth
+from gpuprobe.model.floor import bus_bandwidth
 from gpuprobe.util.masking import mask_text
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuprobe.floor import Floor, Point
+from gpuprobe.model.floor import Floor, Point
 from gpuprobe.readers.nccl_tests import Run, list_runs
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import counted

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from gpuprobe.model.trace import CallKind, Calls, Counts, OperationKind, Operations, Process, Trace
 from gpuprobe.readers import csv_counts
 from gpuprobe.readers.api_calls import build_calls, roles_of
 from gpuprobe.readers.csv_columns import CUT
@@ -13,7 +14,6 @@ from gpuprobe.readers.csv_headers import Kind
 from gpuprobe.readers.csv_owners import Owners, find_owners
 from gpuprobe.readers.csv_tables import Table
 from gpuprobe.readers.devices import add_process
-from gpuprobe.trace import CallKind, Calls, Counts, OperationKind, Operations, Process, Trace
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, sum_by
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import counted, some_of

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import cache, nsys_sqlite
 from gpuprobe.record.environment import INJECTION_VARIABLES
 from gpuprobe.record.nsys import EXPORT_FLAGS, nsys_command
-from gpuprobe.trace import Trace
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import BLOCK_BYTES, Content, decompress
 from gpuprobe.util.progress import stage

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.model.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers import nsys_sqlite
 from gpuprobe.readers.merging import FolderTrace
-from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
-from gpuprobe.trace import Process, Trace
 from gpuprobe.util.words import counted
 
 _NO_CUDA = "nsys saw no CUDA call. There may be no GPU here, or nsys is older than the driver."

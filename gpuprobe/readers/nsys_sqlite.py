@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.kernel_kinds import collective_kinds
+from gpuprobe.model.kernels.columns import collective_kinds
+from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.model.wall_clock import adopt_wall_clock
 from gpuprobe.readers.api_calls import build_calls
 from gpuprobe.readers.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.hook_ranges import adopt_hook_ranges
@@ -15,12 +17,10 @@ from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nccl_ranges import ROLES, Nodes, messages_of
 from gpuprobe.readers.nsys_tables import ID_BITS, Table, Tables
 from gpuprobe.readers.sqlite_file import Database, TruncatedError, open_database
-from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 from gpuprobe.util.errors import ForeignFileError, InputError
 from gpuprobe.util.files import Content
 from gpuprobe.util.words import counted
-from gpuprobe.wall_clock import adopt_wall_clock
 
 SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers import nccl_ranges
 from gpuprobe.readers.api_calls import roles_of
 from gpuprobe.readers.sqlite_file import Database
 from gpuprobe.readers.sqlite_pages import Wanted
-from gpuprobe.trace import OperationKind
 from gpuprobe.util.columns import (
     EARLIEST,
     UNKNOWN,

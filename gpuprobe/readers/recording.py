@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers.blocks import process as blocks
 from gpuprobe.readers.sealed.outline import outline
 from gpuprobe.readers.sealed.process_file import ProcessFile, intact_headers, read_bytes
-from gpuprobe.record import format as layout
-from gpuprobe.trace import Trace
 from gpuprobe.util.errors import InputError
 
 

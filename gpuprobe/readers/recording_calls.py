@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuprobe.record.format import Records
-from gpuprobe.trace import CallKind, Calls, Operations
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.trace import CallKind, Calls, Operations
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 

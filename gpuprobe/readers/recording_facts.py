@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.trace import Process, Recording, Trace
 from gpuprobe.readers.facts import Facts
 from gpuprobe.readers.recording_graphs import capture_pauses, read_graphs
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import Records
-from gpuprobe.trace import Process, Recording, Trace
 from gpuprobe.util.words import counted
 
 LAUNCHED_NOTHING = "A process initialised CUDA and launched nothing."

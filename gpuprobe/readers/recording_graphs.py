@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.trace import Graph, Pause
 from gpuprobe.readers.facts import CaptureSpan
 from gpuprobe.readers.recording_calls import known_contents
-from gpuprobe.record.format import Records
-from gpuprobe.trace import Graph, Pause
 from gpuprobe.util.columns import UNKNOWN
 
 

@@ -6,18 +6,9 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 
-from gpuprobe.readers import gpu_samples, recording
-from gpuprobe.readers.logged_work import note_work
-from gpuprobe.readers.merging import FolderTrace
-from gpuprobe.readers.nsys_run import adopt_nsys_capture
-from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
-from gpuprobe.readers.result_forms import RESULT
-from gpuprobe.readers.start_up import start_up_of
-from gpuprobe.readers.starts import latest_start
-from gpuprobe.readers.workers import creation_time
-from gpuprobe.record import format as layout
-from gpuprobe.record.command_digest import Command
-from gpuprobe.record.manifest import (
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.command_digest import Command
+from gpuprobe.model.manifest import (
     GPU_SAMPLES,
     MANIFEST,
     NSYS_EXPORT,
@@ -28,7 +19,16 @@ from gpuprobe.record.manifest import (
     Manifest,
     read_manifest,
 )
-from gpuprobe.trace import PastStart, Trace
+from gpuprobe.model.trace import PastStart, Trace
+from gpuprobe.readers import gpu_samples, recording
+from gpuprobe.readers.logged_work import note_work
+from gpuprobe.readers.merging import FolderTrace
+from gpuprobe.readers.nsys_run import adopt_nsys_capture
+from gpuprobe.readers.recording_facts import LAUNCHED_NOTHING
+from gpuprobe.readers.result_forms import RESULT
+from gpuprobe.readers.start_up import start_up_of
+from gpuprobe.readers.starts import latest_start
+from gpuprobe.readers.workers import creation_time
 from gpuprobe.util.errors import DamagedFileError
 
 _PAGE_BYTES = 4096

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuprobe.logs import ServerLog
-from gpuprobe.logs.state import LogState
-from gpuprobe.trace import LogInput, Process, Trace
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.trace import LogInput, Process, Trace
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import SEARCHED_BYTES, Content
 from gpuprobe.util.words import some_of

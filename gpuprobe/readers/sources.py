@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuprobe.model.trace import Trace
 from gpuprobe.readers import (
     cache,
     log_matching,
@@ -17,7 +18,6 @@ from gpuprobe.readers.forms import Form
 from gpuprobe.readers.listing import Entry, identity, is_outdated
 from gpuprobe.readers.merging import merge
 from gpuprobe.readers.workers import event_times
-from gpuprobe.trace import Trace
 from gpuprobe.util.errors import (
     AbsentTraceError,
     ForeignFileError,
@@ -29,7 +29,7 @@ from gpuprobe.util.files import Content, decompress
 from gpuprobe.util.words import some_of
 
 if TYPE_CHECKING:
-    from gpuprobe.logs.state import LogState
+    from gpuprobe.model.log_state import LogState
     from gpuprobe.readers.csv_tables import Table
 
 

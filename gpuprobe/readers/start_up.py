@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gpuprobe.record import format as layout
-from gpuprobe.record.manifest import OUTPUT, PROCESSES, Manifest
-from gpuprobe.trace import Trace
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.manifest import OUTPUT, PROCESSES, Manifest
+from gpuprobe.model.trace import Trace
 
 _DOING = {
     "init_device": "setting up their GPUs",

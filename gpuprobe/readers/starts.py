@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.model.trace import PastStart, Trace
+from gpuprobe.model.wall_clock import unix_times
 from gpuprobe.readers.merging import FolderTrace, absorb_all, differing_batch
 from gpuprobe.readers.workers import (
     Worker,
@@ -18,10 +20,8 @@ from gpuprobe.readers.workers import (
     spells,
     workers_of,
 )
-from gpuprobe.trace import PastStart, Trace
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import some_of
-from gpuprobe.wall_clock import unix_times
 
 
 def latest_start(folder: Path, files: Mapping[Path, Trace], is_open: bool) -> FolderTrace:

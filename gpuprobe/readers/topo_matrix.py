@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from gpuprobe.hardware.topology.model import PATHS, Gpu, Pair, Topology
+from gpuprobe.model.topology import PATHS, Gpu, Pair, Topology
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import some_of
 

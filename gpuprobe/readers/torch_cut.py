@@ -6,8 +6,8 @@ each thread has its own, and a later one may come before an earlier one.
 
 import numpy as np
 
+from gpuprobe.model.trace import CallKind
 from gpuprobe.readers.torch_events import Table
-from gpuprobe.trace import CallKind
 from gpuprobe.util.columns import Bools, Ints, at, find
 
 _FAIR_SHARE = 0.05

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gpuprobe.kernel_names import Collective
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers.api_calls import role_of
-from gpuprobe.trace import OperationKind
 from gpuprobe.util.columns import UNKNOWN, Ints, joined
 
 Table = dict[str, Ints]

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from gpuprobe.kernel_kinds import collective_kinds
+from gpuprobe.model.kernels.columns import collective_kinds
+from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.model.wall_clock import adopt_wall_clock
 from gpuprobe.readers.api_calls import build_calls
 from gpuprobe.readers.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.json_events import UTF16_MARKS, DamagedError, EventStream, NoEventsError
@@ -16,11 +18,9 @@ from gpuprobe.readers.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
 from gpuprobe.readers.torch_cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch_events import Event, EventTables, Table
-from gpuprobe.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.util.files import Content
-from gpuprobe.wall_clock import adopt_wall_clock
 
 _MOST_RANKS = 1 << 20
 _OTHER_PROFILER = "a Chrome trace that the torch profiler did not write"

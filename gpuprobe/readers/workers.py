@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gpuprobe.trace import Process, Trace
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.util.columns import UNKNOWN, constant
 
 # A recording dates its first counts at 1, to come before every step on any clock.

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.record.bookmark import path_of_bookmark
-from gpuprobe.record.command_digest import command_digest
-from gpuprobe.record.manifest import (
+from gpuprobe.model.command_digest import command_digest
+from gpuprobe.model.manifest import (
     GPU_SAMPLES,
     MANIFEST,
     NSYS_REPORT,
@@ -26,6 +25,7 @@ from gpuprobe.record.manifest import (
     read_manifest,
     write_manifest,
 )
+from gpuprobe.record.bookmark import path_of_bookmark
 from gpuprobe.record.side_file import has_room, is_being_written
 from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 

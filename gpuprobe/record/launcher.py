@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from gpuprobe.record.manifest import UNRECORDED
+from gpuprobe.model.manifest import UNRECORDED
 from gpuprobe.record.output import OutputCopy
 from gpuprobe.record.signals import FORWARDED, STOPPING, ignore_the_commands_signals
 from gpuprobe.record.unrecorded import UnrecordedProcesses

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuprobe.model.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
 from gpuprobe.record.environment import INJECTION_VARIABLES, under_nsys
 from gpuprobe.record.launcher import Launch, Streams
-from gpuprobe.record.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
 from gpuprobe.record.nsys_privacy import (
     SHIM,
     open_library,

@@ -6,8 +6,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from gpuprobe.record.environment import Options
-from gpuprobe.record.manifest import (
+from gpuprobe.model.manifest import (
     MANIFEST,
     PROCESSES,
     Manifest,
@@ -15,6 +14,7 @@ from gpuprobe.record.manifest import (
     encode_manifest,
     read_manifest,
 )
+from gpuprobe.record.environment import Options
 from gpuprobe.util.errors import InputError, UnwritableFolderError
 
 _NEW_NAME = "choose a new name with -o"

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuprobe.model.manifest import MANIFEST, OUTPUT, read_manifest
 from gpuprobe.record.bookmark import read_bookmark
 from gpuprobe.record.frames import SHORTENED, log_note, read_frame, start_note
-from gpuprobe.record.manifest import MANIFEST, OUTPUT, read_manifest
 from gpuprobe.record.relay_plan import Plan
 from gpuprobe.record.side_file import SideFile
 from gpuprobe.record.signals import ignore_the_commands_signals

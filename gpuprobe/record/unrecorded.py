@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuprobe.record.manifest import PROCESSES
+from gpuprobe.model.manifest import PROCESSES
 
 # The socket's abstract name, which anyone can list, and a word that only our command knows.
 _VARIABLE = "GPUPROBE_LAUNCHER"

@@ -10,9 +10,9 @@ from gpuprobe.analysis.comparison.document import Comparison, Run
 from gpuprobe.analysis.comparison.noise import Change
 from gpuprobe.analysis.comparison.rows import Cell, Row
 from gpuprobe.analysis.comparison.wording import relative_change
+from gpuprobe.model.trace import Engine
 from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
-from gpuprobe.trace import Engine
 from gpuprobe.util.words import counted, number, percent, some_of
 
 TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}

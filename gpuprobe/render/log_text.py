@@ -1,7 +1,7 @@
 """What a server's log says, in a few lines of the report."""
 
 from gpuprobe.analysis.log import CaptureSummary, LogSummary
-from gpuprobe.logs.state import Failure, Resources
+from gpuprobe.model.log_state import Failure, Resources
 from gpuprobe.render.terminal import wrap
 from gpuprobe.util.words import counted
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
-from gpuprobe.phases import PHASES
+from gpuprobe.model.phases import PHASES
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.render.terminal import plain
-from gpuprobe.vocabulary import StepKind, StepPath
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

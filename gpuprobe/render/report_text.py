@@ -8,6 +8,8 @@ from gpuprobe.analysis.floor import FloorComparison
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary import KindSummary
 from gpuprobe.analysis.totals import Totals
+from gpuprobe.model.step_fields import INFERRED
+from gpuprobe.model.trace import Engine
 from gpuprobe.render.breakdown_text import (
     allreduce_lines,
     breakdown_lines,
@@ -27,9 +29,7 @@ from gpuprobe.render.terminal import (
     wrap,
 )
 from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
-from gpuprobe.trace import Engine
 from gpuprobe.util.words import counted, shares_text
-from gpuprobe.vocabulary import INFERRED
 
 SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.

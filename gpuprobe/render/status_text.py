@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.status import GpuLoad, RankStatus, Status, Usage
 from gpuprobe.live.words import compilers_text, time_span
-from gpuprobe.phases import ENDED_PHASES
+from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.render.changes_text import headline_text
 from gpuprobe.render.terminal import (
     NOT_KNOWN,

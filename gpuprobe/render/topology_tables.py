@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuprobe.hardware.topology.model import PATHS, Gpu, Link, Pair, Topology
+from gpuprobe.model.topology import PATHS, Gpu, Link, Pair, Topology
 from gpuprobe.render.terminal import NOT_KNOWN
 
 _MEANINGS = {

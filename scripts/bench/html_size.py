@@ -14,8 +14,8 @@ from statistics import median
 from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.trace import Trace
 from gpuprobe.render.html import render_html
-from gpuprobe.trace import Trace
 from tests.browser import Browser, chromium
 from tests.long_runs import LongRun, trace_of, with_needles
 

@@ -183,8 +183,8 @@ def measure_all(folder: Path, chosen: list[str]) -> list[Figure]:
 
 def _check_nothing_was_skipped(run: Path) -> None:
     """A recorder that has given up is fast."""
+    from gpuprobe.model.recording_format import WATCH_ATTACHED
     from gpuprobe.readers.sealed.process_file import ProcessFile
-    from gpuprobe.record.format import WATCH_ATTACHED
 
     for file in map(ProcessFile, run.glob("processes/*.gprec")):
         header = file.header

@@ -15,10 +15,10 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.replay import steps_in_a_state
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.times import time_of_row
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.util.time_of_day import clock_text
 from gpuprobe.util.words import duration, ranks_text
-from gpuprobe.vocabulary import StepPath
 
 # Of each sort, so that a path that flaps cannot crowd out a change of step time.
 _MOST_LISTED = 10

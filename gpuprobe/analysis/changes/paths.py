@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import starts_of_runs
-from gpuprobe.vocabulary import StepPath
 
 
 def path_turns(decode: DecodeRows, in_a_row: int) -> list[Turn]:

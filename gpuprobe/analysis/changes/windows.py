@@ -10,8 +10,8 @@ from gpuprobe.analysis.changes.rows import DecodeRows, Turn, batch_class
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Headline, Selection, headlines_of
 from gpuprobe.analysis.times import time_of_row
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, starts_of_runs
-from gpuprobe.vocabulary import StepPath
 
 _NEAREST_WINDOWS = 8
 _FEWEST_STEPS, _MOST_STEPS = 3, 20

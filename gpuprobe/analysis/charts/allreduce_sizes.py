@@ -10,7 +10,7 @@ import numpy as np
 from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.step_collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.kernel_names import Collective
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct
 
 _MOST_SIZES = 48

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.trace import Graph
+from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.trace import Graph
 from gpuprobe.util.columns import UNKNOWN, sum_by
-from gpuprobe.vocabulary import StepPath
 
 _MOST_ROWS = 120
 _REPLAYED = (StepPath.FULL, StepPath.PIECEWISE, StepPath.GRAPH)

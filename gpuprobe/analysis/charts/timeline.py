@@ -9,9 +9,9 @@ from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edg
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import spread_of
-from gpuprobe.trace import Histogram
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, pick, uncovered
-from gpuprobe.vocabulary import StepKind, StepPath
 
 # Over all ranks. A number takes up to about three bytes of the page.
 _MOST_NUMBERS = 1_200_000

@@ -9,8 +9,8 @@ import numpy as np
 from gpuprobe.analysis.collectives import RankCollectives
 from gpuprobe.analysis.compute import Floats, Part
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_names import classify
+from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.util.columns import UNKNOWN, Ints, sum_by
 
 _MOST_CELLS = 20_000

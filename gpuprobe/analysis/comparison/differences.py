@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.flags import CONSEQUENCES, LAUNCHERS, Flag, flags_of
+from gpuprobe.model.flags import CONSEQUENCES, LAUNCHERS, Flag, flags_of
 from gpuprobe.util.masking import MASK, is_credential
 
 _CHOSEN_OF_ENGINE = (

@@ -9,8 +9,8 @@ import numpy as np
 from gpuprobe.analysis.comparison.batches import Unit, unit_of
 from gpuprobe.analysis.comparison.noise import Floats
 from gpuprobe.analysis.comparison.sample import Tally
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 from gpuprobe.util.columns import Ints
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE
 
 Path = Literal["eager", "partial", "piecewise", "full"]
 PATHS: tuple[Path, ...] = get_args(Path)  # worst first

@@ -9,9 +9,9 @@ from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection, Spread
+from gpuprobe.model.step_fields import Evidence, StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, order_by, previous, starts_of_runs
 from gpuprobe.util.words import shares_text
-from gpuprobe.vocabulary import Evidence, StepPath
 
 # A path as far as it is proven. Graphs of unknown size are told apart by their number.
 Standing = Literal["unknown", "full", "piecewise", "eager", "partial", "one-graph", "graphs"]

@@ -23,8 +23,8 @@ from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.analysis.verify import Verdict, verify
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.words import ranks_text
-from gpuprobe.vocabulary import StepKind
 
 # The one row of an input with no steps.
 WHOLE_RUN = "run"

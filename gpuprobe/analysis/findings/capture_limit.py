@@ -11,9 +11,9 @@ from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.logged_decode import logged_eager_batches, logged_finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import LATEST, Bools
 from gpuprobe.util.words import counted
-from gpuprobe.vocabulary import StepPath
 
 _ID = "batch-above-capture"
 # With any other reason, a larger graph would not have been used.

@@ -12,10 +12,10 @@ from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
-from gpuprobe.floor import Floor
-from gpuprobe.trace import Engine
+from gpuprobe.model.floor import Floor
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Engine
 from gpuprobe.util.columns import Bools
-from gpuprobe.vocabulary import StepKind
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from gpuprobe.analysis.gains import gain_without
 from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.words import duration
-from gpuprobe.vocabulary import StepPath
 
 _FEWEST_STEPS = 3
 _MOST_OF = 0.9

@@ -8,9 +8,9 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Severity
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, StepPath
 from gpuprobe.util.columns import Bools, Ints
 from gpuprobe.util.words import counted, ranks_text
-from gpuprobe.vocabulary import DEFAULT_MIN_SHARE, StepPath
 
 _FEWEST_IN_A_STRETCH = 4
 

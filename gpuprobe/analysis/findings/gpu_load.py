@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.gpu_readings import Gpu, GpuReadings, Samples, reason_bits
+from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Samples, reason_bits
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at
 
 # NVML averages over up to a second, and clocks and links take a moment to wake.

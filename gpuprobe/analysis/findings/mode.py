@@ -9,8 +9,8 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
-from gpuprobe.trace import Downgrade, Engine
-from gpuprobe.vocabulary import StepPath
+from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.trace import Downgrade, Engine
 
 _OFF, _PIECES, _WHOLE = range(3)
 _LONGEST_QUOTE = 110

@@ -9,8 +9,8 @@ from gpuprobe.analysis.findings.costs import cost_of_share
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.summary import KindSummary
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.words import counted, duration, number, percent, step_noun
-from gpuprobe.vocabulary import StepPath
 
 # The shares from which each is `info`, and a warning. Ranks must communicate; a GPU need not idle.
 _THRESHOLDS = {"communication": (0.25, 0.5), "launches": (0.15, 0.3), "host": (0.15, 0.3)}

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.trace import CallKind, Pause
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import CallKind, Pause
 from gpuprobe.util.columns import LATEST, UNKNOWN, any_by, at, find
-from gpuprobe.vocabulary import StepKind
 
 
 class Stall(NamedTuple):

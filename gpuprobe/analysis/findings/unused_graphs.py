@@ -10,10 +10,10 @@ from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary import Selection
-from gpuprobe.trace import Engine, Graph
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import Engine, Graph
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints
 from gpuprobe.util.words import counted, ranks_text, some_of
-from gpuprobe.vocabulary import StepKind, StepPath
 
 # Any other reason explains why a step used no graph.
 _NO_EXCUSE = ("graph-matches", "piecewise-mode")

@@ -16,9 +16,9 @@ from gpuprobe.analysis.inference.sequence import (
 )
 from gpuprobe.analysis.inference.template import Template, learn_template
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import CallKind, Markers, Process
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import CallKind, Markers, Process
 from gpuprobe.util.columns import EARLIEST, LATEST, Ints, rows_from, starts_of_runs
-from gpuprobe.vocabulary import StepKind, StepPath
 
 # Steps that share no landmark with the commonest are looked for in what those leave over.
 _FURTHER_PATTERNS = 2

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuprobe.analysis.inference.sequence import AFTER_GAP, SYMBOLS, CallSequence
 from gpuprobe.analysis.inference.template import Template
-from gpuprobe.trace import CallKind
+from gpuprobe.model.trace import CallKind
 from gpuprobe.util.columns import Bools, Ints, rows_from
 
 # More than this between two passes is other work, and not a longer sampler or preparation.

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprobe.analysis.inference.selection import HEAVY, LIGHT
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, max_by, previous, sum_by
 
 _FEWEST_KERNELS_OF_A_PASS = 8

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.launches import Work
-from gpuprobe.trace import CallKind, Process
+from gpuprobe.model.trace import CallKind, Process
 from gpuprobe.util.columns import EARLIEST, UNKNOWN, Bools, Ints, starts_of_runs
 
 Symbols = NDArray[np.uint16]

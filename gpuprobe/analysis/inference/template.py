@@ -13,7 +13,7 @@ from gpuprobe.analysis.inference.sequence import (
     Symbols,
     usual_gap,
 )
-from gpuprobe.trace import CallKind
+from gpuprobe.model.trace import CallKind
 from gpuprobe.util.columns import Bools, Ints
 
 _ENOUGH_CYCLES, _CYCLES_EXAMINED = 5, 200

@@ -11,9 +11,9 @@ from gpuprobe.analysis.timeline.collectives import collectives
 from gpuprobe.analysis.timeline.steps import batches, gpu_steps, host_steps, phases
 from gpuprobe.analysis.timeline.track import Counter, Details, Track, Words
 from gpuprobe.analysis.timeline.work import WorkTracks
+from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.util.columns import Ints
 from gpuprobe.util.errors import GpuprobeError
-from gpuprobe.vocabulary import INFERRED
 
 
 class Timeline:

@@ -9,7 +9,7 @@ from gpuprobe.analysis.step_collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.timeline.track import Details, Track, Words
 from gpuprobe.analysis.timeline.work import WorkTracks
-from gpuprobe.kernel_names import Collective, classify
+from gpuprobe.model.kernels.collectives import Collective, classify
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 
 _PARTS = ("waiting", "transfer", "transfer (came last)", "(not split)")

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpuprobe.analysis.steps import ROW_FIELDS, Rank
 from gpuprobe.analysis.timeline.track import Argument, Counter, Details, Flags, Track, Words
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, max_by
 from gpuprobe.util.time_of_day import iso_time
-from gpuprobe.vocabulary import StepKind, StepPath
 
 
 def host_steps(rank: Rank, inferred: bool) -> Iterator[Track]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.timeline.track import Argument, Details, Flags, Track, Words
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.trace import CallKind, OperationKind
+from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, distinct, row_type
 
 _CALLS = {

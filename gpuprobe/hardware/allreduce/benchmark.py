@@ -21,7 +21,7 @@ from gpuprobe.hardware.allreduce.result import (
 )
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
 from gpuprobe.hardware.runner import RunError
-from gpuprobe.record.manifest import describe_run
+from gpuprobe.model.manifest import describe_run
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.words import counted, duration, percent, some_of
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
-from gpuprobe.floor import Mode
 from gpuprobe.hardware.allreduce.result import Gpu, Variables
 from gpuprobe.hardware.allreduce.worker import entry
 from gpuprobe.hardware.allreduce.worker.launcher import DYING_SECONDS
 from gpuprobe.hardware.runner import RunError, unrecorded_environment
+from gpuprobe.model.floor import Mode
 from gpuprobe.util.errors import GpuprobeError
 
 # The first import of torch from a network disk can take minutes.

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from gpuprobe.floor import Mode
+from gpuprobe.model.floor import Mode
 from gpuprobe.util.words import some_of
 
 Phase = Literal["decode", "prefill"]

@@ -5,10 +5,10 @@ from statistics import median
 
 import numpy as np
 
-from gpuprobe.floor import bus_bandwidth
 from gpuprobe.hardware.allreduce.launching import Ending
 from gpuprobe.hardware.allreduce.plan import Plan
 from gpuprobe.hardware.allreduce.result import Finding, Timing
+from gpuprobe.model.floor import bus_bandwidth
 from gpuprobe.util.words import ranks_text, some_of
 
 Trial = Sequence[Ending]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpuprobe.hardware.doctor.result import CustomAllreduce, Finding, Use
-from gpuprobe.hardware.topology.model import Topology
+from gpuprobe.model.topology import Topology
 
 _VLLM_SIZES = (2, 4, 6, 8, 16)
 _SGLANG_MOST = 8  # Beyond this, it depends on the GPU.

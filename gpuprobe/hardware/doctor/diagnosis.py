@@ -22,9 +22,9 @@ from gpuprobe.hardware.doctor.transports import (
 )
 from gpuprobe.hardware.doctor.variables import listed, variable_findings, variables_in_force
 from gpuprobe.hardware.runner import Runner
-from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.hardware.topology.survey import survey
 from gpuprobe.hardware.topology.visible import Visible, visible_gpus
+from gpuprobe.model.topology import Topology
 from gpuprobe.util.words import counted, some_of
 
 _MATRIX_LACKS = (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuprobe.hardware.doctor.result import Finding, gpus_text
-from gpuprobe.hardware.topology.model import Gpu, Link, Topology
+from gpuprobe.model.topology import Gpu, Link, Topology
 
 _RESEAT = "Reseat the card and its riser, and check the slot's bifurcation in the BIOS."
 _CHECK_BIOS = "Check the slot's PCIe generation in the BIOS, and any riser's rating."

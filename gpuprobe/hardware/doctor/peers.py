@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gpuprobe.hardware.doctor.result import SWEEP, Finding, gpus_text
 from gpuprobe.hardware.doctor.variables import p2p_level
-from gpuprobe.hardware.topology.model import PATHS, SWITCH_PATHS, Pair, Topology
+from gpuprobe.model.topology import PATHS, SWITCH_PATHS, Pair, Topology
 from gpuprobe.util.words import counted, some_of
 
 _P2P_REFUSALS = {

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from gpuprobe.hardware.topology.model import Topology
 from gpuprobe.hardware.topology.visible import Visible
+from gpuprobe.model.topology import Topology
 from gpuprobe.readers.nccl_log import NcclLog
 from gpuprobe.util.words import ranks_text
 

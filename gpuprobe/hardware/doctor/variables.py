@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from gpuprobe.hardware.doctor.result import Finding, Variable
-from gpuprobe.record.manifest import kept_variables
+from gpuprobe.model.manifest import kept_variables
 from gpuprobe.util.masking import find_secrets
 
 _SYSTEM_FILE = "/etc/nccl.conf"

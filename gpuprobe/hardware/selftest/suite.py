@@ -30,7 +30,7 @@ from gpuprobe.hardware.selftest.evidence import (
 )
 from gpuprobe.hardware.selftest.overhead import Overhead, Round, measure_round, summarise
 from gpuprobe.hardware.selftest.result import Result, conclude
-from gpuprobe.record.manifest import now
+from gpuprobe.model.manifest import now
 from gpuprobe.record.nsys import nsys_command
 from gpuprobe.util.errors import GpuprobeError
 

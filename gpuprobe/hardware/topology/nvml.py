@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from gpuprobe.hardware.topology.model import Gpu, Link, Pair, Topology
+from gpuprobe.model.topology import Gpu, Link, Pair, Topology
 
 # NVML's numbers. pynvml has renamed some, and made a tuple of the first capability.
 _READ, _WRITE, _NVLINK = 0, 1, 2

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.hardware.topology.model import Topology
-from gpuprobe.record import manifest
+from gpuprobe.model import manifest
+from gpuprobe.model.topology import Topology
 from gpuprobe.record.signals import ignore_the_commands_signals
 
 NO_ANSWER = "no answer"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpuprobe.hardware.topology.model import Gpu
+from gpuprobe.model.topology import Gpu
 
 
 class Visible(msgspec.Struct):

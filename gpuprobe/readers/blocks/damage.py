@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.readers.blocks import layout
 from gpuprobe.readers.blocks.file import RecordingFile
-from gpuprobe.record.format import Records
-from gpuprobe.trace import CallKind, OperationKind
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, previous
-from gpuprobe.vocabulary import StepKind, StepPath
 
 
 @dataclass(frozen=True)

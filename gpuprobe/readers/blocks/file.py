@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.model.recording_format import MAGIC, TIMING_MODES, WATCH_REFUSED, Records
 from gpuprobe.readers.blocks import layout
-from gpuprobe.record.format import MAGIC, TIMING_MODES, WATCH_REFUSED, Records
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.errors import DamagedFileError
 

@@ -1,6 +1,6 @@
 """The layout of formats 1 and 2."""
 
-from gpuprobe.record.format import CONTENTS, each, struct
+from gpuprobe.model.recording_format import CONTENTS, each, struct
 
 HEADER_BYTES, BLOCK_BYTES = 4096, 65536
 TEXT_NAME, TEXT_FACTS, TEXT_PROBLEM = range(3)

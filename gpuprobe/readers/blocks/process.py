@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.kernel_names import Collective
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.recording_format import CONTENTS, Records
+from gpuprobe.model.trace import CallKind, Calls, Markers, Ranges, Trace
 from gpuprobe.readers.blocks import layout
 from gpuprobe.readers.blocks.damage import read_intact
 from gpuprobe.readers.blocks.file import RecordingFile
@@ -18,8 +20,6 @@ from gpuprobe.readers.recording_calls import (
     operations_of,
 )
 from gpuprobe.readers.recording_facts import outline_of
-from gpuprobe.record.format import CONTENTS, Records
-from gpuprobe.trace import CallKind, Calls, Markers, Ranges, Trace
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 from gpuprobe.util.words import counted
 

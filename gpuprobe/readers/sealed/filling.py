@@ -5,15 +5,15 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
-from gpuprobe.options import Choice
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Trace
+from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.readers.sealed import sampling
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.reader import Reader
 from gpuprobe.readers.sealed.side_files import SideFiles, side_files_in
-from gpuprobe.trace import Trace
 from gpuprobe.util.words import some_of
-from gpuprobe.wall_clock import trace_end
 
 
 class Depth(Enum):

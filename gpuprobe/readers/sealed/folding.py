@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.trace import Histogram
 from gpuprobe.readers.recording_calls import known_contents
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.slices import Slice
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import Records
-from gpuprobe.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, find, overlap, starts_of_runs, uncovered
-from gpuprobe.vocabulary import StepPath
 
 _SUMS = ("steps", "steps_with_time", "time")
 

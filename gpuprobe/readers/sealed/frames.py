@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import Records
 from gpuprobe.readers.sealed.records import from_words
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import Records
 
 _HEADER = struct.Struct("<4sHHIIqqqqqII")
 _SECTION = struct.Struct("<III")

@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
+from gpuprobe.model.recording_format import Records
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.frames import Content, Frame
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.side_files import SideFiles
-from gpuprobe.record.format import Records
 from gpuprobe.util.columns import uncovered
 
 _STRETCHES_AT_ONCE = 32

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuprobe.model.recording_format import GRAPH
+from gpuprobe.model.trace import CallKind, Calls, Counts, Trace
 from gpuprobe.readers.recording_facts import outline_of
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.process_file import ProcessFile
 from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
 from gpuprobe.readers.sealed.tables import UNTIMED, with_tables
-from gpuprobe.record.format import GRAPH
-from gpuprobe.trace import CallKind, Calls, Counts, Trace
 
 _LATEST_SPANS = 256
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import FrameType, Records
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.readers.facts import merge_facts
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.frames import find_frames
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import FrameType, Records
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.errors import DamagedFileError
-from gpuprobe.vocabulary import StepKind
 
 # What is overwritten while it is read fails its checksum, and will not do so again and again.
 _ATTEMPTS = 4

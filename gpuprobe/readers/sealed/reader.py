@@ -7,7 +7,10 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from gpuprobe.options import Choice
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Folded, Process, Trace
+from gpuprobe.model.wall_clock import began_in_time, recent_from, unix_times
 from gpuprobe.readers.devices import add_process
 from gpuprobe.readers.sealed import folding, records, sampling
 from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
@@ -17,11 +20,8 @@ from gpuprobe.readers.sealed.side_files import WindowFile, with_neighbours
 from gpuprobe.readers.sealed.slices import Slice
 from gpuprobe.readers.sealed.tables import Timed, with_tables
 from gpuprobe.readers.workers import forget_numbers_of
-from gpuprobe.record.format import Records
-from gpuprobe.trace import Folded, Process, Trace
 from gpuprobe.util.columns import LATEST, Bools, overlap
 from gpuprobe.util.time_of_day import iso_time
-from gpuprobe.wall_clock import began_in_time, recent_from, unix_times
 
 # A step's values may rest on its neighbours, and empty steps may stand between them.
 _CONTEXT_STEPS = 8

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.record.format import SPAN, Records
+from gpuprobe.model.recording_format import SPAN, Records
 from gpuprobe.util.columns import Bools, Ints
 
 

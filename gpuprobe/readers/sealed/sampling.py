@@ -5,15 +5,15 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import Records
+from gpuprobe.model.step_fields import StepKind, StepPath, WindowCause
+from gpuprobe.model.trace import Pause
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.folding import Sums, slowest_of_each_kind
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.side_files import WindowFile
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import Records
-from gpuprobe.trace import Pause
 from gpuprobe.util.columns import Bools, overlap
-from gpuprobe.vocabulary import StepKind, StepPath, WindowCause
 
 # Up to this many steps of a rank are all read.
 MOST_SINGLE_STEPS = 20_000

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuprobe.model import recording_format as layout
 from gpuprobe.readers.sealed.frames import Frame, find_frames
 from gpuprobe.readers.sealed.process_file import read_bytes
-from gpuprobe.record import format as layout
 
 _STEPS = re.compile(rf"(\d+-\d+)\.(\d+)-(\d+){re.escape(layout.STEPS_SUFFIX)}")
 _WINDOW = re.compile(rf"(\d+-\d+)\.(\d+)-(\d+)-(\d+)-(\d){re.escape(layout.WINDOW_SUFFIX)}")

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import Records
 from gpuprobe.readers.sealed.frames import Frame
-from gpuprobe.record import format as layout
 from gpuprobe.record.environment import LIBRARY
-from gpuprobe.record.format import Records
 from gpuprobe.util.errors import GpuprobeError
 
 # Of a slice's head, in and between its steps.

@@ -5,14 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpuprobe.options import Choice
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Trace
+from gpuprobe.model.wall_clock import began_in_time
 from gpuprobe.readers.sealed.filling import damage_caveats, emptied, readers_of
 from gpuprobe.readers.sealed.reader import Reader
 from gpuprobe.readers.sealed.side_files import with_neighbours
-from gpuprobe.trace import Trace
 from gpuprobe.util.columns import LATEST, Bools, Ints, overlap
 from gpuprobe.util.words import some_of
-from gpuprobe.wall_clock import began_in_time
 
 _STEPS_IN_A_PART = 16_384
 

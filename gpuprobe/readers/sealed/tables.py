@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuprobe.model import recording_format as layout
+from gpuprobe.model.recording_format import FrameType, Records
+from gpuprobe.model.trace import CallKind, Calls, Markers, Process, Ranges
 from gpuprobe.readers.recording_calls import (
     calls_from_counts,
     correlation_keys,
@@ -14,9 +17,6 @@ from gpuprobe.readers.recording_calls import (
 from gpuprobe.readers.sealed import records
 from gpuprobe.readers.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.sealed.side_files import WindowFile
-from gpuprobe.record import format as layout
-from gpuprobe.record.format import FrameType, Records
-from gpuprobe.trace import CallKind, Calls, Markers, Process, Ranges
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find, sum_by
 
 # Kernels have name ids of their own, which are put beyond those of reasons and ranges.

@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuprobe.demangling import demangled, short_name
-from gpuprobe.kernel_names import classify
+from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.names import demangled, short_name
 
 CATEGORIES = ("attention", "gemm", "moe", "quantisation", "norm", "sampling", "other")
 COLLECTIVE = "collective"

@@ -5,10 +5,10 @@ import re
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import parse_span, parse_time, span_text, time_text
 from gpuprobe.util.words import ranks_text
-from gpuprobe.vocabulary import StepKind
 
 _BEYOND_ALL = 1 << 62
 KINDS = tuple(kind.label for kind in (*list(StepKind)[1:], StepKind.UNKNOWN))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuprobe.flags import IDLE_FLAGS, split_command
+from gpuprobe.model.flags import IDLE_FLAGS, split_command
 from gpuprobe.util.masking.names import Holds, holds
 
 

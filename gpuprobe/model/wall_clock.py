@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuprobe.options import Choice
-from gpuprobe.trace import Process, Trace
+from gpuprobe.model.selection import Choice
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, constant
 
 # Outside 2015 to 2060, a profiler counted from boot, or its base time was added twice.

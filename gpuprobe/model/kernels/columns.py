@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuprobe.kernel_names import Collective, classify
-from gpuprobe.trace import OperationKind, Operations
+from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.trace import OperationKind, Operations
 from gpuprobe.util.columns import UNKNOWN, Ints, any_by, at
 
 

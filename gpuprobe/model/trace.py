@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
-from gpuprobe.gpu_readings import GpuReadings
-from gpuprobe.record.command_digest import Command
-from gpuprobe.record.manifest import Manifest
+from gpuprobe.model.command_digest import Command
+from gpuprobe.model.gpu_samples import GpuReadings
+from gpuprobe.model.manifest import Manifest
 from gpuprobe.util.columns import Bools, Columns, Ints
 
 if TYPE_CHECKING:
-    from gpuprobe.logs.state import LogState
+    from gpuprobe.model.log_state import LogState
 
 
 class CallKind(IntEnum):

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe import __version__
-from gpuprobe.hardware.topology.model import Topology
+from gpuprobe.model.topology import Topology
 from gpuprobe.util.masking import find_secrets, mask_command, mask_settings
 
 SCHEMA = 1

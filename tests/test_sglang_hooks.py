@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from gpuprobe.engines.sglang_config import Place
+from gpuprobe.engines.sglang.config import Place
 from tests.recordings import caveats
 from tests.support import as_json, column, pick, steps_of
 

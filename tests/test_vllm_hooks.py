@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from gpuprobe.engines.vllm_batch import (
+from gpuprobe.engines.vllm.batch import (
     ANY_WIDTH,
     Batch,
     Captured,

@@ -14,7 +14,7 @@ def _fresh_copy(name):
 
 @cache
 def _vllm_worker(hooked):
-    from gpuprobe.engines.vllm_worker import hook_worker
+    from gpuprobe.engines.vllm.worker import hook_worker
 
     fake = _fresh_copy("fake_vllm")
     if hooked:

@@ -26,11 +26,11 @@ from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import Ful
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.utils.profile_utils import build_step_span_name
 
-from gpuprobe.engines import sglang_graphs as rules
 from gpuprobe.engines.captures import Progress
 from gpuprobe.engines.patching import Patcher
-from gpuprobe.engines.sglang_batch import read_batch
-from gpuprobe.engines.sglang_captures import observe_captures
+from gpuprobe.engines.sglang import graphs as rules
+from gpuprobe.engines.sglang.batch import read_batch
+from gpuprobe.engines.sglang.captures import observe_captures
 
 DECODE_SIZES, PREFILL_SIZES = [1, 4, 8], [4, 16, 64]
 

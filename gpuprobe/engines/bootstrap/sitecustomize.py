@@ -20,12 +20,12 @@ _HOOKS = {
     "triton.profiler.profile": ("other_profilers", "hook_proton"),
     "torch._dynamo.callback": ("pauses", "hook_compiler"),
     "triton.runtime.jit": ("pauses", "hook_compiler"),
-    "vllm.config.vllm": ("vllm_config", "hook_config"),
-    "vllm.v1.worker.gpu_worker": ("vllm_worker", "hook_worker"),
-    "sglang.srt.server_args": ("sglang_config", "hook_server_args"),
-    "sglang.srt.entrypoints.http_server": ("sglang_config", "hook_http_server"),
-    "sglang.srt.managers.scheduler": ("sglang_scheduler", "hook_scheduler"),
-    "sglang.srt.model_executor.model_runner": ("sglang_scheduler", "hook_runner"),
+    "vllm.config.vllm": ("vllm.config", "hook_config"),
+    "vllm.v1.worker.gpu_worker": ("vllm.worker", "hook_worker"),
+    "sglang.srt.server_args": ("sglang.config", "hook_server_args"),
+    "sglang.srt.entrypoints.http_server": ("sglang.config", "hook_http_server"),
+    "sglang.srt.managers.scheduler": ("sglang.scheduler", "hook_scheduler"),
+    "sglang.srt.model_executor.model_runner": ("sglang.scheduler", "hook_runner"),
 }
 
 

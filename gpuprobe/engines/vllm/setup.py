@@ -6,8 +6,8 @@ import copy
 from importlib import import_module
 from typing import Any
 
-from .native import Recorder
-from .setup_facts import Readers, record_setup, resolve_revision
+from ..native import Recorder
+from ..setup_facts import Readers, record_setup, resolve_revision
 
 
 def record_worker_setup(native: Recorder, worker: Any, blocks: int | None = None) -> None:

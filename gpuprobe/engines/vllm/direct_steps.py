@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .patching import Patcher, replaced
+from ..patching import Patcher, replaced
 
 _METHODS = ("execute_model", "sample_tokens")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .native import Recorder
-from .setup_facts import Readers, record_setup, resolve_revision
-from .sglang_config import resolved_arguments
+from ..native import Recorder
+from ..setup_facts import Readers, record_setup, resolve_revision
+from .config import resolved_arguments
 
 
 def record_scheduler_setup(native: Recorder, scheduler: Any, server_args: Any) -> None:

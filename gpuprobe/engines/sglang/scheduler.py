@@ -7,14 +7,14 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from .captures import CAPTURES, Progress
-from .downgrades import downgrades_in_log
-from .native import Recorder, recorder
-from .patching import DRAFT, Call, Patcher, name_and_version
-from .pauses import watch_pauses
-from .setup_facts import SETUP
-from .sglang_captures import observe_captures
-from .sglang_config import (
+from ..captures import CAPTURES, Progress
+from ..downgrades import downgrades_in_log
+from ..native import Recorder, recorder
+from ..patching import DRAFT, Call, Patcher, name_and_version
+from ..pauses import watch_pauses
+from ..setup_facts import SETUP
+from .captures import observe_captures
+from .config import (
     CAUSES,
     DISABLED,
     Backends,
@@ -23,10 +23,10 @@ from .sglang_config import (
     resolved_graphs,
     scheduling_facts,
 )
-from .sglang_draft import speculative_method
-from .sglang_graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
-from .sglang_setup import record_scheduler_setup
-from .sglang_steps import DECISION, StepHooks
+from .draft import speculative_method
+from .graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
+from .setup import record_scheduler_setup
+from .steps import DECISION, StepHooks
 
 
 @cache

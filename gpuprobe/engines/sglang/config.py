@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .downgrades import downgrades_in_log
-from .native import recorder
-from .patching import Call, Patcher, name_and_version
+from ..downgrades import downgrades_in_log
+from ..native import recorder
+from ..patching import Call, Patcher, name_and_version
 
 DISABLED = "disabled"
 CAUSES = "why the graph mode changed"

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from .captures import CAPTURES, PROGRESS, Progress, capturing
-from .native import Recorder
-from .patching import Call, Patcher
-from .sglang_graphs import tokens_per_request
+from ..captures import CAPTURES, PROGRESS, Progress, capturing
+from ..native import Recorder
+from ..patching import Call, Patcher
+from .graphs import tokens_per_request
 
 _METHODS = ("capture_one_shape", "capture_one_batch_size")
 _PREFILL_RUNNERS = ("PrefillCudaGraphRunner", "PiecewiseCudaGraphRunner")

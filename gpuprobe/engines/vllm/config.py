@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from .downgrades import downgrades_in_log
-from .native import Recorder, recorder
-from .patching import Call, Patcher, name_and_version
+from ..downgrades import downgrades_in_log
+from ..native import Recorder, recorder
+from ..patching import Call, Patcher, name_and_version
 
 # vLLM passes our variables on only after an actor has imported it, too late for the hooks.
 _UNDER_RAY = (

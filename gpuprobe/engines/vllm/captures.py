@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .captures import CAPTURES, PROGRESS, Progress, capturing
-from .native import Recorder
-from .patching import Around, Call, Method, Patcher, positions_of, replaced
-from .vllm_batch import ANY_WIDTH, Captured
+from ..captures import CAPTURES, PROGRESS, Progress, capturing
+from ..native import Recorder
+from ..patching import Around, Call, Method, Patcher, positions_of, replaced
+from .batch import ANY_WIDTH, Captured
 
 _FACTORY = "create_forward_fn"
 

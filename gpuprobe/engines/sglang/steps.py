@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from .native import Recorder
-from .patching import DRAFT, Patcher
-from .sglang_batch import UNKNOWN_BATCH, Waiting, read_batch
-from .sglang_config import DISABLED, Backends
-from .sglang_draft import draft_methods
-from .sglang_graphs import (
+from ..native import Recorder
+from ..patching import DRAFT, Patcher
+from .batch import UNKNOWN_BATCH, Waiting, read_batch
+from .config import DISABLED, Backends
+from .draft import draft_methods
+from .graphs import (
     DECODE_MODES,
     PATH_OF_BACKEND,
     Shape,

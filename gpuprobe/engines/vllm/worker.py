@@ -7,12 +7,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from .downgrades import downgrades_in_log
-from .native import Recorder, recorder
-from .patching import DRAFT, Call, Patcher, name_and_version, positions_of
-from .pauses import watch_pauses
-from .setup_facts import SETUP
-from .vllm_batch import (
+from ..downgrades import downgrades_in_log
+from ..native import Recorder, recorder
+from ..patching import DRAFT, Call, Patcher, name_and_version, positions_of
+from ..pauses import watch_pauses
+from ..setup_facts import SETUP
+from .batch import (
     PATH_OF_MODE,
     Batch,
     Captured,
@@ -22,10 +22,10 @@ from .vllm_batch import (
     read_limits,
     reason_for,
 )
-from .vllm_captures import CaptureHooks, captured_sizes, read_captured
-from .vllm_config import observe_resolution, ranks_in_all, scheduling_facts
-from .vllm_direct_steps import DirectSteps, can_be_called_directly
-from .vllm_setup import record_worker_setup
+from .captures import CaptureHooks, captured_sizes, read_captured
+from .config import observe_resolution, ranks_in_all, scheduling_facts
+from .direct_steps import DirectSteps, can_be_called_directly
+from .setup import record_worker_setup
 
 _DECISION = "the dispatcher's choice"
 _CAUSES = "why the graph mode changed"

@@ -3,14 +3,14 @@
 import msgspec
 import numpy as np
 
-from gpuprobe.acceptance.latency import Distribution, Latency
-from gpuprobe.acceptance.result import KIND_OF_ROW, Acceptance, Load, Row
-from gpuprobe.analysis.comparison.allowing import Allow
-from gpuprobe.analysis.comparison.document import compare
-from gpuprobe.analysis.comparison.sides import Side, side_of_analysis, side_of_result
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import CallKind, Calls, Operations, Process, Ranges, Trace
+from gpuprobe.upgrade.diff.allowing import Allow
+from gpuprobe.upgrade.diff.document import compare
+from gpuprobe.upgrade.diff.sides import Side, side_of_analysis, side_of_result
+from gpuprobe.upgrade.results.latency import Distribution, Latency
+from gpuprobe.upgrade.results.result import KIND_OF_ROW, Acceptance, Load, Row
 from tests.builder import ALLREDUCE, DECODE
 from tests.served import US, Served, vllm
 

@@ -7,18 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuprobe.acceptance.agreement import compare_answers
-from gpuprobe.acceptance.checks import why_degenerate
-from gpuprobe.acceptance.client import Endpoint, Key
-from gpuprobe.acceptance.conclusion import Course, conclude
-from gpuprobe.acceptance.latency import Timed, measure
-from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.passes import Pass, pooled, send_pass
-from gpuprobe.acceptance.questions import BUILT_IN, Question, read_questions
-from gpuprobe.acceptance.result import Answer
-from gpuprobe.acceptance.trial import Trial
-from gpuprobe.acceptance.workloads import Limits, arrival_times, plan_loads, token_prompts
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.upgrade.accept.checks import why_degenerate
+from gpuprobe.upgrade.accept.client import Endpoint, Key
+from gpuprobe.upgrade.accept.conclusion import Course, conclude
+from gpuprobe.upgrade.accept.options import Options
+from gpuprobe.upgrade.accept.passes import Pass, pooled, send_pass
+from gpuprobe.upgrade.accept.questions import BUILT_IN, Question, read_questions
+from gpuprobe.upgrade.accept.trial import Trial
+from gpuprobe.upgrade.accept.workloads import Limits, arrival_times, plan_loads, token_prompts
+from gpuprobe.upgrade.results.agreement import compare_answers
+from gpuprobe.upgrade.results.latency import Timed, measure
+from gpuprobe.upgrade.results.result import Answer
 from gpuprobe.util.errors import GpuprobeError, InputError
 from tests.commands import invoke
 from tests.programs.mock_server import RIGHT_ANSWERS, serving

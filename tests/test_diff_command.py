@@ -9,15 +9,15 @@ import msgspec
 import pytest
 from markdown_it import MarkdownIt
 
-from gpuprobe.analysis.comparison.differences import list_differences
-from gpuprobe.analysis.comparison.sides import side_of_result
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.model.trace import Engine
-from gpuprobe.readers.results import read_result
 from gpuprobe.render.comparison_markdown import render_markdown
 from gpuprobe.render.comparison_tables import path_table
 from gpuprobe.render.comparison_text import render_comparison
 from gpuprobe.render.html.comparison import render_comparison_html
+from gpuprobe.upgrade.diff.differences import list_differences
+from gpuprobe.upgrade.diff.sides import side_of_result
+from gpuprobe.upgrade.results.read import read_result
 from tests.accepting import accept, mock_command
 from tests.browser import chromium
 from tests.compared import acceptance, accepted, diff, latency, noisy_ranks, row_of, side, workload

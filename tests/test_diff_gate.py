@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from gpuprobe.acceptance.result import Answer, Row
 from gpuprobe.analysis.verify import Check, Verdict
 from gpuprobe.model.trace import CallKind, OperationKind
+from gpuprobe.upgrade.results.result import Answer, Row
 from tests.builder import Timeline
 from tests.compared import LOAD, accepted, diff, latency, row_of, side, verdicts, workload
 from tests.served import Served

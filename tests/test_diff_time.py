@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpuprobe.analysis.comparison.noise import CONFIDENCE, Change, mean_of_series
-from gpuprobe.analysis.comparison.wording import relative_change
+from gpuprobe.upgrade.diff.noise import CONFIDENCE, Change, mean_of_series
+from gpuprobe.upgrade.diff.wording import relative_change
 from gpuprobe.util.student_t import student_t
 from tests.compared import diff, drifting, noisy_ranks, row_of, side, verdicts
 from tests.served import Served, vllm, windowed

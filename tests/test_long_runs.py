@@ -12,7 +12,6 @@ import pytest
 
 import gpuprobe
 from gpuprobe.analysis.charts import build_charts
-from gpuprobe.analysis.comparison.sides import side_of_analysis
 from gpuprobe.analysis.listing import rows_of
 from gpuprobe.analysis.report import build_report
 from gpuprobe.loading import Input
@@ -21,6 +20,7 @@ from gpuprobe.model.step_fields import StepKind
 from gpuprobe.readers.sealed import frames
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
+from gpuprobe.upgrade.diff.sides import side_of_analysis
 from gpuprobe.util.time_of_day import iso_time
 from tests.standin.build import build_long_run
 from tests.support import PRELUDE, analysed, as_json, column, python, run, unwrapped

@@ -10,12 +10,12 @@ import statistics
 import msgspec
 import pytest
 
-from gpuprobe.acceptance.result import RESULT, Acceptance, Load, Row
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.readers import is_input, read_inputs, result_forms
-from gpuprobe.readers.benchmarks import Benchmark
-from gpuprobe.readers.results import read_result
+from gpuprobe.upgrade.results.benchmarks import Benchmark
+from gpuprobe.upgrade.results.read import read_result
+from gpuprobe.upgrade.results.result import RESULT, Acceptance, Load, Row
 from gpuprobe.util.errors import InputError, ResultFileError
 from tests.compared import acceptance
 from tests.support import real_part, real_trace, run, unwrapped

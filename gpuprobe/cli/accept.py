@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuprobe.acceptance.options import WORKLOADS, Options
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.cli.record import tell, unused_name
 from gpuprobe.cli.status import StallOption
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
+from gpuprobe.upgrade.accept.options import WORKLOADS, Options
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
-    from gpuprobe.acceptance.result import Answer
     from gpuprobe.live.status import Status
+    from gpuprobe.upgrade.results.result import Answer
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "unknown": 3}
 _WATCH_BEFORE_A_STALL_SECONDS = 20
@@ -92,13 +92,13 @@ def accept(
 
     If the server wants an API key, put it in GPUPROBE_API_KEY.
     """
-    from gpuprobe.acceptance.client import checked_url
-    from gpuprobe.acceptance.questions import read_questions
-    from gpuprobe.acceptance.session import AlreadyUp, Session, ToStart
     from gpuprobe.analysis.requirement import Requirement
     from gpuprobe.live.stalls import Patience
     from gpuprobe.render.acceptance_text import render_acceptance
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.upgrade.accept.client import checked_url
+    from gpuprobe.upgrade.accept.questions import read_questions
+    from gpuprobe.upgrade.accept.session import AlreadyUp, Session, ToStart
 
     for name, value in (
         *(("rate", rate), ("request-timeout", request_timeout)),
@@ -155,7 +155,7 @@ def accept(
 
 
 def _answers_in(baseline: Path) -> "tuple[Answer, ...]":
-    from gpuprobe.readers.results import read_result
+    from gpuprobe.upgrade.results.read import read_result
 
     result = read_result(baseline) if baseline.exists() else None
     if result is None or not result.answers:

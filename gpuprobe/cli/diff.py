@@ -25,9 +25,9 @@ from gpuprobe.model.selection import Choice
 from gpuprobe.util.errors import GpuprobeError, InputError, ResultFileError
 
 if TYPE_CHECKING:
-    from gpuprobe.acceptance.result import Acceptance
-    from gpuprobe.analysis.comparison.document import Comparison
-    from gpuprobe.analysis.comparison.sides import Side
+    from gpuprobe.upgrade.diff.document import Comparison
+    from gpuprobe.upgrade.diff.sides import Side
+    from gpuprobe.upgrade.results.result import Acceptance
 
 
 class Format(str, Enum):
@@ -90,9 +90,9 @@ def diff(
     new_until: Annotated[str | None, _one_side("--until", "NEW")] = None,
 ) -> None:
     """Did the path, the answers or the time get worse? Exits 0 no, 1 yes, 3 cannot tell."""
-    from gpuprobe.analysis.comparison.allowing import Allow
-    from gpuprobe.analysis.comparison.document import EXIT_CODES, compare
-    from gpuprobe.readers.results import read_result
+    from gpuprobe.upgrade.diff.allowing import Allow
+    from gpuprobe.upgrade.diff.document import EXIT_CODES, compare
+    from gpuprobe.upgrade.results.read import read_result
 
     form = output_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.TEXT)
     if form == Format.HTML and output is None and sys.stdout.isatty():
@@ -136,7 +136,7 @@ def _percent(text: str) -> float:
 
 
 def _side(path: Path, result: "Acceptance | None", step: str | None, choice: Choice) -> "Side":
-    from gpuprobe.analysis.comparison.sides import side_of_analysis, side_of_result
+    from gpuprobe.upgrade.diff.sides import side_of_analysis, side_of_result
 
     name = os.fsencode(path).decode(errors="replace")
     if result is None:

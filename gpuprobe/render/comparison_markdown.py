@@ -3,10 +3,10 @@
 import re
 
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.comparison.document import Comparison
 from gpuprobe.render import comparison_tables as tables
 from gpuprobe.render.comparison_tables import Table
 from gpuprobe.render.terminal import paragraphs, plain
+from gpuprobe.upgrade.diff.document import Comparison
 
 _MARKS = {"passed": "ok", "failed": "**FAIL**", "unknown": "cannot tell"}
 _MOST_SETTINGS = 40  # A comment's length is limited.

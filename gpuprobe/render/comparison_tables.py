@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuprobe.acceptance.latency import Distribution
-from gpuprobe.analysis.comparison.differences import Difference
-from gpuprobe.analysis.comparison.document import Comparison, Run
-from gpuprobe.analysis.comparison.noise import Change
-from gpuprobe.analysis.comparison.rows import Cell, Row
-from gpuprobe.analysis.comparison.wording import relative_change
 from gpuprobe.model.trace import Engine
 from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
+from gpuprobe.upgrade.diff.differences import Difference
+from gpuprobe.upgrade.diff.document import Comparison, Run
+from gpuprobe.upgrade.diff.noise import Change
+from gpuprobe.upgrade.diff.rows import Cell, Row
+from gpuprobe.upgrade.diff.wording import relative_change
+from gpuprobe.upgrade.results.latency import Distribution
 from gpuprobe.util.words import counted, number, percent, some_of
 
 TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}

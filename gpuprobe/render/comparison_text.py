@@ -2,11 +2,11 @@ import textwrap
 from itertools import zip_longest
 
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.comparison.document import Comparison
 from gpuprobe.render import comparison_tables as tables
 from gpuprobe.render.comparison_tables import Table
 from gpuprobe.render.terminal import WIDTH, bullets, paragraphs, plain, table, wrap
 from gpuprobe.render.verdict_text import caveat_lines
+from gpuprobe.upgrade.diff.document import Comparison
 
 _MOST_SETTINGS = 8
 _MOST_CAVEATS = 4

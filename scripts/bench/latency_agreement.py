@@ -21,8 +21,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.acceptance.latency import Timed, measure
 from gpuprobe.render.terminal import table
+from gpuprobe.upgrade.results.latency import Timed, measure
 from gpuprobe.util.student_t import student_t
 
 ROOT = Path(__file__).resolve().parents[2]

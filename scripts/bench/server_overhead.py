@@ -27,12 +27,12 @@ import vllm_servers
 from msgspec.structs import replace
 from vllm_servers import GPUPROBE, MODEL_NAME, Host
 
-from gpuprobe.acceptance.client import Endpoint
-from gpuprobe.acceptance.interruption import Interruption
-from gpuprobe.acceptance.passes import pooled, send_pass
-from gpuprobe.acceptance.result import Load
-from gpuprobe.acceptance.workloads import token_prompts
 from gpuprobe.render.terminal import paragraphs, table, wrap
+from gpuprobe.upgrade.accept.client import Endpoint
+from gpuprobe.upgrade.accept.interruption import Interruption
+from gpuprobe.upgrade.accept.passes import pooled, send_pass
+from gpuprobe.upgrade.accept.workloads import token_prompts
+from gpuprobe.upgrade.results.result import Load
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.student_t import student_t
 

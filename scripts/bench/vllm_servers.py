@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuprobe.acceptance.address import find_address
-from gpuprobe.acceptance.client import Client, Endpoint, RequestError
+from gpuprobe.upgrade.accept.address import find_address
+from gpuprobe.upgrade.accept.client import Client, Endpoint, RequestError
 from gpuprobe.util.errors import GpuprobeError
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from gpuprobe.analysis.comparison.document import Comparison
-from gpuprobe.analysis.comparison.noise import Change
 from gpuprobe.render import comparison_tables as tables
 from gpuprobe.render.html.embedding import page_style
 from gpuprobe.render.html.templating import render_template
+from gpuprobe.upgrade.diff.document import Comparison
+from gpuprobe.upgrade.diff.noise import Change
 
 
 class Bar(NamedTuple):

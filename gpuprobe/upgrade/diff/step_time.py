@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.comparison.batches import Unit, like_batches, unit_of
-from gpuprobe.analysis.comparison.noise import Change, change_between, mean_of_series
-from gpuprobe.analysis.comparison.sample import Series, StepSample
 from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.upgrade.diff.batches import Unit, like_batches, unit_of
+from gpuprobe.upgrade.diff.noise import Change, change_between, mean_of_series
+from gpuprobe.upgrade.results.sample import Series, StepSample
 from gpuprobe.util.columns import Bools, Ints
 
 # Chooses steps by their requests and tokens.

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple, get_args
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.comparison.batches import Unit, unit_of
-from gpuprobe.analysis.comparison.noise import Floats
-from gpuprobe.analysis.comparison.sample import Tally
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
+from gpuprobe.upgrade.diff.batches import Unit, unit_of
+from gpuprobe.upgrade.diff.noise import Floats
+from gpuprobe.upgrade.results.sample import Tally
 from gpuprobe.util.columns import Ints
 
 Path = Literal["eager", "partial", "piecewise", "full"]

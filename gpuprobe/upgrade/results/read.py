@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from gpuprobe.acceptance.result import RESULT, Acceptance
-from gpuprobe.readers.benchmarks import Benchmark, as_acceptance
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.json_events import UTF16_MARKS
 from gpuprobe.readers.result_forms import ResultForm, result_form
+from gpuprobe.upgrade.results.benchmarks import Benchmark, as_acceptance
+from gpuprobe.upgrade.results.result import RESULT, Acceptance
 from gpuprobe.util.errors import ForeignFileError, InputError, ResultFileError
 from gpuprobe.util.files import Content
 from gpuprobe.util.words import some_of

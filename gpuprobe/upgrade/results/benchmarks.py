@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from gpuprobe.acceptance.latency import Distribution, Latency
-from gpuprobe.acceptance.result import Acceptance, Load, Row
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
 from gpuprobe.logs.configuration import sglang_settings
 from gpuprobe.model.trace import Engine
+from gpuprobe.upgrade.results.latency import Distribution, Latency
+from gpuprobe.upgrade.results.result import Acceptance, Load, Row
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.masking import mask_setting, mask_text
 from gpuprobe.util.words import counted, some_of

@@ -3,9 +3,9 @@
 import msgspec
 import numpy as np
 
-from gpuprobe.acceptance.latency import Distribution, Latency
-from gpuprobe.analysis.comparison.noise import Change, Estimate, change_between, mean_of_independent
-from gpuprobe.analysis.comparison.sides import SideRow
+from gpuprobe.upgrade.diff.noise import Change, Estimate, change_between, mean_of_independent
+from gpuprobe.upgrade.diff.sides import SideRow
+from gpuprobe.upgrade.results.latency import Distribution, Latency
 
 
 class LatencyChange(msgspec.Struct):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuprobe.analysis.comparison.differences import Difference, list_masked
-from gpuprobe.analysis.comparison.rows import Row
-from gpuprobe.analysis.comparison.sides import Pair, Side
+from gpuprobe.upgrade.diff.differences import Difference, list_masked
+from gpuprobe.upgrade.diff.rows import Row
+from gpuprobe.upgrade.diff.sides import Pair, Side
 from gpuprobe.util.words import counted, number, percent, some_of
 
 _LIKE_BATCH = 1.25

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from gpuprobe.acceptance.client import CHAT, COMPLETIONS
-from gpuprobe.acceptance.workloads import token_prompts
+from gpuprobe.upgrade.accept.client import CHAT, COMPLETIONS
+from gpuprobe.upgrade.accept.workloads import token_prompts
 from gpuprobe.util.errors import InputError
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]

@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuprobe.acceptance.latency import Latency
-from gpuprobe.acceptance.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
 from gpuprobe.analysis.caveats import (
     SYNTHETIC,
     list_caveats,
     lost_steps_text,
     waits_for_other_ranks,
 )
-from gpuprobe.analysis.comparison.batches import LIKE_TOKENS
-from gpuprobe.analysis.comparison.sample import StepSample, sample_steps
 from gpuprobe.analysis.dropouts import find_dropouts
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.requirement import Requirement
@@ -24,6 +20,10 @@ from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.model.step_fields import StepKind
+from gpuprobe.upgrade.diff.batches import LIKE_TOKENS
+from gpuprobe.upgrade.results.latency import Latency
+from gpuprobe.upgrade.results.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
+from gpuprobe.upgrade.results.sample import StepSample, sample_steps
 from gpuprobe.util.words import ranks_text
 
 # The one row of an input with no steps.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 
 if TYPE_CHECKING:
-    from gpuprobe.acceptance.questions import Question
-    from gpuprobe.acceptance.result import Answer
     from gpuprobe.analysis.requirement import Requirement
+    from gpuprobe.upgrade.accept.questions import Question
+    from gpuprobe.upgrade.results.result import Answer
 
 WORKLOADS = ("single", "batch", "mixed")
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpuprobe.acceptance.client import Client, Endpoint, RequestError
-from gpuprobe.acceptance.latency import Latency, Timed, measure
-from gpuprobe.acceptance.result import Load
-from gpuprobe.acceptance.workloads import arrival_times
+from gpuprobe.upgrade.accept.client import Client, Endpoint, RequestError
+from gpuprobe.upgrade.accept.workloads import arrival_times
+from gpuprobe.upgrade.results.latency import Latency, Timed, measure
+from gpuprobe.upgrade.results.result import Load
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuprobe.acceptance.checks import why_degenerate, why_unexpected
-from gpuprobe.acceptance.client import UNFINISHED, Client, Endpoint, RequestError, Usage
-from gpuprobe.acceptance.questions import Question
-from gpuprobe.acceptance.result import Answer, Outcome
+from gpuprobe.upgrade.accept.checks import why_degenerate, why_unexpected
+from gpuprobe.upgrade.accept.client import UNFINISHED, Client, Endpoint, RequestError, Usage
+from gpuprobe.upgrade.accept.questions import Question
+from gpuprobe.upgrade.results.result import Answer, Outcome
 
 _ALTERNATIVES = 5
 _LEAST_LOGPROB = -9999.0  # as vLLM writes minus infinity

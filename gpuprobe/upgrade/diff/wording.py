@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuprobe.analysis.comparison.allowing import Allowance
-from gpuprobe.analysis.comparison.measure import Measure
-from gpuprobe.analysis.comparison.noise import FEWEST_STEPS, Change
-from gpuprobe.analysis.comparison.paths import Fallback, PathChange
-from gpuprobe.analysis.comparison.sample import StepSample
-from gpuprobe.analysis.comparison.sides import Pair, SideRow
-from gpuprobe.analysis.comparison.step_time import Attribution, StepTime
+from gpuprobe.upgrade.diff.allowing import Allowance
+from gpuprobe.upgrade.diff.measure import Measure
+from gpuprobe.upgrade.diff.noise import FEWEST_STEPS, Change
+from gpuprobe.upgrade.diff.paths import Fallback, PathChange
+from gpuprobe.upgrade.diff.sides import Pair, SideRow
+from gpuprobe.upgrade.diff.step_time import Attribution, StepTime
+from gpuprobe.upgrade.results.sample import StepSample
 from gpuprobe.util.words import counted, duration, percent, ranks_text, shares_text
 
 _CAUSES = {"gpu_gaps": "GPU gaps", "host": "the host", "not_visible": "what the inputs hide"}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
-from gpuprobe.acceptance.latency import Timed
+from gpuprobe.upgrade.results.latency import Timed
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.masking import find_secrets, mask_secrets, mask_setting, mask_text
 

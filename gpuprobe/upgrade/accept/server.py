@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.acceptance.address import Address, find_address
 from gpuprobe.live.looking import READY, STALLED, TIMED_OUT, look_once, looks, outcome_of
 from gpuprobe.live.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.live.watcher import Watcher
 from gpuprobe.model.phases import ENDED_PHASES
+from gpuprobe.upgrade.accept.address import Address, find_address
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 30

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuprobe.analysis.comparison.noise import Change
+from gpuprobe.upgrade.diff.noise import Change
 
 
 class Measure(NamedTuple):

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gpuprobe.acceptance.latency import Latency
-from gpuprobe.acceptance.result import Load, Outcome
-from gpuprobe.analysis.comparison import wording
-from gpuprobe.analysis.comparison.allowing import Allow, Allowance
-from gpuprobe.analysis.comparison.latency import LatencyChange, compare_latency
-from gpuprobe.analysis.comparison.measure import Measure
-from gpuprobe.analysis.comparison.noise import Change
-from gpuprobe.analysis.comparison.paths import Fallback, PathChange, compare_paths
-from gpuprobe.analysis.comparison.sample import StepSample, StepSummary
-from gpuprobe.analysis.comparison.sides import Pair, SideRow, worst
-from gpuprobe.analysis.comparison.step_time import Among, StepTime, compare_step_time
+from gpuprobe.upgrade.diff import wording
+from gpuprobe.upgrade.diff.allowing import Allow, Allowance
+from gpuprobe.upgrade.diff.latency import LatencyChange, compare_latency
+from gpuprobe.upgrade.diff.measure import Measure
+from gpuprobe.upgrade.diff.noise import Change
+from gpuprobe.upgrade.diff.paths import Fallback, PathChange, compare_paths
+from gpuprobe.upgrade.diff.sides import Pair, SideRow, worst
+from gpuprobe.upgrade.diff.step_time import Among, StepTime, compare_step_time
+from gpuprobe.upgrade.results.latency import Latency
+from gpuprobe.upgrade.results.result import Load, Outcome
+from gpuprobe.upgrade.results.sample import StepSample, StepSummary
 from gpuprobe.util.columns import Bools, Ints
 
 # Below this, the steps that can be compared are not the run.

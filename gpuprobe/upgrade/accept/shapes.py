@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.acceptance.result import KIND_OF_ROW, Row
-from gpuprobe.analysis.comparison.sample import sample_steps
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary import Selection
 from gpuprobe.live.recorded import RecordedRun
 from gpuprobe.model.step_fields import StepKind
+from gpuprobe.upgrade.results.result import KIND_OF_ROW, Row
+from gpuprobe.upgrade.results.sample import sample_steps
 from gpuprobe.util.columns import UNKNOWN, Bools
 from gpuprobe.util.words import counted, percent, shares_text
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from gpuprobe.acceptance.questions import Question
+from gpuprobe.upgrade.accept.questions import Question
 
 _LONGEST_LOOP = 200  # characters
 _FEWEST_LOOPS = 12

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuprobe.acceptance.agreement import compare_answers
-from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.passes import pooled
-from gpuprobe.acceptance.result import Acceptance, Agreement, Answer, Outcome, Row
-from gpuprobe.acceptance.shapes import confirm, narrowed
-from gpuprobe.acceptance.trial import Trial, Workload
 from gpuprobe.analysis.caveats import list_caveats
-from gpuprobe.analysis.comparison.sides import what_is_missing
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.verify import Verdict, verify
+from gpuprobe.upgrade.accept.options import Options
+from gpuprobe.upgrade.accept.passes import pooled
+from gpuprobe.upgrade.accept.shapes import confirm, narrowed
+from gpuprobe.upgrade.accept.trial import Trial, Workload
+from gpuprobe.upgrade.diff.sides import what_is_missing
+from gpuprobe.upgrade.results.agreement import compare_answers
+from gpuprobe.upgrade.results.result import Acceptance, Agreement, Answer, Outcome, Row
 from gpuprobe.util.words import counted, percent, some_of
 
 _NOTABLE_CACHED_SHARE = 0.05

@@ -9,13 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprobe.acceptance.client import KEY_VARIABLE, Endpoint, Key
-from gpuprobe.acceptance.conclusion import Course, conclude
-from gpuprobe.acceptance.interruption import Interruption
-from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.result import RESULT, Acceptance
-from gpuprobe.acceptance.server import Server, StartError, status_of
-from gpuprobe.acceptance.trial import ServerLostError, Trial
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.live.stalls import Patience
@@ -27,6 +20,13 @@ from gpuprobe.model.selection import Choice
 from gpuprobe.readers import run_folder
 from gpuprobe.record.environment import check_recorder
 from gpuprobe.record.launcher import check_runnable
+from gpuprobe.upgrade.accept.client import KEY_VARIABLE, Endpoint, Key
+from gpuprobe.upgrade.accept.conclusion import Course, conclude
+from gpuprobe.upgrade.accept.interruption import Interruption
+from gpuprobe.upgrade.accept.options import Options
+from gpuprobe.upgrade.accept.server import Server, StartError, status_of
+from gpuprobe.upgrade.accept.trial import ServerLostError, Trial
+from gpuprobe.upgrade.results.result import RESULT, Acceptance
 from gpuprobe.util.errors import (
     CommandNotRunError,
     GpuprobeError,

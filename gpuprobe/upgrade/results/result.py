@@ -5,10 +5,10 @@ from typing import Literal
 import msgspec
 
 from gpuprobe import __version__
-from gpuprobe.acceptance.latency import Latency
-from gpuprobe.analysis.comparison.sample import StepSample
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.verify import Verdict
+from gpuprobe.upgrade.results.latency import Latency
+from gpuprobe.upgrade.results.sample import StepSample
 
 RESULT = "accept.json"
 # The kind of step that each workload exists to produce.

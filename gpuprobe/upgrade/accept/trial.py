@@ -7,26 +7,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuprobe.acceptance.answers import Asker, unanswered
-from gpuprobe.acceptance.client import Client, Endpoint, Model, RequestError
-from gpuprobe.acceptance.interruption import Interruption
-from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.passes import Pass, send_pass
-from gpuprobe.acceptance.questions import BUILT_IN, Question, in_token_ids
-from gpuprobe.acceptance.result import Answer, Load
-from gpuprobe.acceptance.server import trouble_in
-from gpuprobe.acceptance.shapes import Ledger, Span
-from gpuprobe.acceptance.workloads import (
+from gpuprobe.analysis.setup import Setup
+from gpuprobe.live.stalls import Patience
+from gpuprobe.live.timing_now import listeners_of, living_workers
+from gpuprobe.live.timing_request import timing_requested
+from gpuprobe.upgrade.accept.answers import Asker, unanswered
+from gpuprobe.upgrade.accept.client import Client, Endpoint, Model, RequestError
+from gpuprobe.upgrade.accept.interruption import Interruption
+from gpuprobe.upgrade.accept.options import Options
+from gpuprobe.upgrade.accept.passes import Pass, send_pass
+from gpuprobe.upgrade.accept.questions import BUILT_IN, Question, in_token_ids
+from gpuprobe.upgrade.accept.server import trouble_in
+from gpuprobe.upgrade.accept.shapes import Ledger, Span
+from gpuprobe.upgrade.accept.workloads import (
     SPARE_TOKENS,
     Limits,
     plan_loads,
     timing_load,
     token_prompts,
 )
-from gpuprobe.analysis.setup import Setup
-from gpuprobe.live.stalls import Patience
-from gpuprobe.live.timing_now import listeners_of, living_workers
-from gpuprobe.live.timing_request import timing_requested
+from gpuprobe.upgrade.results.result import Answer, Load
 from gpuprobe.util.words import some_of
 
 LONG_CONTEXT = "long-context"

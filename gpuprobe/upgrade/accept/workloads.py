@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuprobe.acceptance.options import Options
-from gpuprobe.acceptance.result import Load
+from gpuprobe.upgrade.accept.options import Options
+from gpuprobe.upgrade.results.result import Load
 
 # Ordinary text in any real vocabulary: some keep their first thousand ids for control tokens.
 _TOKEN_IDS = range(1000, 10_000)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from gpuprobe.acceptance.result import Agreement, Answer
+from gpuprobe.upgrade.results.result import Agreement, Answer
 
 __all__ = ["Agreement", "compare_answers"]
 

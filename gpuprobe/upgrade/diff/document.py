@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from gpuprobe.acceptance.agreement import Agreement, compare_answers
-from gpuprobe.acceptance.result import Outcome
-from gpuprobe.analysis.comparison.allowing import Allow, most_lenient
-from gpuprobe.analysis.comparison.differences import Difference, list_differences
-from gpuprobe.analysis.comparison.noise import CONFIDENCE
-from gpuprobe.analysis.comparison.rows import Gate, Judgement, Row, compare_row
-from gpuprobe.analysis.comparison.sides import Pair, Side, pair_rows, worst
-from gpuprobe.analysis.comparison.warnings import list_warnings
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.upgrade.diff.allowing import Allow, most_lenient
+from gpuprobe.upgrade.diff.differences import Difference, list_differences
+from gpuprobe.upgrade.diff.noise import CONFIDENCE
+from gpuprobe.upgrade.diff.rows import Gate, Judgement, Row, compare_row
+from gpuprobe.upgrade.diff.sides import Pair, Side, pair_rows, worst
+from gpuprobe.upgrade.diff.warnings import list_warnings
+from gpuprobe.upgrade.results.agreement import Agreement, compare_answers
+from gpuprobe.upgrade.results.result import Outcome
 from gpuprobe.util.words import counted, some_of
 
 EXIT_CODES: dict[Outcome, int] = {"passed": 0, "failed": 1, "unknown": 3}

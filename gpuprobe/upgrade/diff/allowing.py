@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuprobe.acceptance.result import KIND_OF_ROW
-from gpuprobe.analysis.comparison.noise import Change
-from gpuprobe.analysis.comparison.paths import PATHS, Fallback, Path
-from gpuprobe.analysis.comparison.sides import Pair
+from gpuprobe.upgrade.diff.noise import Change
+from gpuprobe.upgrade.diff.paths import PATHS, Fallback, Path
+from gpuprobe.upgrade.diff.sides import Pair
+from gpuprobe.upgrade.results.result import KIND_OF_ROW
 from gpuprobe.util.errors import GpuprobeError
 
 _ROWS = tuple(dict.fromkeys((*KIND_OF_ROW, "decode", "prefill", "unknown")))

@@ -1,0 +1,1 @@
+"""Is an upgrade safe? `accept` measures a server, and `diff` compares two runs."""

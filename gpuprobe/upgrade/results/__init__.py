@@ -1,0 +1,1 @@
+"""What `accept` and the engines' benchmarks leave, and `diff` compares."""

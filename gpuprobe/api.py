@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import msgspec
 
 from gpuprobe.analysis.report import Report, build_report
+from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.loading import Input
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.selection import Choice, Indexes, checked_kinds, checked_target
-from gpuprobe.readers.floor_file import read_floor
 from gpuprobe.render.report_text import render_report
 from gpuprobe.util.errors import GpuprobeError
 

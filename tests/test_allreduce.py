@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.readers.floor_file import read_floor
+from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError

@@ -11,12 +11,12 @@ import pytest
 
 import gpuprobe
 from gpuprobe.analysis.report import build_report
+from gpuprobe.hardware.allreduce.floor_file import read_floor
+from gpuprobe.hardware.allreduce.nccl_tests import list_runs
 from gpuprobe.hardware.allreduce.result import Gpu, Result, Sweep, Timing
 from gpuprobe.hardware.allreduce.settings import list_settings
 from gpuprobe.model.floor import Floor, Point, bus_bandwidth
 from gpuprobe.model.manifest import describe_run
-from gpuprobe.readers.floor_file import read_floor
-from gpuprobe.readers.nccl_tests import list_runs
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuprobe.hardware.runner import Framework, OutOfTimeError, RunError, Runner
+from gpuprobe.hardware.harness.runner import Framework, OutOfTimeError, RunError, Runner
 from gpuprobe.hardware.selftest import suite
 from gpuprobe.hardware.selftest.checks import RULES, judge
 from gpuprobe.hardware.selftest.evidence import (

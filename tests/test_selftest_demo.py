@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from gpuprobe.cli import demo
-from gpuprobe.hardware import machine
+from gpuprobe.hardware.harness import machine
 from tests.imitation import build_interpreter
 from tests.support import run, unwrapped
 

@@ -33,7 +33,7 @@ def demo(
     import tempfile
 
     from gpuprobe.analysis.report import SCHEMA, build_report
-    from gpuprobe.hardware.machine import has_gpu_device
+    from gpuprobe.hardware.harness.machine import has_gpu_device
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.report_text import render_report
 
@@ -69,7 +69,7 @@ def demo(
 
 def _record(python: str, folder: Path) -> tuple[Mapping[str, Path] | None, str | None]:
     """The run folders, or the reason why there are none."""
-    from gpuprobe.hardware.demo import NotRecordedError, record_demo
+    from gpuprobe.hardware.selftest.demo import NotRecordedError, record_demo
 
     try:
         return record_demo(start_runner(python, folder / "gpu", _RECORDING_SECONDS)), None

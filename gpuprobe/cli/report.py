@@ -119,7 +119,7 @@ class Reporter(NamedTuple):
         protect_inputs(output, [*inputs, floor] if floor else inputs)
         if floor is None:
             return cls(form, target, None, whole)
-        from gpuprobe.readers.floor_file import read_floor
+        from gpuprobe.hardware.allreduce.floor_file import read_floor
 
         return cls(form, target, read_floor(floor), whole)
 

@@ -12,7 +12,7 @@ from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 
 if TYPE_CHECKING:
-    from gpuprobe.hardware.runner import Runner
+    from gpuprobe.hardware.harness.runner import Runner
 
 PythonOption = Annotated[
     str | None,
@@ -77,7 +77,7 @@ def find_python(given: str | None) -> str:
 
 
 def start_runner(python: str, folder: Path, seconds: float) -> "Runner":
-    from gpuprobe.hardware.runner import Runner
+    from gpuprobe.hardware.harness.runner import Runner
 
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,8 +1,8 @@
 from collections.abc import Iterable, Sequence
 
+from gpuprobe.hardware.doctor.nccl_log import Choice, NcclLog, Transport
 from gpuprobe.hardware.doctor.result import CustomAllreduce, Diagnosis, Finding, gpus_text
 from gpuprobe.model.topology import Topology
-from gpuprobe.readers.nccl_log import Choice, NcclLog, Transport
 from gpuprobe.render import topology_tables as tables
 from gpuprobe.render.terminal import bullets, paragraphs, plain, table, table_with_names, wrap
 from gpuprobe.util.words import counted, some_of

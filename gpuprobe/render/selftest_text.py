@@ -1,5 +1,5 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.hardware.machine import Machine
+from gpuprobe.hardware.harness.machine import Machine
 from gpuprobe.hardware.selftest.checks import Check
 from gpuprobe.hardware.selftest.overhead import Cost, Overhead
 from gpuprobe.hardware.selftest.result import RESULT_FILE, Result

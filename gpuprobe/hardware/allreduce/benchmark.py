@@ -20,7 +20,7 @@ from gpuprobe.hardware.allreduce.result import (
     Timing,
 )
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
-from gpuprobe.hardware.runner import RunError
+from gpuprobe.hardware.harness.runner import RunError
 from gpuprobe.model.manifest import describe_run
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.words import counted, duration, percent, some_of

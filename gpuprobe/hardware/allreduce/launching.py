@@ -17,7 +17,7 @@ import psutil
 from gpuprobe.hardware.allreduce.result import Gpu, Variables
 from gpuprobe.hardware.allreduce.worker import entry
 from gpuprobe.hardware.allreduce.worker.launcher import DYING_SECONDS
-from gpuprobe.hardware.runner import RunError, unrecorded_environment
+from gpuprobe.hardware.harness.runner import RunError, unrecorded_environment
 from gpuprobe.model.floor import Mode
 from gpuprobe.util.errors import GpuprobeError
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuprobe.hardware.allreduce.nccl_tests import Run
+from gpuprobe.hardware.doctor.nccl_log import NcclLog
 from gpuprobe.hardware.doctor.result import Benchmark, Finding
 from gpuprobe.hardware.doctor.transports import if_it_hung, nccl_advice, suspect_p2p
-from gpuprobe.readers.nccl_log import NcclLog
-from gpuprobe.readers.nccl_tests import Run
 from gpuprobe.util.words import counted, some_of
 
 

@@ -21,7 +21,7 @@ from gpuprobe.hardware.doctor.transports import (
     uses_pcie,
 )
 from gpuprobe.hardware.doctor.variables import listed, variable_findings, variables_in_force
-from gpuprobe.hardware.runner import Runner
+from gpuprobe.hardware.harness.runner import Runner
 from gpuprobe.hardware.topology.survey import survey
 from gpuprobe.hardware.topology.visible import Visible, visible_gpus
 from gpuprobe.model.topology import Topology

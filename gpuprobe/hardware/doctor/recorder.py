@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import msgspec
 
 from gpuprobe.hardware.doctor.result import Finding, Recorder
-from gpuprobe.hardware.machine import GET_A_DRIVER, GET_A_GPU, Gpu
-from gpuprobe.hardware.runner import OutOfTimeError, RunError, Runner
+from gpuprobe.hardware.harness.machine import GET_A_DRIVER, GET_A_GPU, Gpu
+from gpuprobe.hardware.harness.runner import OutOfTimeError, RunError, Runner
 from gpuprobe.model import manifest
 from gpuprobe.readers import run_folder
 from gpuprobe.record import environment

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from gpuprobe.hardware.doctor.nccl_log import NcclLog
 from gpuprobe.hardware.topology.visible import Visible
 from gpuprobe.model.topology import Topology
-from gpuprobe.readers.nccl_log import NcclLog
 from gpuprobe.util.words import ranks_text
 
 Verdict = Literal["fine", "fault", "unknown"]

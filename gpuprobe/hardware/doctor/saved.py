@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuprobe.hardware.allreduce.nccl_tests import Run, RunReader
+from gpuprobe.hardware.doctor.nccl_log import NcclLog, NcclLogReader
+from gpuprobe.hardware.doctor.topo_matrix import MatrixReader
 from gpuprobe.logs import ServerLog
 from gpuprobe.logs.decoding import BLOCK_BYTES, Decoder
 from gpuprobe.model.manifest import OUTPUT, Manifest, read_manifest
 from gpuprobe.model.phases import UP_PHASES
 from gpuprobe.model.topology import Topology
 from gpuprobe.readers import run_folder
-from gpuprobe.readers.nccl_log import NcclLog, NcclLogReader
-from gpuprobe.readers.nccl_tests import Run, RunReader
-from gpuprobe.readers.topo_matrix import MatrixReader
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import SEARCHED_BYTES, Content
 from gpuprobe.util.words import some_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuprobe.hardware.doctor.nccl_log import NcclLog
 from gpuprobe.hardware.doctor.result import SWEEP, Finding
 from gpuprobe.hardware.doctor.variables import p2p_level
-from gpuprobe.readers.nccl_log import NcclLog
 from gpuprobe.util.words import counted, ranks_text, some_of
 
 

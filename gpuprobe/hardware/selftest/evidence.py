@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuprobe.hardware.observed import Observed, Profile, Step
-from gpuprobe.hardware.runner import Outcome
+from gpuprobe.hardware.harness.observed import Observed, Profile, Step
+from gpuprobe.hardware.harness.runner import Outcome
 from gpuprobe.hardware.workload.plan import ANSWERS, Answer, Plan
 from gpuprobe.util.words import counted
 

@@ -7,8 +7,8 @@ from statistics import fmean, stdev
 
 import msgspec
 
-from gpuprobe.hardware.observed import observe
-from gpuprobe.hardware.runner import RECORDING, Framework, Runner
+from gpuprobe.hardware.harness.observed import observe
+from gpuprobe.hardware.harness.runner import RECORDING, Framework, Runner
 from gpuprobe.hardware.selftest.count_checks import check_attached, check_outcome
 from gpuprobe.hardware.selftest.evidence import WINDOW_INTERVAL, Run, WrongError, timed
 from gpuprobe.hardware.workload.plan import ANSWERS, MODEL_SHAPES, Plan

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from gpuprobe.hardware.observed import Profile
+from gpuprobe.hardware.harness.observed import Profile
 from gpuprobe.hardware.selftest.count_checks import LAUNCH_FIELDS, check_outcome
 from gpuprobe.hardware.selftest.evidence import (
     NSYS_SKIPPED,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gpuprobe.hardware.machine import Machine
+from gpuprobe.hardware.harness.machine import Machine
 from gpuprobe.hardware.selftest.checks import OF_OTHER_PROFILERS, Check
 from gpuprobe.hardware.selftest.overhead import Overhead
 from gpuprobe.util.words import counted, some_of

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpuprobe import __version__
 from gpuprobe.analysis.report import SCHEMA
-from gpuprobe.hardware.machine import Machine, examine
-from gpuprobe.hardware.observed import observe, read_profile
-from gpuprobe.hardware.runner import (
+from gpuprobe.hardware.harness.machine import Machine, examine
+from gpuprobe.hardware.harness.observed import observe, read_profile
+from gpuprobe.hardware.harness.runner import (
     RECORDING,
     TORCH_TRACE,
     Framework,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from gpuprobe.hardware.observed import Step
+from gpuprobe.hardware.harness.observed import Step
 from gpuprobe.hardware.selftest.evidence import (
     WINDOWS,
     CannotTellError,

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuprobe.hardware.machine import examine
-from gpuprobe.hardware.observed import observe
-from gpuprobe.hardware.runner import RECORDING, OutOfTimeError, RunError, Runner
+from gpuprobe.hardware.harness.machine import examine
+from gpuprobe.hardware.harness.observed import observe
+from gpuprobe.hardware.harness.runner import RECORDING, OutOfTimeError, RunError, Runner
 from gpuprobe.hardware.selftest.count_checks import LAUNCH_FIELDS, check_attached
 from gpuprobe.hardware.selftest.evidence import Run, WrongError, compare_with_answers
 from gpuprobe.hardware.workload.plan import Plan

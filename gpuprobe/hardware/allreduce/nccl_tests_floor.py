@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from gpuprobe.hardware.allreduce.nccl_tests import Run, list_runs
 from gpuprobe.model.floor import Floor, Point
-from gpuprobe.readers.nccl_tests import Run, list_runs
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import counted
 

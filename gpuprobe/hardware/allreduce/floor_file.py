@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from gpuprobe.hardware.allreduce.nccl_tests_floor import ACCEPTED, read_nccl_tests
 from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_gpu_caveats
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
 from gpuprobe.model.floor import Floor, Point
-from gpuprobe.readers.nccl_tests_floor import ACCEPTED, read_nccl_tests
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.masking import mask_settings
 from gpuprobe.util.words import some_of

@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from gpuprobe.hardware.runner import Framework, OutOfTimeError, RunError, Runner
+from gpuprobe.hardware.harness.runner import Framework, OutOfTimeError, RunError, Runner
 from gpuprobe.hardware.workload.frameworks import FRAMEWORKS
 
 GET_A_DRIVER = "Install NVIDIA's driver. Start a container with `--gpus all`."

@@ -1,0 +1,1 @@
+"""Runs the workload on this machine, and reads back what it did."""

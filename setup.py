@@ -84,7 +84,7 @@ class WheelForAnyPython(bdist_wheel):
 setup(
     ext_modules=[
         Extension("gpuprobe.libgpuprobe", sorted(map(str, Path("csrc").glob("*.cpp")))),
-        Extension("gpuprobe.readers.libsqlite_pages", ["csrc/reader/sqlite_pages.cpp"]),
+        Extension("gpuprobe.readers.nsys.libsqlite_pages", ["csrc/reader/sqlite_pages.cpp"]),
         Extension(
             "gpuprobe.record.libprivate_processes",
             ["csrc/nsys/private_processes.cpp"],

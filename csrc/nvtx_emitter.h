@@ -12,7 +12,7 @@ namespace gpuprobe {
 bool under_nsys();
 
 // Under Nsight Systems, repeats what the hooks say as NVTX ranges, so that its export has the same
-// steps as a recording. gpuprobe/readers/hook_ranges.py reads them back.
+// steps as a recording. gpuprobe/readers/common/hook_ranges.py reads them back.
 class NvtxEmitter {
  public:
   NvtxEmitter();

@@ -12,8 +12,8 @@ from gpuprobe.model.selection import Choice, compile_step
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.readers import open_inputs
-from gpuprobe.readers.sealed.filling import Depth, fill
-from gpuprobe.readers.sealed.streaming import Parts
+from gpuprobe.readers.recording.sealed.filling import Depth, fill
+from gpuprobe.readers.recording.sealed.streaming import Parts
 from gpuprobe.util.columns import constant
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage

@@ -3,7 +3,7 @@
 import json
 import re
 
-from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from tests.servers import MODEL
 
 # The stand-in GPU has a clock of its own, which the recorder follows. This puts the hooks on it.

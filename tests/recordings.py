@@ -5,7 +5,7 @@ import tarfile
 import numpy as np
 
 from gpuprobe.model.recording_format import HEADER, HEADER_COPY_BYTES
-from gpuprobe.readers.sealed.records import checksums
+from gpuprobe.readers.recording.sealed.records import checksums
 from tests.support import ROOT, as_json, steps_of
 
 

@@ -1,6 +1,6 @@
 """Synthetic logs in the engines' words, and the reading of any log."""
 
-from gpuprobe.logs import ServerLog
+from gpuprobe.readers.logs import ServerLog
 from tests.support import real_trace
 
 CORE, API = "EngineCore pid=20", "APIServer pid=10"

@@ -12,8 +12,9 @@ import pytest
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import Trace
-from gpuprobe.readers import read_inputs, workers
-from gpuprobe.readers.merging import merge
+from gpuprobe.readers import read_inputs
+from gpuprobe.readers.common import workers
+from gpuprobe.readers.common.merging import merge
 from tests.builder import Timeline
 from tests.stats_csv import (
     caveats_of,

@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 import pytest
 import zstandard
 
-from gpuprobe.readers import csv_tables, server_log, torch_events
+from gpuprobe.readers.logs import server_log
+from gpuprobe.readers.nsys_csv import tables
+from gpuprobe.readers.torch import events
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util import files, progress
@@ -163,7 +165,7 @@ def test_what_holds_no_trace_is_not_read_to_its_end(
     for module in files, csv_tables, server_log:
         monkeypatch.setattr(module, "SEARCHED_BYTES", 1 << 20)
     monkeypatch.setattr(files, "EXPANSION_IS_FREE_UP_TO", 24 << 20)
-    monkeypatch.setattr(torch_events, "_EVENTS_SEARCHED", 1000)
+    monkeypatch.setattr(events, "_EVENTS_SEARCHED", 1000)
 
     filler = compress(unit * ((1 << 20) // len(unit)))
     if len(unit) > 1:  # Only the bound on the search is left to end it.

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gpuprobe.readers.csv_columns import CUT
+from gpuprobe.readers.nsys_csv.columns import CUT
 from tests.stats_csv import (
     BANNER,
     api_csv,

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from gpuprobe.readers import csv_rows, csv_tables
+from gpuprobe.readers.nsys_csv import rows as csv_rows
+from gpuprobe.readers.nsys_csv import tables
 from gpuprobe.util.errors import GpuprobeError
 from tests.stats_csv import (
     BANNER,
@@ -71,7 +72,7 @@ def pieces(request, monkeypatch):
     """As a big file is read: in chunks, of which only the ends are sampled."""
     if request.param == "in pieces":
         monkeypatch.setattr("gpuprobe.util.files.BLOCK_BYTES", 333)
-        monkeypatch.setattr(csv_tables, "_CHUNK_BYTES", 1500)
+        monkeypatch.setattr(tables, "_CHUNK_BYTES", 1500)
         monkeypatch.setattr(csv_rows, "_SAMPLE_BYTES", 100)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuprobe.readers import recording
+from gpuprobe.readers.recording import process
 from gpuprobe.record.environment import LIBRARY
 from tests.doctoring import Seen
 from tests.hosts import Card, Host
@@ -97,7 +97,7 @@ def test_the_search_for_cupti_is_the_librarys(tmp_path, loaded, present, expecte
     (tmp_path / "run/processes").mkdir(parents=True)
     variables = {"CUDA_HOME": str(tmp_path), "GPUPROBE_RUN": str(tmp_path / "run")}
     ours = subprocess.check_output(program, env=variables, cwd=ROOT, text=True).strip()
-    (refusal,) = recording.read(*(tmp_path / "run/processes").glob("*.gprec")).caveats
+    (refusal,) = process.read(*(tmp_path / "run/processes").glob("*.gprec")).caveats
     if expected:
         assert Path(ours).resolve() == (tmp_path / expected).resolve()
         assert f"{ours} lacks cuptiSubscribe" in refusal

@@ -9,7 +9,7 @@ import pytest
 
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
 from gpuprobe.analysis.report import build_report, build_verification
-from gpuprobe.readers import gpu_samples
+from gpuprobe.readers.recording import gpu_samples
 from gpuprobe.record.gpu_samples import gap_record
 from gpuprobe.record.side_file import SideFile
 from tests.sampled import SECOND, gpu, lines_of

@@ -8,7 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.trace import Trace
-from gpuprobe.readers import gpu_samples
+from gpuprobe.readers.recording import gpu_samples
 from tests.builder import ALLREDUCE, Timeline
 from tests.sampled import HOST, SECOND, gpu, lines_of, serving
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.readers import json_events
-from gpuprobe.readers.json_events import EventStream
+from gpuprobe.readers.torch import json_events
+from gpuprobe.readers.torch.json_events import EventStream
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch
 from gpuprobe.util import files

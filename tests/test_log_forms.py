@@ -8,7 +8,7 @@ import tracemalloc
 import msgspec
 import pytest
 
-from gpuprobe.logs import ServerLog
+from gpuprobe.readers.logs import ServerLog
 from tests.log_forms import FORMS, TIME, docker_json
 from tests.server_logs import (
     CORE,

@@ -188,10 +188,10 @@ def test_the_hooks_outrank_a_log(tmp_path):
 
 def test_a_trace_does_not_load_the_log_reader():
     imports = {"PYTHONPROFILEIMPORTTIME": "1"}
-    assert "gpuprobe.logs" not in run("--help", env=imports).stderr
+    assert "gpuprobe.readers.logs" not in run("--help", env=imports).stderr
     loaded = run("verify", real_trace(TRACE), env=imports).stderr
     assert "gpuprobe.model.log_state" in loaded
-    assert "gpuprobe.logs.scanning" not in loaded
+    assert "gpuprobe.readers.logs.scanning" not in loaded
 
 
 def test_the_page_of_a_log_shows_its_failure_and_claims_no_steps():

@@ -5,7 +5,7 @@ import re
 import msgspec
 import pytest
 
-from gpuprobe.logs import ServerLog
+from gpuprobe.readers.logs import ServerLog
 from tests.server_logs import (
     API,
     CORE,

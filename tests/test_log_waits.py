@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gpuprobe.logs.clock import least_age
+from gpuprobe.readers.logs.clock import least_age
 from tests.commands import invoke
 from tests.server_logs import (
     API,

@@ -17,7 +17,7 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.loading import Input
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind
-from gpuprobe.readers.sealed import frames
+from gpuprobe.readers.recording.sealed import frames
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.upgrade.diff.sides import side_of_analysis

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuprobe.logs import ServerLog
+from gpuprobe.readers.logs import ServerLog
 from gpuprobe.util.masking import find_secrets, mask_text
 
 V = "xS3CR3Tx"

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from gpuprobe.readers import cache, is_input
+from gpuprobe.readers import is_input
+from gpuprobe.readers.common import cache
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.stats_csv import (

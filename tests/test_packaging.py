@@ -135,7 +135,7 @@ def test_one_wheel_serves_every_python_and_holds_the_whole_package(built, reposi
     assert built["wheel"].name == f"gpuprobe-{__version__}-py3-none-{platform}.whl"
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-        libraries = {"gpuprobe/libgpuprobe.so", "gpuprobe/readers/libsqlite_pages.so"}
+        libraries = {"gpuprobe/libgpuprobe.so", "gpuprobe/readers/nsys/libsqlite_pages.so"}
         libraries.add("gpuprobe/record/libprivate_processes.so")
         wheel.extractall(tmp_path, libraries)
     assert names == package_files(repository) | libraries

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from gpuprobe.model.trace import CallKind
-from gpuprobe.readers.api_calls import BEGIN_CAPTURE, role_of
+from gpuprobe.readers.common.api_calls import BEGIN_CAPTURE, role_of
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.builder import ALLREDUCE, DECODE

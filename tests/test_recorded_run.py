@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from gpuprobe.analysis.report import build_report
 from gpuprobe.live.recorded import RecordedRun
 from gpuprobe.model import recording_format as layout
-from gpuprobe.readers.sealed.frames import Content
-from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.recording.sealed.frames import Content
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from gpuprobe.util.errors import InputError
 from tests.commands import invoke
 from tests.standin.build import build_long_run

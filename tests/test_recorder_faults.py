@@ -196,7 +196,7 @@ def test_a_long_start_up_spends_none_of_the_budget(record):
 
 def test_a_step_that_hangs_is_seen_as_open(record):
     hang = """import glob, os, time
-        from gpuprobe.readers.sealed.process_file import ProcessFile
+        from gpuprobe.readers.recording.sealed.process_file import ProcessFile
         (file,) = glob.glob(os.environ["GPUPROBE_RUN"] + "/processes/*.gprec")
         with step("decode"):
             while ProcessFile(file).steps_begun < 4:

@@ -12,7 +12,8 @@ import pytest
 
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.model.manifest import create_run_folder, describe_run
-from gpuprobe.readers import is_input, read_inputs, result_forms
+from gpuprobe.readers import is_input, read_inputs
+from gpuprobe.readers.common import result_forms
 from gpuprobe.upgrade.results.benchmarks import Benchmark
 from gpuprobe.upgrade.results.read import read_result
 from gpuprobe.upgrade.results.result import RESULT, Acceptance, Load, Row

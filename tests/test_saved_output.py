@@ -8,8 +8,8 @@ import pytest
 
 from gpuprobe.live.followed_log import FollowedLog
 from gpuprobe.live.log_sources import SavedOutput
-from gpuprobe.logs import ServerLog
 from gpuprobe.model.manifest import create_run_folder, describe_run
+from gpuprobe.readers.logs import ServerLog
 from gpuprobe.record import side_file
 from gpuprobe.record.relay import Backlog
 from gpuprobe.record.saver import SavedLog

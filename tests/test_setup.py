@@ -15,10 +15,10 @@ from gpuprobe.analysis.setup import describe_setup
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.engines import setup_facts
 from gpuprobe.engines.arguments import flatten, relevant_variables
-from gpuprobe.logs.configuration import configuration_of
 from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Sampled
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.trace import Calls, Configuration, Engine, Process, Trace
+from gpuprobe.readers.logs.configuration import configuration_of
 from tests.support import PRELUDE, analysed, as_json, pick, python, real_part, real_trace, run
 from tests.test_vllm_hooks import WORKER, site  # noqa: F401
 

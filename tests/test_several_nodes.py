@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuprobe.model.manifest import create_run_folder, describe_run
-from gpuprobe.readers.workers import creation_time
+from gpuprobe.readers.common.workers import creation_time
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
 from tests.programs.play_rank import HOUR, STEPS, TIMED_STEPS, transfer_ns, wait_ns

@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from gpuprobe.readers.sqlite_file import open_database
-from gpuprobe.readers.sqlite_pages import Wanted
+from gpuprobe.readers.nsys.sqlite_file import open_database
+from gpuprobe.readers.nsys.sqlite_pages import Wanted
 from tests.support import ROOT
 
 NULL = -7

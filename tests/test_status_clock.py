@@ -7,7 +7,7 @@ import pytest
 
 from gpuprobe.live.recorded import RecordedRun
 from gpuprobe.model.manifest import OUTPUT
-from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.standin.build import compile_library
 from tests.support import GPUPROBE

@@ -7,8 +7,8 @@ import pytest
 
 from gpuprobe.model.recording_format import GRAPH
 from gpuprobe.model.trace import Engine, Graph
-from gpuprobe.readers.facts import CaptureSpan
-from gpuprobe.readers.recording_graphs import read_graphs
+from gpuprobe.readers.common.facts import CaptureSpan
+from gpuprobe.readers.recording.graphs import read_graphs
 from tests.hooked import ON_GPU_CLOCK
 from tests.served import Served, report_of, vllm
 from tests.support import as_json, pick

@@ -13,7 +13,7 @@
 #include <unordered_map>
 #include <vector>
 
-// These two are mirrored in gpuprobe/readers/sqlite_pages.py.
+// These two are mirrored in gpuprobe/readers/nsys/sqlite_pages.py.
 struct File {
   int32_t descriptor;
   uint32_t page_bytes;

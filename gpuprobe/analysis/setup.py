@@ -66,7 +66,7 @@ def _sources(trace: Trace) -> list[Configuration]:
     """The lowest rank speaks first, whichever started first, and a log last."""
     sources = sorted(trace.configurations, key=lambda source: (source.rank is None, source.rank))
     if trace.log:
-        from gpuprobe.logs.configuration import configuration_of
+        from gpuprobe.readers.logs.configuration import configuration_of
 
         sources.append(configuration_of(trace.log.state))
     return sources

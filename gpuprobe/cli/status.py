@@ -106,7 +106,7 @@ def _refuse_other_gzip(path: Path) -> None:
     """Following it would unpack all of it first."""
     with contextlib.suppress(OSError):  # The watcher waits for it, or says what is wrong.
         if path.is_file():
-            from gpuprobe.readers import server_log
+            from gpuprobe.readers.logs import server_log
             from gpuprobe.util import files
 
             is_gzip = files.Content(path).compression == "gzip"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpuprobe.live.log_sources import LogSource
-from gpuprobe.logs import ServerLog
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
+from gpuprobe.readers.logs import ServerLog
 
 _TURN_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20

@@ -14,9 +14,9 @@ from gpuprobe.live.recorded_steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Process, Trace
-from gpuprobe.readers.sealed import records
-from gpuprobe.readers.sealed.kept_steps import KeptSteps
-from gpuprobe.readers.sealed.reader import Reader
+from gpuprobe.readers.recording.sealed import records
+from gpuprobe.readers.recording.sealed.kept_steps import KeptSteps
+from gpuprobe.readers.recording.sealed.reader import Reader
 from gpuprobe.util.columns import UNKNOWN, max_by
 
 _MOST_WINDOWS, _FILES_OF_A_WINDOW = 4, 2

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuprobe.live.pipes import FOLLOWERS, Feeder, feeder_of, leave
-from gpuprobe.logs import ServerLog
-from gpuprobe.logs.resuming import read_latest_start
 from gpuprobe.model.manifest import MANIFEST, OUTPUT, read_manifest
+from gpuprobe.readers.logs import ServerLog
+from gpuprobe.readers.logs.resuming import read_latest_start
 from gpuprobe.record.bookmark import REMEMBERED_BYTES, Bookmark, bytes_before, read_bookmark
 from gpuprobe.util.errors import InputError
 

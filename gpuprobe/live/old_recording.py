@@ -9,10 +9,10 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.recording_format import SPAN, Records
 from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.model.trace import CallKind, Trace
-from gpuprobe.readers.blocks import layout, process
-from gpuprobe.readers.blocks.file import RecordingFile
-from gpuprobe.readers.facts import merge_facts
-from gpuprobe.readers.sealed.frames import Frame
+from gpuprobe.readers.common.facts import merge_facts
+from gpuprobe.readers.recording.blocks import layout, process
+from gpuprobe.readers.recording.blocks.file import RecordingFile
+from gpuprobe.readers.recording.sealed.frames import Frame
 
 _COPIED = ("start", "kind", "path", "declared_path", "requests", "tokens", "padded_tokens")
 

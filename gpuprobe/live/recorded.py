@@ -14,10 +14,10 @@ from gpuprobe.live.recorded_process import RecordedProcess
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.manifest import PROCESSES, Manifest, read_manifest
 from gpuprobe.model.trace import Process, Trace
-from gpuprobe.readers.merging import absorb_all
-from gpuprobe.readers.sealed.side_files import side_files_in
-from gpuprobe.readers.starts import latest_start
-from gpuprobe.readers.workers import Worker, creation_time, spells, workers_of
+from gpuprobe.readers.common.merging import absorb_all
+from gpuprobe.readers.common.workers import Worker, creation_time, spells, workers_of
+from gpuprobe.readers.recording.restarts import latest_start
+from gpuprobe.readers.recording.sealed.side_files import side_files_in
 from gpuprobe.util.errors import InputError
 
 

@@ -10,8 +10,8 @@ from gpuprobe.live.pulse import STEP_TIME_BOUNDS, StepTimes
 from gpuprobe.live.recorded_steps import had_work
 from gpuprobe.model.recording_format import MEASURES, Records
 from gpuprobe.model.step_fields import StepKind, StepPath
-from gpuprobe.readers.sealed.frames import Frame
-from gpuprobe.readers.sealed.slices import LAUNCH_TOTALS, Slice
+from gpuprobe.readers.recording.sealed.frames import Frame
+from gpuprobe.readers.recording.sealed.slices import LAUNCH_TOTALS, Slice
 from gpuprobe.util.columns import Ints, sum_by
 
 _LAUNCHES_IN_STEPS = ("graph_launches_in_steps", "kernel_launches_in_steps")

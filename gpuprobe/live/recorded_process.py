@@ -17,12 +17,12 @@ from gpuprobe.live.recorded_steps import RecentSteps, had_work
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.model.trace import Process, Trace
-from gpuprobe.readers.recording import version_of
-from gpuprobe.readers.sealed.kept_steps import KeptSteps, within
-from gpuprobe.readers.sealed.outline import outline
-from gpuprobe.readers.sealed.process_file import ProcessFile
-from gpuprobe.readers.sealed.side_files import SideFiles
-from gpuprobe.readers.workers import creation_time
+from gpuprobe.readers.common.workers import creation_time
+from gpuprobe.readers.recording.process import version_of
+from gpuprobe.readers.recording.sealed.kept_steps import KeptSteps, within
+from gpuprobe.readers.recording.sealed.outline import outline
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
+from gpuprobe.readers.recording.sealed.side_files import SideFiles
 from gpuprobe.util.errors import InputError
 
 _LAUNCHED = "launched GPU work"

@@ -7,7 +7,7 @@ import numpy as np
 from gpuprobe.live.pulse import RecentDecode
 from gpuprobe.model.recording_format import Records
 from gpuprobe.model.step_fields import StepKind, StepPath
-from gpuprobe.readers.sealed import records
+from gpuprobe.readers.recording.sealed import records
 from gpuprobe.util.columns import Bools, Ints
 
 RECENT_NS = 10_000_000_000

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from gpuprobe.live.evidence import Evidence
 from gpuprobe.live.processes import Proc
 from gpuprobe.live.ranks import Rank
-from gpuprobe.logs.rules import setting, switch
+from gpuprobe.readers.logs.rules import setting, switch
 
 _MAY_BE_STALE = re.compile(r"0\.(?:[12]?\d|3[0-2])\.")
 _HIDES_PATHS = re.compile(r"access_log_exclude_prefixes\W{1,6}/")

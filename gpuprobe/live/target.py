@@ -18,9 +18,9 @@ from gpuprobe.live.log_sources import LogFile
 from gpuprobe.live.processes import Proc, ProcessTree
 from gpuprobe.live.pulse import Pulse
 from gpuprobe.live.recorded import RecordedRun
-from gpuprobe.logs.clock import least_age
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
+from gpuprobe.readers.logs.clock import least_age
 
 _CLOCK_GRAIN_SECONDS = 0.05
 _SEARCH_SHARE = 0.1  # of the time, at most, on a host with very many processes

@@ -13,8 +13,8 @@ from gpuprobe.model import recording_format as layout
 from gpuprobe.model.manifest import PROCESSES, read_manifest
 from gpuprobe.model.recording_format import Answer
 from gpuprobe.model.selection import Choice, Indexes
-from gpuprobe.readers import run_folder
-from gpuprobe.readers.sealed.process_file import ProcessFile
+from gpuprobe.readers.recording import run_folder
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from gpuprobe.record.claim import is_held_by_its_worker
 from gpuprobe.util.errors import DamagedFileError, GpuprobeError, InputError
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.recording_format import Answer
-from gpuprobe.readers.sealed.process_file import intact_headers, read_bytes
+from gpuprobe.readers.recording.sealed.process_file import intact_headers, read_bytes
 
 REQUEST = ".timing-request"  # csrc/timing_request.cpp reads it
 MOST_STEPS = 10_000

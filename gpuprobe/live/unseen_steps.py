@@ -4,8 +4,8 @@ import contextlib
 import shutil
 
 from gpuprobe.live.evidence import Evidence
-from gpuprobe.logs.last_work import worked_after
 from gpuprobe.model.manifest import read_manifest
+from gpuprobe.readers.logs.last_work import worked_after
 
 _ANSWER_SECONDS = 10  # from a request's last step to its access line, at most
 _LEAST_ROOM_BYTES = 1 << 16

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.trace import Trace
-from gpuprobe.readers import run_folder
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.listing import families, files_in
-from gpuprobe.readers.sealed.filling import Depth, fill
+from gpuprobe.readers.recording import run_folder
+from gpuprobe.readers.recording.sealed.filling import Depth, fill
 from gpuprobe.readers.sources import Sources, read_file
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 

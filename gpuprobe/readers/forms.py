@@ -4,8 +4,12 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from gpuprobe.readers import csv_headers, nsys_sqlite, recording, server_log, torch_json
-from gpuprobe.readers.result_forms import result_form
+from gpuprobe.readers.common.result_forms import result_form
+from gpuprobe.readers.logs import server_log
+from gpuprobe.readers.nsys import export as nsys_sqlite
+from gpuprobe.readers.nsys_csv import headers
+from gpuprobe.readers.recording import process
+from gpuprobe.readers.torch import convert
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 from gpuprobe.util.files import Content, compression_of
 
@@ -63,7 +67,7 @@ def identify(path: Path) -> Form:
     if not head:
         error = ForeignFileError if _OUTPUT_NAME.search(path.name) else _absent
         raise error(path, "the file is empty", "export or copy the trace again")
-    if recording.recognises(head):
+    if process.recognises(head):
         return Form.RECORDING
     if nsys_sqlite.recognises(head):
         return Form.NSYS_EXPORT
@@ -72,13 +76,13 @@ def identify(path: Path) -> Form:
     _refuse_other_forms(path, head)
     if result := result_form(path, searched):
         raise ResultFileError(path, _MAKERS[result])
-    if torch_json.recognises(head) and not server_log.may_be_json_lines(searched):
+    if convert.recognises(head) and not server_log.may_be_json_lines(searched):
         return Form.TORCH_JSON
-    if csv_headers.recognises(searched, path):
+    if headers.recognises(searched, path):
         return Form.NSYS_CSV
     if server_log.recognises(path, head):
         return Form.SERVER_LOG
-    if csv_headers.has_a_table(searched, path):
+    if headers.has_a_table(searched, path):
         return Form.NSYS_CSV
     if content.compression:
         raise _unreadable(path, f"a {content.compression} file that holds no trace")

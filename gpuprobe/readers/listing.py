@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprobe.readers import cache, run_folder
+from gpuprobe.readers.common import cache
 from gpuprobe.readers.forms import Form, identify, names_a_trace
-from gpuprobe.readers.sealed.side_files import is_side_file
+from gpuprobe.readers.recording import run_folder
+from gpuprobe.readers.recording.sealed.side_files import is_side_file
 from gpuprobe.util.errors import InputError
 
 _COMPRESSED = re.compile(r"\.(gz|zstd?)$")

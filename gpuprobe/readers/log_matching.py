@@ -10,7 +10,7 @@ import msgspec
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import LogInput, Trace
-from gpuprobe.readers.server_log import most_telling
+from gpuprobe.readers.logs.server_log import most_telling
 from gpuprobe.util.words import counted, some_of
 
 _LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}

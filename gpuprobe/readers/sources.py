@@ -5,19 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuprobe.model.trace import Trace
-from gpuprobe.readers import (
-    cache,
-    log_matching,
-    nsys_sqlite,
-    recording,
-    run_folder,
-    server_log,
-    torch_json,
-)
+from gpuprobe.readers import log_matching
+from gpuprobe.readers.common import cache
+from gpuprobe.readers.common.merging import merge
+from gpuprobe.readers.common.workers import event_times
 from gpuprobe.readers.forms import Form
 from gpuprobe.readers.listing import Entry, identity, is_outdated
-from gpuprobe.readers.merging import merge
-from gpuprobe.readers.workers import event_times
+from gpuprobe.readers.logs import server_log
+from gpuprobe.readers.nsys import export
+from gpuprobe.readers.recording import process, run_folder
+from gpuprobe.readers.torch import convert
 from gpuprobe.util.errors import (
     AbsentTraceError,
     ForeignFileError,
@@ -30,7 +27,7 @@ from gpuprobe.util.words import some_of
 
 if TYPE_CHECKING:
     from gpuprobe.model.log_state import LogState
-    from gpuprobe.readers.csv_tables import Table
+    from gpuprobe.readers.nsys_csv.tables import Table
 
 
 def read_file(path: Path, form: Form) -> Trace:
@@ -38,17 +35,17 @@ def read_file(path: Path, form: Form) -> Trace:
     if form == Form.RUN_FOLDER:
         return run_folder.read(path)
     if form == Form.TORCH_JSON:
-        return torch_json.read(path)
+        return convert.read(path)
     if form == Form.NSYS_REPORT:
-        from gpuprobe.readers import nsys_report
+        from gpuprobe.readers.nsys import report
 
-        return nsys_report.read(path)
-    read = recording.read if form == Form.RECORDING else nsys_sqlite.read
+        return report.read(path)
+    read = process.read if form == Form.RECORDING else export.read
     content = Content(path)
     if not content.compression:
         return read(path)
     if form == Form.NSYS_EXPORT:
-        nsys_sqlite.refuse_other_database(content)
+        export.refuse_other_database(content)
     with cache.scratch() as folder:
         decompress(content, folder / path.name)
         try:
@@ -119,7 +116,7 @@ class Sources:
         if isinstance(entry.form, InputError):
             raise entry.form
         if entry.form == Form.NSYS_CSV:
-            from gpuprobe.readers.csv_tables import read_tables
+            from gpuprobe.readers.nsys_csv.tables import read_tables
 
             self._tables += read_tables(entry.path, family)
             return
@@ -187,14 +184,14 @@ class Sources:
     def _adopt_tables(self) -> None:
         if not self._tables:
             return
-        from gpuprobe.readers import nsys_csv
+        from gpuprobe.readers.nsys_csv import convert
 
         richer = {p: t for p, t in self._traces.items() if any(q.used_gpu for q in t.processes)}
         if not richer:
-            self._traces[self._tables[0].path] = nsys_csv.convert(self._tables)
+            self._traces[self._tables[0].path] = convert.convert(self._tables)
             return
         for table in self._tables:
-            if not any(nsys_csv.may_repeat(table, trace) for trace in richer.values()):
+            if not any(convert.may_repeat(table, trace) for trace in richer.values()):
                 raise InputError(
                     table.path,
                     f"a second run, or another part of {next(iter(richer))}'s: a CSV has no host "

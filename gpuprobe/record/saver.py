@@ -20,7 +20,7 @@ from gpuprobe.record.signals import ignore_the_commands_signals
 from gpuprobe.util.masking import mask_text
 
 if TYPE_CHECKING:
-    from gpuprobe.logs import ServerLog
+    from gpuprobe.readers.logs import ServerLog
 
 _MOST_BYTES_PAST_THE_BOOKMARK = 1 << 20
 _CHORE_SECONDS = 1
@@ -44,7 +44,7 @@ class SavedLog:
         self._log: ServerLog | None = None
         self._unread = bytearray()
         if file.has_begun:
-            from gpuprobe.logs.resuming import read_latest_start
+            from gpuprobe.readers.logs.resuming import read_latest_start
 
             self._log = read_latest_start(file.descriptor, start, read_bookmark(path)).log
             self.append(log_note("lines may be missing here: a process of ours was killed"))
@@ -65,7 +65,9 @@ class SavedLog:
         os.close(self._file.descriptor)
 
     def _save_bookmark(self) -> None:
-        from gpuprobe.logs import ServerLog  # A short log needs no bookmark, and so no parser.
+        from gpuprobe.readers.logs import (
+            ServerLog,  # A short log needs no bookmark, and so no parser.
+        )
 
         self._log = self._log or ServerLog()
         lines, summary = bytes(self._unread), None

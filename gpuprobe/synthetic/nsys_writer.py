@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
+from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.synthetic.schedule import KERNEL_NAMES, Schedule
 from gpuprobe.util.errors import InputError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
+from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Schedule
 
 _FIRST_PID = 1000

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-from gpuprobe.readers.nsys_sqlite import SYNTHETIC_KEY
+from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.record.nsys import nsys_command
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule

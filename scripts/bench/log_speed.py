@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from gpuprobe.readers import server_log
+from gpuprobe.readers.logs import server_log
 from tests import server_logs as logs
 from tests.log_forms import FORMS
 

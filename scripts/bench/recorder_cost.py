@@ -184,7 +184,7 @@ def measure_all(folder: Path, chosen: list[str]) -> list[Figure]:
 def _check_nothing_was_skipped(run: Path) -> None:
     """A recorder that has given up is fast."""
     from gpuprobe.model.recording_format import WATCH_ATTACHED
-    from gpuprobe.readers.sealed.process_file import ProcessFile
+    from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 
     for file in map(ProcessFile, run.glob("processes/*.gprec")):
         header = file.header

@@ -5,8 +5,8 @@ import sqlite3
 import sys
 from pathlib import Path
 
-from gpuprobe.readers import sqlite_pages
-from gpuprobe.readers.sqlite_pages import Pages, Wanted
+from gpuprobe.readers.nsys import sqlite_pages
+from gpuprobe.readers.nsys.sqlite_pages import Pages, Wanted
 
 PAGE = 512
 sqlite_pages.LIBRARY, path = map(Path, sys.argv[1:])

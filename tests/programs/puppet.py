@@ -13,7 +13,7 @@ from pathlib import Path
 
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 kept = []
-READER = "gpuprobe.readers.sealed.process_file"
+READER = "gpuprobe.readers.recording.sealed.process_file"
 
 
 def say(text, who="APIServer", level="INFO"):

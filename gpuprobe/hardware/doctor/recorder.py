@@ -12,7 +12,7 @@ from gpuprobe.hardware.doctor.result import Finding, Recorder
 from gpuprobe.hardware.harness.machine import GET_A_DRIVER, GET_A_GPU, Gpu
 from gpuprobe.hardware.harness.runner import OutOfTimeError, RunError, Runner
 from gpuprobe.model import manifest
-from gpuprobe.readers import run_folder
+from gpuprobe.readers.recording import run_folder
 from gpuprobe.record import environment
 from gpuprobe.record.nsys import nsys_command
 from gpuprobe.util.errors import GpuprobeError

@@ -9,12 +9,12 @@ from pathlib import Path
 from gpuprobe.hardware.allreduce.nccl_tests import Run, RunReader
 from gpuprobe.hardware.doctor.nccl_log import NcclLog, NcclLogReader
 from gpuprobe.hardware.doctor.topo_matrix import MatrixReader
-from gpuprobe.logs import ServerLog
-from gpuprobe.logs.decoding import BLOCK_BYTES, Decoder
 from gpuprobe.model.manifest import OUTPUT, Manifest, read_manifest
 from gpuprobe.model.phases import UP_PHASES
 from gpuprobe.model.topology import Topology
-from gpuprobe.readers import run_folder
+from gpuprobe.readers.logs import ServerLog
+from gpuprobe.readers.logs.decoding import BLOCK_BYTES, Decoder
+from gpuprobe.readers.recording import run_folder
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import SEARCHED_BYTES, Content
 from gpuprobe.util.words import some_of

@@ -17,7 +17,7 @@ from gpuprobe.loading import Input
 from gpuprobe.model.manifest import OUTPUT
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
 from gpuprobe.model.selection import Choice
-from gpuprobe.readers import run_folder
+from gpuprobe.readers.recording import run_folder
 from gpuprobe.record.environment import check_recorder
 from gpuprobe.record.launcher import check_runnable
 from gpuprobe.upgrade.accept.client import KEY_VARIABLE, Endpoint, Key

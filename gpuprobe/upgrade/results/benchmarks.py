@@ -10,8 +10,8 @@ import msgspec
 
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
-from gpuprobe.logs.configuration import sglang_settings
 from gpuprobe.model.trace import Engine
+from gpuprobe.readers.logs.configuration import sglang_settings
 from gpuprobe.upgrade.results.latency import Distribution, Latency
 from gpuprobe.upgrade.results.result import Acceptance, Load, Row
 from gpuprobe.util.errors import InputError

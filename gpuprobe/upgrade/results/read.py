@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from gpuprobe.readers.common.result_forms import ResultForm, result_form
 from gpuprobe.readers.forms import Form, identify
-from gpuprobe.readers.json_events import UTF16_MARKS
-from gpuprobe.readers.result_forms import ResultForm, result_form
+from gpuprobe.readers.torch.json_events import UTF16_MARKS
 from gpuprobe.upgrade.results.benchmarks import Benchmark, as_acceptance
 from gpuprobe.upgrade.results.result import RESULT, Acceptance
 from gpuprobe.util.errors import ForeignFileError, InputError, ResultFileError

@@ -39,7 +39,11 @@ _OF_A_FILE = re.compile(r"(?:path|file|dir|sock)$", re.IGNORECASE)
 def _words_of_logs() -> str:
     """Whatever our readers look for in a log stands in their source, however they change."""
     package = Path(__file__).parents[2]
-    files = [*package.glob("logs/*.py"), *package.glob("readers/nccl_*.py")]
+    files = [
+        *package.glob("readers/logs/*.py"),
+        *package.glob("*/*/nccl_*.py"),
+        package / "model/log_state.py",
+    ]
     sources = "".join(file.read_text("utf-8") for file in files)
     return re.sub(r'(?m)^ *(?:#.*|""".*)$', "", sources).lower() + _MORE_WORDS
 

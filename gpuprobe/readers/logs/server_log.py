@@ -1,0 +1,83 @@
+"""A server's log as an input. All that it gives is the engine's word."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from gpuprobe.model.log_state import LogState
+from gpuprobe.model.trace import LogInput, Process, Trace
+from gpuprobe.readers.logs import ServerLog
+from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import SEARCHED_BYTES, Content
+from gpuprobe.util.words import some_of
+
+_BLOCK_BYTES = 1 << 20  # The last starts in each block are parsed, so small ones are slow.
+_JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
+_PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
+_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
+_MOST_CONTROL_SHARE = 0.03
+
+
+def may_be_json_lines(head: bytes) -> bool:
+    """A torch profiler trace begins with a brace too."""
+    text = head.replace(b"\0", b"").decode(errors="ignore")
+    return bool(_JSON_ENTRY.match(text)) and "traceEvents" not in text.partition("\n")[0]
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
+    if controls > _MOST_CONTROL_SHARE * len(head) or _PAGE.match(head):
+        return False
+    log, searched = ServerLog(), 0
+    with suppress(InputError):  # It is damaged, or expands as no log does.
+        for block in Content(path).log_blocks(lambda: log.decoder.unpacked):
+            log.feed(block)
+            searched += len(block)
+            if log.is_recognised or max(searched, log.decoder.text_bytes) > SEARCHED_BYTES:
+                break
+    return log.state().is_server_log
+
+
+def read(path: Path) -> LogState:
+    log, content = ServerLog(), Content(path)
+    for block in content.log_blocks(lambda: log.decoder.unpacked, _BLOCK_BYTES):
+        log.feed(block)
+    state = log.state()
+    if content.is_cut_off:
+        state.caveats.append("The zstd file is cut off, so the log's end is missing.")
+    return state
+
+
+def trace_of(logs: Mapping[Path, LogState]) -> Trace:
+    """With no trace beside them. Its ranks are those that the log names, and none was watched."""
+    chosen = most_telling(logs)
+    path, *others = chosen
+    if others:
+        raise InputError(
+            others[0],
+            f"a second server log, beside {path}",
+            "give one at a time, or join rotated files with `cat`, oldest first",
+        )
+    state = logs[path]
+    processes = [
+        Process(rank.pid, rank=rank.rank, group=0, watched=False, phases=rank.phases)
+        for rank in state.ranks
+    ]
+    trace = Trace(processes, engine=state.engine, log=LogInput(path.name, state, is_alone=True))
+    trace.caveats += state.caveats
+    trace.caveats.append(
+        "A log holds no launches, steps or GPU times, and a line that is missing from it does not "
+        "show that anything ran eager."
+    )
+    for is_headless, why in (True, "logs of headless nodes"), (False, "logs that show no server"):
+        unread = [p.name for p, log in logs.items() if p != path and log.headless == is_headless]
+        if unread:
+            trace.caveats.append(f"Passed over, as {why}: {some_of(unread)}.")
+    return trace
+
+
+def most_telling(logs: Mapping[Path, LogState]) -> list[Path]:
+    """A client that imports vLLM logs in its format too, and never reaches a phase."""
+    servers = [path for path, state in logs.items() if state.phase != "unknown"] or list(logs)
+    return [path for path in servers if not logs[path].headless] or servers

@@ -1,0 +1,142 @@
+"""Nsight Systems SQLite exports."""
+
+import re
+import sqlite3
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gpuprobe.model.kernels.columns import collective_kinds
+from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.model.wall_clock import adopt_wall_clock
+from gpuprobe.readers.common.api_calls import build_calls
+from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
+from gpuprobe.readers.common.hook_ranges import adopt_hook_ranges
+from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
+from gpuprobe.readers.nsys.nccl_ranges import ROLES, Nodes, messages_of
+from gpuprobe.readers.nsys.sqlite_file import Database, TruncatedError, open_database
+from gpuprobe.readers.nsys.tables import ID_BITS, Table, Tables
+from gpuprobe.util.columns import UNKNOWN, Ints, at, find
+from gpuprobe.util.errors import ForeignFileError, InputError
+from gpuprobe.util.files import Content
+from gpuprobe.util.words import counted
+
+SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
+
+_MAGIC = b"SQLite format 3\0"
+_FOREIGN = "a SQLite file that nsys did not export"
+_REEXPORT = "copy it again, or run `nsys export -t sqlite` on the report again"
+
+
+def recognises(head: bytes) -> bool:
+    return _MAGIC.startswith(head[: len(_MAGIC)])
+
+
+def refuse_other_database(content: Content) -> None:
+    """Before all of it is unpacked. nsys makes that table first."""
+    if not content.may_hold(b"StringIds"):
+        raise ForeignFileError(content.path, _FOREIGN)
+
+
+def read(path: Path) -> Trace:
+    try:
+        with open_database(path) as database:
+            if not database.columns("StringIds"):
+                raise ForeignFileError(path, _FOREIGN)
+            return _trace(database)
+    except TruncatedError as error:
+        raise InputError(path, "the SQLite file is truncated", _REEXPORT) from error
+    except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
+        raise InputError(path, f"the nsys export is damaged ({error})", _REEXPORT) from error
+
+
+def _trace(database: Database) -> Trace:
+    tables = Tables(database)
+    ranges = tables.ranges()
+    has_sizes = bool((ranges.columns["size"] != UNKNOWN).any())
+    nodes = tables.nodes() if has_sizes else None
+    calls = tables.calls(with_threads=has_sizes)
+    operations = tables.operations(with_nodes=has_sizes)
+    host = database.value("TARGET_INFO_SYSTEM_ENV", "value", "lower(name) = 'hostname'")
+    is_synthetic = database.value("META_DATA_EXPORT", "value", f"name = '{SYNTHETIC_KEY}'")
+
+    trace = Trace(synthetic=is_synthetic is not None, caveats=_losses(database))
+    for owner in sorted({*calls.parts, *operations.parts, *ranges.parts}):
+        called, ran, marked = calls.of(owner), operations.of(owner), ranges.of(owner)
+        process = Process(
+            pid=owner & (1 << ID_BITS) - 1,
+            host=host,
+            watched=owner in calls.parts,
+            names=tables.names,
+            calls=build_calls(
+                **_only(called, "start end role correlation"), executed=ran["correlation"]
+            ),
+            operations=Operations.of(
+                len(ran["start"]), **_only(ran, "start end kind stream correlation name")
+            ),
+            ranges=Ranges.of(len(marked["start"]), **_only(marked, "start end closed name")),
+        )
+        if nodes and process.watched:
+            sizes = _message_sizes(process, called, ran, marked, nodes.of(owner))
+            process.operations = replace(process.operations, message_bytes=sizes)
+        facts = adopt_hook_ranges(process)
+        trace.absorb(Trace([], facts.world_size, facts.engine, facts.synthetic))
+        trace.configurations.append(facts.configuration)
+        process.gpu_name = facts.gpu_name
+        adopt_wall_clock(process)
+        add_process(trace, process, ran["device"])
+    _describe(trace, database)
+    trace.silence.append(
+        "nsys may have missed the workers (add --trace-fork-before-exec=true, and for vLLM "
+        "VLLM_WORKER_MULTIPROC_METHOD=spawn), run without -t cuda, or captured while the "
+        "server was idle."
+    )
+    return trace
+
+
+def _describe(trace: Trace, database: Database) -> None:
+    # A kernel's device is CUDA's number, which need not be nsys's, so only GPUs alike are named.
+    names = {name for (name,) in database.rows("TARGET_INFO_GPU", "name")}
+    if len(names) == 1 and isinstance(name := names.pop(), str):
+        name_gpus(trace, {0: name})
+    driver, cuda = (
+        database.value("TARGET_INFO_SYSTEM_ENV", "value", f"name = '{name}DriverVersion'") or ""
+        for name in ("Nv", "Cuda")
+    )
+    # Old releases write the driver's version without its dots, which cannot be put back.
+    versions = {"driver": driver if "." in driver else None, "cuda_driver": cuda_version(cuda)}
+    trace.configurations.append(Configuration(versions={k: v for k, v in versions.items() if v}))
+
+
+def _only(table: Table, names: str) -> Table:
+    return {name: table[name] for name in names.split()}
+
+
+def _message_sizes(process: Process, called: Table, ran: Table, marked: Table, made: Table) -> Ints:
+    role = np.array([ROLES.get(name, UNKNOWN) for name in process.names])[marked["name"]]
+    ranges = Messages(marked["globalTid"], marked["start"], marked["end"], role, marked["size"])
+    kind = collective_kinds(process.operations, process.names)
+    rows = np.flatnonzero(kind > 0)
+
+    call = find(called["correlation"], ran["correlation"][rows])
+    is_loose = at(called["role"], call) == CallKind.KERNEL
+    nodes = Nodes(
+        *(made[name] for name in ("globalTid", "start", "graphNodeId", "originalGraphNodeId"))
+    )
+    node = nodes.first_made(ran["graphNodeId"][rows])
+    origins = Origins(
+        thread=np.where(is_loose, at(called["globalTid"], call), at(nodes.thread, node)),
+        time=np.where(is_loose, at(called["start"], call), at(nodes.time, node)),
+        kind=kind[rows],
+    )
+    sizes = np.full(len(kind), UNKNOWN)
+    sizes[rows] = sizes_of(origins, messages_of(ranges.take(role != UNKNOWN)))
+    return sizes
+
+
+def _losses(database: Database) -> list[str]:
+    texts = database.rows("DIAGNOSTIC_EVENT", "text")
+    found = (re.search(r"CUPTI events dropped:\s*(\d{1,18})", str(text)) for (text,) in texts)
+    dropped = sum(int(match[1]) for match in found if match)
+    return [f"nsys says that it dropped {counted(dropped, 'GPU record')}."] if dropped else []

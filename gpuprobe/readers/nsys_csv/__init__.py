@@ -1,0 +1,1 @@
+"""The CSVs and tables of `nsys stats`."""

@@ -1,0 +1,1 @@
+"""The run folders of `gpuprobe record` and `gpuprobe env`."""

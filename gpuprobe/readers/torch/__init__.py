@@ -1,0 +1,1 @@
+"""The torch profiler's Chrome traces."""

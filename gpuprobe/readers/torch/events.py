@@ -1,0 +1,211 @@
+"""Sorts the torch profiler's events into columns, a batch at a time."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import OperationKind
+from gpuprobe.readers.common.api_calls import role_of
+from gpuprobe.util.columns import UNKNOWN, Ints, joined
+
+Table = dict[str, Ints]
+
+# Older releases use the capitalised names.
+_OPERATION_KINDS = {
+    **dict.fromkeys(("kernel", "Kernel"), OperationKind.KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "Memcpy", "gpu_memset", "Memset"), OperationKind.MEMORY),
+}
+_CALLS = ("cuda_runtime", "cuda_driver", "Runtime")
+_OPERATORS = ("cpu_op", "Operator")
+# Operators whose first tensor is the one that they reduce.
+_ALLREDUCE_OPERATOR = re.compile(
+    r"nccl:all_reduce$|symm_mem::\w*all_reduce|"
+    r"\w+::((inplace_|outplace_|qr_)?all_reduce(_reg|_unreg)?|\w*fused_allreduce_norm)$"
+)
+_ELEMENT_BYTES = {
+    name: size
+    for size, names in {
+        1: "bool byte char signedchar unsignedchar float8_e4m3fn float8_e4m3fnuz float8_e5m2",
+        2: "half bfloat16 short shortint",
+        4: "float int",
+        8: "double long longint",
+    }.items()
+    for name in names.split()
+}
+_EVENTS_SEARCHED = 500_000
+_MOST_MICROSECONDS = 2**62 // 2000
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    # Events that are not read may use these names for anything.
+    correlation: Any = None
+    device: Any = None
+    stream: Any = None
+    dtype: Any = None
+    elements: Any = msgspec.field(default=None, name="In msg nelems")
+    shapes: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input Dims")
+    types: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input type")
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str | None = None
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float | None = None
+    dur: float | None = None
+    args: _Arguments | None = None
+
+
+class EventTables:
+    """Times count from the trace's base time, which may be stated after the events."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = defaultdict(count().__next__)
+        self.pids: set[int | str | None] = set()
+        self._threads: dict[Hashable, int] = defaultdict(count().__next__)
+        self._role_of = cache(role_of)
+        self._parts: dict[str, list[Table]] = defaultdict(list)
+        self._events, self._has_own_event = 0, False
+        self.add([])
+
+    @property
+    def is_foreign(self) -> bool:
+        """Many events have come, and none was of a kind that the torch profiler writes."""
+        return self._events > _EVENTS_SEARCHED and not self._has_own_event
+
+    def table(self, name: str) -> Table:
+        """`operations`, `calls`, `ranges`, `messages` or `operators`."""
+        parts = self._parts.pop(name)
+        return {column: joined([part.pop(column) for part in parts]) for column in list(parts[0])}
+
+    def add(self, events: list[Event]) -> None:
+        ran: list[Event] = []
+        called: list[Event] = []
+        annotations: list[Event] = []
+        operators: list[Event] = []
+        lists: dict[str | None, list[Event]] = {"user_annotation": annotations}
+        for categories, chosen in (
+            (_OPERATION_KINDS, ran),
+            (_CALLS, called),
+            (_OPERATORS, operators),
+        ):
+            lists |= dict.fromkeys(categories, chosen)
+        for event in events:
+            if event.ph == "X" and (own := lists.get(event.cat)) is not None:
+                own.append(event)
+        self._events += len(events)
+        self._has_own_event = self._has_own_event or any(
+            event.cat in lists or event.cat == "python_function" for event in events
+        )
+
+        starts = _nanoseconds([event.ts or 0 for event in operators])
+        self._parts["operators"].append({"start": starts, "thread": self._thread_ids(operators)})
+        self._add_operations(ran)
+        self._add_calls(_named(called, lambda name: self._role_of(name) != UNKNOWN))
+        ranges = annotations + _named(operators, lambda name: name.startswith("ProfilerStep#"))
+        self._parts["ranges"].append(_spans(ranges) | {"name": self._name_ids(ranges)})
+        reducing = _named(annotations + operators, _is_allreduce_operator)
+        self._add_messages(reducing)
+
+    def _add_operations(self, events: list[Event]) -> None:
+        arguments = _arguments(events)
+        sizes = [UNKNOWN if a.elements is None else _bytes(a.elements, a.dtype) for a in arguments]
+        self._parts["operations"].append(
+            _spans(events)
+            | {
+                "kind": np.array([_OPERATION_KINDS[e.cat or ""] for e in events], np.int8),
+                "name": self._name_ids(events),
+                "stream": _integers([a.stream or 0 for a in arguments]),
+                "device": _integers([a.device or 0 for a in arguments]),
+                "correlation": _integers([a.correlation or UNKNOWN for a in arguments]),
+                "message_bytes": _integers(sizes),
+            }
+        )
+
+    def _add_calls(self, events: list[Event]) -> None:
+        self.pids.update(map(attrgetter("pid"), events))
+        self._parts["calls"].append(
+            _spans(events)
+            | {
+                "role": np.array([self._role_of(e.name) for e in events], np.int8),
+                "correlation": _integers([a.correlation or UNKNOWN for a in _arguments(events)]),
+                "thread": self._thread_ids(events),
+            }
+        )
+
+    def _add_messages(self, events: list[Event]) -> None:
+        sizes = _integers(
+            [_first_tensor(bytes(a.shapes), bytes(a.types)) for a in _arguments(events)]
+        )
+        columns = _spans(events) | {
+            "thread": self._thread_ids(events),
+            "kind": np.full(len(events), Collective.ALLREDUCE),
+            "size": sizes,
+        }
+        self._parts["messages"].append({k: v[sizes != UNKNOWN] for k, v in columns.items()})
+
+    def _name_ids(self, events: list[Event]) -> Ints:
+        return _integers([self.names[event.name or ""] for event in events])
+
+    def _thread_ids(self, events: list[Event]) -> Ints:
+        return _integers([self._threads[event.tid] for event in events])
+
+
+def _named(events: list[Event], is_wanted: Callable[[str], object]) -> list[Event]:
+    wanted = {name for name in set(map(attrgetter("name"), events)) if name and is_wanted(name)}
+    return [event for event in events if event.name in wanted] if wanted else []
+
+
+def _is_allreduce_operator(name: str) -> bool:
+    return "reduce" in name and bool(_ALLREDUCE_OPERATOR.match(name))
+
+
+def _arguments(events: list[Event]) -> list[_Arguments]:
+    none = _Arguments()
+    return [event.args or none for event in events]
+
+
+def _integers(values: list[Any]) -> Ints:
+    return np.fromiter(values, np.int64, len(values))
+
+
+def _spans(events: list[Event]) -> Table:
+    start = _nanoseconds([event.ts for event in events])
+    return {"start": start, "end": start + _nanoseconds([event.dur for event in events])}
+
+
+def _nanoseconds(values: list[float | None]) -> Ints:
+    """In two parts: multiplying the whole timestamp as a float would lose its last digits."""
+    microseconds = np.fromiter(values, np.float64, len(values))
+    if not (abs(microseconds) < _MOST_MICROSECONDS).all():
+        raise ValueError("its ts or dur is missing or out of range")
+    fraction, whole = np.modf(microseconds)
+    return whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
+
+
+def _bytes(elements: Any, type_name: Any) -> int:
+    """The profiler spells a type as `BFloat16` in one place and `c10::BFloat16` in another."""
+    each = _ELEMENT_BYTES.get(str(type_name).removeprefix("c10::").replace(" ", "").lower())
+    is_count = isinstance(elements, int) and 0 <= elements < 2**50
+    return elements * each if each and is_count else UNKNOWN
+
+
+@lru_cache(maxsize=1024)
+def _first_tensor(shapes: bytes, types: bytes) -> int:
+    """Its size in bytes, which is in a trace made with `record_shapes`."""
+    try:
+        inputs = zip(msgspec.json.decode(shapes), msgspec.json.decode(types), strict=True)
+        return next((_bytes(math.prod(shape), name) for shape, name in inputs if shape), UNKNOWN)
+    except (TypeError, ValueError):
+        return UNKNOWN

@@ -10,7 +10,7 @@ namespace gpuprobe {
 // Timing windows, too, take a step of unknown kind for a decode step.
 inline bool decodes(StepKind kind) { return kind == StepKind::Decode || kind == StepKind::Unknown; }
 
-// By the rules of gpuprobe/analysis/replay.py, from the counts alone.
+// By the rules of gpuprobe/analysis/steps/replay.py, from the counts alone.
 void find_paths(Span& step, bool watched);
 // Fills in what only the next step can tell.
 void settle(Span& step, const Span& next);

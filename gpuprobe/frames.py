@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpuprobe.analysis.step_collectives import message_bytes
+from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
 from gpuprobe.model.kernels.categories import category_of
 from gpuprobe.model.kernels.collectives import classify

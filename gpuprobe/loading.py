@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from gpuprobe.analysis.choosing import NothingChosenError, choose, explain_empty_choice
 from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
+from gpuprobe.analysis.steps.choosing import NothingChosenError, choose, explain_empty_choice
 from gpuprobe.model.selection import Choice, compile_step
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end

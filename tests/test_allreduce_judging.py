@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpuprobe.analysis.floor import RunAllreduces
+from gpuprobe.analysis.findings.floor import RunAllreduces
 from gpuprobe.hardware.allreduce import trials
 from gpuprobe.hardware.allreduce.launching import Ending, Measured, Probe
 from gpuprobe.hardware.allreduce.plan import Plan, Size, choose_sizes

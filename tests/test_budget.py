@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpuprobe.analysis.budget import BUDGET_COLUMNS
+from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.model.trace import CallKind, OperationKind
 from tests.builder import ALLREDUCE, DECODE, EMPTY, PREFILL, Timeline, steps
 from tests.support import column, pick

@@ -7,10 +7,10 @@ import pytest
 
 from gpuprobe.analysis.changes import find_changes
 from gpuprobe.analysis.charts import build_charts
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.html import render_html

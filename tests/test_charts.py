@@ -5,8 +5,8 @@ import pytest
 
 from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.charts.buckets import Buckets, choose_edges
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.trace import Graph, Phase, Trace
 from gpuprobe.synthetic.nsys_writer import write_nsys

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis import steps as steps_module
-from gpuprobe.analysis.choosing import choose
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.analysis.verify import verify
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind, StepPath

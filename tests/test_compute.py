@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.analysis.summary import kind_steps, summarise_kinds
+from gpuprobe.analysis.summary.kinds import kind_steps, summarise_kinds
 from gpuprobe.model.kernels.categories import category_of
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.trace import CallKind, OperationKind

@@ -244,7 +244,7 @@ def test_what_went_wrong_in_the_benchmark_reaches_the_report(analysis, tmp_path)
 
 
 def test_it_can_be_imported_first():
-    subprocess.run([sys.executable, "-c", "import gpuprobe.analysis.floor"], check=True)
+    subprocess.run([sys.executable, "-c", "import gpuprobe.analysis.findings.floor"], check=True)
 
 
 def test_runs_with_no_sizes_or_no_times(tmp_path):

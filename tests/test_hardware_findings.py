@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.findings import list_findings
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.trace import Trace
 from gpuprobe.readers.recording import gpu_samples

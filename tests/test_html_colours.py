@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 from coloraide import Color
 
-from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.summary.headlines import HEADLINES
 from tests.support import ROOT
 
 STYLE = (ROOT / "gpuprobe/render/html/static/page.css").read_text()

@@ -5,8 +5,8 @@ import resource
 import pytest
 
 from gpuprobe.analysis.charts import build_charts
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.trace import Phase, Trace
 from gpuprobe.render.report_text import render_report

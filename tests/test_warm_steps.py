@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.report_text import render_report

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from gpuprobe.analysis.inference.wording import Inference
-from gpuprobe.analysis.labels import OLD_VLLM
-from gpuprobe.analysis.markers import range_names
 from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.steps.inference.wording import Inference
+from gpuprobe.analysis.steps.labels import OLD_VLLM
+from gpuprobe.analysis.steps.markers import range_names
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.recording_format import SLOWEST_OF_EACH_KIND
 from gpuprobe.model.step_fields import INFERRED

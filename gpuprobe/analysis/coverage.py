@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.analysis.summary.kinds import Selection
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.words import counted, percent, shares_text, step_noun

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.analysis.choosing import choose
 from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Process

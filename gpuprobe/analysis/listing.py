@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from gpuprobe.analysis.caveats import RESTS_ON_A_SAMPLE, list_caveats, long_run_caveats
-from gpuprobe.analysis.choosing import Chosen, describe_choice
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.step_detail import StepDetail
 from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.steps.choosing import Chosen, describe_choice
 from gpuprobe.util.progress import stage
 
 

@@ -6,24 +6,24 @@ from functools import partial
 import msgspec
 
 from gpuprobe.analysis.caveats import list_caveats, waits_for_other_ranks
-from gpuprobe.analysis.ceilings import Ceilings, Target, find_ceilings, judge_target
 from gpuprobe.analysis.changes import Change, find_changes
-from gpuprobe.analysis.choosing import Chosen, describe_choice
-from gpuprobe.analysis.distortion import Distortion
 from gpuprobe.analysis.findings import list_findings, list_graph_findings
 from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.ceilings import Ceilings, Target, find_ceilings, judge_target
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.findings.gpu_load import sample_caveats
-from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.past_starts import with_earlier_starts
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
-from gpuprobe.analysis.slowest import SlowStep, slowest_step
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import KindSummary, Selection
-from gpuprobe.analysis.times import Covered, time_covered
-from gpuprobe.analysis.totals import Totals, add_up, rank_totals
+from gpuprobe.analysis.steps.choosing import Chosen, describe_choice
+from gpuprobe.analysis.steps.times import Covered, time_covered
+from gpuprobe.analysis.summary.kinds import KindSummary, Selection
+from gpuprobe.analysis.summary.slowest import SlowStep, slowest_step
+from gpuprobe.analysis.summary.timing_cost import Distortion
+from gpuprobe.analysis.summary.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify, worst_outcome
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.manifest import Manifest

@@ -19,7 +19,6 @@ from gpuprobe.analysis.coverage import (
 )
 from gpuprobe.analysis.dropouts import dropouts_text
 from gpuprobe.analysis.findings.unseen_steps import unseen_steps_text
-from gpuprobe.analysis.inference.wording import Inference, why_none_match
 from gpuprobe.analysis.lapses import (
     LATEST_STEPS,
     Lapse,
@@ -30,8 +29,9 @@ from gpuprobe.analysis.lapses import (
 from gpuprobe.analysis.log import why_a_log_is_no_proof
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import Selection
-from gpuprobe.analysis.totals import add_up, rank_totals
+from gpuprobe.analysis.steps.inference.wording import Inference, why_none_match
+from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.totals import add_up, rank_totals
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.util.words import counted, ranks_text, shares_text
 

@@ -14,7 +14,7 @@ from gpuprobe.cli.selftest import find_python
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
-    from gpuprobe.analysis.floor import RunAllreduces
+    from gpuprobe.analysis.findings.floor import RunAllreduces
 
 _MOST_CPU_RANKS = 64
 _LONGEST_SECONDS = 86_400
@@ -198,7 +198,7 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 
 def _allreduces_in(inputs: list[Path], step: str | None) -> "list[RunAllreduces]":
     from gpuprobe.analysis.findings.case import Case
-    from gpuprobe.analysis.floor import allreduces_of
+    from gpuprobe.analysis.findings.floor import allreduces_of
 
     case = Case(load(inputs, step))
     if found := [kind for label in case.kinds if (kind := allreduces_of(case, label))]:

@@ -52,8 +52,8 @@ def steps(
 ) -> None:
     """One row for each step and rank, or one step in depth."""
     from gpuprobe.analysis.listing import build_listing, missing_rows, rows_of
-    from gpuprobe.analysis.same_step import same_step_on_each_rank
     from gpuprobe.analysis.step_detail import describe_step
+    from gpuprobe.analysis.step_detail.same_step import same_step_on_each_rank
     from gpuprobe.loading import Input
     from gpuprobe.render.json_text import render_with_steps
     from gpuprobe.render.step_detail_text import render_step_detail

@@ -63,7 +63,7 @@ def time(
 
 def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
     """GPU records come a moment after their steps. Also the most decode steps that a rank has."""
-    from gpuprobe.analysis.choosing import NothingChosenError
+    from gpuprobe.analysis.steps.choosing import NothingChosenError
     from gpuprobe.live.recorded_steps import is_decoding
     from gpuprobe.loading import Input
     from gpuprobe.util.columns import UNKNOWN

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank, analyse
-from gpuprobe.analysis.summary import KindSteps, headlines_of
+from gpuprobe.analysis.summary.kinds import KindSteps, headlines_of
 from gpuprobe.live.pulse import Breakdown
 from gpuprobe.live.recorded_steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.model.selection import Choice

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.analysis.labels import any_label
+from gpuprobe.analysis.steps.labels import any_label
 from gpuprobe.live.clocks import offset_of
 from gpuprobe.live.last_window import LastWindow
 from gpuprobe.live.old_recording import OldRecording

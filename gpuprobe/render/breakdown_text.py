@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from itertools import compress
 
-from gpuprobe.analysis.ceilings import Ceilings
-from gpuprobe.analysis.distortion import Distortion
+from gpuprobe.analysis.findings.ceilings import Ceilings
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary import Allreduce, Headline, KindSummary, Spread
+from gpuprobe.analysis.summary.kinds import Allreduce, Headline, KindSummary, Spread
+from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.render.terminal import (
     NOT_KNOWN,
     microseconds,

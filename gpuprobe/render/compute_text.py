@@ -1,6 +1,6 @@
 """Where compute goes, in a few lines."""
 
-from gpuprobe.analysis.compute import Compute
+from gpuprobe.analysis.summary.compute import Compute
 from gpuprobe.render.terminal import milliseconds, table_with_names, wrap
 from gpuprobe.util.words import number, percent
 

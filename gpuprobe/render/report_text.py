@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.floor import FloorComparison
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.analysis.floor import FloorComparison
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary import KindSummary
-from gpuprobe.analysis.totals import Totals
+from gpuprobe.analysis.summary.kinds import KindSummary
+from gpuprobe.analysis.summary.totals import Totals
 from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.model.trace import Engine
 from gpuprobe.render.breakdown_text import (

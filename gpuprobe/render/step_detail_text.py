@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gpuprobe.analysis.listing import Listing
-from gpuprobe.analysis.step_collectives import CollectiveGroup
 from gpuprobe.analysis.step_detail import Gap, KernelGroup, RankDetail, StepDetail
+from gpuprobe.analysis.step_detail.collectives import CollectiveGroup
 from gpuprobe.render.compute_text import category_title
 from gpuprobe.render.steps_text import render_steps
 from gpuprobe.render.terminal import (

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.analysis.headlines import headlines_of_row
 from gpuprobe.analysis.listing import Listing
+from gpuprobe.analysis.summary.headlines import headlines_of_row
 from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.render.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
 from gpuprobe.util.time_of_day import clock_text

@@ -14,7 +14,7 @@ from gpuprobe.analysis.changes.windows import BeforeAndAfter, before_and_after
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.replay import steps_in_a_state
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.times import time_of_row
+from gpuprobe.analysis.steps.times import time_of_row
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.util.time_of_day import clock_text

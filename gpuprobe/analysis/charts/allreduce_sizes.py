@@ -7,9 +7,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.collectives import RankCollectives
-from gpuprobe.analysis.step_collectives import message_bytes
+from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps.collectives import RankCollectives
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct
 

@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
-from gpuprobe.analysis.compute import Part
-from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import KindSteps
+from gpuprobe.analysis.summary.compute import Part
+from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
+from gpuprobe.analysis.summary.kinds import KindSteps
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 # The headlines, with communication in its three columns: the headline and columns of each part.

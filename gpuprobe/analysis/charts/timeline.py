@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import spread_of
+from gpuprobe.analysis.summary.kinds import spread_of
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, pick, uncovered

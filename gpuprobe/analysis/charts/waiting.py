@@ -6,9 +6,9 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.collectives import RankCollectives
-from gpuprobe.analysis.compute import Floats, Part
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps.collectives import RankCollectives
+from gpuprobe.analysis.summary.compute import Floats, Part
 from gpuprobe.model.kernels.collectives import classify
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.util.columns import UNKNOWN, Ints, sum_by

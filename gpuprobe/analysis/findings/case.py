@@ -7,11 +7,17 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.choosing import choose
-from gpuprobe.analysis.distortion import Distortion, measure_distortion
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary import KindSteps, KindSummary, Selection, kind_steps, summarise_kinds
+from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.analysis.summary.kinds import (
+    KindSteps,
+    KindSummary,
+    Selection,
+    kind_steps,
+    summarise_kinds,
+)
+from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Engine

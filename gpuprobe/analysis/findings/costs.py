@@ -5,10 +5,10 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.evidence import stands_alone
 from gpuprobe.analysis.findings.finding import Cost
-from gpuprobe.analysis.gains import gain_without
-from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.findings.gains import gain_without
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.summary.headlines import HEADLINES
+from gpuprobe.analysis.summary.kinds import Selection
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.words import duration

@@ -7,8 +7,8 @@ from functools import reduce
 
 import numpy as np
 
-from gpuprobe.analysis.intervals import covered_before
 from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.steps.intervals import covered_before
 from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Samples, reason_bits
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at
 

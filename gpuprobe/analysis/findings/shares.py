@@ -7,8 +7,8 @@ from gpuprobe.analysis.caveats import waits_for_other_ranks
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_share
 from gpuprobe.analysis.findings.finding import Finding
-from gpuprobe.analysis.floor import FloorComparison, compare_with_floor
-from gpuprobe.analysis.summary import KindSummary
+from gpuprobe.analysis.findings.floor import FloorComparison, compare_with_floor
+from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.words import counted, duration, number, percent, step_noun
 

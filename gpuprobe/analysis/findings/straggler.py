@@ -7,8 +7,8 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_per_step
 from gpuprobe.analysis.findings.finding import Finding
-from gpuprobe.analysis.headlines import HEADLINES
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.words import duration, percent
 

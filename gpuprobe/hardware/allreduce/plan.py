@@ -9,7 +9,7 @@ from gpuprobe.hardware.allreduce.result import Phase
 from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
-    from gpuprobe.analysis.floor import RunAllreduces
+    from gpuprobe.analysis.findings.floor import RunAllreduces
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # What is assumed, and said to be, of a model that was not described: 78 layers, 6,144 wide.

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.analysis.steps import Rank, analyse
-from gpuprobe.analysis.totals import rank_totals
+from gpuprobe.analysis.summary.totals import rank_totals
 from gpuprobe.hardware.workload.plan import SPIN_KERNEL, STEP_RANGE
 from gpuprobe.model.trace import OperationKind, Recording
 from gpuprobe.readers import read_inputs

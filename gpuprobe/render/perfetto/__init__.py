@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.analysis.timeline import Timeline
-from gpuprobe.analysis.timeline.track import Argument, Block, Counter, Flags, Track, Words
+from gpuprobe.analysis.tracks import Timeline
+from gpuprobe.analysis.tracks.track import Argument, Block, Counter, Flags, Track, Words
 from gpuprobe.render.perfetto import schema
 from gpuprobe.render.perfetto.schema import Annotation, Descriptor, Event, Interned, Packet
 from gpuprobe.render.perfetto.wire import Encoded, fixed64, integer, message, one, only, to_bytes

@@ -17,7 +17,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.analysis.summary import Selection
+from gpuprobe.analysis.summary.kinds import Selection
 from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.upgrade.diff.batches import LIKE_TOKENS

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.headlines import HEADLINES
+from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.upgrade.diff.batches import Unit, like_batches, unit_of
 from gpuprobe.upgrade.diff.noise import Change, change_between, mean_of_series
 from gpuprobe.upgrade.results.sample import Series, StepSample

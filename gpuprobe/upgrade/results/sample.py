@@ -5,10 +5,10 @@ from typing import Annotated, Literal, get_args
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary import Selection, Spread
+from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
+from gpuprobe.analysis.summary.kinds import Selection, Spread
 from gpuprobe.model.step_fields import Evidence, StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, order_by, previous, starts_of_runs
 from gpuprobe.util.words import shares_text

@@ -1,0 +1,1 @@
+"""What is said of all the steps of one kind."""

@@ -1,0 +1,80 @@
+"""The track of a rank's collectives, each divided into waiting and transfer."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gpuprobe.analysis.step_detail.collectives import message_bytes
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps.collectives import RankCollectives
+from gpuprobe.analysis.tracks.track import Details, Track, Words
+from gpuprobe.analysis.tracks.work import WorkTracks
+from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.util.columns import UNKNOWN, Ints, at, find
+
+_PARTS = ("waiting", "transfer", "transfer (came last)", "(not split)")
+_WAITING, _TRANSFER, _CAME_LAST, _UNSPLIT = range(len(_PARTS))
+
+
+def collectives(
+    rank: Rank, tracks: WorkTracks, matched: Mapping[int, RankCollectives]
+) -> Iterator[Track]:
+    work, found, names = rank.work, matched[rank.number], rank.process.names
+    rows = tracks.shown(work.collective > 0, work.step_of_operation)
+    slot = find(found.rows, rows)
+    start, end = work.operations.start[rows], work.operations.end[rows]
+    transfer, last_rank = at(found.transfer, slot), _last_ranks(found, matched)
+    divide = np.where(transfer == UNKNOWN, start, end - transfer)
+    waited = np.flatnonzero(divide > start)
+    # The waits come first, and then the rest of each collective.
+    whose = np.concatenate((waited, np.arange(len(rows))))
+
+    def details(parts: Ints) -> Details:
+        own = whose[parts]
+        operation, place, split = rows[own], slot[own], transfer[own] != UNKNOWN
+        part = np.select(
+            [parts < len(waited), ~split, at(found.came_last, place, False)],
+            [_WAITING, _UNSPLIT, _CAME_LAST],
+            _TRANSFER,
+        )
+        step = work.step_of_operation[operation]
+        arguments = {
+            "step": tracks.index(step),
+            "position": np.where(place == UNKNOWN, UNKNOWN, place - at(found.first, step)),
+            "bytes": message_bytes(work, operation),
+            "transfer_ns": transfer[own],
+            "wait_ns": np.where(split, divide[own] - start[own], UNKNOWN),
+            "last_rank": at(last_rank, place),
+        }
+        backend = Words(work.operations.name[operation], lambda name: classify(names[name])[1])
+        name = Words(work.collective[operation] * len(_PARTS) + part, _part_name)
+        return Details(name, "collective", {**arguments, "backend": backend})
+
+    yield Track(
+        "Collectives",
+        "The streams' collective kernels again. The shortest kernel among the ranks estimates "
+        "the transfer, and its rank came last.",
+        "slices",
+        np.arange(len(whose)),
+        np.concatenate((start[waited], divide)),
+        np.concatenate((divide[waited], end)),
+        details,
+    )
+
+
+def _part_name(code: int) -> str:
+    kind, part = divmod(code, len(_PARTS))
+    is_named = kind not in (Collective.OTHER, Collective.AMBIGUOUS)
+    return f"{Collective(kind).name.lower() if is_named else 'collective'} {_PARTS[part]}"
+
+
+def _last_ranks(own: RankCollectives, matched: Mapping[int, RankCollectives]) -> Ints:
+    """For each of a rank's collectives, the rank that came last to it, or UNKNOWN."""
+    last = np.full(len(own.rows), UNKNOWN, np.int32)
+    steps = np.flatnonzero(own.meeting != UNKNOWN)
+    for number, other in matched.items() if len(steps) else ():
+        if other.leader is own.leader:
+            partner = find(other.meeting, own.meeting[steps])
+            met = partner != UNKNOWN
+            last[own.rows_of(steps[met])[other.came_last[other.rows_of(partner[met])]]] = number
+    return last

@@ -10,7 +10,7 @@
 namespace gpuprobe {
 
 // The two files by which ranks agree on a window that is yet to begin. One is written by
-// gpuprobe/live/timing_request.py, and one by the first rank to see a change in decode.
+// gpuprobe/live/recording/timing_request.py, and one by the first rank to see a change in decode.
 // Only the keeper reads them, so no step ever waits for that.
 class TimingRequests {
  public:

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.live.stalls import Patience
+from gpuprobe.live.phase.stalls import Patience
 from gpuprobe.live.watcher import Watcher
 from tests.servers import free_port
 from tests.support import ROOT
@@ -79,8 +79,8 @@ def puppet_fixture(tmp_path):
 @pytest.fixture(name="watch")
 def watch_fixture(monkeypatch):
     """Gives `look(seconds)`, which first moves the watcher's clock on by that much."""
-    monkeypatch.setattr("gpuprobe.live.target._SEARCH_SHARE", float("inf"))
-    monkeypatch.setattr("gpuprobe.live.gpus.sampling", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("gpuprobe.live.sources.target_base._SEARCH_SHARE", float("inf"))
+    monkeypatch.setattr("gpuprobe.live.sources.gpus.sampling", lambda *_: contextlib.nullcontext())
     with contextlib.ExitStack() as stack:
 
         def watch(path=None, pid=None, unit=None):

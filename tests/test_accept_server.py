@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from gpuprobe.live.locating import started_for
+from gpuprobe.live.sources.locating import started_for
 from tests.accepting import by_name, saved
 from tests.servers import own_network
 from tests.support import ROOT, column, real_part, run, unwrapped

@@ -17,8 +17,8 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuprobe.live.metrics_server import MOST_CLIENTS
-from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
+from gpuprobe.cli.metrics_server import MOST_CLIENTS
+from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from gpuprobe.util.errors import GpuprobeError

@@ -9,8 +9,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpuprobe.live.recorded import RecordedRun
-from gpuprobe.live.recorded_process import RecordedProcess
+from gpuprobe.live.recording.process import RecordedProcess
+from gpuprobe.live.recording.run import RecordedRun
 from tests.support import ROOT, python, run
 from tests.test_vllm_hooks import WORKER, site  # noqa: F401
 
@@ -18,7 +18,7 @@ from tests.test_vllm_hooks import WORKER, site  # noqa: F401
 LOOK = """
 import os, pathlib
 from tests.live import until
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.run import RecordedRun
 own = RecordedRun(pathlib.Path(os.environ["GPUPROBE_RUN"]))
 def look():
     (pulse,) = own.poll().ranks
@@ -153,7 +153,9 @@ def test_the_rate_is_of_the_last_ten_seconds_and_an_empty_step_is_no_work(record
         """
     recorded = RecordedRun(record(program))
     for now, rate in (30.5, 0.8), (37.5, 0.1), (39, 0):
-        monkeypatch.setattr("gpuprobe.live.recorded.time", Mock(time_ns=lambda t=now: int(t * 1e9)))
+        monkeypatch.setattr(
+            "gpuprobe.live.recording.run.time", Mock(time_ns=lambda t=now: int(t * 1e9))
+        )
         (pulse,) = recorded.poll().ranks
         assert pulse.steps_per_second == rate
     assert (pulse.last_step_ns // 10**9, pulse.last_step_requests) == (28, 0)

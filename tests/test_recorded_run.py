@@ -14,7 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model import recording_format as layout
 from gpuprobe.readers.recording.sealed.frames import Content
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
@@ -125,16 +125,16 @@ def test_at_each_pause_of_a_writer(start):
     ids=["sampled", "full", "ranges"],
 )
 def test_while_a_writer_runs_freely(start, monkeypatch, options, by_ranges):
-    monkeypatch.setattr("gpuprobe.live.last_window._REST_PER_WORK", 0)
+    monkeypatch.setattr("gpuprobe.live.recording.last_window._REST_PER_WORK", 0)
     # However slow the test, no step gets old.
-    monkeypatch.setattr("gpuprobe.live.recorded_process._SAMPLER_NS", 10**15)
+    monkeypatch.setattr("gpuprobe.live.recording.process._SAMPLER_NS", 10**15)
     writer, folder = start(2400, 3, *by_ranges, options=options)
     run, seen = RecordedRun(folder), []
     while writer.stdout.readline():
         writer.stdin.write(b"\n")
         seen += run.poll().ranks + run.poll().ranks
     writer.wait()
-    monkeypatch.setattr("gpuprobe.live.recorded_process._SAMPLER_NS", -(10**15))
+    monkeypatch.setattr("gpuprobe.live.recording.process._SAMPLER_NS", -(10**15))
     _, rows = assert_agrees(run)
     assert_agrees(RecordedRun(folder))
     lengths = [sum(sum(paths.values()) for paths in pulse.steps.values()) for pulse in seen]

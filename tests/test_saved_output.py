@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from gpuprobe.live.followed_log import FollowedLog
-from gpuprobe.live.log_sources import SavedOutput
+from gpuprobe.live.sources.followed_log import FollowedLog
+from gpuprobe.live.sources.log_sources import SavedOutput
 from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.readers.logs import ServerLog
 from gpuprobe.record import side_file

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.live.processes import Proc
+from gpuprobe.live.sources.processes import Proc
 from tests.live import finished_log, puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import column, in_own_namespaces
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.manifest import OUTPUT
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
@@ -116,5 +116,5 @@ def test_a_dead_workers_times_follow_our_clock_unless_it_was_of_another_boot(
     server.kill()
     step_clocks("reader", HOUR)
     assert 0 <= age() < 60
-    monkeypatch.setattr("gpuprobe.live.clocks._own_boot", lambda: b"another")
+    monkeypatch.setattr("gpuprobe.live.sources.clocks._own_boot", lambda: b"another")
     assert HOUR <= age() < HOUR + 60

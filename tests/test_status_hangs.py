@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from gpuprobe.live.looking import outcome_of
+from gpuprobe.live.polling import outcome_of
 from gpuprobe.live.status import Status
 from gpuprobe.render.prometheus import render_prometheus
 from tests.commands import invoke

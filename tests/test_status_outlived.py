@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from gpuprobe.live.pipes import Feeder, feeder_of, leave
+from gpuprobe.live.sources.pipes import Feeder, feeder_of, leave
 from gpuprobe.render.prometheus import render_prometheus
 from gpuprobe.util.errors import InputError
 from tests.commands import invoke

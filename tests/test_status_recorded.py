@@ -9,7 +9,7 @@ import time
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.live.locating import recording_processes
+from gpuprobe.live.sources.locating import recording_processes
 from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record import environment
 from gpuprobe.record.open_folder import create_or_join

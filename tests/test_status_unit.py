@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from gpuprobe.live.systemd import Journal, Unit
+from gpuprobe.live.sources.systemd import Journal, Unit
 from gpuprobe.util.errors import GpuprobeError
 from tests.commands import invoke
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
@@ -88,7 +88,7 @@ def test_a_unit_that_is_not_there(systemd, name, words):
 
 
 def test_programs_that_do_not_answer_are_given_up_on(systemd, monkeypatch):
-    monkeypatch.setattr("gpuprobe.live.systemd.ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr("gpuprobe.live.sources.systemd.ANSWER_SECONDS", 0.1)
     unit = Unit("m.service", user=False)
     systemd(RUNNING, hangs="systemctl")
     with pytest.raises(GpuprobeError, match="systemctl gave no answer"):

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from gpuprobe.live.timing_now import living_workers
+from gpuprobe.live.recording.timing_now import living_workers
 from tests.live import until
 from tests.recordings import decode_loop
 from tests.support import GPUPROBE, ROOT, as_json, run, steps_of, unwrapped

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuprobe.live import timing_request
-from gpuprobe.live.timing_now import listeners_of, living_workers
-from gpuprobe.live.timing_request import REQUEST, timing_requested
+from gpuprobe.live.recording import timing_request
+from gpuprobe.live.recording.timing_now import listeners_of, living_workers
+from gpuprobe.live.recording.timing_request import REQUEST, timing_requested
 from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.record.environment import Options, recording_environment
 from tests.support import PRELUDE, ROOT, python, steps_of

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuprobe.live import looking
+from gpuprobe.live import polling
 from gpuprobe.live.status import Status
 from gpuprobe.util.errors import GpuprobeError
 from tests.commands import invoke
@@ -45,15 +45,15 @@ CRASHED = seen("failed", restart_expected=True)
 )
 def test_what_ends_a_wait(statuses, exit_code, unread):
     remaining = iter(statuses)
-    assert looking.outcome_of(remaining, clock=itertools.count().__next__)[0] == exit_code
+    assert polling.outcome_of(remaining, clock=itertools.count().__next__)[0] == exit_code
     assert len(list(remaining)) == unread
 
 
 def test_a_look_that_hangs_does_not_outlast_the_timeout(monkeypatch):
-    monkeypatch.setattr(looking, "_PARTING_SECONDS", 0)
+    monkeypatch.setattr(polling, "_PARTING_SECONDS", 0)
     released = threading.Event()
     watcher = SimpleNamespace(look=released.wait, close=lambda: None, target=None)
-    with looking.looks(watcher, 0.01) as results:
+    with polling.looks(watcher, 0.01) as results:
         assert list(results) == []
     released.set()
 

@@ -93,7 +93,7 @@ def accept(
     If the server wants an API key, put it in GPUPROBE_API_KEY.
     """
     from gpuprobe.analysis.requirement import Requirement
-    from gpuprobe.live.stalls import Patience
+    from gpuprobe.live.phase.stalls import Patience
     from gpuprobe.render.acceptance_text import render_acceptance
     from gpuprobe.render.json_text import render_document
     from gpuprobe.upgrade.accept.client import checked_url

@@ -60,7 +60,7 @@ def status(
     ] = StatusFormat.TEXT,
 ) -> None:
     """What is the silent server doing? Exits 0 fine, 1 failed, 3 unknown, 4 stalled."""
-    from gpuprobe.live.looking import look_once
+    from gpuprobe.live.polling import look_once
     from gpuprobe.live.status import EXIT_CODES
 
     watcher = watcher_of(target, pid, unit, user, stall_after, goes_on=watch)
@@ -84,7 +84,7 @@ def watcher_of(
     stall_after: float,
     goes_on: bool,
 ) -> "Watcher":
-    from gpuprobe.live.stalls import Patience
+    from gpuprobe.live.phase.stalls import Patience
     from gpuprobe.live.watcher import Watcher
 
     if not 0 < stall_after < math.inf:
@@ -153,7 +153,7 @@ def _watch(watcher: "Watcher", output_format: StatusFormat) -> "Status":
     """It goes on through a failure, since the server may be started again."""
     import json
 
-    from gpuprobe.live.looking import looks
+    from gpuprobe.live.polling import looks
     from gpuprobe.render.status_text import progress_line
 
     render, shown = renderer(output_format.value), None

@@ -36,7 +36,7 @@ def time(
     whole: AllOption = False,
 ) -> None:
     """Time a live server's next decode steps, and report on them. Exits 3 if it is idle."""
-    from gpuprobe.live.timing_now import time_next_steps
+    from gpuprobe.live.recording.timing_now import time_next_steps
 
     if not 1 <= steps <= _MOST_STEPS:
         raise GpuprobeError(f"--steps {steps}: give 1 to {_MOST_STEPS} decode steps")
@@ -64,7 +64,7 @@ def time(
 def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
     """GPU records come a moment after their steps. Also the most decode steps that a rank has."""
     from gpuprobe.analysis.steps.choosing import NothingChosenError
-    from gpuprobe.live.recorded_steps import is_decoding
+    from gpuprobe.live.recording.steps import is_decoding
     from gpuprobe.loading import Input
     from gpuprobe.util.columns import UNKNOWN
 

@@ -42,7 +42,7 @@ def wait(
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
     """Wait until a server takes requests. Exits 0 ready, 1 failed, 3 timed out, 4 stalled."""
-    from gpuprobe.live.looking import TIMED_OUT, looks, outcome_of
+    from gpuprobe.live.polling import TIMED_OUT, looks, outcome_of
 
     if math.isnan(timeout) or timeout <= 0:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, as 600")

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.model.log_state import Failure
 from gpuprobe.model.phases import ServerPhase
 

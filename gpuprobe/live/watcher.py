@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.live import targets
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.judging import judge
-from gpuprobe.live.processes import describe, environment_of
-from gpuprobe.live.stalls import Patience
+from gpuprobe.live.phase.decide import judge
+from gpuprobe.live.phase.stalls import Patience
+from gpuprobe.live.sources import targets
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.processes import describe, environment_of
+from gpuprobe.live.sources.systemd import Unit
+from gpuprobe.live.sources.target_base import Target
 from gpuprobe.live.status import Status
-from gpuprobe.live.systemd import Unit
-from gpuprobe.live.target import Target
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.util.masking import find_secrets, mask_text
 

@@ -186,7 +186,7 @@ def _wait_for_its_end(folder: Path, previous: Manifest) -> None:
 
 def _sign_of_life(folder: Path, previous: Manifest) -> str | None:
     """Host names and pids say nothing, since each container has its own."""
-    from gpuprobe.live.locating import started_for
+    from gpuprobe.live.sources.locating import started_for
 
     for path in (folder / PROCESSES).glob(_RECORDINGS):
         if is_held_by_its_worker(path):

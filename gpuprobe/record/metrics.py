@@ -53,7 +53,7 @@ def serving(
     if listener:
         # Our copy is closed, so that scrapers are refused, and not kept waiting, if it dies.
         with listener, contextlib.suppress(OSError):
-            module, descriptor = "gpuprobe.live.metrics_server", listener.fileno()
+            module, descriptor = "gpuprobe.cli.metrics_server", listener.fileno()
             server = subprocess.Popen(
                 [sys.executable, "-m", module, folder.resolve(), str(descriptor)],
                 stdin=subprocess.PIPE,

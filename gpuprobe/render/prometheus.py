@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuprobe.live.pulse import STEP_TIME_BOUNDS, Pulse, StepTimes
+from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, Pulse, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.model.phases import PHASES
 from gpuprobe.model.step_fields import StepKind, StepPath

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.live.status import GpuLoad, RankStatus, Status, Usage
 from gpuprobe.live.words import compilers_text, time_span
 from gpuprobe.model.phases import ENDED_PHASES

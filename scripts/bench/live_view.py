@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.run import RecordedRun
 
 ROOT = Path(__file__).resolve().parents[2]
 GPUPROBE = [sys.executable, "-m", "gpuprobe"]

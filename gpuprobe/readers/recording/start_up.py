@@ -48,7 +48,7 @@ def _stage(trace: Trace) -> str | None:
 
 
 def _is_alive(folder: Path, manifest: Manifest) -> bool:
-    from gpuprobe.live.locating import started_for
+    from gpuprobe.live.sources.locating import started_for
     from gpuprobe.record.claim import is_held_by_its_worker
     from gpuprobe.record.side_file import is_being_written
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuprobe.live.processes import describe
+from gpuprobe.live.sources.processes import describe
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _DEFAULT_PORTS = (8000, 30000)

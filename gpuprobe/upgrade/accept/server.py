@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.live.looking import READY, STALLED, TIMED_OUT, look_once, looks, outcome_of
-from gpuprobe.live.stalls import Patience
+from gpuprobe.live.phase.stalls import Patience
+from gpuprobe.live.polling import READY, STALLED, TIMED_OUT, look_once, looks, outcome_of
 from gpuprobe.live.status import Status
 from gpuprobe.live.watcher import Watcher
 from gpuprobe.model.phases import ENDED_PHASES

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.live.stalls import Patience
+from gpuprobe.live.phase.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.loading import Input
 from gpuprobe.model.manifest import OUTPUT

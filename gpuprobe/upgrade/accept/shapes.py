@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary.kinds import Selection
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.upgrade.results.result import KIND_OF_ROW, Row
 from gpuprobe.upgrade.results.sample import sample_steps

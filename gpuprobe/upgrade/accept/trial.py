@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.live.stalls import Patience
-from gpuprobe.live.timing_now import listeners_of, living_workers
-from gpuprobe.live.timing_request import timing_requested
+from gpuprobe.live.phase.stalls import Patience
+from gpuprobe.live.recording.timing_now import listeners_of, living_workers
+from gpuprobe.live.recording.timing_request import timing_requested
 from gpuprobe.upgrade.accept.answers import Asker, unanswered
 from gpuprobe.upgrade.accept.client import Client, Endpoint, Model, RequestError
 from gpuprobe.upgrade.accept.interruption import Interruption

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuprobe.live.activity import Activity, Move
-from gpuprobe.live.authors import CLIENTS, may_be_a_new_start, may_have_announced
-from gpuprobe.live.clocks import Stamps
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.followed_log import FollowedLog, LogView
-from gpuprobe.live.gpus import GpuWatch
-from gpuprobe.live.listening import connections, find_listener, listens
-from gpuprobe.live.locating import recording_processes, run_folder_of
-from gpuprobe.live.log_sources import LogFile
-from gpuprobe.live.processes import Proc, ProcessTree
-from gpuprobe.live.pulse import Pulse
-from gpuprobe.live.recorded import RecordedRun
+from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.run import RecordedRun
+from gpuprobe.live.sources.activity import Activity, Move
+from gpuprobe.live.sources.clocks import Stamps
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.followed_log import FollowedLog, LogView
+from gpuprobe.live.sources.gpus import GpuWatch
+from gpuprobe.live.sources.listening import connections, find_listener, listens
+from gpuprobe.live.sources.locating import recording_processes, run_folder_of
+from gpuprobe.live.sources.log_sources import LogFile
+from gpuprobe.live.sources.log_writers import CLIENTS, may_be_a_new_start, may_have_announced
+from gpuprobe.live.sources.processes import Proc, ProcessTree
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs.clock import least_age

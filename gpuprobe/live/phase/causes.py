@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.ranks import Rank
-from gpuprobe.live.stalls import OpenWork, is_joining
+from gpuprobe.live.phase.ranks import Rank
+from gpuprobe.live.phase.stalls import OpenWork, is_joining
+from gpuprobe.live.phase.waiting import open_waits, wait_cause
+from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.status import Cause
-from gpuprobe.live.waiting import open_waits, wait_cause
 from gpuprobe.live.words import time_span
 from gpuprobe.util.words import percent, some_of
 

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuprobe.live.activity import Move, latest
-from gpuprobe.live.causes import causes_of
-from gpuprobe.live.endings import Ending, ending_of
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.ranks import Rank, earliest, is_comparable, ranks_of
-from gpuprobe.live.stalls import (
+from gpuprobe.live.phase.causes import causes_of
+from gpuprobe.live.phase.endings import Ending, ending_of
+from gpuprobe.live.phase.ranks import Rank, earliest, is_comparable, ranks_of
+from gpuprobe.live.phase.stalls import (
     LOG_INTERVAL_SECONDS,
     OpenWork,
     Patience,
@@ -17,9 +15,11 @@ from gpuprobe.live.stalls import (
     quietest_work,
     rank_move,
 )
+from gpuprobe.live.phase.waiting import wait_text
+from gpuprobe.live.recording.unseen_steps import log_stands_in, steps_are_unseen
+from gpuprobe.live.sources.activity import Move, latest
+from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.status import Cause, RankStatus, Status
-from gpuprobe.live.unseen_steps import log_stands_in, steps_are_unseen
-from gpuprobe.live.waiting import wait_text
 from gpuprobe.live.words import time_span
 from gpuprobe.model.phases import START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.util.words import ranks_text

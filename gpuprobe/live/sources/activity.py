@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuprobe.live.processes import COMPILERS, Proc
+from gpuprobe.live.sources.processes import COMPILERS, Proc
 from gpuprobe.live.status import Usage
 
 # CPU time comes in ticks, so a shorter stretch shows only noise.

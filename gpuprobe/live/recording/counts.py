@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpuprobe.live.pulse import STEP_TIME_BOUNDS, StepTimes
-from gpuprobe.live.recorded_steps import had_work
+from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, StepTimes
+from gpuprobe.live.recording.steps import had_work
 from gpuprobe.model.recording_format import MEASURES, Records
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.readers.recording.sealed.frames import Frame

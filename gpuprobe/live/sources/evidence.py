@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuprobe.live.activity import Activity, Move
-from gpuprobe.live.followed_log import LogView
-from gpuprobe.live.processes import Proc, with_descendants
-from gpuprobe.live.pulse import RunPulse
+from gpuprobe.live.recording.rank_state import RunPulse
+from gpuprobe.live.sources.activity import Activity, Move
+from gpuprobe.live.sources.followed_log import LogView
+from gpuprobe.live.sources.processes import Proc, with_descendants
 from gpuprobe.live.status import GpuLoad
 from gpuprobe.model.log_state import LogState
 

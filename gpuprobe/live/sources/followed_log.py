@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpuprobe.live.log_sources import LogSource
+from gpuprobe.live.sources.log_sources import LogSource
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs import ServerLog

@@ -6,15 +6,15 @@ import platform
 from datetime import datetime
 from pathlib import Path
 
-from gpuprobe.live import locating
-from gpuprobe.live.authors import CLIENTS, last_line_moments
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.followed_log import FollowedLog
-from gpuprobe.live.log_sources import LogFile, PipedLog, SavedOutput, source_of, unreadable
-from gpuprobe.live.pipes import Feeder
-from gpuprobe.live.processes import Proc, describe
-from gpuprobe.live.systemd import Journal, Unit
-from gpuprobe.live.target import Target
+from gpuprobe.live.sources import locating
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.followed_log import FollowedLog
+from gpuprobe.live.sources.log_sources import LogFile, PipedLog, SavedOutput, source_of, unreadable
+from gpuprobe.live.sources.log_writers import CLIENTS, last_line_moments
+from gpuprobe.live.sources.pipes import Feeder
+from gpuprobe.live.sources.processes import Proc, describe
+from gpuprobe.live.sources.systemd import Journal, Unit
+from gpuprobe.live.sources.target_base import Target
 from gpuprobe.model.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.util.errors import GpuprobeError

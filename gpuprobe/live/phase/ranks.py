@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuprobe.live.activity import Move
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.processes import Proc
-from gpuprobe.live.pulse import Pulse
+from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.sources.activity import Move
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.processes import Proc
 from gpuprobe.model.log_state import RankLog
 from gpuprobe.model.phases import PHASES, START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.model.trace import Engine, Phase

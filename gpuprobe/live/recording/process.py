@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from gpuprobe.analysis.steps.labels import any_label
-from gpuprobe.live.clocks import offset_of
-from gpuprobe.live.last_window import LastWindow
-from gpuprobe.live.old_recording import OldRecording
-from gpuprobe.live.pulse import Pulse
-from gpuprobe.live.recorded_counts import LifeCounts
-from gpuprobe.live.recorded_steps import RecentSteps, had_work
+from gpuprobe.live.recording.counts import LifeCounts
+from gpuprobe.live.recording.last_window import LastWindow
+from gpuprobe.live.recording.old_recording import OldRecording
+from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.steps import RecentSteps, had_work
+from gpuprobe.live.sources.clocks import offset_of
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.model.trace import Process, Trace

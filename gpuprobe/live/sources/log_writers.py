@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.live.processes import Proc, open_files
+from gpuprobe.live.sources.processes import Proc, open_files
 from gpuprobe.model.log_state import LogState
 
 # These pass on the output of a server that is not their child.

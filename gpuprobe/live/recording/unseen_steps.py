@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 
-from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.model.manifest import read_manifest
 from gpuprobe.readers.logs.last_work import worked_after
 

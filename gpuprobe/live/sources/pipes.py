@@ -9,8 +9,8 @@ from enum import Enum, auto
 
 import psutil
 
-from gpuprobe.live.authors import CLIENTS, is_wrapper
-from gpuprobe.live.processes import Proc, describe, open_files
+from gpuprobe.live.sources.log_writers import CLIENTS, is_wrapper
+from gpuprobe.live.sources.processes import Proc, describe, open_files
 
 
 class Feeder(Enum):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.live.processes import (
+from gpuprobe.live.sources.processes import (
     Proc,
     describe,
     environment_of,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuprobe.live.pipes import FOLLOWERS, Feeder, feeder_of, leave
+from gpuprobe.live.sources.pipes import FOLLOWERS, Feeder, feeder_of, leave
 from gpuprobe.model.manifest import MANIFEST, OUTPUT, read_manifest
 from gpuprobe.readers.logs import ServerLog
 from gpuprobe.readers.logs.resuming import read_latest_start

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuprobe.live.activity import SHORTEST_STRETCH_SECONDS, Move, latest
-from gpuprobe.live.build_locks import BuildLock, abandoned_locks
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.processes import Proc
-from gpuprobe.live.ranks import Rank, behind, groups_of
-from gpuprobe.live.requests import Requests, requests_of_sglang, requests_of_vllm
-from gpuprobe.live.unseen_steps import steps_are_unseen
-from gpuprobe.live.waiting import FOR_OTHERS, may_have_passed, open_waits, wait_text
+from gpuprobe.live.phase.ranks import Rank, behind, groups_of
+from gpuprobe.live.phase.waiting import FOR_OTHERS, may_have_passed, open_waits, wait_text
+from gpuprobe.live.recording.unseen_steps import steps_are_unseen
+from gpuprobe.live.sources.activity import SHORTEST_STRETCH_SECONDS, Move, latest
+from gpuprobe.live.sources.build_locks import BuildLock, abandoned_locks
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.processes import Proc
+from gpuprobe.live.sources.requests import Requests, requests_of_sglang, requests_of_vllm
 from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
 
 LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.

@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.processes import Proc, link_of, open_files
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.processes import Proc, link_of, open_files
 
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000}
 _HANDSHAKE_PORT = 29550  # vLLM's front end waits there for data-parallel engines

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.live.activity import Move, latest
+from gpuprobe.live.sources.activity import Move, latest
 from gpuprobe.live.status import GpuLoad
 from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record.gpu_samples import sampling

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from gpuprobe.live.activity import SHORTEST_STRETCH_SECONDS
+from gpuprobe.live.sources.activity import SHORTEST_STRETCH_SECONDS
 from gpuprobe.live.status import Status
 from gpuprobe.live.watcher import Watcher
 from gpuprobe.model.phases import ENDED_PHASES

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from gpuprobe.analysis.steps import rank_numbers
-from gpuprobe.live.pulse import Pulse, RunPulse
-from gpuprobe.live.recorded_process import RecordedProcess
+from gpuprobe.live.recording.process import RecordedProcess
+from gpuprobe.live.recording.rank_state import Pulse, RunPulse
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.manifest import PROCESSES, Manifest, read_manifest
 from gpuprobe.model.trace import Process, Trace

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuprobe.live.processes import COMPILERS, Proc, environment_of
+from gpuprobe.live.sources.processes import COMPILERS, Proc, environment_of
 
 
 class BuildLock(NamedTuple):

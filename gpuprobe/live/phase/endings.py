@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.ranks import Rank
+from gpuprobe.live.phase.ranks import Rank
+from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.model.phases import UP_PHASES, ServerPhase
 
 _ASKED_TO_STOP = {0, *(128 + n for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM))}

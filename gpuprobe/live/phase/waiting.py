@@ -1,6 +1,6 @@
 """What a server's log says that it is waiting for, in words."""
 
-from gpuprobe.live.evidence import Evidence
+from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.status import Cause
 from gpuprobe.model.log_state import Wait, WaitKind
 from gpuprobe.util.words import counted

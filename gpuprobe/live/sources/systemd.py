@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuprobe.live.log_sources import LogSource, LogStream
+from gpuprobe.live.sources.log_sources import LogSource, LogStream
 from gpuprobe.util.errors import GpuprobeError
 
 ANSWER_SECONDS = 10.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.live.timing_request import Listener, RefusedError, TimingRequest
+from gpuprobe.live.recording.timing_request import Listener, RefusedError, TimingRequest
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.manifest import PROCESSES, read_manifest
 from gpuprobe.model.recording_format import Answer

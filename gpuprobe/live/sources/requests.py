@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from gpuprobe.live.evidence import Evidence
-from gpuprobe.live.processes import Proc
-from gpuprobe.live.ranks import Rank
+from gpuprobe.live.phase.ranks import Rank
+from gpuprobe.live.sources.evidence import Evidence
+from gpuprobe.live.sources.processes import Proc
 from gpuprobe.readers.logs.rules import setting, switch
 
 _MAY_BE_STALE = re.compile(r"0\.(?:[12]?\d|3[0-2])\.")

@@ -1,0 +1,1 @@
+"""From the evidence to a server's phase, and the reason for it."""

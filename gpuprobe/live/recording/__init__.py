@@ -1,0 +1,1 @@
+"""Follows a recording while it is written."""

@@ -1,0 +1,1 @@
+"""Where the evidence on a live server comes from: its log, processes, sockets and GPUs."""

@@ -14,7 +14,7 @@ from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.render.html import render_html
-from gpuprobe.render.report_text import SCREEN_LINES, render_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from gpuprobe.util.time_of_day import SECOND, iso_time
 from tests.long_runs import MS, LongRun, trace_of, with_needles
 

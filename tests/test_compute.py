@@ -10,7 +10,7 @@ from gpuprobe.analysis.summary.kinds import kind_steps, summarise_kinds
 from gpuprobe.model.kernels.categories import category_of
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.trace import CallKind, OperationKind
-from gpuprobe.render.report_text import SCREEN_LINES, render_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from tests.builder import ALLREDUCE, PREFILL, Timeline, analysis_of
 from tests.support import analysed, real_trace, unwrapped
 

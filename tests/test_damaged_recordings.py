@@ -10,7 +10,7 @@ from gpuprobe.loading import load_analysis
 from gpuprobe.model.recording_format import RING_OFFSET, SPAN
 from gpuprobe.model.selection import Choice
 from gpuprobe.render.json_text import render_document
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from gpuprobe.util.errors import InputError
 from tests.recordings import caveats, decode_loop, unpack_sample
 from tests.support import analysed, as_json, rows_of, run, steps_of

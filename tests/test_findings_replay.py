@@ -4,7 +4,7 @@ import pytest
 
 from gpuprobe.model.manifest import describe_run
 from gpuprobe.model.trace import Engine
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from tests.served import US, Served, findings_of, report_of, vllm
 from tests.support import unwrapped
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpuprobe.analysis.report import build_report, build_verification
 from gpuprobe.model.trace import Engine
-from gpuprobe.render.report_text import SCREEN_LINES, render_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.builder import Timeline

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.synthetic.torch_writer import write_torch

@@ -10,7 +10,7 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import Calls, Operations, Ranges
 from gpuprobe.readers import read_inputs
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from tests.support import analysed, column, real_trace, rows_of, unwrapped
 
 

@@ -6,7 +6,7 @@ from gpuprobe.analysis.report import build_verification
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import Trace
-from gpuprobe.render.verdict_text import render_verification
+from gpuprobe.render.text.verdict import render_verification
 from tests.commands import give_input, invoke, json_of, text_of
 from tests.served import Served
 from tests.support import as_json, unwrapped

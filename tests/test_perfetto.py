@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.frames import collectives_frame
+from gpuprobe.api.frames import collectives_frame
 from gpuprobe.model.trace import CallKind, OperationKind, Phase, Trace
 from gpuprobe.render.perfetto import render_perfetto
 from gpuprobe.synthetic.nsys_writer import write_nsys

@@ -9,7 +9,7 @@ import pytest
 
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers import read_inputs
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from tests.stats_csv import (
     calls_of,
     caveats_of,

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.render.report_text import SCREEN_LINES, render_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from tests.support import analysed, as_json, column, real_trace, rows_of, run, steps_of, unwrapped
 
 RTX_3090 = "kineto/vllm-full-decode-rtx3090.json.gz"

@@ -9,7 +9,7 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.trace import Phase, Trace
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.masking import mask_command

@@ -24,7 +24,7 @@ from gpuprobe.hardware.selftest.evidence import (
 from gpuprobe.hardware.selftest.overhead import check_recorder_worked, measure_round
 from gpuprobe.hardware.selftest.result import Result
 from gpuprobe.hardware.selftest.suite import make_run, read_run
-from gpuprobe.render.selftest_text import render_selftest
+from gpuprobe.render.text.selftest import render_selftest
 from tests.imitation import build_interpreter
 from tests.support import ROOT, run, unwrapped
 

@@ -9,7 +9,7 @@ from gpuprobe import loading
 from gpuprobe.analysis.listing import build_listing
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.step_fields import StepKind
-from gpuprobe.render.steps_text import render_steps
+from gpuprobe.render.text.steps import render_steps
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import SECOND, iso_time
 from tests.builder import EMPTY, Timeline

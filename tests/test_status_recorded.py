@@ -13,7 +13,7 @@ from gpuprobe.live.sources.locating import recording_processes
 from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record import environment
 from gpuprobe.record.open_folder import create_or_join
-from gpuprobe.render.status_text import render_status
+from gpuprobe.render.text.status import render_status
 from tests.commands import invoke
 from tests.live import puppet_fixture, until, watch_fixture  # noqa: F401
 from tests.support import GPUPROBE, ROOT, analysed

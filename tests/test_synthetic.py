@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.render.report_text import SCREEN_LINES, render_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.support import analysed, assert_known_answers, column, rows_of, run, steps_of, unwrapped

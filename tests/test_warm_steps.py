@@ -8,7 +8,7 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.selection import Choice, Indexes
 from gpuprobe.model.step_fields import StepKind
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from tests.long_runs import MS, LongRun, trace_of
 
 

@@ -25,7 +25,7 @@ from gpuprobe.cli import (
     verify,
     wait,
 )
-from gpuprobe.render.terminal import plain
+from gpuprobe.render.text.terminal import plain
 from gpuprobe.util.errors import GpuprobeError
 
 app = typer.Typer(

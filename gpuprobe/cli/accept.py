@@ -94,8 +94,8 @@ def accept(
     """
     from gpuprobe.analysis.requirement import Requirement
     from gpuprobe.live.phase.stalls import Patience
-    from gpuprobe.render.acceptance_text import render_acceptance
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.text.acceptance import render_acceptance
     from gpuprobe.upgrade.accept.client import checked_url
     from gpuprobe.upgrade.accept.questions import read_questions
     from gpuprobe.upgrade.accept.session import AlreadyUp, Session, ToStart
@@ -167,7 +167,7 @@ def _answers_in(baseline: Path) -> "tuple[Answer, ...]":
 
 
 def _telling_changes() -> "Callable[[Status], None]":
-    from gpuprobe.render.status_text import progress_line
+    from gpuprobe.render.text.status import progress_line
 
     told = None
 

@@ -103,8 +103,8 @@ def allreduce(
     from gpuprobe.hardware.allreduce.launching import Torchrun
     from gpuprobe.hardware.allreduce.plan import Plan, choose_sizes
     from gpuprobe.hardware.allreduce.result import EXIT_CODES
-    from gpuprobe.render.allreduce_text import render_allreduce
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.text.allreduce import render_allreduce
 
     for name, seconds in (("--duration", duration), ("--timeout", timeout)):
         if math.isnan(seconds) or not 0 < seconds <= _LONGEST_SECONDS:

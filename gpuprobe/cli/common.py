@@ -107,7 +107,7 @@ def load(
 @contextmanager
 def showing_progress(output: Path | None = None) -> Iterator[Callable[[Iterable[Piece]], None]]:
     """Gives the function that writes the result."""
-    from gpuprobe.render.progress_bar import ProgressBar
+    from gpuprobe.render.text.progress_bar import ProgressBar
     from gpuprobe.util.progress import stage
 
     def clear_of_the_bar(pieces: Iterable[Piece]) -> Iterator[Piece]:

@@ -8,7 +8,7 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit, load
 from gpuprobe.cli.selftest import PythonOption, find_python, start_runner
-from gpuprobe.render.terminal import plain, wrap
+from gpuprobe.render.text.terminal import plain, wrap
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
@@ -35,7 +35,7 @@ def demo(
     from gpuprobe.analysis.report import SCHEMA, build_report
     from gpuprobe.hardware.harness.machine import has_gpu_device
     from gpuprobe.render.json_text import render_document
-    from gpuprobe.render.report_text import render_report
+    from gpuprobe.render.text.report import render_report
 
     if synthetic and python is not None:
         raise GpuprobeError("--synthetic runs no interpreter; leave out --python")

@@ -164,8 +164,8 @@ def _render(comparison: "Comparison", form: Format, whole: bool) -> str | bytes:
 
         return render_comparison_html(comparison).encode()
     from gpuprobe.render.comparison_markdown import render_markdown
-    from gpuprobe.render.comparison_text import render_comparison
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.text.comparison import render_comparison
 
     if form == Format.JSON:
         return render_document(comparison)

@@ -41,8 +41,8 @@ def doctor(
     """
     from gpuprobe.hardware.doctor.diagnosis import diagnose_saved
     from gpuprobe.hardware.doctor.result import EXIT_CODES
-    from gpuprobe.render.doctor_text import render_diagnosis
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.text.doctor import render_diagnosis
 
     if not 0 < timeout <= _MOST_SECONDS:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, up to {_MOST_SECONDS}")

@@ -19,7 +19,7 @@ from gpuprobe.cli.recording_options import (
     checked_options,
 )
 from gpuprobe.record import environment
-from gpuprobe.render.terminal import plain
+from gpuprobe.render.text.terminal import plain
 from gpuprobe.util.errors import InputError
 
 

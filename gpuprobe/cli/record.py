@@ -18,7 +18,7 @@ from gpuprobe.cli.recording_options import (
     checked_options,
 )
 from gpuprobe.record.environment import Options
-from gpuprobe.render.terminal import paragraphs, plain
+from gpuprobe.render.text.terminal import paragraphs, plain
 from gpuprobe.util.errors import CommandNotRunError, GpuprobeError
 
 if TYPE_CHECKING:
@@ -182,7 +182,7 @@ def _closing_words(folder: Path, is_full: bool) -> str:
     from gpuprobe.analysis.report import build_verification
     from gpuprobe.model.manifest import NSYS_EXPORT, PROCESSES
     from gpuprobe.model.recording_format import SUFFIX, WINDOW_SUFFIX
-    from gpuprobe.render.verdict_text import render_verification
+    from gpuprobe.render.text.verdict import render_verification
 
     # Sealed steps are not read, however many there are. Timing windows grow as they are unpacked.
     weights = {

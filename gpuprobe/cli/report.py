@@ -137,7 +137,7 @@ class Reporter(NamedTuple):
 
             return [render_html(built, build_charts(source.summary)).encode()]
         from gpuprobe.render.json_text import render_document
-        from gpuprobe.render.report_text import render_report
+        from gpuprobe.render.text.report import render_report
 
         is_json = self.form == Format.JSON
         return [render_document(built) if is_json else render_report(built, self.whole)]

@@ -49,7 +49,7 @@ def selftest(
     from gpuprobe.hardware.selftest.result import EXIT_CODES, RESULT_FILE
     from gpuprobe.hardware.selftest.suite import run_selftest
     from gpuprobe.render.json_text import render_document
-    from gpuprobe.render.selftest_text import render_selftest
+    from gpuprobe.render.text.selftest import render_selftest
 
     if rounds < 0 or rounds == 1:
         raise GpuprobeError(f"--rounds {rounds}: noise takes 2 or more to measure; 0 skips it")

@@ -124,7 +124,7 @@ def refuse_other_files(path: Path, watcher: "Watcher", result: "Status") -> None
 
 def renderer(output_format: str) -> "Callable[[Status], str]":
     from gpuprobe.render.json_text import render_document
-    from gpuprobe.render.status_text import render_status
+    from gpuprobe.render.text.status import render_status
 
     if output_format == StatusFormat.PROMETHEUS:
         from gpuprobe.render.prometheus import render_prometheus
@@ -154,7 +154,7 @@ def _watch(watcher: "Watcher", output_format: StatusFormat) -> "Status":
     import json
 
     from gpuprobe.live.polling import looks
-    from gpuprobe.render.status_text import progress_line
+    from gpuprobe.render.text.status import progress_line
 
     render, shown = renderer(output_format.value), None
     with looks(watcher, math.inf) as results:

@@ -56,10 +56,10 @@ def steps(
     from gpuprobe.analysis.step_detail.same_step import same_step_on_each_rank
     from gpuprobe.loading import Input
     from gpuprobe.render.json_text import render_with_steps
-    from gpuprobe.render.step_detail_text import render_step_detail
     from gpuprobe.render.steps_csv import render_csv
-    from gpuprobe.render.steps_text import render_steps
-    from gpuprobe.render.terminal import wrap
+    from gpuprobe.render.text.step_detail import render_step_detail
+    from gpuprobe.render.text.steps import render_steps
+    from gpuprobe.render.text.terminal import wrap
 
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     protect_inputs(output, inputs)

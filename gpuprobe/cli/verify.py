@@ -49,7 +49,7 @@ def verify(
     from gpuprobe.analysis.requirement import Requirement
     from gpuprobe.analysis.verify import EXIT_CODES
     from gpuprobe.render.json_text import render_document
-    from gpuprobe.render.verdict_text import render_verification
+    from gpuprobe.render.text.verdict import render_verification
 
     if not 0 < min_share <= 1:
         raise GpuprobeError(f"--min-share {min_share:g}: give a share above 0 and up to 1, as 0.95")

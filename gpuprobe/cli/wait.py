@@ -70,7 +70,7 @@ def wait(
 def _shown(results: "Iterable[Status]") -> "Iterator[Status]":
     """A line for each change. What last moved is redrawn below it, or told now and then."""
     from gpuprobe.live.words import time_span
-    from gpuprobe.render.status_text import last_move_text, progress_line
+    from gpuprobe.render.text.status import last_move_text, progress_line
 
     on_terminal, shown = sys.stderr.isatty(), None
     began = told = time.monotonic()

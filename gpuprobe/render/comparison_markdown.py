@@ -5,7 +5,7 @@ import re
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.render import comparison_tables as tables
 from gpuprobe.render.comparison_tables import Table
-from gpuprobe.render.terminal import paragraphs, plain
+from gpuprobe.render.text.terminal import paragraphs, plain
 from gpuprobe.upgrade.diff.document import Comparison
 
 _MARKS = {"passed": "ok", "failed": "**FAIL**", "unknown": "cannot tell"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuprobe.model.trace import Engine
-from gpuprobe.render.breakdown_text import part_names
-from gpuprobe.render.terminal import NOT_KNOWN, milliseconds
+from gpuprobe.render.text.breakdown import part_names
+from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.upgrade.diff.differences import Difference
 from gpuprobe.upgrade.diff.document import Comparison, Run
 from gpuprobe.upgrade.diff.noise import Change

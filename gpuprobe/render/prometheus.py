@@ -7,7 +7,7 @@ from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, Pulse, StepTime
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.model.phases import PHASES
 from gpuprobe.model.step_fields import StepKind, StepPath
-from gpuprobe.render.terminal import plain
+from gpuprobe.render.text.terminal import plain
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from gpuprobe.analysis.steps import ROW_FIELDS
-from gpuprobe.render.terminal import plain
+from gpuprobe.render.text.terminal import plain
 
 
 def render_csv(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpuprobe.model.topology import PATHS, Gpu, Link, Pair, Topology
-from gpuprobe.render.terminal import NOT_KNOWN
+from gpuprobe.render.text.terminal import NOT_KNOWN
 
 _MEANINGS = {
     "NV": "NVLinks, and how many",

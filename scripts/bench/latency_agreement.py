@@ -21,7 +21,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.render.terminal import table
+from gpuprobe.render.text.terminal import table
 from gpuprobe.upgrade.results.latency import Timed, measure
 from gpuprobe.util.student_t import student_t
 

@@ -27,7 +27,7 @@ import vllm_servers
 from msgspec.structs import replace
 from vllm_servers import GPUPROBE, MODEL_NAME, Host
 
-from gpuprobe.render.terminal import paragraphs, table, wrap
+from gpuprobe.render.text.terminal import paragraphs, table, wrap
 from gpuprobe.upgrade.accept.client import Endpoint
 from gpuprobe.upgrade.accept.interruption import Interruption
 from gpuprobe.upgrade.accept.passes import pooled, send_pass

@@ -2,9 +2,9 @@
 
 from gpuprobe.analysis.charts import Charts
 from gpuprobe.analysis.report import Report
-from gpuprobe.render.breakdown_text import part_names
 from gpuprobe.render.html.embedding import embed
 from gpuprobe.render.html.templating import render_template
+from gpuprobe.render.text.breakdown import part_names
 
 
 def render_html(report: Report, charts: Charts) -> str:

@@ -11,12 +11,12 @@ from markupsafe import Markup
 
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.render import topology_tables
-from gpuprobe.render.breakdown_text import left_out_text
-from gpuprobe.render.changes_text import basis_text, times_text
-from gpuprobe.render.compute_text import category_title
-from gpuprobe.render.log_text import log_facts, log_sentence
-from gpuprobe.render.terminal import milliseconds, plain
-from gpuprobe.render.verdict_text import evidence_text, scope_text
+from gpuprobe.render.text.breakdown import left_out_text
+from gpuprobe.render.text.changes import basis_text, times_text
+from gpuprobe.render.text.compute import category_title
+from gpuprobe.render.text.log import log_facts, log_sentence
+from gpuprobe.render.text.terminal import milliseconds, plain
+from gpuprobe.render.text.verdict import evidence_text, scope_text
 from gpuprobe.util import words
 
 _LONGEST_TEXT = 4_000

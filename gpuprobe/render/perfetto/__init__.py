@@ -12,7 +12,7 @@ from gpuprobe.analysis.tracks.track import Argument, Block, Counter, Flags, Trac
 from gpuprobe.render.perfetto import schema
 from gpuprobe.render.perfetto.schema import Annotation, Descriptor, Event, Interned, Packet
 from gpuprobe.render.perfetto.wire import Encoded, fixed64, integer, message, one, only, to_bytes
-from gpuprobe.render.terminal import plain
+from gpuprobe.render.text.terminal import plain
 from gpuprobe.util.columns import UNKNOWN, Ints, blocks, distinct
 from gpuprobe.util.progress import stage
 

@@ -1,7 +1,7 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.hardware.allreduce.result import DEFAULT, Change, Result, Setting, Sweep, Timing
 from gpuprobe.hardware.allreduce.settings import spelled
-from gpuprobe.render.terminal import (
+from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     bullets,
     microseconds,

@@ -6,8 +6,8 @@ from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.live.status import GpuLoad, RankStatus, Status, Usage
 from gpuprobe.live.words import compilers_text, time_span
 from gpuprobe.model.phases import ENDED_PHASES
-from gpuprobe.render.changes_text import headline_text
-from gpuprobe.render.terminal import (
+from gpuprobe.render.text.changes import headline_text
+from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     bullets,
     milliseconds,

@@ -3,7 +3,7 @@ from gpuprobe.hardware.harness.machine import Machine
 from gpuprobe.hardware.selftest.checks import Check
 from gpuprobe.hardware.selftest.overhead import Cost, Overhead
 from gpuprobe.hardware.selftest.result import RESULT_FILE, Result
-from gpuprobe.render.terminal import NOT_KNOWN, bullets, paragraphs, plain, table, wrap
+from gpuprobe.render.text.terminal import NOT_KNOWN, bullets, paragraphs, plain, table, wrap
 
 _TITLES = {"passed": "PASSED", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _STATUSES = {"passed": "passed", "failed": "FAILED", "skipped": "skipped"}

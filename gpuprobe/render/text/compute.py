@@ -1,7 +1,7 @@
 """Where compute goes, in a few lines."""
 
 from gpuprobe.analysis.summary.compute import Compute
-from gpuprobe.render.terminal import milliseconds, table_with_names, wrap
+from gpuprobe.render.text.terminal import milliseconds, table_with_names, wrap
 from gpuprobe.util.words import number, percent
 
 _TITLES = {"gemm": "GEMM", "moe": "MoE"}

@@ -4,8 +4,8 @@ from itertools import zip_longest
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.render import comparison_tables as tables
 from gpuprobe.render.comparison_tables import Table
-from gpuprobe.render.terminal import WIDTH, bullets, paragraphs, plain, table, wrap
-from gpuprobe.render.verdict_text import caveat_lines
+from gpuprobe.render.text.terminal import WIDTH, bullets, paragraphs, plain, table, wrap
+from gpuprobe.render.text.verdict import caveat_lines
 from gpuprobe.upgrade.diff.document import Comparison
 
 _MOST_SETTINGS = 8

@@ -8,7 +8,7 @@ from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.listing import Listing
 from gpuprobe.analysis.summary.headlines import headlines_of_row
 from gpuprobe.model.step_fields import INFERRED
-from gpuprobe.render.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
+from gpuprobe.render.text.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
 from gpuprobe.util.time_of_day import clock_text
 
 _COUNTS = {

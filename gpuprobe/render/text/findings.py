@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from gpuprobe.analysis.findings.finding import Finding, with_effects
-from gpuprobe.render.terminal import wrap
+from gpuprobe.render.text.terminal import wrap
 
 
 def finding_lines(

@@ -2,8 +2,8 @@ from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.past_starts import earlier_starts_text
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Check, Verdict
-from gpuprobe.render.findings_text import finding_lines
-from gpuprobe.render.terminal import bullets, paragraphs, wrap
+from gpuprobe.render.text.findings import finding_lines
+from gpuprobe.render.text.terminal import bullets, paragraphs, wrap
 from gpuprobe.util.words import percent
 
 _TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}

@@ -15,7 +15,7 @@ from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.loading import Input
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.selection import Choice, Indexes, checked_kinds, checked_target
-from gpuprobe.render.report_text import render_report
+from gpuprobe.render.text.report import render_report
 from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
@@ -36,21 +36,21 @@ class Profile:
     @cached_property
     def steps(self) -> "pd.DataFrame":
         """A row for each step and rank, with the fields of `gpuprobe steps`."""
-        from gpuprobe.frames import steps_frame
+        from gpuprobe.api.frames import steps_frame
 
         return steps_frame(self._input.singles)
 
     @cached_property
     def kernels(self) -> "pd.DataFrame":
         """A row for each kernel that has a GPU record, collectives included."""
-        from gpuprobe.frames import kernels_frame
+        from gpuprobe.api.frames import kernels_frame
 
         return kernels_frame(self._input.singles)
 
     @cached_property
     def collectives(self) -> "pd.DataFrame":
         """A row for each collective kernel on each rank, split into transfer and waiting."""
-        from gpuprobe.frames import collectives_frame
+        from gpuprobe.api.frames import collectives_frame
 
         return collectives_frame(self._input.singles)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuprobe.render.terminal import plain, shorten
+from gpuprobe.render.text.terminal import plain, shorten
 from gpuprobe.util.progress import STAGES, Stage
 
 _QUIET_SECONDS = 1.0

@@ -7,7 +7,7 @@ from gpuprobe.analysis.findings.ceilings import Ceilings
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.kinds import Allreduce, Headline, KindSummary, Spread
 from gpuprobe.analysis.summary.timing_cost import Distortion
-from gpuprobe.render.terminal import (
+from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     microseconds,
     milliseconds,

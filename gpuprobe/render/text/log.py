@@ -2,7 +2,7 @@
 
 from gpuprobe.analysis.log import CaptureSummary, LogSummary
 from gpuprobe.model.log_state import Failure, Resources
-from gpuprobe.render.terminal import wrap
+from gpuprobe.render.text.terminal import wrap
 from gpuprobe.util.words import counted
 
 _LONGEST_MESSAGE = 260

@@ -6,9 +6,9 @@ from typing import Any
 from gpuprobe.analysis.listing import Listing
 from gpuprobe.analysis.step_detail import Gap, KernelGroup, RankDetail, StepDetail
 from gpuprobe.analysis.step_detail.collectives import CollectiveGroup
-from gpuprobe.render.compute_text import category_title
-from gpuprobe.render.steps_text import render_steps
-from gpuprobe.render.terminal import (
+from gpuprobe.render.text.compute import category_title
+from gpuprobe.render.text.steps import render_steps
+from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
     microseconds,
@@ -17,7 +17,7 @@ from gpuprobe.render.terminal import (
     table_with_names,
     wrap,
 )
-from gpuprobe.render.verdict_text import caveat_lines
+from gpuprobe.render.text.verdict import caveat_lines
 from gpuprobe.util.words import counted, ranks_text, some_of
 
 _MOST_NAMES = 12

@@ -10,17 +10,17 @@ from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.totals import Totals
 from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.model.trace import Engine
-from gpuprobe.render.breakdown_text import (
+from gpuprobe.render.text.breakdown import (
     allreduce_lines,
     breakdown_lines,
     distortion_lines,
     median_text,
 )
-from gpuprobe.render.changes_text import change_lines, times_text
-from gpuprobe.render.compute_text import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
-from gpuprobe.render.findings_text import finding_lines
-from gpuprobe.render.log_text import log_lines
-from gpuprobe.render.terminal import (
+from gpuprobe.render.text.changes import change_lines, times_text
+from gpuprobe.render.text.compute import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
+from gpuprobe.render.text.findings import finding_lines
+from gpuprobe.render.text.log import log_lines
+from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
     milliseconds,
@@ -28,7 +28,7 @@ from gpuprobe.render.terminal import (
     table,
     wrap,
 )
-from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
+from gpuprobe.render.text.verdict import caveat_lines, verdict_lines
 from gpuprobe.util.words import counted, shares_text
 
 SCREEN_LINES = 48

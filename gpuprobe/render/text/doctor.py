@@ -4,7 +4,7 @@ from gpuprobe.hardware.doctor.nccl_log import Choice, NcclLog, Transport
 from gpuprobe.hardware.doctor.result import CustomAllreduce, Diagnosis, Finding, gpus_text
 from gpuprobe.model.topology import Topology
 from gpuprobe.render import topology_tables as tables
-from gpuprobe.render.terminal import bullets, paragraphs, plain, table, table_with_names, wrap
+from gpuprobe.render.text.terminal import bullets, paragraphs, plain, table, table_with_names, wrap
 from gpuprobe.util.words import counted, some_of
 
 _TITLES = {"fine": "NO FAULT FOUND", "fault": "FAILED", "unknown": "CANNOT TELL"}

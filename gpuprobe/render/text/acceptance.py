@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from gpuprobe.analysis.caveats import SYNTHETIC
-from gpuprobe.render.terminal import NOT_KNOWN, milliseconds, paragraphs, table, wrap
-from gpuprobe.render.verdict_text import caveat_lines, verdict_lines
+from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds, paragraphs, table, wrap
+from gpuprobe.render.text.verdict import caveat_lines, verdict_lines
 from gpuprobe.upgrade.results.latency import Distribution
 from gpuprobe.upgrade.results.result import Acceptance, Answer, Row
 from gpuprobe.util.words import counted, number, shares_text, some_of

@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_standin, compile_library, nvidia_folder  # noqa: E402
-from tests.support import PRELUDE, python, real_part, run  # noqa: E402
+from tests.support.common import PRELUDE, python, real_part, run  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -65,7 +65,7 @@ def nvml_folder(tmp_path_factory):
 
 @pytest.fixture
 def enter(nvml_folder, tmp_path, monkeypatch):
-    """Puts this process and its children on one of tests.hosts."""
+    """Puts this process and its children on one of tests.support.hosts."""
 
     def enter(host, **variables):
         for name in [name for name in os.environ if name.startswith(("NCCL_", "CUDA_"))]:

@@ -16,8 +16,8 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import Trace
 from gpuprobe.render.html import render_html
-from tests.browser import Browser, chromium
-from tests.long_runs import LongRun, trace_of, with_needles
+from tests.support.browser import Browser, chromium
+from tests.support.long_runs import LongRun, trace_of, with_needles
 
 LOADS = 3
 # From the call until the frame after the redrawn chart, zooming in by halves.

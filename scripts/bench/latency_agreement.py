@@ -102,8 +102,8 @@ def compare(our_rounds: list[Figures], their_rounds: list[Figures]) -> bool:
 
 def main(server_env: str, bench_env: str, tokenizer: str, folder: Path) -> None:
     sys.path.append(str(ROOT))
-    from tests.servers import recorded_server
-    from tests.vllm_cpu.serve import command_of, environment
+    from tests.support.real_servers import recorded_server
+    from tests.support.vllm_cpu.serve import command_of, environment
 
     server = command_of(server_env, "--enforce-eager", "-cc", '{"custom_ops": ["none"]}')
     server = [

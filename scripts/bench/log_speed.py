@@ -12,8 +12,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from gpuprobe.readers.logs import server_log
-from tests import server_logs as logs
-from tests.log_forms import FORMS
+from tests.support import server_logs as logs
+from tests.support.log_forms import FORMS
 
 _CHUNK_BYTES = 1 << 20
 _ACCESS = 'INFO:     192.0.2.1:{} - "POST /v1/chat/completions HTTP/1.1" 200 OK'

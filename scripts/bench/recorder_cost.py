@@ -75,8 +75,8 @@ def kernel_records() -> list[Figure]:
 
 
 def hooks() -> list[Figure]:
-    from tests.programs.step_loops import ENGINES
     from tests.standin.bare import attach
+    from tests.support.programs.step_loops import ENGINES
 
     attach()
     steps = 1000

@@ -21,8 +21,8 @@ from gpuprobe.upgrade.accept.client import Client, Endpoint, RequestError
 from gpuprobe.util.errors import GpuprobeError
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
-from tests.servers import free_port, own_network
-from tests.vllm_cpu import serve as cpu_fixture
+from tests.support.real_servers import free_port, own_network
+from tests.support.vllm_cpu import serve as cpu_fixture
 
 GPUPROBE = (sys.executable, "-m", "gpuprobe")
 MODEL_NAME = "m"

@@ -1,0 +1,51 @@
+"""Each report sets the step period inside timing windows against that outside."""
+
+import pytest
+
+from tests.support.common import as_json, pick, run, unwrapped
+
+
+def serve(requests, steps=2100):
+    """A period is 1 ms for each request, a tenth more when traced, and closing takes 3 ms."""
+    return f"""
+        for index in range({steps}):
+            requests, start = {requests}, gpu.time
+            with step("decode", requests=requests):
+                gpu.kernel()
+            traced = index < 21 or 200 <= index < 211 or 2000 <= index < 2006
+            period = requests * (1_100_000 if traced else 1_000_000)
+            gpu.set_time(start + period + 3_000_000 * (index in (20, 210, 2005)))
+        """
+
+
+def test_only_like_steps_are_compared(record):
+    folder = record(serve("9 if 60 < index < 190 or 230 < index < 1900 else 2"))
+    found = as_json("report", folder)["distortion"]
+    known = {"ratio": 1.1, "inside_ns": 2.2e6, "outside_ns": 2e6, "closing_ns": 3e6}
+    assert pick(found, known) == pytest.approx(known)
+    assert (found["inside_steps"], found["why_unknown"]) == (9 + 4, None)
+    text = unwrapped(run("report", folder).stdout)
+    assert "Cost of timing: +10.0%, a period of 2.20 ms in 13 steps inside windows" in text
+    assert "Closing a window adds 3.00 ms" in text and "warm-up" not in text
+
+
+def test_the_first_window_alone_may_show_warm_up(record):
+    folder = record(serve("1", steps=60))
+    assert as_json("report", folder)["distortion"]["inside_steps"] == 19
+    assert "may include warm-up" in unwrapped(run("report", folder).stdout)
+
+
+@pytest.mark.parametrize(
+    ("requests", "timing", "why"),
+    [
+        ("1 if index < 21 else 9", "sampled", "too few decode steps"),
+        ("1", "full", "no untraced steps"),
+        ("1", "off", "no step fell in a timing window"),
+    ],
+)
+def test_with_nothing_to_compare_the_cost_is_unknown_and_not_zero(record, requests, timing, why):
+    folder = record(serve(requests, steps=60), "--timing", timing)
+    found = as_json("report", folder)["distortion"]
+    assert found["ratio"] is found["closing_ns"] is None
+    assert why in found["why_unknown"]
+    assert "Cost of timing: not known" in run("report", folder).stdout

@@ -1,0 +1,126 @@
+"""What the HTML report says, read with no browser."""
+
+import re
+
+import pytest
+
+from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.trace import Trace
+from gpuprobe.render.html import embedding
+from gpuprobe.util.errors import GpuprobeError
+from tests.support.commands import invoke
+from tests.support.common import analysed, real_trace
+from tests.support.html_pages import (
+    HOSTILE_AS_SHOWN,
+    Sections,
+    finding,
+    hostile_page,
+    page_of,
+    series_of,
+)
+from tests.support.long_runs import LongRun, trace_of
+from tests.support.served_steps import Served
+
+SECTIONS = [
+    *("verdict", "findings", "breakdown", "kinds", "compute", "timeline", "stack", "ranks"),
+    *("waiting", "sizes", "graphs", "startup", "caveats", "manifest"),
+]
+
+
+def untimed():
+    return analyse(Trace([Served().steps(5).build()]))
+
+
+def test_every_real_trace_gives_every_section():
+    paths = [*real_trace("nsys").iterdir(), *real_trace("kineto").iterdir()]
+    # A report is its export by another route, and needs nsys.
+    paths = [path for path in paths if path.suffix != ".nsys-rep"]
+    assert len(paths) > 20
+    for path in paths:
+        text = Sections(page_of(analysed(path), target=100)).text
+        assert list(text)[1:] == SECTIONS, path
+        assert not re.search(r"\b(None(?!\.)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
+
+
+def test_the_command_writes_the_page_of_what_was_chosen(tmp_path):
+    trace, output = real_trace("kineto/vllm-full-decode-rtx3090.json.gz"), tmp_path / "r.html"
+    invoke("report", trace, "-o", output, "--index", "4-9", "--target", "200")
+    page = output.read_text()
+    verdict = Sections(page).text["verdict"]
+    assert "Proven 6 of 6 decode steps" in verdict and "200 tokens/s is OUT OF REACH" in verdict
+    assert series_of(page)["timeline"]["edges"] == list(range(4, 11))
+
+
+def test_hidden_time_is_shown_as_not_known():
+    text = Sections(page_of(analysed(real_trace("nsys/mamba-graph-level.sqlite")))).text
+    assert re.search(r"Communication [a-z, ]+ not known hidden inside graphs", text["breakdown"])
+    assert re.search(r"Compute [a-z, ]+ ≥ 0\.06", text["breakdown"])
+    assert "--cuda-graph-trace=node" in text["waiting"]
+
+
+def test_a_section_without_data_says_how_to_get_it_and_draws_nothing():
+    page = page_of(untimed())
+    text = Sections(page).text
+    for name in ("breakdown", "compute", "stack", "startup", "manifest"):
+        assert "gpuprobe record" in text[name] and "0.00" not in text[name]
+    assert re.findall(r'id="chart-(\w+)"', page) == ["timeline", "graphs"]
+
+
+def test_findings_stand_under_their_cause_and_none_is_lost():
+    causes = {"b": "a", "a": None, "x": None, "c": "a"}
+    findings = [finding(*pair) for pair in causes.items()]
+    findings[0].advice = "Pass `--other`."
+    page = page_of(untimed(), findings=findings)
+    shown = re.findall(r'class="finding( follows)? warning".*?<code>(\w+)', page, re.DOTALL)
+    assert [(name, bool(follows)) for follows, name in shown] == [
+        ("a", False),
+        ("b", True),
+        ("c", True),
+        ("x", False),
+    ]
+    assert page.count("Pass <code>--fast</code>.") == page.count("9.3 ms a step") == 2
+    assert "Pass <code>--other</code>." in page
+
+
+def test_an_input_s_text_stays_text():
+    page = hostile_page()
+    sections = Sections(page)
+    for name in set(SECTIONS) - {"breakdown", "kinds", "stack", "ranks", "sizes", "graphs"}:
+        assert HOSTILE_AS_SHOWN in sections.text[name], name
+    assert "img" not in sections.tags and page.count("</script>") == 3
+    assert not set(page) & set("\u2028\u202e\ud800") and "<!--" not in page
+    assert "SYNTHETIC DATA" in sections.text[None]
+
+
+def test_the_page_stays_small_when_nothing_repeats_and_keeps_one_rank_s_rare_steps():
+    """Its series are folded long before a million steps, and then grow no more."""
+    runs = [LongRun.erratic(40_000, seed=rank) for rank in range(8)]
+    runs[5].kind[31_415] = StepKind.DUMMY
+    runs[6].kind[27_182], runs[6].period[27_182] = StepKind.DECODE, 5 * 10**9
+    page = page_of(analyse(trace_of([run.process(r, names=3000) for r, run in enumerate(runs)])))
+    assert len(page.encode()) < 7_000_000
+    timeline = series_of(page)["timeline"]
+    assert {27_182, 27_183, 31_415, 31_416} < set(timeline["edges"])
+    assert len(timeline["edges"]) < 10_000
+    text = Sections(page).text["timeline"]
+    assert "dummy · eager 1 31,415 31,415 rank 5" in text and "median 27,182 6 full" in text
+
+
+def test_a_recording_shows_its_graphs_and_its_command(record):
+    folder = record("""
+        graph = gpu.graph_of(5)
+        for _ in range(30):
+            with step("decode"):
+                gpu.replay(graph)
+        """)
+    text = Sections(page_of(analysed(folder))).text
+    assert "1 graph of which 0 never replayed" in text["graphs"]
+    assert "gpu.replay(graph)" in text["manifest"] and "exit code 0" in text["manifest"]
+
+
+def test_a_missing_chart_library_is_explained(monkeypatch):
+    monkeypatch.setattr(embedding, "find_spec", lambda _: None)
+    monkeypatch.setattr(embedding, "_plotly", embedding._plotly.__wrapped__)
+    with pytest.raises(GpuprobeError, match="pip install"):
+        page_of(untimed())

@@ -1,0 +1,148 @@
+"""The HTML report in headless Chromium."""
+
+import pytest
+from selenium.webdriver import ActionChains, Keys
+
+from gpuprobe.analysis.steps import analyse
+from tests.support.browser import chromium
+from tests.support.common import analysed, real_trace
+from tests.support.html_pages import HOSTILE_AS_SHOWN, PLOTLY_MARKUP, SCRIPT, hostile_page, page_of
+from tests.support.long_runs import with_needles
+
+CHARTS = ["timeline", "stack", "ranks", "waiting", "sizes", "graphs", "startup"]
+LIGHT, DARK = "rgb(255, 255, 255)", "rgb(20, 23, 28)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a page. When the test ends, it must have asked for nothing and logged nothing."""
+    path = tmp_path / "report.html"
+
+    def show(page, **options):
+        path.write_bytes(page.encode())
+        browser.open(path, **options)
+
+    yield show
+    assert browser.complaints() == []
+    assert browser.requests() == [path.as_uri()]
+
+
+def drawn(browser):
+    return browser.run("""return [...document.querySelectorAll(".chart")]
+        .filter((chart) => chart.querySelector(".point path, path.point, .hm image"))
+        .map((chart) => chart.id.slice(6))""")
+
+
+def hover(browser, chart, element):
+    browser.run("arguments[0].scrollIntoView({block: 'center'})", element)
+    ActionChains(browser.driver, duration=0).move_to_element(element).perform()
+    return browser.until(f"return document.querySelector('#chart-{chart} .hovertext')?.textContent")
+
+
+def wait_for_detail(browser, chart, text):
+    browser.until(f"return document.querySelector('#{chart}-detail').value.includes('{text}')")
+
+
+def wait_for_colour(browser, colour):
+    browser.until(f"""
+        const charts = [...document.querySelectorAll(".chart")];
+        return getComputedStyle(document.body).backgroundColor === "{colour}"
+            && charts.every((chart) => chart.layout.paper_bgcolor === "{colour}")""")
+
+
+def drag_across(browser, chart, pixels):
+    area = browser.find(f"#chart-{chart} .nsewdrag")
+    browser.run("arguments[0].scrollIntoView({block: 'center'})", area)
+    actions = ActionChains(browser.driver, duration=0).click_and_hold(area)
+    actions.move_by_offset(pixels // 2, 0).move_by_offset(pixels // 2, 0).release().perform()
+
+
+def test_every_chart_draws_and_hostile_names_run_nothing(browser, show):
+    show(hostile_page())
+    assert drawn(browser) == CHARTS
+    assert HOSTILE_AS_SHOWN in browser.texts("#compute code")
+    labels = browser.texts("#chart-startup .ytick")
+    assert labels[0].startswith(PLOTLY_MARKUP) and labels[2].startswith(r"<!--\u2028\u202e\ud800")
+    bar = browser.driver.find_elements("css selector", "#chart-startup .point path")[2]
+    assert SCRIPT + PLOTLY_MARKUP in hover(browser, "startup", bar)
+    assert browser.texts("img, canvas, .chart a, a:not([href^='#'])") == []
+    assert browser.run("return window.ran") is None
+
+
+def test_the_policy_stops_scripts_and_requests_that_are_not_the_page_s(browser, show):
+    show(page_of(analysed(real_trace("nsys/vllm-2gpu-nccl.sqlite"))))
+    assert drawn(browser) == CHARTS[:4]
+    browser.run("""
+        window.stopped = new Set();
+        addEventListener("securitypolicyviolation", (e) => stopped.add(e.effectiveDirective));
+        const script = Object.assign(document.createElement("script"), {text: "window.ran = 1"});
+        document.head.append(script);
+        fetch("data:,").catch(() => {});""")
+    browser.until("return stopped.has('script-src-elem') && stopped.has('connect-src')")
+    assert browser.run("return window.ran") is None
+    assert all("Content Security Policy" in line for line in browser.complaints())
+
+
+def test_it_follows_the_theme_the_window_and_print(browser, show):
+    show(page_of(analysed(real_trace("nsys/mamba-graph-level.sqlite"))), scheme="dark")
+    wait_for_colour(browser, DARK)
+    browser.prefer("light")
+    wait_for_colour(browser, LIGHT)
+    browser.find("#theme option[value=dark]").click()
+    wait_for_colour(browser, DARK)
+
+    browser.run("dispatchEvent(new Event('beforeprint'))")
+    wait_for_colour(browser, LIGHT)
+    assert browser.texts("details:not(.name):not([open])") == []
+    browser.run("dispatchEvent(new Event('afterprint'))")
+    wait_for_colour(browser, DARK)
+
+    browser.resize(380, 800)
+    browser.until("return document.documentElement.scrollWidth === 380")
+    assert "Waiting: not known" in hover(browser, "stack", browser.find("#chart-stack .nsewdrag"))
+
+
+def test_it_reads_with_no_javascript(browser, show):
+    show(hostile_page(), scheme="dark", scripts=False)
+    assert "Proven" in browser.find("#verdict").text
+    assert "That costs 9.3 ms a step." in browser.find("#findings").text
+    assert "Communication" in browser.find("#breakdown").text
+    assert "needs JavaScript" in browser.find("#timeline").text
+    assert not browser.find("#theme").is_displayed()
+    assert browser.find("body").value_of_css_property("background-color") == "rgba(20, 23, 28, 1)"
+
+
+def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser, show):
+    page = page_of(analyse(with_needles(10**6, ranks=2, eager_at=654_321, slow_at=123_457)))
+    assert len(page.encode()) < 10_000_000
+    show(page)
+    wait_for_detail(browser, "timeline", "up to 5,000 steps")
+    labels = [label.strip() for label in browser.texts("#chart-timeline .textpoint")]
+    assert labels == ["step 654,321", "step 123,457"]
+    eager = hover(browser, "timeline", browser.find("#chart-timeline .scatterlayer path.point"))
+    assert eager == "decode · eagerstep 654,321rank 1"
+
+    drag_across(browser, "timeline", 30)
+    wait_for_detail(browser, "timeline", "up to 100 steps")
+    drag_across(browser, "stack", 20)
+    wait_for_detail(browser, "stack", "Each bar is one step")
+    browser.find("#stack-reset").click()
+    wait_for_detail(browser, "stack", "up to 20 steps")
+
+    # Each stands alone in its bucket, so its own figures show.
+    browser.find("#timeline-step").send_keys("123457", Keys.ENTER)
+    hovers = "document.querySelector('#chart-timeline').data.flatMap((t) => t.hovertext ?? [])"
+    browser.until(f"return {hovers}.includes('<b>step 123,457</b>, rank 1: 45 ms<br>8 tokens')")
+    wait_for_detail(browser, "timeline", "report again with --index 123400-123499")
+    browser.find("button[data-step='654321']").click()
+    browser.until(f"return {hovers}.includes('step 654,321<br>8 tokens')")
+    browser.find("#timeline-reset").click()
+    wait_for_detail(browser, "timeline", "up to 5,000 steps")
+    browser.find("#timeline-rank option[value='0']").click()
+    browser.until("return !document.querySelector('#chart-timeline .textpoint')")

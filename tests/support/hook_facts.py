@@ -1,0 +1,44 @@
+"""Helpers for tests of what the hooks time."""
+
+import json
+import re
+
+from gpuprobe.readers.recording.sealed.process_file import ProcessFile
+from tests.support.real_servers import MODEL
+
+# The stand-in GPU has a clock of its own, which the recorder follows. This puts the hooks on it.
+ON_GPU_CLOCK = """
+import time
+time.time_ns = time.monotonic_ns = lambda: gpu.time
+"""
+
+
+def facts_in(folder):
+    """Of each process."""
+    return [ProcessFile(file).facts for file in folder.glob("processes/*.gprec")]
+
+
+def assert_setup(setup, folder, **settings):
+    """Of a real server with the test model, that was given the secret S3CR3T."""
+    assert setup["settings"] == settings | {
+        "model": str(MODEL),
+        "revision": None,
+        "dtype": "float32",
+        "quantization": None,
+        "kv_cache_dtype": "float32",
+        "compilation": "NONE",
+        "max_model_len": 256,
+        "max_num_batched_tokens": 64,
+        "prefix_caching": True,
+        "vocab_size": json.loads((MODEL / "config.json").read_text())["vocab_size"],
+    }
+    output = (folder / "output.log").read_text()
+    logged = re.search(r"(?:KV cache size: |max_total_num_tokens=)([\d,]+\d)", output)[1]
+    assert setup["kv_capacity_tokens"] == int(logged.replace(",", ""))
+    assert {"python", "torch", "transformers"} <= set(setup["versions"])
+    assert setup["gpus"] is setup["engine"]["ready_ns"] is None
+    assert setup["environment"]["NCCL_SECRET"] == "***"
+    texts = [ProcessFile(file).texts("facts") for file in folder.glob("processes/*.gprec")]
+    assert "S3CR3T" not in str(texts)
+    port = setup["command"][-1]
+    assert not re.search(rf"\b{port}\b|{re.escape(str(folder))}", str(setup | {"command": None}))

@@ -1,0 +1,76 @@
+"""Small traces written out by hand. Times are in whatever unit a test likes."""
+
+from dataclasses import fields
+
+import numpy as np
+
+from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations, Process, Ranges, Trace
+from tests.support.common import rows_of
+
+DECODE = "execute_context_0(0)_generation_1(1)"
+PREFILL = "execute_context_1(9)_generation_0(0)"
+EMPTY = "execute_context_0(0)_generation_0(0)"
+ALLREDUCE = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
+
+
+def table(cls, rows):
+    names = [field.name for field in fields(cls)]
+    return cls(**{name: np.array([row.get(name, -1) for row in rows], np.int64) for name in names})
+
+
+class Timeline:
+    def __init__(self, **process):
+        self.process = {"pid": 1} | process
+        self.names, self.calls, self.operations, self.ranges = [], [], [], []
+
+    def _name(self, name):
+        self.names.append(name)
+        return len(self.names) - 1
+
+    def label(self, start, end=None, name=DECODE, closed=True):
+        end = start + 1 if end is None else end
+        self.ranges.append({"start": start, "end": end, "closed": closed, "name": self._name(name)})
+        return self
+
+    def call(self, start, end=None, kind=CallKind.KERNEL):
+        end = start + 1 if end is None else end
+        row = {"start": start, "end": end, "kind": kind, "count": 1}
+        self.calls.append(row | {"correlation": len(self.calls) + 1})
+        return self
+
+    def ran(self, start, end, name="gemm", stream=7, kind=OperationKind.KERNEL, orphan=False):
+        """An operation of the last call."""
+        row = {"start": start, "end": end, "kind": kind, "stream": stream, "name": self._name(name)}
+        self.operations.append(row | {"correlation": 10**6 if orphan else len(self.calls)})
+        return self
+
+    def graph(self, at, kernels):
+        self.call(at, kind=CallKind.GRAPH)
+        for index in range(kernels):
+            self.ran(at + 1 + index, at + 2 + index)
+        return self
+
+    def kernels(self, at, count, recorded=True):
+        for index in range(count):
+            self.call(at + index)
+            if recorded:
+                self.ran(at + index + 1, at + index + 2)
+        return self
+
+    def build(self):
+        return Process(
+            names=self.names,
+            calls=table(Calls, self.calls),
+            operations=table(Operations, self.operations),
+            ranges=table(Ranges, self.ranges),
+            **self.process,
+        )
+
+
+def analysis_of(*timelines, pattern=None, **trace):
+    return analyse(Trace([timeline.build() for timeline in timelines], **trace), pattern)
+
+
+def steps(*timelines, **options):
+    return rows_of(analysis_of(*timelines, **options))

@@ -1,0 +1,100 @@
+"""Generated TP=8 traces, whose answers are known by construction."""
+
+import json
+import re
+import sqlite3
+
+import pytest
+
+from gpuprobe.analysis.report import build_report
+from gpuprobe.render.text.report import SCREEN_LINES, render_report
+from gpuprobe.synthetic.nsys_writer import write_nsys
+from gpuprobe.synthetic.schedule import Scenario, build_schedule
+from tests.support.common import (
+    analysed,
+    assert_known_answers,
+    column,
+    rows_of,
+    run,
+    steps_of,
+    unwrapped,
+)
+
+
+@pytest.mark.parametrize("path", ["full", "piecewise", "eager"])
+def test_known_answers(tmp_path, path):
+    schedule = build_schedule(Scenario(path=path, steps=5, seed=3))
+    write_nsys(schedule, tmp_path / "trace")
+    analysis = analysed(tmp_path / "trace")
+    rows = rows_of(analysis)
+    assert column(rows, "edge") == [True, False, False, False, False] * 8
+    assert_known_answers([row for row in rows if not row["edge"]], schedule)
+
+    report = build_report(analysis)
+    assert report.verdict.verdict == ("failed" if path == "eager" else "proven")
+    decode = report.kinds["decode"]
+    assert (decode.steps, decode.timed_steps, decode.edge_steps_left_out) == (5, 4, 1)
+    assert decode.wall_ns.p99 is None
+    assert decode.allreduce.per_step.median == 157
+    assert decode.allreduce.transfer_ns_each.median == pytest.approx(48_000, rel=0.01)
+    assert decode.allreduce.last_rank == 5
+    assert sum(part.share for part in decode.headlines.values()) == pytest.approx(1)
+
+
+def test_p99_needs_a_hundred_steps(tmp_path):
+    write_nsys(build_schedule(Scenario(steps=101, allreduces=6, ranks=2)), tmp_path / "trace")
+    wall = build_report(analysed(tmp_path / "trace")).kinds["decode"].wall_ns
+    assert wall.p10 < wall.median < wall.p90 < wall.p99
+
+
+@pytest.mark.parametrize("path", ["full", "piecewise"])
+def test_a_graph_level_trace_proves_replay_and_shows_no_zero_for_what_it_hides(tmp_path, path):
+    write_nsys(build_schedule(Scenario(path=path, steps=3)), tmp_path / "trace", graph_level=True)
+    analysis = analysed(tmp_path / "trace")
+    for row in rows_of(analysis):
+        assert (row["path"], row["evidence"]) == (path, "executed")
+        assert row["collectives"] is row["allreduces"] is row["allreduce_ns"] is None
+        assert row["graph_opaque_ns"] > 0.5 * row["wall_ns"]
+    report = build_report(analysis)
+    assert report.totals.collectives is None
+    text = render_report(report)
+    assert re.search(r"Communication +\? +hidden inside graphs", text)
+    assert "Allreduce: not known" in text
+    assert "--cuda-graph-trace=node" in text
+
+
+def test_rows_in_another_order_and_failed_launches_change_nothing(tmp_path):
+    path = tmp_path / "trace"
+    write_nsys(build_schedule(Scenario(steps=3, allreduces=6)), path)
+    before = steps_of(path)
+    with sqlite3.connect(path) as db:
+        db.execute(
+            "INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME SELECT start, end, eventClass, globalTid, "
+            "correlationId + 100000, nameId, 1 FROM CUPTI_ACTIVITY_KIND_RUNTIME"
+        )
+        for table in ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL", "NVTX_EVENTS"):
+            db.execute(f"CREATE TABLE mixed AS SELECT * FROM {table} ORDER BY start * 7919 % 1009")
+            db.execute(f"DROP TABLE {table}")
+            db.execute(f"ALTER TABLE mixed RENAME TO {table}")
+    assert steps_of(path) == before
+
+
+def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
+    result = run("demo", "--synthetic", "-o", tmp_path)
+    assert result.returncode == 0
+    _, graph, eager = re.split(r"\n?=== .* ===\n", result.stdout.partition("\nNext:")[0])
+    assert "PROVEN" in graph and "FAILED" in eager
+    for text in (graph, eager):
+        assert text.startswith("SYNTHETIC DATA")
+        assert "157 per decode step" in unwrapped(text)
+        assert len(text.splitlines()) <= SCREEN_LINES
+        order = ("Evidence:", "Findings", "Kind ", "Decode step of", "Allreduce:", "What could not")
+        assert sorted(order, key=text.index) == list(order)
+
+    trace = tmp_path / "synthetic-tp8-graph.sqlite"
+    for command in ("verify", "steps"):
+        assert run(command, trace).stdout.startswith("SYNTHETIC DATA")
+        assert json.loads(run(command, trace, "--format", "json").stdout)["synthetic"] is True
+    header, first = run("steps", trace, "--format", "csv").stdout.splitlines()[:2]
+    assert dict(zip(header.split(","), first.split(","), strict=True))["synthetic"] == "true"
+    assert run("demo", "--synthetic", "-o", tmp_path).returncode == 2

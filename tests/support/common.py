@@ -1,4 +1,4 @@
-"""Helpers that tests share."""
+"""Runs gpuprobe, finds the real components, and picks values out of the answers."""
 
 import json
 import os

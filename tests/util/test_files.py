@@ -162,7 +162,7 @@ def test_an_export_needs_neither_pandas_nor_zstandard(export):
 def test_what_holds_no_trace_is_not_read_to_its_end(
     tmp_path, monkeypatch, compress, head, unit, cause
 ):
-    for module in files, csv_tables, server_log:
+    for module in files, tables, server_log:
         monkeypatch.setattr(module, "SEARCHED_BYTES", 1 << 20)
     monkeypatch.setattr(files, "EXPANSION_IS_FREE_UP_TO", 24 << 20)
     monkeypatch.setattr(events, "_EVENTS_SEARCHED", 1000)

@@ -41,7 +41,7 @@ class Server:
         # Orphans then become our children, even those that left the session.
         prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         output = sys.stderr.fileno() if show_output else subprocess.DEVNULL
-        gpuprobe = [sys.executable, "-c", _RUN_GPUPROBE, str(Path(__file__).parents[2])]
+        gpuprobe = [sys.executable, "-c", _RUN_GPUPROBE, str(Path(__file__).parents[3])]
         self.began = time.monotonic()
         self._record = subprocess.Popen(
             [*gpuprobe, "record", f"--output={folder}", "--", *command],

@@ -14,7 +14,7 @@ def reason_bits(*names: str) -> int:
     return sum(1 << bit for bit, name in enumerate(THROTTLE_REASONS) if name in names)
 
 
-class Gpu(msgspec.Struct):
+class SampledGpu(msgspec.Struct):
     gpu: int  # NVML's index, which need not be CUDA's
     name: str | None = None
     uuid: str | None = None
@@ -54,7 +54,7 @@ class GpuReadings:
     """Of one run folder. Its samples are read only when they are needed."""
 
     host: str | None
-    gpus: list[Gpu]
+    gpus: list[SampledGpu]
     read: Callable[[], Sampled]
     environment: Mapping[str, str] = field(default_factory=dict)  # that the command was given
     driver: str | None = None

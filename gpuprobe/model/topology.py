@@ -31,7 +31,7 @@ class Bridge(msgspec.Struct):
     acs: str | None = None  # "on" if it redirects peer traffic, "off", or "absent"
 
 
-class Gpu(msgspec.Struct):
+class InstalledGpu(msgspec.Struct):
     index: int  # NVML's, as nvidia-smi shows it. Without NVML, the place on the bus.
     name: str | None = None
     uuid: str | None = None
@@ -73,7 +73,7 @@ class Topology(msgspec.Struct):
     nvml_error: str | None = None  # why NVML told nothing
     sysfs_error: str | None = None
     cpu_vendor: str | None = None
-    gpus: list[Gpu] = []
+    gpus: list[InstalledGpu] = []
     pairs: list[Pair] = []
 
     def __post_init__(self) -> None:

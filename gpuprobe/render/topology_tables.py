@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuprobe.model.topology import PATHS, Gpu, Link, Pair, Topology
+from gpuprobe.model.topology import PATHS, InstalledGpu, Link, Pair, Topology
 from gpuprobe.render.text.terminal import NOT_KNOWN
 
 _MEANINGS = {
@@ -16,7 +16,7 @@ _MEANINGS = {
 _LOAD = {True: "", False: " idle", None: ""}
 
 
-def _nearest_nic(gpu: Gpu) -> str | None:
+def _nearest_nic(gpu: InstalledGpu) -> str | None:
     ranked = [(PATHS.index(path), name, path) for name, path in gpu.nics.items() if path in PATHS]
     return "{1} ({2})".format(*min(ranked)) if ranked else None
 
@@ -27,7 +27,7 @@ def _link(link: Link) -> str | None:
 
 def gpu_rows(topology: Topology) -> list[list[str]]:
     """With a head. A column that is known for no GPU is left out."""
-    columns: dict[str, Callable[[Gpu], object]] = {
+    columns: dict[str, Callable[[InstalledGpu], object]] = {
         "Address": lambda gpu: gpu.address and gpu.address.removeprefix("0000:"),
         "Link": lambda gpu: _link(gpu.link) and f"{gpu.link}{_LOAD[gpu.busy]}",
         "Card's max": lambda gpu: _link(gpu.maximum),

@@ -15,7 +15,7 @@ from gpuprobe.analysis.setup import describe_setup
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.engines import setup_facts
 from gpuprobe.engines.arguments import flatten, relevant_variables
-from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Sampled
+from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.trace import Calls, Configuration, Engine, Process, Trace
 from gpuprobe.readers.logs.configuration import configuration_of
@@ -191,7 +191,7 @@ def test_the_lowest_rank_speaks_and_nvml_fills_in():
     process = Process(1, "node", calls=Calls.of(1, start=1, end=2, kind=0, count=1))
 
     def setup(*names):
-        gpus = [Gpu(index, name) for index, name in enumerate(names)]
+        gpus = [SampledGpu(index, name) for index, name in enumerate(names)]
         readings = GpuReadings("node", gpus, Sampled, driver="580.1")
         return describe_setup(analyse(Trace([process], configurations=said, gpus=[readings])))
 

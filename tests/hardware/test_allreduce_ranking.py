@@ -13,7 +13,7 @@ from gpuprobe.hardware.allreduce.launching import Ending, Measured, Probe
 from gpuprobe.hardware.allreduce.plan import Plan, Size, choose_sizes
 from gpuprobe.hardware.allreduce.ranking import rank_settings
 from gpuprobe.hardware.allreduce.readiness import find_obstacle, gpu_caveats
-from gpuprobe.hardware.allreduce.result import Gpu
+from gpuprobe.hardware.allreduce.result import BenchmarkGpu
 from gpuprobe.hardware.allreduce.settings import as_commands, describe_own, list_settings
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.student_t import student_t
@@ -150,7 +150,9 @@ def test_the_users_own_variables():
     ],
 )
 def test_what_keeps_it_from_running(free, options, found):
-    gpus = [Gpu(index, "made up", 24 << 30, int(gib * 2**30)) for index, gib in enumerate(free)]
+    gpus = [
+        BenchmarkGpu(index, "made up", 24 << 30, int(gib * 2**30)) for index, gib in enumerate(free)
+    ]
     probes = [ending(probe=Probe(visible=len(gpus), gpus=gpus))]
     obstacle = find_obstacle(plan_of(**options), probes, False)
     assert (obstacle and obstacle.id) == found

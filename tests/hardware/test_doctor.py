@@ -7,7 +7,7 @@ import pytest
 from gpuprobe.hardware.doctor import diagnosis
 from gpuprobe.hardware.doctor.result import Recorder
 from gpuprobe.hardware.topology.visible import visible_gpus
-from gpuprobe.model.topology import Gpu
+from gpuprobe.model.topology import InstalledGpu
 from tests.support.commands import invoke
 from tests.support.common import column, run, unwrapped
 from tests.support.doctor_output import Seen
@@ -194,13 +194,19 @@ def test_hiding_every_gpu_cannot_be_judged(doctor):
     ],
 )
 def test_visible_devices_follow_cudas_rules(setting, expected, bad_entry):
-    gpus = [Gpu(i, "Synthetic", uuid(i), f"0000:{bus}:00.0") for i, bus in enumerate((30, 10, 20))]
+    gpus = [
+        InstalledGpu(i, "Synthetic", uuid(i), f"0000:{bus}:00.0")
+        for i, bus in enumerate((30, 10, 20))
+    ]
     visible = visible_gpus(gpus, {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting})
     assert (visible.gpus, visible.bad_entry) == (expected, bad_entry)
 
 
 def test_indexes_of_unlike_gpus_are_trusted_only_in_bus_order():
-    gpus = [Gpu(0, "Synthetic slow", address="1"), Gpu(1, "Synthetic fast", address="2")]
+    gpus = [
+        InstalledGpu(0, "Synthetic slow", address="1"),
+        InstalledGpu(1, "Synthetic fast", address="2"),
+    ]
     chosen = {"CUDA_VISIBLE_DEVICES": "0"}
     assert visible_gpus(gpus, chosen).gpus is None
     assert visible_gpus(gpus, chosen | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).gpus == [0]

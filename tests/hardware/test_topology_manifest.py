@@ -9,7 +9,7 @@ import pytest
 
 from gpuprobe.hardware.topology import survey
 from gpuprobe.model.manifest import describe_run, read_manifest, write_manifest
-from gpuprobe.model.topology import Gpu, Topology
+from gpuprobe.model.topology import InstalledGpu, Topology
 from tests.support.commands import invoke
 from tests.support.common import as_json, python, run
 from tests.support.doctor_output import Seen
@@ -74,7 +74,7 @@ def test_a_later_survey_that_is_cut_short_loses_nothing(tmp_path):
     write_manifest(tmp_path, manifest := describe_run([], "off", None))
     for driver, kept in ((None, None), ("1", "1"), (None, "1"), ("2", "2")):
         error = None if driver else survey.NO_ANSWER
-        topology = Topology("synthetic", driver=driver, nvml_error=error, gpus=[Gpu(0)])
+        topology = Topology("synthetic", driver=driver, nvml_error=error, gpus=[InstalledGpu(0)])
         survey._save(tmp_path, topology, manifest.started)
         assert read_manifest(tmp_path).topology.driver == kept
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.intervals import covered_before
-from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Samples, reason_bits
+from gpuprobe.model.gpu_samples import GpuReadings, SampledGpu, Samples, reason_bits
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at
 
 # NVML averages over up to a second, and clocks and links take a moment to wake.
@@ -23,7 +23,7 @@ _PAUSE_IN_STEPS = 10
 @dataclass(frozen=True)
 class LoadedGpu:
     readings: GpuReadings
-    gpu: Gpu
+    gpu: SampledGpu
     ranks: list[Rank]  # those that it may serve
     is_tied: bool  # it serves them all
     is_chosen: bool  # else it is only there to be compared with

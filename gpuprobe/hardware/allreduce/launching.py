@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
-from gpuprobe.hardware.allreduce.result import Gpu, Variables
+from gpuprobe.hardware.allreduce.result import BenchmarkGpu, Variables
 from gpuprobe.hardware.allreduce.worker import entry
 from gpuprobe.hardware.allreduce.worker.launcher import DYING_SECONDS
 from gpuprobe.hardware.harness.runner import RunError, unrecorded_environment
@@ -55,7 +55,7 @@ class Probe(msgspec.Struct):
     nccl: str | None = None
     visible: int = 0
     synthetic: bool = False
-    gpus: list[Gpu] = []
+    gpus: list[BenchmarkGpu] = []
 
 
 class Measured(msgspec.Struct):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuprobe.hardware.allreduce.launching import Ending
 from gpuprobe.hardware.allreduce.plan import Plan
-from gpuprobe.hardware.allreduce.result import Finding, Gpu, shared_gpu_caveats
+from gpuprobe.hardware.allreduce.result import BenchmarkGpu, Finding, shared_gpu_caveats
 from gpuprobe.util.words import counted, some_of
 
 GET_TORCH = "Give the engine's interpreter with `--python ENV/bin/python`."
@@ -44,7 +44,7 @@ def find_obstacle(plan: Plan, probes: Sequence[Ending], under_torchrun: bool) ->
     return _memory_obstacle(plan, list_gpus(probes))
 
 
-def list_gpus(probes: Sequence[Ending]) -> list[Gpu]:
+def list_gpus(probes: Sequence[Ending]) -> list[BenchmarkGpu]:
     gpus = []
     for ending in probes:
         for gpu in ending.probe.gpus if ending.probe else []:
@@ -53,7 +53,7 @@ def list_gpus(probes: Sequence[Ending]) -> list[Gpu]:
     return gpus
 
 
-def _memory_obstacle(plan: Plan, gpus: Sequence[Gpu]) -> Finding | None:
+def _memory_obstacle(plan: Plan, gpus: Sequence[BenchmarkGpu]) -> Finding | None:
     needed = _WORKING_BYTES + _COPIES * max(size.bytes for size in plan.sizes)
     free_them = "Stop what runs there, or choose other GPUs with CUDA_VISIBLE_DEVICES."
     for gpu in gpus:

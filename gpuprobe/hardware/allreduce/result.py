@@ -19,7 +19,7 @@ _TOLERABLE_NOISE = 0.15  # More could hide a gain that is worth having.
 _IDLE_BYTES = 2 << 30  # The driver and our own context take less.
 
 
-class Gpu(msgspec.Struct):
+class BenchmarkGpu(msgspec.Struct):
     index: int  # within CUDA_VISIBLE_DEVICES
     name: str
     total_bytes: int
@@ -37,7 +37,7 @@ class Gpu(msgspec.Struct):
         return f"GPU {self.index} of {self.host}"
 
 
-def shared_gpu_caveats(gpus: Sequence[Gpu]) -> list[str]:
+def shared_gpu_caveats(gpus: Sequence[BenchmarkGpu]) -> list[str]:
     if shared := [gpu.label for gpu in gpus if gpu.used_bytes > _IDLE_BYTES]:
         return [
             f"Other processes held memory on {some_of(shared)}, and may have slowed the benchmark."
@@ -124,7 +124,7 @@ class Result(msgspec.Struct, kw_only=True):
     findings: list[Finding] = []
     caveats: list[str] = []
     hosts: list[str] = []
-    gpus: list[Gpu] = []
+    gpus: list[BenchmarkGpu] = []
     torch: str | None = None
     nccl: str | None = None
     environment: dict[str, str] = {}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuprobe.hardware.doctor.result import Finding, gpus_text
-from gpuprobe.model.topology import Gpu, Link, Topology
+from gpuprobe.model.topology import InstalledGpu, Link, Topology
 
 _RESEAT = "Reseat the card and its riser, and check the slot's bifurcation in the BIOS."
 _CHECK_BIOS = "Check the slot's PCIe generation in the BIOS, and any riser's rating."
@@ -45,7 +45,7 @@ def _is_below(value: int | None, most: int | None) -> bool:
     return bool(value and most and value < most)
 
 
-def _width(gpu: Gpu, peers: list[Gpu]) -> Finding | None:
+def _width(gpu: InstalledGpu, peers: list[InstalledGpu]) -> Finding | None:
     # Without sysfs the maximum is NVML's, which a narrow slot lowers.
     width, most = gpu.link.width, max(card.maximum.width or 0 for card in (gpu, *peers))
     if not _is_below(width, most):
@@ -61,7 +61,7 @@ def _width(gpu: Gpu, peers: list[Gpu]) -> Finding | None:
     return Finding("idle-width", "info", message, _UNDER_LOAD)
 
 
-def _generation(gpu: Gpu, peers: list[Gpu]) -> Finding | None:
+def _generation(gpu: InstalledGpu, peers: list[InstalledGpu]) -> Finding | None:
     now, slot, card = gpu.link.generation, gpu.slot.generation, gpu.maximum.generation
     if gpu.busy and _is_below(now, slot):
         message = f"the link is Gen{now} under load, where card and slot allow Gen{slot}."
@@ -77,7 +77,7 @@ def _generation(gpu: Gpu, peers: list[Gpu]) -> Finding | None:
     return None
 
 
-def _bridge(gpu: Gpu) -> Finding | None:
+def _bridge(gpu: InstalledGpu) -> Finding | None:
     bridge, own = gpu.narrowest_bridge, Link(gpu.slot.generation, gpu.link.width)
     if not bridge or not gpu.bridges or bridge.address == gpu.bridges[-1].address:
         return None
@@ -91,7 +91,7 @@ def _bridge(gpu: Gpu) -> Finding | None:
     return Finding("narrow-bridge", "warning", message, advice)
 
 
-def _has_slowed(gpu: Gpu) -> bool:
+def _has_slowed(gpu: InstalledGpu) -> bool:
     links = [gpu.link, *(bridge.link for bridge in gpu.bridges or ())]
     return any(_is_below(link.generation, gpu.slot.generation) for link in links)
 

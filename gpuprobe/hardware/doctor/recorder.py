@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import msgspec
 
 from gpuprobe.hardware.doctor.result import Finding, Recorder
-from gpuprobe.hardware.harness.machine import GET_A_DRIVER, GET_A_GPU, Gpu
+from gpuprobe.hardware.harness.machine import GET_A_DRIVER, GET_A_GPU, GpuUnderTest
 from gpuprobe.hardware.harness.runner import OutOfTimeError, RunError, Runner
 from gpuprobe.model import manifest
 from gpuprobe.readers.recording import run_folder
@@ -27,7 +27,7 @@ class _Answer(msgspec.Struct):
     cuda_version: str | None = None
     cupti: str | None = None
     spare_cupti: str | None = None  # one that the recorder would not find by itself
-    gpu: Gpu | None = None
+    gpu: GpuUnderTest | None = None
     no_driver: str | None = None
     no_gpu: str | None = None
 

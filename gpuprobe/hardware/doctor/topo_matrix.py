@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from gpuprobe.model.topology import PATHS, Gpu, Pair, Topology
+from gpuprobe.model.topology import PATHS, InstalledGpu, Pair, Topology
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import some_of
 
@@ -144,8 +144,8 @@ def _cells(matrices: list[_Matrix], pair: tuple[int, int], columns: list[int]) -
     }
 
 
-def _gpu(matrix: _Matrix, index: int, gpus: int) -> Gpu:
-    gpu, rest = Gpu(index), matrix.rests.get(index, [])
+def _gpu(matrix: _Matrix, index: int, gpus: int) -> InstalledGpu:
+    gpu, rest = InstalledGpu(index), matrix.rests.get(index, [])
     to_nics = matrix.rows.get(index, [])[gpus:]
     if len(to_nics) == len(matrix.nics):
         paths = (cell.replace("SOC", "SYS") for cell in to_nics)

@@ -15,7 +15,7 @@ _GET_A_FRAMEWORK = (
 )
 
 
-class Gpu(msgspec.Struct):
+class GpuUnderTest(msgspec.Struct):
     name: str
     architecture: str
     driver_cuda_version: str
@@ -29,7 +29,7 @@ class Missing(msgspec.Struct):
 
 class Machine(msgspec.Struct):
     python: str
-    gpu: Gpu | None = None
+    gpu: GpuUnderTest | None = None
     frameworks: list[Framework] = []  # those that can be recorded
     unusable: dict[str, str] = {}  # the others, each with its reason
     missing: list[Missing] = []  # empty if the workload can run
@@ -37,7 +37,7 @@ class Machine(msgspec.Struct):
 
 class _GpuAnswer(msgspec.Struct):
     installed: list[str]
-    gpu: Gpu | None = None
+    gpu: GpuUnderTest | None = None
     no_driver: str | None = None
     no_gpu: str | None = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from gpuprobe.model.topology import Gpu, Link, Pair, Topology
+from gpuprobe.model.topology import InstalledGpu, Link, Pair, Topology
 
 # NVML's numbers. pynvml has renamed some, and made a tuple of the first capability.
 _READ, _WRITE, _NVLINK = 0, 1, 2
@@ -35,7 +35,10 @@ def read_nvml() -> Topology:
         handles = _handles(pynvml.nvmlDeviceGetCount())
     except Exception as error:
         return Topology(nvml_error=str(error))
-    gpus = {i: _gpu(i, handle) if handle else Gpu(i, is_lost=True) for i, handle in handles.items()}
+    gpus = {
+        i: _gpu(i, handle) if handle else InstalledGpu(i, is_lost=True)
+        for i, handle in handles.items()
+    }
     peers = {i: _nvlink_peers(handle) for i, handle in handles.items() if handle}
     pairs = [
         _pair((a, b), handles[a], handles[b], _nvlinks(peers[a], peers[b], gpus[b].address))
@@ -68,7 +71,7 @@ def _handles(count: int) -> dict[int, Any]:
     return handles
 
 
-def _gpu(index: int, handle: Any) -> Gpu:
+def _gpu(index: int, handle: Any) -> InstalledGpu:
     def ask(name: str) -> Any:
         return _ask(f"DeviceGet{name}", handle)
 
@@ -82,7 +85,7 @@ def _gpu(index: int, handle: Any) -> Gpu:
     is_mig = None if mig is None else bool(mig[0])
     places = range((is_mig and ask("MaxMigDeviceCount")) or 0)
     instances = filter(None, (_ask("DeviceGetMigDeviceHandleByIndex", handle, i) for i in places))
-    return Gpu(
+    return InstalledGpu(
         index,
         name=ask("Name"),
         uuid=ask("UUID"),

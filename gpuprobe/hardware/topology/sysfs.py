@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuprobe.model.topology import Bridge, Gpu, Link, Pair, Topology
+from gpuprobe.model.topology import Bridge, InstalledGpu, Link, Pair, Topology
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6, 128: 7}  # by GT/s
@@ -41,7 +41,9 @@ def add_sysfs(topology: Topology) -> Topology:
         addresses = sorted(os.listdir(devices))
     if topology.nvml_error:
         found = [address for address in addresses if _is_gpu(devices / address)]
-        topology.gpus = [Gpu(index, address=address) for index, address in enumerate(found)]
+        topology.gpus = [
+            InstalledGpu(index, address=address) for index, address in enumerate(found)
+        ]
         topology.pairs = [Pair(indexes) for indexes in combinations(range(len(found)), 2)]
     bridges: dict[Path, Bridge] = {}
     placed = [gpu for gpu in topology.gpus if gpu.address and _is_gpu(devices / gpu.address)]
@@ -83,7 +85,7 @@ def _lesser(first: int | None, second: int | None) -> int | None:
     return min(first, second) if first and second else None
 
 
-def _place(gpu: Gpu, device: Path, known: dict[Path, Bridge]) -> None:
+def _place(gpu: InstalledGpu, device: Path, known: dict[Path, Bridge]) -> None:
     gpu.link = _either(gpu.link, _link(device, "current"))
     gpu.maximum = _either(_link(device, "max"), gpu.maximum)
     node = _read(device / "numa_node")
@@ -111,7 +113,7 @@ def _bridge(folder: Path) -> Bridge:
     return Bridge(folder.name, _link(folder, "current"), _link(folder, "max"), _acs(folder))
 
 
-def _narrowest(gpu: Gpu, bridges: list[Bridge]) -> Bridge | None:
+def _narrowest(gpu: InstalledGpu, bridges: list[Bridge]) -> Bridge | None:
     """Unless the GPU is busy, a link counts at the speed that both its ends allow."""
     # Bridges alternate: a port, then the switch that is plugged into it, which shares its link.
     ends = [*(bridge.maximum.generation for bridge in bridges), gpu.slot.generation]
@@ -151,7 +153,7 @@ def _acs(bridge: Path) -> str | None:
     return None
 
 
-def _path(first: Gpu, second: Gpu) -> str | None:
+def _path(first: InstalledGpu, second: InstalledGpu) -> str | None:
     if first.bridges is None or second.bridges is None:
         return None
     ours, theirs = ({bridge.address for bridge in gpu.bridges or ()} for gpu in (first, second))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpuprobe.model.topology import Gpu
+from gpuprobe.model.topology import InstalledGpu
 
 
 class Visible(msgspec.Struct):
@@ -21,7 +21,7 @@ class Visible(msgspec.Struct):
         return (self.setting or "").lstrip().startswith(("GPU-", "MIG-"))
 
 
-def visible_gpus(gpus: list[Gpu], environment: Mapping[str, str]) -> Visible:
+def visible_gpus(gpus: list[InstalledGpu], environment: Mapping[str, str]) -> Visible:
     setting = environment.get("CUDA_VISIBLE_DEVICES")
     by_bus = gpus
     if all(gpu.address for gpu in gpus):
@@ -49,13 +49,13 @@ def visible_gpus(gpus: list[Gpu], environment: Mapping[str, str]) -> Visible:
     return visible
 
 
-def _by_place(entry: str, by_bus: list[Gpu]) -> list[int]:
+def _by_place(entry: str, by_bus: list[InstalledGpu]) -> list[int]:
     """As with strtoul, what follows the digits is ignored."""
     digits = re.match(r"\+?[0-9]{1,9}", entry)
     return [gpu.index for gpu in by_bus[int(digits[0]) :][:1]] if digits else []
 
 
-def _by_uuid(entry: str, gpus: list[Gpu]) -> list[int]:
+def _by_uuid(entry: str, gpus: list[InstalledGpu]) -> list[int]:
     """Any beginning of a UUID will do, if it is of one GPU alone."""
     if not entry.startswith(("GPU-", "MIG-")):
         return []

@@ -12,7 +12,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 import numpy as np
 
-from gpuprobe.model.gpu_samples import Gpu, GpuReadings, Sampled, Samples, reason_bits
+from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu, Samples, reason_bits
 from gpuprobe.record.bookmark import read_bookmark
 from gpuprobe.util.columns import LATEST, UNKNOWN, Ints, starts_of_runs
 from gpuprobe.util.words import counted
@@ -39,7 +39,7 @@ _Number = Annotated[int, msgspec.Meta(ge=0, le=LATEST)]
 class _Host(msgspec.Struct, tag_field="record", tag="host"):
     schema: int
     host: str
-    gpus: list[Gpu] | None
+    gpus: list[SampledGpu] | None
     driver: str | None = None
 
 
@@ -112,7 +112,7 @@ def _first_line(file: BinaryIO, path: Path, start: int) -> bytes:
     return file.readline(_BLOCK_BYTES)
 
 
-def _read_samples(path: Path, gpus: Sequence[Gpu], start: int) -> Sampled:
+def _read_samples(path: Path, gpus: Sequence[SampledGpu], start: int) -> Sampled:
     tables = _Tables([gpu.gpu for gpu in gpus])
     try:
         with path.open("rb") as file:

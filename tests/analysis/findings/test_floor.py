@@ -13,7 +13,7 @@ import gpuprobe
 from gpuprobe.analysis.report import build_report
 from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.hardware.allreduce.nccl_tests import list_runs
-from gpuprobe.hardware.allreduce.result import Gpu, Result, Sweep, Timing
+from gpuprobe.hardware.allreduce.result import BenchmarkGpu, Result, Sweep, Timing
 from gpuprobe.hardware.allreduce.settings import list_settings
 from gpuprobe.model.floor import Floor, Point, bus_bandwidth
 from gpuprobe.model.manifest import describe_run
@@ -235,7 +235,7 @@ def test_the_advice_unsets_what_would_overrule_the_best_setting(analysis, tmp_pa
 
 
 def test_what_went_wrong_in_the_benchmark_reaches_the_report(analysis, tmp_path):
-    busy = [Gpu(0, "made up", 24 << 30, 3 << 30, host="other")]
+    busy = [BenchmarkGpu(0, "made up", 24 << 30, 3 << 30, host="other")]
     floor = sweep_file(tmp_path, default="wrong-sums", gpus=busy, hosts=["other"])
     found = build_report(recorded_with(analysis), floor=floor).floor
     notes = " ".join(found.notes)

@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_standin, compile_library, nvidia_folder  # noqa: E402
-from tests.support.common import PRELUDE, python, real_part, run  # noqa: E402
+from tests.support.common import PRELUDE, ROOT, python, real_part, run  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -85,3 +85,18 @@ def vllm(request):
         return real_part(f"vllm-{version}")
 
     return environment_of
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Installs the imitation of vLLM, and returns the variables that lead to it."""
+
+    def site(change=""):
+        folder = tmp_path / "site/vllm/v1/worker"
+        folder.mkdir(parents=True)
+        (tmp_path / "site/vllm/__init__.py").write_text("__version__ = '9.9'")
+        source = (ROOT / "tests/support/programs/fake_vllm.py").read_text()
+        (folder / "gpu_worker.py").write_text(source + change)
+        return {"PYTHONPATH": str(tmp_path / "site")}
+
+    return site

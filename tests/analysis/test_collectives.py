@@ -1,7 +1,6 @@
 import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
-from gpuprobe.model.kernels.collectives import Collective, classify
 from gpuprobe.model.trace import Engine
 from tests.support.common import column
 from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, steps
@@ -74,22 +73,3 @@ def test_groups_that_the_engine_names_are_kept_apart():
 def test_a_generic_kernel_is_a_collective_and_leaves_allreduces_unknown():
     (row,) = steps(rank(1, 10, name="ncclDevKernel_Generic"))
     assert (row["collectives"], row["allreduces"], row["allreduce_ns"]) == (1, None, None)
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("ncclKernel_AllReduce_RING_LL_Sum_float(ncclWorkElem)", "ALLREDUCE"),
-        ("_Z33ncclDevKernel_AllReduce_bf16_RING24ncclDevKernelArgsStorageILm4096EE", "ALLREDUCE"),
-        ("ncclSymkDevKernel_AllReduce_AGxLL_R_sum_bf16", "ALLREDUCE"),
-        ("void vllm::cross_device_reduce_1stage<__nv_bfloat16, 2>(vllm::RankData*)", "ALLREDUCE"),
-        ("inkling_ar_col_decode_kernel", "ALLREDUCE"),
-        ("void vllm::cross_device_reduce_scatter<half, 8>()", "REDUCE_SCATTER"),
-        ("ncclDevKernel_Broadcast_RING_LL", "OTHER"),
-        ("inkling_attn_prologue_decode_kernel", "NONE"),
-        ("triton_red_fused_add_all_reduce_rsqrt_1", "NONE"),
-        ("void at::native::reduce_kernel<512, 1>()", "NONE"),
-    ],
-)
-def test_kernel_names(name, kind):
-    assert classify(name)[0] == Collective[kind]

@@ -5,13 +5,12 @@ import re
 import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
-from tests.support.common import as_json, column, pick, run, steps_of
-from tests.support.timelines import DECODE, Timeline, analysis_of, steps
+from tests.support.common import as_json, column, run, steps_of
+from tests.support.timelines import DECODE, analysis_of, counts, steps, timeline_of
 
 VERIFY, DRAFT, EXTEND = "step[VERIFY bs=2]", "step[DRAFT bs=2]", "step[EXTEND bs=2 toks=9]"
 OLD_VERIFY, OLD_DRAFT = "step[TARGET_VERIFY bs=2]", "step[DECODE bs=2]"
 DRAFTS_PREFILL, BATCH = "step[DRAFT bs=2 toks=9]", "scheduler.run_batch"
-COUNTS = ["kind", "target_kernel_launches", "draft_kernel_launches"]
 
 # A prefill's ranges, a decode step's, and how many of each one's passes are the draft's.
 # A name is a pass that launches one kernel, and a tuple is a range around others.
@@ -53,34 +52,10 @@ IN_TRACES_ONLY = {
 }
 
 
-def timeline_of(ranges, **process):
-    """Each pass takes 100, all of it on the GPU."""
-    timeline, now = Timeline(**process), 0
-
-    def add(one):
-        nonlocal now
-        start = now
-        if isinstance(one, str):
-            timeline.label(start, start + 9, one).call(start + 1).ran(start + 2, start + 102)
-            now += 100
-        else:
-            for inner in one[1:]:
-                add(inner)
-            timeline.label(start, now - 1, one[0])
-
-    for one in ranges:
-        add(one)
-    return timeline
-
-
 def session(worker):
     prefill, decode, drafts = (WORKERS | IN_TRACES_ONLY)[worker]
     expected = [("prefill", drafts[0] and 1, drafts[0]), *[("decode", 1, drafts[1])] * 3]
     return (prefill + decode * 3) * 2, expected * 2
-
-
-def counts(rows):
-    return [tuple(pick(row, COUNTS).values()) for row in rows]
 
 
 @pytest.mark.parametrize("pattern", [None, r"step\[", r"step\[(EXTEND|.*VERIFY)|draft"])

@@ -14,10 +14,9 @@ import pytest
 
 from gpuprobe.record.environment import LIBRARY
 from tests.support.common import GPUPROBE, ROOT, as_json, column, python, run, steps_of
+from tests.support.recordings import AWKWARD, BOOTSTRAP
 
-AWKWARD = """a b'c"d\\n,e%h:é#;`f`$(g) $ """
 STEP = r'step\[\d+ "%n"\]$'
-BOOTSTRAP = str(LIBRARY.parent / "engines/bootstrap")
 PRINT_ENVIRONMENT = python("import json, os; print(json.dumps(dict(os.environ)))")
 MARK_A_STEP = python("import gpuprobe\nwith gpuprobe.step('decode'): pass")
 

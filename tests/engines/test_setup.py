@@ -19,7 +19,6 @@ from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.trace import Calls, Configuration, Engine, Process, Trace
 from gpuprobe.readers.logs.configuration import configuration_of
-from tests.engines.vllm.test_hooks import WORKER, site  # noqa: F401
 from tests.support.common import (
     PRELUDE,
     analysed,
@@ -30,6 +29,7 @@ from tests.support.common import (
     real_trace,
     run,
 )
+from tests.support.engine_hooks import WORKER
 
 COMMIT = "0123456789abcdef" * 2 + "01234567"
 
@@ -132,7 +132,7 @@ Worker.extend_kv_cache = lambda self, num_blocks: None
 """
 
 
-def test_a_workers_setup_is_the_same_at_each_start_and_holds_no_secret(standin, site, tmp_path):  # noqa: F811
+def test_a_workers_setup_is_the_same_at_each_start_and_holds_no_secret(standin, site, tmp_path):
     program = """
         import os, sys
         os.environ["VLLM_DIST_IDENT"] = str(os.getpid())
@@ -167,7 +167,7 @@ def test_a_workers_setup_is_the_same_at_each_start_and_holds_no_secret(standin, 
     assert as_json("report", tmp_path / "a")["setup"] == msgspec.to_builtins(first)
 
 
-def test_the_kv_capacity_is_known_in_a_worker_that_loads_no_scheduler(record, site, tmp_path):  # noqa: F811
+def test_the_kv_capacity_is_known_in_a_worker_that_loads_no_scheduler(record, site, tmp_path):
     env = site()
     (core := tmp_path / "site/vllm/v1/core").mkdir()
     (core / "kv_cache_utils.py").touch()

@@ -9,9 +9,8 @@ import zstandard
 
 from gpuprobe.hardware.doctor import diagnosis
 from gpuprobe.util.errors import GpuprobeError
-from tests.hardware.test_doctor_saved import HEAD, INIT, LOG, MATRIX, P2P, each_line
 from tests.support.common import real_trace
-from tests.support.doctor_output import diagnose_saved
+from tests.support.doctor_output import HEAD, INIT, LOG, MATRIX, P2P, diagnose_saved, each_line
 
 SUMS = "the sums of real collectives"
 NVLINK = "\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV4\t0-5\nGPU1\tNV4\t X \t0-5\n"

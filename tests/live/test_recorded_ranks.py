@@ -11,8 +11,8 @@ import pytest
 
 from gpuprobe.live.recording.process import RecordedProcess
 from gpuprobe.live.recording.run import RecordedRun
-from tests.engines.vllm.test_hooks import WORKER, site  # noqa: F401
 from tests.support.common import ROOT, python, run
+from tests.support.engine_hooks import WORKER
 
 # The recorded program looks at its own recording.
 LOOK = """
@@ -31,7 +31,7 @@ def progress():
 """
 
 
-def test_vllms_capture_counts_the_target_and_no_trial(record, site):  # noqa: F811
+def test_vllms_capture_counts_the_target_and_no_trial(record, site):
     program = """
         seen = []
         def keep(model, descriptor):
@@ -50,7 +50,7 @@ def test_vllms_capture_counts_the_target_and_no_trial(record, site):  # noqa: F8
     record(LOOK + WORKER + textwrap.dedent(program), env=site())
 
 
-def test_a_failed_capture_of_the_v1_runner_is_not_counted(record, site):  # noqa: F811
+def test_a_failed_capture_of_the_v1_runner_is_not_counted(record, site):
     change = textwrap.dedent("""
         def capture_model(self):
             for size in 8, 4, 0:

@@ -8,10 +8,17 @@ import pytest
 from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.manifest import OUTPUT
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
-from tests.live.test_status_recorded import BEGIN, STEP, VLLM, phase
 from tests.standin.build import compile_library
 from tests.support.common import GPUPROBE
-from tests.support.live_servers import puppet_fixture, until, watch_fixture  # noqa: F401
+from tests.support.live_servers import (  # noqa: F401
+    BEGIN,
+    STEP,
+    VLLM,
+    phase,
+    puppet_fixture,
+    until,
+    watch_fixture,
+)
 
 HOUR = 3600
 

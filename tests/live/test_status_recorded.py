@@ -16,17 +16,17 @@ from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.render.text.status import render_status
 from tests.support.commands import invoke
 from tests.support.common import GPUPROBE, ROOT, analysed
-from tests.support.live_servers import puppet_fixture, until, watch_fixture  # noqa: F401
-
-BEGIN, END = "native.begin_step('decode', 1, 1), until_open_step_is_written()", "native.end_step()"
-STEP = f"native.begin_step('decode', 1, 1), {END}"
-EMPTY_STEP = f"native.begin_step('empty', 0, 0), {END}"
-VLLM = "native.facts(engine={'name': 'vllm'})"
-
-
-def phase(name, is_open=False):
-    ended = "" if is_open else ", 'duration_ns': 1"
-    return f"native.facts(phase={{'name': {name!r}, 'start_ns': {time.time_ns()}{ended}}})"
+from tests.support.live_servers import (  # noqa: F401
+    BEGIN,
+    EMPTY_STEP,
+    END,
+    STEP,
+    VLLM,
+    phase,
+    puppet_fixture,
+    until,
+    watch_fixture,
+)
 
 
 @pytest.fixture

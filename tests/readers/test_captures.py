@@ -15,17 +15,11 @@ from gpuprobe.model.trace import Trace
 from gpuprobe.readers import read_inputs
 from gpuprobe.readers.common import workers
 from gpuprobe.readers.common.merging import merge
-from tests.readers.test_readers import event, torch_trace
 from tests.support.common import column, python, rows_of, steps_of
-from tests.support.stats_csv import (
-    caveats_of,
-    refusal,
-    report_of,
-    write,
-)
+from tests.support.stats_csv import POINTER, caveats_of, refusal, report_of, write
 from tests.support.timelines import Timeline
+from tests.support.torch_traces import event, torch_trace
 
-POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 SECOND = 10**6
 
 

@@ -7,11 +7,19 @@ from gpuprobe.analysis.verify import verify
 from gpuprobe.readers import read_inputs
 from tests.support.common import analysed, run
 from tests.support.stats_csv import (
+    API,
+    API_SUM,
     BANNER,
+    GPU,
+    KERNEL_SUM,
+    LAUNCH,
+    REPLAY,
+    TOTALS,
     api_csv,
     caveats_of,
     contents_of,
     gpu_csv,
+    pair,
     refusal,
     report_of,
     totals_of,
@@ -20,40 +28,8 @@ from tests.support.stats_csv import (
 from tests.support.timelines import ALLREDUCE
 
 MS = 1_000_000
-LAUNCH, REPLAY = "cudaLaunchKernel", "cudaGraphLaunch_v10000"
-GPU = gpu_csv(
-    (10_003, 1001, 1, 0, "[CUDA memcpy Host-to-Device]"),
-    (20_003, 1001, 2, 0, "gemm(float, int)"),
-    (70_003, 1001, 7, 0, "gemm(float, int)"),
-    (72_003, 1001, 7, 0, ALLREDUCE),
-)
-API = api_csv(
-    (9001, "cudaMemcpyAsync", 1, 40),
-    (19_001, LAUNCH, 2, 40),
-    (30_001, LAUNCH, 3, 40, 700),
-    (40_001, "cudaStreamBeginCapture_v10000", 4, 40),
-    (50_001, LAUNCH, 5, 40),
-    (60_001, "cudaStreamEndCapture_v10000", 6, 40),
-    (69_001, REPLAY, 7, 40),
-)
-TOTALS = {
-    **{"graph_launches": 1, "kernel_launches": 1, "captured_launches": 1},
-    **{"kernels": 3, "collectives": 1, "gpu_busy_ns": 4004, "complete": True},
-}
 NO_LAUNCHES = dict.fromkeys(("graph_launches", "kernel_launches", "captured_launches"))
 NO_KERNELS = dict.fromkeys(("kernels", "collectives", "gpu_busy_ns")) | {"complete": False}
-API_SUM = "Time (%),Total Time (ns),Num Calls,Avg (ns),Name\n"
-KERNEL_SUM = (
-    "Time (%),Total Time (ns),Instances,Avg (ns),Name\n"
-    f'60.0,3000000,30,100.0,"gemm(float, int)"\n40.0,2000000,4,500.0,{ALLREDUCE}\n'
-)
-
-
-def pair(folder, gpu=GPU, api=API):
-    return (
-        write(folder / "r_cuda_gpu_trace.csv", gpu),
-        write(folder / "r_cuda_api_trace.csv", api),
-    )
 
 
 def test_the_two_traces_join_named_in_a_folder_or_in_one_output(tmp_path):

@@ -10,21 +10,26 @@ import pytest
 from gpuprobe.readers.nsys_csv import rows as csv_rows
 from gpuprobe.readers.nsys_csv import tables
 from gpuprobe.util.errors import GpuprobeError
-from tests.readers.test_csv import API, API_SUM, GPU, KERNEL_SUM, TOTALS, pair
 from tests.support.stats_csv import (
+    API,
+    API_SUM,
     BANNER,
+    GPU,
     GPU_HEADER,
+    KERNEL_SUM,
+    PLAIN,
+    ROWS,
+    TOTALS,
     caveats_of,
     contents_of,
     gpu_csv,
+    pair,
     refusal,
     report_of,
     totals_of,
     write,
 )
 
-ROWS = [(123_456_789_012 + 50_003 * n, 864 + 288 * n, 4303 + n, 0, "f<a, b>;") for n in range(60)]
-PLAIN = gpu_csv(*ROWS)
 OPERATIONS = [(start, start + time, 0, 7, id_, name) for start, time, id_, _, name in ROWS]
 
 

@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.readers.test_readers import event, torch_trace
 from tests.support.common import column, real_trace, steps_of
 from tests.support.timelines import ALLREDUCE, DECODE
+from tests.support.torch_traces import event, torch_trace
 
 THREAD = 1 << 48 | 40 << 24 | 41
 NAMES = [ALLREDUCE, "cuLaunchKernelEx", "cudaGraphLaunch_v10000"]

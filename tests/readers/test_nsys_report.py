@@ -12,11 +12,14 @@ from gpuprobe.readers import is_input
 from gpuprobe.readers.common import cache
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from tests.readers.test_captures import POINTER
-from tests.readers.test_csv import API_SUM, GPU, TOTALS, pair
 from tests.support.common import GPUPROBE, ROOT
 from tests.support.stats_csv import (
+    API_SUM,
+    GPU,
+    POINTER,
+    TOTALS,
     caveats_of,
+    pair,
     refusal,
     totals_of,
     write,

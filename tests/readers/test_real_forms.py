@@ -19,8 +19,8 @@ from tests.support.stats_csv import (
     report_of,
     totals_of,
     write,
+    zstd,
 )
-from tests.util.test_files import zstd
 
 NO_GPU_WORK = {
     "no-cuda.sqlite": "nsys may have missed the workers",

@@ -12,10 +12,10 @@ from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.readers.common.workers import creation_time
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
-from tests.readers.test_readers import torch_trace
 from tests.support.common import ROOT, as_json, column, run, steps_of
-from tests.support.programs.play_rank import HOUR, STEPS, TIMED_STEPS, transfer_ns, wait_ns
-from tests.support.recordings import rewrite_header
+from tests.support.programs.play_rank import HOUR, STEPS
+from tests.support.recordings import assert_known_split, rewrite_header
+from tests.support.torch_traces import torch_trace
 
 
 def engine_facts(rank, ranks):
@@ -49,15 +49,6 @@ def node(standin, tmp_path):
         return folder
 
     return node
-
-
-def assert_known_split(rows, ranks):
-    timed = [row for row in rows if 0 < row["index"] < TIMED_STEPS]
-    assert [(r["rank"], r["comm_transfer_ns"], r["comm_wait_ns"]) for r in timed] == [
-        (rank, transfer_ns(step), wait_ns(rank, ranks))
-        for rank in range(ranks)
-        for step in range(1, TIMED_STEPS)
-    ]
 
 
 def assert_not_split(*folders):

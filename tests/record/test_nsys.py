@@ -6,7 +6,6 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 import time
 from contextlib import closing
 
@@ -15,9 +14,8 @@ import pytest
 from gpuprobe.record.nsys import EXPORT_FLAGS, PROFILE_FLAGS
 from gpuprobe.record.nsys_privacy import remove_environments
 from tests.support.common import GPUPROBE, ROOT, as_json, column, python, run, steps_of
-from tests.support.recordings import caveats
+from tests.support.recordings import RANKS, caveats
 
-RANKS = [sys.executable, ROOT / "tests/support/programs/marked_ranks.py"]
 SCRIPTS = ROOT / "scripts/nsys"
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.record.test_nsys import RANKS
 from tests.support.common import (
     GPUPROBE,
     as_json,
@@ -21,7 +20,7 @@ from tests.support.common import (
     run,
     steps_of,
 )
-from tests.support.recordings import caveats
+from tests.support.recordings import RANKS, caveats
 
 pytestmark = pytest.mark.usefixtures("with_nsys")
 

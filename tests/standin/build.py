@@ -37,4 +37,6 @@ def build_standin(folder, *flags):
 def build_long_run(standin):
     """tests/support/programs/long_run.cpp, beside the stand-in."""
     linked = [LIBRARY, standin / "libcuda.so.1", f"-Wl,-rpath,{standin}", "-O2"]
-    return compile_program(HERE.parent / "programs/long_run.cpp", standin / "long_run", *linked)
+    return compile_program(
+        HERE.parent / "support/programs/long_run.cpp", standin / "long_run", *linked
+    )

@@ -1,4 +1,4 @@
-"""Looks into what `doctor` prints."""
+"""Saved output to give to `doctor`, and a look into what it prints."""
 
 import json
 
@@ -35,3 +35,39 @@ def diagnose_saved(folder, *contents):
     assert max(map(len, text.stdout.splitlines())) <= 100
     seen.text, seen.exit_code = unwrapped(text.stdout), text.exit_code
     return seen
+
+
+MATRIX = (
+    "\t\x1b[4mGPU0\tGPU1\tGPU2\tGPU3\tNIC0\tNIC1\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\x1b[0m\n"
+    "GPU0\t X \tNV4\tSYS\tSYS\tNODE\tNODE\t0-15,32-47\t0\t\tN/A\n"
+    "GPU1\tNV4\t X \tSYS\tSYS\tNODE\tPIX\t0-15,32-47\t0\t\tN/A\n"
+    "GPU2\tSYS\tSYS\t X \tPXB\tSYS\tSYS\t16-31,48-63\t1\t\tN/A\n"
+    "GPU3\tSYS\tSYS\tPXB\t X \tSYS\tSYS\t16-31,48-63\t1\t\tN/A\n"
+    "NIC0\tNODE\tNODE\tSYS\tSYS\t X \tNODE\t\t\t\t\n"
+    "NIC1\tNODE\tPIX\tSYS\tSYS\tNODE\t X \t\t\t\t\n"
+    "\nLegend:\n\n  X    = Self\n\nNIC Legend:\n\n  NIC0: mlx5_0\n  NIC1: mlx5_1\n"
+)
+P2P = " \tGPU0\tGPU1\t\n GPU0\tX\t{0}\t\n GPU1\t{0}\tX\t\n"
+HEAD = "node-1:70:71 [0] NCCL INFO "
+INIT = "ncclCommInitRank comm 0x1 rank 0 nranks 4 cudaDev 0 nvmlDev 0 busId 1000 commId 0x2 - Init "
+LOG = "NCCL version 2.21.5+cuda12.4\n" + "".join(
+    f"{HEAD}{line}\n"
+    for line in (
+        f"{INIT}START",
+        "NCCL_P2P_LEVEL set by environment to PXB",
+        "NCCL_CUMEM_ENABLE set by environment to 0.",
+        "Pattern 4, crossNic 0, nChannels 2, bw 12.000000/12.000000, type PHB/PIX, sameChannels 1",
+        "comm 0x1 rank 0 nRanks 4 nNodes 1 localRanks 4 localRank 0 MNNVL 0",
+        "Channel 00/02 :    0   1   2   3",
+        "Channel 00/0 : 0[0] -> 1[1] via P2P/IPC",
+        "Channel 01/0 : 0[0] -> 1[1] via P2P/IPC",
+        "Channel 00 : 0[0] -> 3[3] via SHM/direct/direct",
+        f"{INIT}COMPLETE",
+        "12288 Bytes -> Algo 1 proto 0 time 20.6",
+        "AllReduce: 4096 Bytes -> Algo TREE proto SIMPLE channel{Lo..Hi}={0..1}",
+    )
+)
+
+
+def each_line(form):
+    return lambda text: "".join(form(line) + "\n" for line in text.splitlines())

@@ -110,3 +110,14 @@ def finished_log(puppet, log, *expressions):
     server.kill()
     os.utime(log, (time.time() - 86400,) * 2)
     return log
+
+
+BEGIN, END = "native.begin_step('decode', 1, 1), until_open_step_is_written()", "native.end_step()"
+STEP = f"native.begin_step('decode', 1, 1), {END}"
+EMPTY_STEP = f"native.begin_step('empty', 0, 0), {END}"
+VLLM = "native.facts(engine={'name': 'vllm'})"
+
+
+def phase(name, is_open=False):
+    ended = "" if is_open else ", 'duration_ns': 1"
+    return f"native.facts(phase={{'name': {name!r}, 'start_ns': {time.time_ns()}{ended}}})"

@@ -1,12 +1,15 @@
 """What the tests of the recorder share."""
 
+import sys
 import tarfile
 
 import numpy as np
 
 from gpuprobe.model.recording_format import HEADER, HEADER_COPY_BYTES
 from gpuprobe.readers.recording.sealed.records import checksums
+from gpuprobe.record.environment import LIBRARY
 from tests.support.common import ROOT, as_json, steps_of
+from tests.support.programs.play_rank import TIMED_STEPS, transfer_ns, wait_ns
 
 
 def decode_loop(count):
@@ -44,3 +47,19 @@ def unpack_sample(version, folder):
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
     return folder / "run"
+
+
+AWKWARD = """a b'c"d\\n,e%h:é#;`f`$(g) $ """
+BOOTSTRAP = str(LIBRARY.parent / "engines/bootstrap")
+
+
+def assert_known_split(rows, ranks):
+    timed = [row for row in rows if 0 < row["index"] < TIMED_STEPS]
+    assert [(r["rank"], r["comm_transfer_ns"], r["comm_wait_ns"]) for r in timed] == [
+        (rank, transfer_ns(step), wait_ns(rank, ranks))
+        for rank in range(ranks)
+        for step in range(1, TIMED_STEPS)
+    ]
+
+
+RANKS = [sys.executable, ROOT / "tests/support/programs/marked_ranks.py"]

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations, Process, Ranges, Trace
-from tests.support.common import rows_of
+from tests.support.common import pick, rows_of
 
 DECODE = "execute_context_0(0)_generation_1(1)"
 PREFILL = "execute_context_1(9)_generation_0(0)"
@@ -74,3 +74,30 @@ def analysis_of(*timelines, pattern=None, **trace):
 
 def steps(*timelines, **options):
     return rows_of(analysis_of(*timelines, **options))
+
+
+COUNTS = ["kind", "target_kernel_launches", "draft_kernel_launches"]
+
+
+def timeline_of(ranges, **process):
+    """Each pass takes 100, all of it on the GPU."""
+    timeline, now = Timeline(**process), 0
+
+    def add(one):
+        nonlocal now
+        start = now
+        if isinstance(one, str):
+            timeline.label(start, start + 9, one).call(start + 1).ran(start + 2, start + 102)
+            now += 100
+        else:
+            for inner in one[1:]:
+                add(inner)
+            timeline.label(start, now - 1, one[0])
+
+    for one in ranges:
+        add(one)
+    return timeline
+
+
+def counts(rows):
+    return [tuple(pick(row, COUNTS).values()) for row in rows]

@@ -6,7 +6,6 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
-import zstandard
 
 from gpuprobe.readers.logs import server_log
 from gpuprobe.readers.nsys_csv import tables
@@ -16,23 +15,12 @@ from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util import files, progress
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.files import Content
-from tests.readers.test_csv import GPU
-from tests.readers.test_csv_spellings import PLAIN
-from tests.readers.test_readers import torch_trace
 from tests.support.common import ROOT, python
-from tests.support.stats_csv import (
-    caveats_of,
-    refusal,
-    totals_of,
-    write,
-)
+from tests.support.stats_csv import GPU, PLAIN, caveats_of, refusal, totals_of, write, zstd
+from tests.support.torch_traces import torch_trace
 
 DATA = b"".join(b"%d,\n" % (n * n) for n in range(40_000))
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\4\0\0\0size"
-
-
-def zstd(data):
-    return zstandard.ZstdCompressor(write_checksum=True).compress(data)
 
 
 each_codec = pytest.mark.parametrize("compress", [gzip.compress, zstd], ids=["gzip", "zstd"])

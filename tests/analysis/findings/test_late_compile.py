@@ -9,7 +9,7 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.engines.pauses import PER_DOUBLING, SHORTEST_NS, Watcher
 from gpuprobe.model.trace import CallKind, Pause
 from tests.support.common import analysed, as_json, python, real_trace, run
-from tests.support.hook_facts import ON_GPU_CLOCK, facts_in
+from tests.support.engine_hooks import ON_GPU_CLOCK, facts_in
 from tests.support.served_steps import US, Served, findings_of, vllm
 from tests.support.timelines import PREFILL, Timeline, analysis_of
 

@@ -9,9 +9,8 @@ from gpuprobe.model.recording_format import GRAPH
 from gpuprobe.model.trace import Engine, Graph
 from gpuprobe.readers.common.facts import CaptureSpan
 from gpuprobe.readers.recording.graphs import read_graphs
-from tests.engines.vllm.test_hooks import WORKER, site  # noqa: F401
 from tests.support.common import as_json, pick
-from tests.support.hook_facts import ON_GPU_CLOCK
+from tests.support.engine_hooks import ON_GPU_CLOCK, WORKER
 from tests.support.served_steps import Served, report_of, vllm
 
 CHOSE_FULL = {"declared_path": "full", "reason": "graph-matches"}
@@ -105,7 +104,7 @@ def purposes(report):
     return [tuple(pick(g, names).values()) for g in report["ranks"][0]["recording"]["graphs"]]
 
 
-def test_vllms_captures_reach_the_finding(record, site):  # noqa: F811
+def test_vllms_captures_reach_the_finding(record, site):
     program = """
         graphs = {}
         def keep(model, descriptor):
@@ -127,7 +126,7 @@ def test_vllms_captures_reach_the_finding(record, site):  # noqa: F811
     assert pick(found["evidence"], ["model", "graphs"]) == {"model": "draft", "graphs": 5}
 
 
-def test_the_v1_runners_captures(record, site):  # noqa: F811
+def test_the_v1_runners_captures(record, site):
     change = textwrap.dedent("""
         class Drafter:
             def dummy_run(self):

@@ -1,40 +1,21 @@
 """The hooks and the library together, around an imitation of SGLang."""
 
-import textwrap
-
 import pytest
 
 from gpuprobe.engines.sglang.config import Place
 from tests.support.common import as_json, column, pick, steps_of
+from tests.support.engine_hooks import DECISION, both_layouts, server_of, table
 from tests.support.recordings import caveats
 
-both_layouts = pytest.mark.parametrize("old", [False, True], ids=["new", "old"])
-DECISION = ["kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "path"]
 SESSION = """
     for batch in prefill(30, 2), decode(3), decode(257), batch_of("MIXED", 4, 65):
         scheduler.serve(batch)
     """
 
 
-def server_of(record):
-    def serve(program, change="pass", exit_code=0, **options):
-        return record(
-            "from tests.support.programs.fake_sglang import *\n"
-            f"def change():\n{textwrap.indent(change, '    ')}\n"
-            f"scheduler = start(change, gpu=gpu, **{options})\n" + textwrap.dedent(program),
-            exit_code=exit_code,
-        )
-
-    return serve
-
-
 @pytest.fixture
 def serve(record):
     return server_of(record)
-
-
-def table(folder, names):
-    return [tuple(pick(row, names).values()) for row in steps_of(folder)]
 
 
 @both_layouts

@@ -9,12 +9,11 @@ import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.model.trace import Engine
-from tests.analysis.test_draft_labels import counts, timeline_of
 from tests.support.common import ROOT, as_json, column, pick, real_part, run, steps_of
-from tests.support.hook_facts import assert_setup
+from tests.support.engine_hooks import assert_setup
 from tests.support.real_servers import MODEL, own_network
 from tests.support.sglang_cpu.serve import environment
-from tests.support.timelines import steps
+from tests.support.timelines import counts, steps, timeline_of
 
 # Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
 REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engines.sglang.test_hooks import DECISION, both_layouts, server_of, table
 from tests.support.common import as_json, run, steps_of
+from tests.support.engine_hooks import DECISION, both_layouts, server_of, table
 from tests.support.recordings import caveats
 
 COUNTS = [

@@ -12,36 +12,10 @@ from gpuprobe.engines.vllm.batch import (
     read_batch,
     reason_for,
 )
-from tests.support.common import (
-    PRELUDE,
-    ROOT,
-    as_json,
-    column,
-    pick,
-    python,
-    run,
-    steps_of,
-    unwrapped,
-)
+from tests.support.common import PRELUDE, as_json, column, pick, python, run, steps_of, unwrapped
+from tests.support.engine_hooks import WORKER
 from tests.support.programs.fake_vllm import scheduled
 from tests.support.recordings import rewrite_header
-
-WORKER = "from vllm.v1.worker.gpu_worker import *\n"
-
-
-@pytest.fixture
-def site(tmp_path):
-    """Installs the imitation, and returns the variables that lead to it."""
-
-    def site(change=""):
-        folder = tmp_path / "site/vllm/v1/worker"
-        folder.mkdir(parents=True)
-        (tmp_path / "site/vllm/__init__.py").write_text("__version__ = '9.9'")
-        source = (ROOT / "tests/support/programs/fake_vllm.py").read_text()
-        (folder / "gpu_worker.py").write_text(source + change)
-        return {"PYTHONPATH": str(tmp_path / "site")}
-
-    return site
 
 
 @pytest.fixture

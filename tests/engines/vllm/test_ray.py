@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from tests.cli.test_env_command import AWKWARD, BOOTSTRAP
-from tests.readers.test_several_nodes import assert_known_split
 from tests.support.common import (
     ROOT,
     as_json,
@@ -19,6 +17,7 @@ from tests.support.common import (
     steps_of,
 )
 from tests.support.ray_cluster.nodes import ISOLATED
+from tests.support.recordings import AWKWARD, BOOTSTRAP, assert_known_split
 
 
 def run_cluster(program, *arguments, **variables):

@@ -11,7 +11,7 @@ import pytest
 from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.model.trace import Engine
 from tests.support.common import GPUPROBE, ROOT, as_json, column, pick, run, steps_of
-from tests.support.hook_facts import assert_setup, facts_in
+from tests.support.engine_hooks import assert_setup, facts_in
 from tests.support.real_servers import own_network
 from tests.support.vllm_cpu.serve import NO_COMPILER, environment
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "../standin/standin.h"
+#include "../../standin/standin.h"
 
 extern "C" {
 void standin_set_time(int64_t);

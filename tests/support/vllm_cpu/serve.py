@@ -11,14 +11,8 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent.parent))  # This file also runs as a script.
-from tests.support.real_servers import (  # noqa: E402
-    MODEL,
-    offline_environment,
-    post,
-    prompts_of,
-    recorded_server,
-)
+sys.path.append(str(HERE.parents[2]))  # This file also runs as a script.
+from tests.support.real_servers import MODEL, offline_environment, post, prompts_of, recorded_server  # noqa: E402
 from tests.support.vllm_cpu.stalling import stop_each_rank  # noqa: E402
 
 # At TP=2 even an eager server builds C++ in its first step, for minutes on a new, busy machine.

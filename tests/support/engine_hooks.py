@@ -1,9 +1,13 @@
-"""Helpers for tests of what the hooks time."""
+"""Imitations of the engines under the hooks, and checks of what the hooks record."""
 
 import json
 import re
+import textwrap
+
+import pytest
 
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
+from tests.support.common import pick, steps_of
 from tests.support.real_servers import MODEL
 
 # The stand-in GPU has a clock of its own, which the recorder follows. This puts the hooks on it.
@@ -42,3 +46,26 @@ def assert_setup(setup, folder, **settings):
     assert "S3CR3T" not in str(texts)
     port = setup["command"][-1]
     assert not re.search(rf"\b{port}\b|{re.escape(str(folder))}", str(setup | {"command": None}))
+
+
+WORKER = "from vllm.v1.worker.gpu_worker import *\n"
+
+
+both_layouts = pytest.mark.parametrize("old", [False, True], ids=["new", "old"])
+DECISION = ["kind", "requests", "tokens", "padded_tokens", "declared_path", "reason", "path"]
+
+
+def server_of(record):
+    def serve(program, change="pass", exit_code=0, **options):
+        return record(
+            "from tests.support.programs.fake_sglang import *\n"
+            f"def change():\n{textwrap.indent(change, '    ')}\n"
+            f"scheduler = start(change, gpu=gpu, **{options})\n" + textwrap.dedent(program),
+            exit_code=exit_code,
+        )
+
+    return serve
+
+
+def table(folder, names):
+    return [tuple(pick(row, names).values()) for row in steps_of(folder)]

@@ -4,7 +4,31 @@ Run from a checkout that is installed:
 
     python scripts/bench/server_overhead.py --python VLLM_ENV/bin/python -o overhead
 
-Exits 0 passed, 1 failed, 2 could not run, 3 cannot tell. docs/overhead.md explains the output.
+It needs vLLM and an idle GPU, and downloads nothing: the servers run a Llama with random weights.
+Five of them share the GPU, so at TP=1 it wants 90 GiB free for 8b, 45 for 3b and 27 for 1b. A
+smaller model has shorter steps, which makes the goal harder to meet.
+
+Verdicts. Three recorded servers run with full graphs, with piecewise graphs and eager. Each must
+pass `verify` for its own path and fail it for the others. On the CPU all must be inconclusive.
+
+Overhead. Two bare servers, and one in each --timing mode, take turns in a new order each round,
+so that a drift in the host's speed reaches them all. A turn is 8 prompts, sent one at a time.
+
+  slowdown     A server's total time over the first bare server's, with a 95% interval. A median
+               would hide the rare steps of a timing window.
+  noise floor  How far the second bare server, bare-again, is from the first. More rounds do not
+               shrink it, but running the script again draws it anew.
+  goal         Under 0.5% for `sampled` and `off`. It is met if the interval's top plus the noise
+               floor is below that, and missed if its bottom less the noise floor is not.
+
+A recorder that stopped working would look cheap, so a mode whose recording is incomplete gets no
+figures. `sampled` needs at least 8 rounds to reach a later timing window, and too many rounds
+spend the budget of `full`. The figures leave out start-up, larger batches and idle time.
+
+With --cpu only the hooks are measured, and the goal is not judged. vLLM 0.33 with
+VLLM_USE_V2_MODEL_RUNNER=0 suits that best, since it has no Triton kernels to interpret.
+
+Exits 0 passed, 1 failed, 2 could not run, 3 inconclusive.
 """
 
 import argparse

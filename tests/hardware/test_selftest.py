@@ -105,7 +105,8 @@ def test_overhead_runs_that_break_fail_and_those_never_begun_do_not(right, tmp_p
 
 
 def test_the_manual_lists_every_check():
-    listed = re.findall(r"^\| `([a-z-]+)` \| [A-Z`]", (ROOT / "docs/selftest.md").read_text(), re.M)
+    section = (ROOT / "docs/hardware.md").read_text().partition("## selftest")[2]
+    listed = re.findall(r"^\| `([a-z-]+)` \|", section, re.M)
     assert [rule.id for rule in RULES] == listed[: len(RULES)]
 
 

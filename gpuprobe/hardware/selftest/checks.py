@@ -1,4 +1,4 @@
-"""Every check, by name. docs/selftest.md has the same list."""
+"""Every check, by name. docs/hardware.md has the same list."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple

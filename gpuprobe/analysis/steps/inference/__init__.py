@@ -1,4 +1,14 @@
-"""Finds the steps of an input that has no markers, from its repeating launch pattern."""
+"""Finds the steps of an input that has no markers, from its repeating launch pattern.
+
+1. sequence: each call becomes a symbol, such as its kernel's name.
+2. rhythms, levels: some symbols recur with the same calls in between, once in each layer, step or
+   request. The slowest such rhythm is the step's, unless a faster one shows that it is.
+3. template: a step begins at a gap where the host has waited for the GPU and leaves it idle.
+4. cutting: the calls are cut into passes, whatever path each pass took.
+5. selection, outside: a pass is a step, a prefill, start-up, or doubtful.
+
+docs/inputs.md lists where this can go wrong.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,9 @@
-"""The layout of formats 1 and 2."""
+"""The layout of formats 1 and 2.
+
+A record's `committed` field was written last. A step's `end` is 0 until it ends, and counts hold
+only the launches that have no call record. Format 1 has no draft counts, and has zeros in a step's
+`traced` and `drafted`, a call's `draft` and `communicator`, and the header's `stop`.
+"""
 
 from gpuprobe.model.recording_format import CONTENTS, each, struct
 

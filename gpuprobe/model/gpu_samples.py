@@ -1,13 +1,20 @@
-"""What NVML said of a host's GPUs during a run."""
+"""The lines of gpu-samples.jsonl. What NVML does not support, or fails to give, is None.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+The sampler runs beside the server and imports this module, so it must not import numpy.
+"""
+
+from typing import Annotated
 
 import msgspec
 
-from gpuprobe.record.gpu_samples import THROTTLE_REASONS
-from gpuprobe.util.columns import Columns, Ints
+SCHEMA = 1
+# NVML's bits, whose names in pynvml have changed over time.
+THROTTLE_REASONS = (
+    *("idle", "application_clocks", "power_cap", "hardware_slowdown", "sync_boost"),
+    *("software_thermal", "hardware_thermal", "power_brake", "display_clocks"),
+    *("board_limit", "reliability"),
+)
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]  # It goes into a column of int64.
 
 
 def reason_bits(*names: str) -> int:
@@ -19,46 +26,57 @@ class SampledGpu(msgspec.Struct):
     name: str | None = None
     uuid: str | None = None
     pci_bus_id: str | None = None
+    memory_total_bytes: int | None = None
     max_sm_clock_mhz: int | None = None
-    default_power_limit_mw: int | None = None
     # The most that this GPU and its slot can do together.
     max_pcie_generation: int | None = None
     max_pcie_width: int | None = None
+    default_power_limit_mw: int | None = None
     nvlinks: int | None = None  # that are active
 
 
-@dataclass(frozen=True)
-class Samples(Columns):
-    """Of one GPU, in order of time."""
-
-    time_ns: Ints
-    utilisation_percent: Ints
-    sm_clock_mhz: Ints
-    power_limit_mw: Ints
-    temperature_c: Ints
-    pcie_generation: Ints
-    pcie_width: Ints
-    throttle_reasons: Ints  # a bit for each of THROTTLE_REASONS
-    pids: Ints  # index into Sampled.pid_lists
+class _Line(msgspec.Struct, tag_field="record", gc=False):
+    pass
 
 
-@dataclass(frozen=True)
-class Sampled:
-    by_gpu: dict[int, Samples] = field(default_factory=dict)
-    pid_lists: list[tuple[int, ...]] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)
+class SampledHost(_Line, tag="host", kw_only=True):
+    """The first line of each start."""
 
-
-@dataclass(frozen=True)
-class GpuReadings:
-    """Of one run folder. Its samples are read only when they are needed."""
-
-    host: str | None
-    gpus: list[SampledGpu]
-    read: Callable[[], Sampled]
-    environment: Mapping[str, str] = field(default_factory=dict)  # that the command was given
+    schema: int
+    host: str
     driver: str | None = None
+    gpus: list[SampledGpu] | None
+    unavailable: str | None = None  # why NVML could not be used
 
-    @cached_property
-    def sampled(self) -> Sampled:
-        return self.read()
+
+class Sample(_Line, tag="sample", kw_only=True):
+    time_ns: _Number
+    gpu: _Number
+    utilisation_percent: _Number | None
+    sm_clock_mhz: _Number | None
+    memory_clock_mhz: int | None = None
+    power_mw: int | None = None
+    power_limit_mw: _Number | None
+    temperature_c: _Number | None
+    throttle_reasons: tuple[str, ...] | None
+    memory_used_bytes: int | None = None
+    pcie_generation: _Number | None
+    pcie_width: _Number | None
+    pcie_tx_kb_per_s: int | None = None
+    pcie_rx_kb_per_s: int | None = None
+    pids: tuple[int, ...] | None
+
+    @property
+    def power_share(self) -> float | None:
+        power, limit = self.power_mw, self.power_limit_mw
+        return power / limit if power and limit else None
+
+
+class Gap(_Line, tag="gap"):
+    """It stands for older samples that were cut to make room."""
+
+    reason: str = ""
+
+
+class End(_Line, tag="end"):
+    """Written by releases whose samples stopped when they had no more room."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import msgspec
 
 from gpuprobe.model.command_digest import Command
-from gpuprobe.model.gpu_samples import GpuReadings
+from gpuprobe.model.gpu_readings import GpuReadings
 from gpuprobe.model.manifest import Manifest
 from gpuprobe.util.columns import Bools, Columns, Ints
 

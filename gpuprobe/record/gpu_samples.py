@@ -1,7 +1,6 @@
 """Samples the GPUs through NVML, in a process of its own, where a hung call holds up nobody."""
 
 import contextlib
-import json
 import os
 import platform
 import select
@@ -9,19 +8,24 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from gpuprobe.model.gpu_samples import (
+    SCHEMA,
+    THROTTLE_REASONS,
+    Gap,
+    Sample,
+    SampledGpu,
+    SampledHost,
+)
 from gpuprobe.record.side_file import SideFile
 from gpuprobe.record.signals import ignore_the_commands_signals
 from gpuprobe.util.errors import CommandNotRunError
 
-# NVML's bits, whose names in pynvml have changed over time.
-THROTTLE_REASONS = (
-    *("idle", "application_clocks", "power_cap", "hardware_slowdown", "sync_boost"),
-    *("software_thermal", "hardware_thermal", "power_brake", "display_clocks"),
-    *("board_limit", "reliability"),
-)
 _PARTING_SECONDS = 1
 
 
@@ -62,8 +66,6 @@ def sampling(
 
 
 class _Gpu:
-    """What NVML does not support, or fails to give, is null."""
-
     def __init__(self, nvml: Any, index: int) -> None:
         self._nvml, self._index = nvml, index
 
@@ -75,62 +77,61 @@ class _Gpu:
             return None
         return then(answer) if then else answer
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> SampledGpu:
         ask = self._ask
         links = [ask("NvLinkState", link) for link in range(self._nvml.NVML_NVLINK_MAX_LINKS)]
-        return {
-            "gpu": self._index,
-            "name": ask("Name", then=_text),
-            "uuid": ask("UUID", then=_text),
-            "pci_bus_id": ask("PciInfo", then=lambda pci: _text(pci.busId)),
-            "memory_total_bytes": ask("MemoryInfo", then=lambda memory: memory.total),
-            "max_sm_clock_mhz": ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM),
-            "max_pcie_generation": ask("MaxPcieLinkGeneration"),
-            "max_pcie_width": ask("MaxPcieLinkWidth"),
-            "default_power_limit_mw": ask("PowerManagementDefaultLimit"),
-            "nvlinks": sum(filter(None, links)) if set(links) != {None} else None,
-        }
+        return SampledGpu(
+            gpu=self._index,
+            name=ask("Name", then=_text),
+            uuid=ask("UUID", then=_text),
+            pci_bus_id=ask("PciInfo", then=lambda pci: _text(pci.busId)),
+            memory_total_bytes=ask("MemoryInfo", then=lambda memory: memory.total),
+            max_sm_clock_mhz=ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM),
+            max_pcie_generation=ask("MaxPcieLinkGeneration"),
+            max_pcie_width=ask("MaxPcieLinkWidth"),
+            default_power_limit_mw=ask("PowerManagementDefaultLimit"),
+            nvlinks=sum(filter(None, links)) if set(links) != {None} else None,
+        )
 
-    def sample(self) -> dict[str, Any]:
+    def sample(self) -> Sample:
         ask, nvml = self._ask, self._nvml
         reasons = ask("CurrentClocksEventReasons", then=_reason_names)
         if reasons is None:  # Its name before driver 535.
             reasons = ask("CurrentClocksThrottleReasons", then=_reason_names)
-        return {
-            "record": "sample",
-            "time_ns": time.time_ns(),
-            "gpu": self._index,
-            "utilisation_percent": ask("UtilizationRates", then=lambda rates: rates.gpu),
-            "sm_clock_mhz": ask("ClockInfo", nvml.NVML_CLOCK_SM),
-            "memory_clock_mhz": ask("ClockInfo", nvml.NVML_CLOCK_MEM),
-            "power_mw": ask("PowerUsage"),
-            "power_limit_mw": ask("EnforcedPowerLimit"),
-            "temperature_c": ask("Temperature", nvml.NVML_TEMPERATURE_GPU),
-            "throttle_reasons": reasons,
-            "memory_used_bytes": ask("MemoryInfo", then=lambda memory: memory.used),
-            "pcie_generation": ask("CurrPcieLinkGeneration"),
-            "pcie_width": ask("CurrPcieLinkWidth"),
-            "pcie_tx_kb_per_s": ask("PcieThroughput", nvml.NVML_PCIE_UTIL_TX_BYTES),
-            "pcie_rx_kb_per_s": ask("PcieThroughput", nvml.NVML_PCIE_UTIL_RX_BYTES),
-            "pids": ask("ComputeRunningProcesses", then=lambda found: [p.pid for p in found]),
-        }
+        return Sample(
+            time_ns=time.time_ns(),
+            gpu=self._index,
+            utilisation_percent=ask("UtilizationRates", then=lambda rates: rates.gpu),
+            sm_clock_mhz=ask("ClockInfo", nvml.NVML_CLOCK_SM),
+            memory_clock_mhz=ask("ClockInfo", nvml.NVML_CLOCK_MEM),
+            power_mw=ask("PowerUsage"),
+            power_limit_mw=ask("EnforcedPowerLimit"),
+            temperature_c=ask("Temperature", nvml.NVML_TEMPERATURE_GPU),
+            throttle_reasons=reasons,
+            memory_used_bytes=ask("MemoryInfo", then=lambda memory: memory.used),
+            pcie_generation=ask("CurrPcieLinkGeneration"),
+            pcie_width=ask("CurrPcieLinkWidth"),
+            pcie_tx_kb_per_s=ask("PcieThroughput", nvml.NVML_PCIE_UTIL_TX_BYTES),
+            pcie_rx_kb_per_s=ask("PcieThroughput", nvml.NVML_PCIE_UTIL_RX_BYTES),
+            pids=ask("ComputeRunningProcesses", then=lambda found: tuple(p.pid for p in found)),
+        )
 
 
 def _text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _reason_names(bits: int) -> list[str]:
+def _reason_names(bits: int) -> tuple[str, ...]:
     names = dict(enumerate(THROTTLE_REASONS))
-    return [names.get(bit, f"bit_{bit}") for bit in range(64) if bits >> bit & 1]
+    return tuple(names.get(bit, f"bit_{bit}") for bit in range(64) if bits >> bit & 1)
 
 
-def _lines(*records: dict[str, Any]) -> bytes:
-    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode()
+def _lines(*records: msgspec.Struct) -> bytes:
+    return msgspec.json.Encoder().encode_lines(records)
 
 
 def gap_record(remark: str) -> bytes:
-    return _lines({"record": "gap", "reason": remark})
+    return _lines(Gap(remark))
 
 
 def _save(file: SideFile, lines: bytes) -> None:
@@ -146,7 +147,7 @@ def _main(path: str, interval: str, share: str, start: str) -> None:
     file = SideFile(
         Path(f"/proc/self/fd/{folder}", Path(path).name), int(share), int(start), gap_record
     )
-    head = {"record": "host", "schema": 1, "host": platform.node()}
+    head = partial(SampledHost, schema=SCHEMA, host=platform.node())
     try:
         import pynvml
 
@@ -154,11 +155,10 @@ def _main(path: str, interval: str, share: str, start: str) -> None:
         driver = _text(pynvml.nvmlSystemGetDriverVersion())
         gpus = [_Gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
     except Exception as error:
-        file.opening = _lines(head | {"driver": None, "gpus": None, "unavailable": str(error)})
+        file.opening = _lines(head(gpus=None, unavailable=str(error)))
         _save(file, b"")
         return
-    described = [gpu.describe() for gpu in gpus]
-    file.opening = _lines(head | {"driver": driver, "gpus": described, "unavailable": None})
+    file.opening = _lines(head(driver=driver, gpus=[gpu.describe() for gpu in gpus]))
     _save(file, b"")
     while gpus:
         _save(file, _lines(*(gpu.sample() for gpu in gpus)))

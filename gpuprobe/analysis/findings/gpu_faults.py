@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.findings.gpu_load import LoadedGpu
-from gpuprobe.model.gpu_samples import Samples, reason_bits
+from gpuprobe.model.gpu_readings import Samples
+from gpuprobe.model.gpu_samples import reason_bits
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 _LEAST_SAMPLES, _LEAST_SHARE = 3, 0.1

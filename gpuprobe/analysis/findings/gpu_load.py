@@ -9,7 +9,8 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.intervals import covered_before
-from gpuprobe.model.gpu_samples import GpuReadings, SampledGpu, Samples, reason_bits
+from gpuprobe.model.gpu_readings import GpuReadings, Samples
+from gpuprobe.model.gpu_samples import SampledGpu, reason_bits
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at
 
 # NVML averages over up to a second, and clocks and links take a moment to wake.

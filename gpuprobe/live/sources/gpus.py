@@ -11,6 +11,7 @@ import msgspec
 
 from gpuprobe.live.sources.activity import Move, latest
 from gpuprobe.live.status import GpuLoad
+from gpuprobe.model.gpu_samples import Sample
 from gpuprobe.model.manifest import GPU_SAMPLES
 from gpuprobe.record.gpu_samples import sampling
 
@@ -21,27 +22,6 @@ _MOST_BYTES = 8 << 20
 # A kernel that waits for a peer keeps a GPU fully "utilised", at little more than idle power.
 _BUSY_PERCENT = 90
 _LOW_POWER, _WORKING_POWER = 0.35, 0.5
-
-
-class _Sample(msgspec.Struct):
-    time_ns: int
-    gpu: int
-    utilisation_percent: int | None = None
-    power_mw: int | None = None
-    power_limit_mw: int | None = None
-    memory_used_bytes: int | None = None
-    pids: list[int] | None = None
-
-    @property
-    def power_share(self) -> float | None:
-        return (
-            self.power_mw / self.power_limit_mw if self.power_mw and self.power_limit_mw else None
-        )
-
-    @property
-    def spins(self) -> bool:
-        is_busy = (self.utilisation_percent or 0) >= _BUSY_PERCENT
-        return is_busy and (self.power_share or 1) < _LOW_POWER
 
 
 class GpuWatch:
@@ -63,7 +43,7 @@ class GpuWatch:
             for pid in last.pids or ():
                 if move := latest([self.moves.get(pid), _move_in(samples)]):
                     self.moves[pid] = move
-            spinning = len(samples) > 1 and all(sample.spins for sample in samples)
+            spinning = len(samples) > 1 and all(map(_spins, samples))
             used = last.memory_used_bytes
             loads.append(GpuLoad(gpu, last.utilisation_percent, last.power_share, used, spinning))
         return loads
@@ -83,7 +63,12 @@ class GpuWatch:
         self._sampler.close()
 
 
-def _move_in(samples: list[_Sample]) -> Move | None:
+def _spins(sample: Sample) -> bool:
+    is_busy = (sample.utilisation_percent or 0) >= _BUSY_PERCENT
+    return is_busy and (sample.power_share or 1) < _LOW_POWER
+
+
+def _move_in(samples: list[Sample]) -> Move | None:
     move = None
     for earlier, sample in zip([samples[0], *samples], samples, strict=False):
         if (sample.power_share or 0) >= _WORKING_POWER:
@@ -93,7 +78,7 @@ def _move_in(samples: list[_Sample]) -> Move | None:
     return move
 
 
-def _last_samples(path: Path | None) -> list[_Sample]:
+def _last_samples(path: Path | None) -> list[Sample]:
     samples = []
     with contextlib.suppress(OSError):
         if path and path.is_file():
@@ -101,5 +86,5 @@ def _last_samples(path: Path | None) -> list[_Sample]:
                 file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_BYTES, 0))
                 for line in file.read(_TAIL_BYTES).splitlines():
                     with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
-                        samples.append(msgspec.json.decode(line, type=_Sample))
+                        samples.append(msgspec.json.decode(line, type=Sample))
     return samples

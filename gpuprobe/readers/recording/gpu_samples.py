@@ -7,17 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
-from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu, Samples, reason_bits
+from gpuprobe.model.gpu_readings import GpuReadings, Sampled, Samples
+from gpuprobe.model.gpu_samples import (
+    SCHEMA,
+    End,
+    Gap,
+    Sample,
+    SampledGpu,
+    SampledHost,
+    reason_bits,
+)
 from gpuprobe.record.bookmark import read_bookmark
-from gpuprobe.util.columns import LATEST, UNKNOWN, Ints, starts_of_runs
+from gpuprobe.util.columns import UNKNOWN, Ints, starts_of_runs
 from gpuprobe.util.words import counted
 
-_SCHEMA = 1
 _BLOCK_BYTES = 1 << 20
 # Of a long file, the newest part is read whole, and what is before it in even stretches.
 _NEWEST_BYTES = 8 << 20
@@ -33,35 +41,6 @@ _PLAUSIBLE = {
     "pcie_generation": (1, 10),
     "pcie_width": (1, 32),
 }
-_Number = Annotated[int, msgspec.Meta(ge=0, le=LATEST)]
-
-
-class _Host(msgspec.Struct, tag_field="record", tag="host"):
-    schema: int
-    host: str
-    gpus: list[SampledGpu] | None
-    driver: str | None = None
-
-
-class _Sample(msgspec.Struct, tag_field="record", tag="sample", gc=False):
-    time_ns: _Number
-    gpu: _Number
-    utilisation_percent: _Number | None
-    sm_clock_mhz: _Number | None
-    power_limit_mw: _Number | None
-    temperature_c: _Number | None
-    pcie_generation: _Number | None
-    pcie_width: _Number | None
-    throttle_reasons: tuple[str, ...] | None
-    pids: tuple[int, ...] | None
-
-
-class _Gap(msgspec.Struct, tag_field="record", tag="gap"):
-    pass
-
-
-class _End(msgspec.Struct, tag_field="record", tag="end"):
-    """Written by releases whose samples stopped when they had no more room."""
 
 
 def read(path: Path, environment: Mapping[str, str], start: int = 1) -> list[GpuReadings]:
@@ -77,12 +56,12 @@ def read(path: Path, environment: Mapping[str, str], start: int = 1) -> list[Gpu
             first = _first_line(file, path, start)
         if not first:
             return []
-        head = msgspec.json.decode(first.removeprefix(codecs.BOM_UTF8), type=_Host)
+        head = msgspec.json.decode(first.removeprefix(codecs.BOM_UTF8), type=SampledHost)
     except OSError as error:
         return unusable(_unreadable(path, error))
     except _DAMAGE:
         return unusable(f"The first line of {path.name} is damaged")
-    if head.schema != _SCHEMA:
+    if head.schema != SCHEMA:
         return unusable(f"{path.name} was written by another version of gpuprobe")
     if not head.gpus:
         return []
@@ -163,7 +142,7 @@ class _Tables:
         self.has_gap = False
         self.stop: str | None = None
         self._parts: dict[int, list[Samples]] = {index: [Samples.of()] for index in indexes}
-        self._decoder = msgspec.json.Decoder(_Sample | _Host | _Gap | _End)
+        self._decoder = msgspec.json.Decoder(Sample | SampledHost | Gap | End)
         self._pid_lists: dict[tuple[int, ...], int] = defaultdict(lambda: len(self._pid_lists))
 
     def add(self, block: bytes) -> None:
@@ -184,7 +163,7 @@ class _Tables:
             parts.append(Samples(**columns).take(gpu == index))
             self.damaged -= len(parts[-1])
 
-    def _decode(self, block: bytes) -> list[_Sample]:
+    def _decode(self, block: bytes) -> list[Sample]:
         try:
             records = self._decoder.decode_lines(block)
         except _DAMAGE:
@@ -195,14 +174,14 @@ class _Tables:
                 except _DAMAGE:
                     # The last line may still be being written.
                     self.damaged += line.endswith((b"\n", b"\r")) or not line.startswith(b"{")
-        if set(map(type, records)) <= {_Sample}:
+        if set(map(type, records)) <= {Sample}:
             return records
-        self.has_gap |= _Gap() in records
-        records = [record for record in records if type(record) is not _Gap]
-        end = next((at for at, record in enumerate(records) if type(record) is not _Sample), None)
+        self.has_gap |= Gap in map(type, records)
+        records = [record for record in records if type(record) is not Gap]
+        end = next((at for at, record in enumerate(records) if type(record) is not Sample), None)
         if end is None:
             return records
-        is_full = isinstance(records[end], _End)
+        is_full = isinstance(records[end], End)
         self.stop = (
             "there was no room for more" if is_full else "another run's follow in their file"
         )
@@ -220,7 +199,7 @@ class _Tables:
         return list(self._pid_lists)
 
 
-def _numbers(samples: Sequence[_Sample], name: str) -> Ints:
+def _numbers(samples: Sequence[Sample], name: str) -> Ints:
     values = list(map(attrgetter(name), samples))
     try:
         return np.array(values, np.int64)

@@ -1,8 +1,8 @@
 """Proves CUDA graph replay and breaks down each decode step of an LLM server."""
 
+from gpuprobe._version import __version__ as __version__
 from gpuprobe.engines.manual import draft, step
 
-__version__ = "0.1.0"
 __all__ = ["GpuprobeError", "Profile", "Report", "draft", "load", "step"]
 
 # Workers import this package for `step`, so all else, even `typing`, waits until it is used.

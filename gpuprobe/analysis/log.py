@@ -2,9 +2,10 @@
 
 import msgspec
 
+from gpuprobe.model.engine import Phase
 from gpuprobe.model.log_state import Failure, RankLog, Resources
 from gpuprobe.model.phases import ServerPhase
-from gpuprobe.model.trace import LogInput, Phase
+from gpuprobe.model.trace import LogInput
 
 _PROOF = (
     "For proof, start the server under `gpuprobe record -o run -- COMMAND`, send it requests and "

@@ -25,11 +25,12 @@ from gpuprobe.analysis.summary.slowest import SlowStep, slowest_step
 from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.analysis.summary.totals import Totals, add_up, rank_totals
 from gpuprobe.analysis.verify import Verdict, verify, worst_outcome
+from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.manifest import Manifest
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, StepPath
-from gpuprobe.model.trace import Engine, Phase, Recording
+from gpuprobe.model.trace import Recording
 from gpuprobe.util.words import counted, shares_text
 
 SCHEMA = 1

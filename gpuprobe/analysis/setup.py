@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.model.trace import Configuration, Engine, Process, Trace
+from gpuprobe.model.engine import Engine
+from gpuprobe.model.trace import Configuration, Process, Trace
 from gpuprobe.util.masking import find_secrets, mask_command, mask_settings
 
 _Value = TypeVar("_Value")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.cli import (
     accept,
     allreduce,

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.phases import ServerPhase
-from gpuprobe.model.trace import Engine, Phase
 
 WaitKind = Literal["broadcast", "health", "watchdog", "engines", "placement", "lock", "peers"]
 

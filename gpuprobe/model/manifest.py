@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.model.topology import Topology
 from gpuprobe.util.masking import find_secrets, mask_command, mask_settings
 

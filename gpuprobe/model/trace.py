@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from gpuprobe.model.command_digest import Command
+from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.gpu_readings import GpuReadings
+from gpuprobe.model.gpu_samples import GpuReadings
+from gpuprobe.model.log_state import LogState
 from gpuprobe.model.manifest import Manifest
 from gpuprobe.util.columns import Bools, Columns, Ints
-
-if TYPE_CHECKING:
-    from gpuprobe.model.log_state import LogState
 
 
 class CallKind(IntEnum):
@@ -125,12 +125,6 @@ class Graph(msgspec.Struct):
     discarded: bool = False  # a trial to measure memory, or destroyed before the last step began
 
 
-class Phase(msgspec.Struct):
-    name: str
-    start_ns: int
-    duration_ns: int | None = None
-
-
 class Pause(msgspec.Struct):
     """Something other than serving that held the process up, at start-up or later."""
 
@@ -138,73 +132,6 @@ class Pause(msgspec.Struct):
     start_ns: int
     duration_ns: int
     name: str | None = None  # of what was compiled
-
-
-class Downgrade(msgspec.Struct, frozen=True):
-    """Why an engine changed its graph mode. engines/downgrades.py reads one from a log line."""
-
-    cause: str
-    subject: str | None = None  # the backend, connector or platform
-    mode: str | None = None  # that it led to: "PIECEWISE", or for SGLang "decode=disabled"
-    message: str | None = None  # in the engine's words
-
-
-class Engine(msgspec.Struct):
-    """What the engine says of itself. None of it is proof."""
-
-    name: str | None = None
-    version: str | None = None
-    tensor_parallel: int | None = None
-    pipeline_parallel: int | None = None
-    data_parallel: int | None = None
-    enforce_eager: bool | None = None
-    requested_mode: str | None = None
-    effective_mode: str | None = None
-    attention_backend: str | None = None
-    model_runner: str | None = None
-    speculative_method: str | None = None
-    capture_sizes: list[int] | None = None
-    captured_sizes: list[int] | None = None
-    capture_finished: bool | None = None
-    max_requests: int | None = None  # that the scheduler admits to one step
-    tokens_per_request: int | None = None  # in a decode step: one, and its draft tokens
-    full_graph_sizes: list[int] | None = None  # those of `captured_sizes` that hold a whole pass
-    downgrades: list[Downgrade] | None = None
-    # These decide how advice is spelled.
-    capture_option: str | None = None  # the setting that governs the sizes of decode graphs
-    eager_flag: str | None = None  # the one that was given, where there are several
-    piecewise_possible: bool | None = None
-    attention_groups: int | None = None  # into which data-parallel attention divides a TP group
-    overlap_scheduling: bool | None = None
-    overlap_disabled_by_flag: bool | None = None
-    ready_ns: int | None = None  # when its own warm-up request had been answered
-
-    @property
-    def has_several_groups(self) -> bool:
-        return max(self.pipeline_parallel or 1, self.data_parallel or 1) > 1
-
-    @property
-    def has_draft_model(self) -> bool:
-        return not (self.speculative_method or "ngram").startswith(("ngram", "suffix"))
-
-    @property
-    def request(self) -> str | None:
-        """vLLM's --enforce-eager overrules the mode, which may be only its default."""
-        is_overruled = self.enforce_eager and self.name == "vllm"
-        return "--enforce-eager" if is_overruled else self.requested_mode
-
-    def fill_from(self, other: "Engine") -> None:
-        for name in self.__struct_fields__:
-            if getattr(self, name) is None:
-                setattr(self, name, getattr(other, name))
-        # The replicas of a dense model in vLLM each take themselves for the only one.
-        self.data_parallel = max(self.data_parallel or 0, other.data_parallel or 0) or None
-        # The front end and the workers each see some of them.
-        if self.downgrades and other.downgrades:
-            self.downgrades = list(dict.fromkeys(self.downgrades + other.downgrades))
-        # Capture has finished only when it has on every rank.
-        if other.capture_finished is False:
-            self.capture_finished = False
 
 
 class Configuration(msgspec.Struct):
@@ -321,7 +248,7 @@ class Process:
 @dataclass(frozen=True)
 class LogInput:
     name: str  # of its file
-    state: "LogState"
+    state: LogState
     is_alone: bool  # there is no trace beside it
     has_doubtful_draft: bool = False  # it alone tells of a draft model, and may be another run's
 

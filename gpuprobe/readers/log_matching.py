@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuprobe.model.engine import Graphs, decode_graphs
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import LogInput, Trace
@@ -72,10 +73,9 @@ def _explains(state: LogState, paths: set[StepPath]) -> bool:
     mode = "none" if state.engine.enforce_eager else state.engine.effective_mode
     if not (mode and paths):
         return True
-    decode = mode.partition(",")[0].removeprefix("decode=").lower()
-    if decode in ("none", "disabled"):
+    if decode_graphs(mode) == Graphs.OFF:
         return paths == {StepPath.EAGER}
-    if decode.startswith("full"):
+    if decode_graphs(mode) == Graphs.FULL:
         return bool(paths - {StepPath.EAGER, StepPath.PIECEWISE})
     return StepPath.FULL not in paths and paths != {StepPath.EAGER}
 

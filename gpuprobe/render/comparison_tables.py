@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine, has_no_graphs
 from gpuprobe.render.text.breakdown import part_names
 from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.upgrade.diff.differences import Difference
@@ -109,9 +109,7 @@ def _captures(engine: Engine) -> str:
         return f"{len(sizes)} up to {max(sizes)}"
     if engine.capture_finished:
         return "none" if sizes == [] else "finished"
-    # SGLang's mode is like "decode=disabled,prefill=disabled".
-    modes = {part.rpartition("=")[2] for part in (engine.effective_mode or "").split(",")}
-    if modes <= {"NONE", "disabled"} or engine.enforce_eager:
+    if has_no_graphs(engine.effective_mode) or engine.enforce_eager:
         return "none"
     return "unfinished" if engine.capture_finished is False else NOT_KNOWN
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import give_input, invoke, json_of, text_of
 from tests.support.common import analysed, real_trace

@@ -7,8 +7,9 @@ from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.charts.buckets import Buckets, choose_edges
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.model.engine import Phase
 from gpuprobe.model.selection import Choice, Indexes
-from gpuprobe.model.trace import Graph, Phase, Trace
+from gpuprobe.model.trace import Graph, Trace
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.support.common import analysed, real_trace

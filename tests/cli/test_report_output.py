@@ -7,8 +7,9 @@ import pytest
 from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.model.engine import Phase
 from gpuprobe.model.selection import Choice, Indexes
-from gpuprobe.model.trace import Phase, Trace
+from gpuprobe.model.trace import Trace
 from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule

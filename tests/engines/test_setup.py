@@ -15,10 +15,11 @@ from gpuprobe.analysis.setup import describe_setup
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.engines import setup_facts
 from gpuprobe.engines.arguments import flatten, relevant_variables
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.gpu_readings import GpuReadings, Sampled
-from gpuprobe.model.gpu_samples import SampledGpu
+from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu
 from gpuprobe.model.log_state import LogState
-from gpuprobe.model.trace import Calls, Configuration, Engine, Process, Trace
+from gpuprobe.model.trace import Calls, Configuration, Process, Trace
 from gpuprobe.readers.logs.configuration import configuration_of
 from tests.support.common import (
     PRELUDE,

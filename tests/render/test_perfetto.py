@@ -11,7 +11,8 @@ import pytest
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.api.frames import collectives_frame
-from gpuprobe.model.trace import CallKind, OperationKind, Phase, Trace
+from gpuprobe.model.engine import Phase
+from gpuprobe.model.trace import CallKind, OperationKind, Trace
 from gpuprobe.render.perfetto import render_perfetto
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule

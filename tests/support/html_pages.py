@@ -10,8 +10,8 @@ from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.engine import Phase
 from gpuprobe.model.manifest import Manifest
-from gpuprobe.model.trace import Phase
 from gpuprobe.render.html import render_html
 from tests.support.common import unwrapped
 from tests.support.long_runs import LongRun, trace_of

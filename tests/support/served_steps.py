@@ -4,8 +4,9 @@ import numpy as np
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind, StepPath
-from gpuprobe.model.trace import CallKind, Engine, Markers, Recording, Trace
+from gpuprobe.model.trace import CallKind, Markers, Recording, Trace
 from tests.support.timelines import ALLREDUCE, DECODE, Timeline, table
 
 US = 1000

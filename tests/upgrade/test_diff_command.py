@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from gpuprobe.render.comparison_markdown import render_markdown
 from gpuprobe.render.comparison_tables import path_table
 from gpuprobe.render.html.comparison import render_comparison_html

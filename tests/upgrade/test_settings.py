@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 
 
 def spelled(name, version=None, **facts):

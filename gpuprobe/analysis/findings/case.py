@@ -18,9 +18,9 @@ from gpuprobe.analysis.summary.kinds import (
     summarise_kinds,
 )
 from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.step_fields import StepKind
-from gpuprobe.model.trace import Engine
 from gpuprobe.util.columns import Bools
 
 

@@ -6,6 +6,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import unknown_cost
 from gpuprobe.analysis.findings.evidence import ran_eager
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.model.engine import Graphs, decode_graphs
 from gpuprobe.util.words import counted
 
 
@@ -59,7 +60,7 @@ def logged_eager_decode(case: Case) -> Iterator[Finding]:
     if not lines:
         return
     cause, advice = "", "Run the server under `gpuprobe record`, which shows why."
-    is_off = (engine.effective_mode or "").startswith("decode=disabled")
+    is_off = engine.effective_mode and decode_graphs(engine.effective_mode) == Graphs.OFF
     if engine.enforce_eager:
         cause, advice = f": {settings.eager_flag()} is set", "Remove it."
     elif is_off:

@@ -9,10 +9,9 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.model.engine import Downgrade, Engine, Graphs, decode_graphs
 from gpuprobe.model.step_fields import StepPath
-from gpuprobe.model.trace import Downgrade, Engine
 
-_OFF, _PIECES, _WHOLE = range(3)
 _LONGEST_QUOTE = 110
 
 # Each completes "…, because". The engine means these, and they take nothing from a decode step.
@@ -49,18 +48,18 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
     if not requested or not effective or requested == effective:
         return
     # Graphs that the user turned off are `eager-decode`'s.
-    if engine.enforce_eager or _decode_graphs(requested) == _OFF:
+    if engine.enforce_eager or decode_graphs(requested) == Graphs.OFF:
         return
     downgrade = _cause(engine, set(effective.split(",")) - set(requested.split(",")))
     cause = downgrade.cause if downgrade else None
-    lost = _decode_graphs(effective) < _decode_graphs(requested) and cause not in _INTENDED
+    lost = decode_graphs(effective) < decode_graphs(requested) and cause not in _INTENDED
     steps = case.decode.where(lambda rank: lost & (rank.steps["path"] != StepPath.FULL))
     # What the driver saw outranks what the engine says.
     harms_decode = lost and bool(steps.parts or not case.decode.parts)
 
     name = case.settings.engine_name
     message = f"{name} says that it runs {effective} in place of {requested}{_why(downgrade)}"
-    if _decode_graphs(effective) == _WHOLE:
+    if decode_graphs(effective) == Graphs.FULL:
         message += " By its word, decode has full graphs."
     elif lost and not harms_decode:
         message += f" Yet every {case.noun} replayed a full graph."
@@ -88,14 +87,6 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
         advice=_advice(case, downgrade, harms_decode),
         cost=cost,
     )
-
-
-def _decode_graphs(mode: str) -> int:
-    """From vLLM's name for a mode, or SGLang's "decode=…,prefill=…"."""
-    decode = mode.partition(",")[0].removeprefix("decode=").lower()
-    if decode in ("none", "disabled"):
-        return _OFF
-    return _WHOLE if decode.startswith("full") else _PIECES
 
 
 def _cause(engine: Engine, changes: set[str]) -> Downgrade | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 # Causes of a downgrade that show that the model has no piecewise graphs to give.

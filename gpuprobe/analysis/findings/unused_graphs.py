@@ -10,8 +10,9 @@ from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind, StepPath
-from gpuprobe.model.trace import Engine, Graph
+from gpuprobe.model.trace import Graph
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints
 from gpuprobe.util.words import counted, ranks_text, some_of
 

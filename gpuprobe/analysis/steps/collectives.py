@@ -6,8 +6,9 @@ from functools import reduce
 import numpy as np
 
 from gpuprobe.analysis.steps.launches import Work
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.kernels.collectives import Collective
-from gpuprobe.model.trace import Engine, Markers, Process
+from gpuprobe.model.trace import Markers, Process
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find, max_by, rows_from, sum_by
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.analysis.caveats import SYNTHETIC, list_caveats
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.tracks.collectives import collectives

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.hardware.allreduce import readiness, trials
 from gpuprobe.hardware.allreduce.launching import Launcher, Torchrun, launched, rank_environment
 from gpuprobe.hardware.allreduce.plan import Plan

@@ -4,7 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.hardware.harness.machine import Machine, examine
 from gpuprobe.hardware.harness.observed import observe, read_profile

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from gpuprobe import step
+from gpuprobe.engines.manual import step
 from gpuprobe.engines.native import recorder
 from gpuprobe.hardware.workload import plan as known
 from gpuprobe.hardware.workload.cuda_driver import Driver

@@ -7,9 +7,9 @@ from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.live.sources.activity import Move
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc
+from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.log_state import RankLog
 from gpuprobe.model.phases import PHASES, START_UP_PHASES, UP_PHASES, ServerPhase
-from gpuprobe.model.trace import Engine, Phase
 
 _BETWEEN_STEPS_SECONDS = 1
 _PHASE_OF_HOOK: dict[str, ServerPhase] = {

@@ -3,7 +3,7 @@
 import msgspec
 
 from gpuprobe.analysis.summary.kinds import Headline
-from gpuprobe.model.trace import Engine, Phase
+from gpuprobe.model.engine import Engine, Phase
 
 # In seconds. They are close together where decode steps fall.
 STEP_TIME_BOUNDS = (

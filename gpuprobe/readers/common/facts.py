@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gpuprobe.model.trace import Configuration, Downgrade, Engine, Pause, Phase
+from gpuprobe.model.engine import Downgrade, Engine, Phase
+from gpuprobe.model.trace import Configuration, Pause
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 

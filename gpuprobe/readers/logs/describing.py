@@ -1,8 +1,8 @@
 """From what was gathered of a start to what is said of it."""
 
+from gpuprobe.model.engine import Engine, Phase, has_no_graphs
 from gpuprobe.model.log_state import Capture, LogState, RankLog
 from gpuprobe.model.phases import ENDED_PHASES, START_UP_PHASES, ServerPhase
-from gpuprobe.model.trace import Engine, Phase
 from gpuprobe.readers.logs.start import Stage, Start
 from gpuprobe.readers.logs.vllm_settings import describe_graphs
 from gpuprobe.readers.logs.workers import Span, Worker
@@ -78,7 +78,7 @@ def _engine(start: Start) -> tuple[Engine, list[str]]:
     kept = [span for worker in start.workers for span in worker.captures if not span.is_trial]
     is_past = start.is_initialised or "ready" in start.entered
     ended = any(not span.is_open for span in kept)
-    is_off = (engine.effective_mode or "").startswith(("NONE", "decode=disabled,prefill=disabled"))
+    is_off = has_no_graphs(engine.effective_mode)
     # SGLang makes several captures, and does not say which is the last.
     if ended and (is_past or (engine.name == "vllm" and not start.workers.are_capturing)):
         engine.capture_finished = True

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpuprobe.engines.downgrades import read_downgrade
+from gpuprobe.model.engine import Downgrade
 from gpuprobe.model.phases import ServerPhase
-from gpuprobe.model.trace import Downgrade
 from gpuprobe.readers.logs.records import Record
 from gpuprobe.readers.logs.start import Stage, Start
 from gpuprobe.readers.logs.workers import Bar, Span

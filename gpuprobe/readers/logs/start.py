@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
+from gpuprobe.model.engine import Downgrade, Engine
 from gpuprobe.model.log_state import Resources, Wait, WaitKind
 from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.model.trace import Downgrade, Engine
 from gpuprobe.readers.logs.access import passes_health_check
 from gpuprobe.readers.logs.clock import seconds_of
 from gpuprobe.readers.logs.failures import Fatal, Tracebacks

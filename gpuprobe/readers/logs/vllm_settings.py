@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from gpuprobe.readers.logs.records import Record
 from gpuprobe.readers.logs.rules import downgrade_in, setting, sizes, switch, whole_number
 from gpuprobe.readers.logs.start import Start

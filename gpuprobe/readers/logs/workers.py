@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.model.trace import Engine
 from gpuprobe.readers.logs.records import Record, Speaker
 
 _INDEX = re.compile(r"(?<![A-Z])(?<!MOE_)(DP|PP|TP|rank=)(\d{1,6})")

@@ -2,7 +2,7 @@ from typing import Any
 
 import jinja2
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.render.html import wording
 

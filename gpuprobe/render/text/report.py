@@ -8,8 +8,8 @@ from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.totals import Totals
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import INFERRED
-from gpuprobe.model.trace import Engine
 from gpuprobe.render.text.breakdown import (
     allreduce_lines,
     breakdown_lines,

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from gpuprobe.readers.logs.configuration import sglang_settings
 from gpuprobe.upgrade.results.latency import Distribution, Latency
 from gpuprobe.upgrade.results.result import Acceptance, Load, Row

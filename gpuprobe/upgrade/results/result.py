@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from gpuprobe import __version__
+from gpuprobe._version import __version__
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.verify import Verdict
 from gpuprobe.upgrade.results.latency import Latency

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuprobe.engines.downgrades import downgrades_in_log, read_downgrade
-from gpuprobe.model.trace import Downgrade, Engine
+from gpuprobe.model.engine import Downgrade, Engine
 from tests.support.common import real_trace
 from tests.support.served_steps import Served, findings_of, vllm
 

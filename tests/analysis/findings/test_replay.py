@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.manifest import describe_run
-from gpuprobe.model.trace import Engine
 from gpuprobe.render.text.report import render_report
 from tests.support.common import unwrapped
 from tests.support.served_steps import US, Served, findings_of, report_of, vllm

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gpuprobe.analysis.report import build_report, build_verification
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule

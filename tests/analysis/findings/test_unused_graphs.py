@@ -5,8 +5,9 @@ import textwrap
 import numpy as np
 import pytest
 
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.recording_format import GRAPH
-from gpuprobe.model.trace import Engine, Graph
+from gpuprobe.model.trace import Graph
 from gpuprobe.readers.common.facts import CaptureSpan
 from gpuprobe.readers.recording.graphs import read_graphs
 from tests.support.common import as_json, pick

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.trace import Engine
+from tests.analysis.test_draft_labels import counts, timeline_of
 from tests.support.common import ROOT, as_json, column, pick, real_part, run, steps_of
 from tests.support.engine_hooks import assert_setup
 from tests.support.real_servers import MODEL, own_network

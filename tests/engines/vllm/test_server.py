@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuprobe.analysis.findings.settings import Settings
-from gpuprobe.model.trace import Engine
+from gpuprobe.model.engine import Engine
 from tests.support.common import GPUPROBE, ROOT, as_json, column, pick, run, steps_of
 from tests.support.engine_hooks import assert_setup, facts_in
 from tests.support.real_servers import own_network

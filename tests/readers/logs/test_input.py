@@ -8,7 +8,8 @@ import pytest
 import zstandard
 
 import gpuprobe
-from gpuprobe.model.trace import Engine, Process, Trace
+from gpuprobe.model.engine import Engine
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers import log_matching, read_inputs
 from gpuprobe.util.errors import InputError
 from tests.support.commands import invoke, json_of, text_of

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
 from gpuprobe.analysis.steps.choosing import NothingChosenError, choose, explain_empty_choice
 from gpuprobe.model.selection import Choice, compile_step
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.readers import open_inputs
@@ -19,13 +20,21 @@ from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage
 
 
+def decode_paths(trace: Trace) -> set[StepPath]:
+    """Those that the trace shows with no log's help."""
+    paths: set[int] = set()
+    for rank in analyse(trace).ranks:
+        paths.update(rank.steps["path"][rank.steps["kind"] == StepKind.DECODE].tolist())
+    return set(map(StepPath, paths)) - {StepPath.UNKNOWN, StepPath.EMPTY}
+
+
 class Input:
     """A long recording is read only as far as each of these needs it."""
 
     def __init__(self, paths: Sequence[Path], step: str | None, choice: Choice) -> None:
         self._pattern, self._choice = compile_step(step), choice
         with stage("Reading"):
-            self._outline = open_inputs(paths)
+            self._outline = open_inputs(paths, decode_paths)
         self._past_starts = self._outline.past_starts
         self._reported: int | None = None  # when it began, if it is one of those
         if step and {manifest.step for manifest in self._outline.manifests} == {step}:

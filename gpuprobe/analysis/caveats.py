@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.inference.wording import Inference
-from gpuprobe.analysis.steps.labels import OLD_VLLM
 from gpuprobe.analysis.steps.markers import range_names
+from gpuprobe.model.engine import ENGINES
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.recording_format import SLOWEST_OF_EACH_KIND
 from gpuprobe.model.step_fields import INFERRED
@@ -149,10 +149,10 @@ def _steps(analysis: Analysis) -> Iterator[str]:
         yield f"Left out, as still open when the input ends: {unfinished}."
     if steps := _most_of(analysis, "step", lambda rank: rank.counted.count(rank.counted.silent)):
         yield f"No launch was seen in {steps} that should have had work."
-    if analysis.step_source != "hooks" and any(
-        OLD_VLLM.match(name) for process in processes for name in process.names
-    ):
-        yield "This vLLM's labels count a later chunk of a long prefill as a decoding request."
+    if analysis.step_source != "hooks":
+        names = {name for process in processes for name in process.names}
+        caveats = (one.label_caveat(name) for one in ENGINES.values() for name in names)
+        yield from dict.fromkeys(filter(None, caveats))
 
 
 def _gpu_records(analysis: Analysis) -> Iterator[str]:

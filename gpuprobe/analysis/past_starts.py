@@ -8,9 +8,9 @@ import msgspec
 from gpuprobe.analysis.lapses import lapses_text
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import describe_setup
+from gpuprobe.analysis.setup_differences import list_differences
 from gpuprobe.analysis.steps import Analysis, EarlierStart
 from gpuprobe.analysis.verify import StartResult, Verdict, worst_outcome
-from gpuprobe.upgrade.diff.differences import list_differences
 from gpuprobe.util.masking import is_credential
 from gpuprobe.util.time_of_day import clock_text, iso_time
 from gpuprobe.util.words import counted, some_of

@@ -7,7 +7,7 @@ import msgspec
 
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.model.engine import Engine
-from gpuprobe.model.trace import Configuration, Process, Trace
+from gpuprobe.model.trace import Process, Trace
 from gpuprobe.util.masking import find_secrets, mask_command, mask_settings
 
 _Value = TypeVar("_Value")
@@ -42,7 +42,8 @@ def describe_setup(analysis: Analysis) -> Setup:
     """Two starts of one command line give equal setups."""
     trace = analysis.trace
     engine = msgspec.structs.replace(trace.engine, ready_ns=None)
-    sources = _sources(trace)
+    # The lowest rank speaks first, whichever started first, and a log last.
+    sources = sorted(trace.configurations, key=lambda source: (source.rank is None, source.rank))
     versions = [{engine.name: engine.version}] if engine.name and engine.version else []
     versions += [source.versions for source in sources]
     versions += [{"driver": readings.driver} for readings in trace.gpus if readings.driver]
@@ -61,16 +62,6 @@ def describe_setup(analysis: Analysis) -> Setup:
         gpus=list(filter(None, names)) if names and all(names) else None,
         environment=_first(environments),
     ).masked()
-
-
-def _sources(trace: Trace) -> list[Configuration]:
-    """The lowest rank speaks first, whichever started first, and a log last."""
-    sources = sorted(trace.configurations, key=lambda source: (source.rank is None, source.rank))
-    if trace.log:
-        from gpuprobe.readers.logs.configuration import configuration_of
-
-        sources.append(configuration_of(trace.log.state))
-    return sources
 
 
 def _first(values: Iterable[_Value | None]) -> _Value | None:

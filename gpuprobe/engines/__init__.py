@@ -1,5 +1,6 @@
-"""Code that runs inside the profiled processes.
+"""All that is particular to an engine, in a folder for each, and what those folders share.
 
-It uses the standard library alone and imports only relatively, because bootstrap/sitecustomize.py
-loads it by path into interpreters that do not have gpuprobe installed.
+The hooks run inside the profiled processes. So this package uses the standard library alone and
+imports only relatively: bootstrap/sitecustomize.py loads it by path into interpreters that do not
+have gpuprobe installed. The rest of gpuprobe reaches an engine through known.py.
 """

@@ -11,11 +11,12 @@ from gpuprobe.live.phase.decide import judge
 from gpuprobe.live.phase.stalls import Patience
 from gpuprobe.live.sources import targets
 from gpuprobe.live.sources.evidence import Evidence
-from gpuprobe.live.sources.processes import describe, environment_of
+from gpuprobe.live.sources.processes import describe
 from gpuprobe.live.sources.systemd import Unit
 from gpuprobe.live.sources.target_base import Target
 from gpuprobe.live.status import Status
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
+from gpuprobe.record.running import environment_of
 from gpuprobe.util.masking import find_secrets, mask_text
 
 _DEFAULT = Patience(DEFAULT_STALL_SECONDS)

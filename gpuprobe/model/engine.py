@@ -1,8 +1,18 @@
-"""What an engine says of itself, whether to the hooks or in its log."""
+"""What an engine says of itself, whether to the hooks or in its log.
+
+Through this module, the analysis and the renderers also reach what is known of each engine.
+"""
 
 from enum import IntEnum
 
 import msgspec
+
+from gpuprobe.engines.advice import Advice
+from gpuprobe.engines.known import ENGINES as ENGINES
+from gpuprobe.engines.known import engine_of_process as engine_of_process
+from gpuprobe.engines.known import traits_of
+from gpuprobe.engines.labels import DraftRange as DraftRange
+from gpuprobe.engines.traits import Traits as Traits
 
 
 class Phase(msgspec.Struct):
@@ -16,7 +26,7 @@ class Downgrade(msgspec.Struct, frozen=True):
 
     cause: str
     subject: str | None = None  # the backend, connector or platform
-    mode: str | None = None  # that it led to: "PIECEWISE", or for SGLang "decode=disabled"
+    mode: str | None = None  # that it led to: "PIECEWISE", or by phase "decode=disabled"
     message: str | None = None  # in the engine's words
 
 
@@ -51,6 +61,14 @@ class Engine(msgspec.Struct):
     ready_ns: int | None = None  # when its own warm-up request had been answered
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.name)
+
+    @property
+    def advice(self) -> Advice:
+        return self.traits.advice(self)
+
+    @property
     def has_several_groups(self) -> bool:
         return max(self.pipeline_parallel or 1, self.data_parallel or 1) > 1
 
@@ -60,15 +78,15 @@ class Engine(msgspec.Struct):
 
     @property
     def request(self) -> str | None:
-        """vLLM's --enforce-eager overrules the mode, which may be only its default."""
-        is_overruled = self.enforce_eager and self.name == "vllm"
-        return "--enforce-eager" if is_overruled else self.requested_mode
+        """The flag that turns graphs off may overrule the mode, which is then only a default."""
+        is_overruled = self.enforce_eager and self.traits.eager_flag_stops_compiling
+        return (self.advice.eager_flag() or "").strip("`") if is_overruled else self.requested_mode
 
     def fill_from(self, other: "Engine") -> None:
         for name in self.__struct_fields__:
             if getattr(self, name) is None:
                 setattr(self, name, getattr(other, name))
-        # The replicas of a dense model in vLLM each take themselves for the only one.
+        # The replicas of a dense model may each take themselves for the only one.
         self.data_parallel = max(self.data_parallel or 0, other.data_parallel or 0) or None
         # The front end and the workers each see some of them.
         if self.downgrades and other.downgrades:

@@ -4,43 +4,22 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuprobe.engines.known import ENGINES
+
 # Where a server listens, and which key it takes, do not change what it does.
 IDLE_FLAGS = ("--host", "--port", "--uds", "--api-key")
-LAUNCHERS = {"serve", "sglang.launch_server", "vllm.entrypoints.openai.api_server"}
+LAUNCHERS = {word for traits in ENGINES.values() for word in traits.launchers}
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
-# vLLM's name first. Where that is a setting's own, as for --dtype, no row is needed.
-_SPELLINGS = {
-    "tensor_parallel": "--tensor-parallel-size -tp --tp-size --tp",
-    "pipeline_parallel": "--pipeline-parallel-size -pp --pp-size --pp",
-    "data_parallel": "--data-parallel-size -dp --dp-size --dp",
-    "expert_parallel_size": "--expert-parallel-size --ep-size --ep",
-    "enable_expert_parallel": "--enable-expert-parallel -ep",
-    "decode_context_parallel_size": "--decode-context-parallel-size -dcp",
-    "prefill_context_parallel_size": "--prefill-context-parallel-size -pcp",
-    "data_parallel_size_local": "--data-parallel-size-local -dpl",
-    "nnodes": "--nnodes -n",
-    "quantization": "--quantization -q",
-    "compilation_config": "--compilation-config -cc",
-    "attention_config": "--attention-config -ac",
-    "speculative_config": "--speculative-config -sc",
-    "speculative_method": "--speculative-algorithm",
-    "enforce_eager": "--enforce-eager --disable-cuda-graph",
-    "memory_fraction": "--gpu-memory-utilization --mem-fraction-static",
-    "max_model_len": "--max-model-len --context-length",
-    "max_num_seqs": "--max-num-seqs --max-running-requests",
-    "max_num_batched_tokens": "--max-num-batched-tokens --chunked-prefill-size",
-    "prefix_caching": "--enable-prefix-caching",
-    "model": "--model --model-path",
+_SETTING_OF = {
+    flag: name
+    for traits in ENGINES.values()
+    for name, flags in traits.flags.items()
+    for flag in flags.split()
 }
-_SETTING_OF = {flag: name for name, flags in _SPELLINGS.items() for flag in flags.split()}
 # The settings that move when one is changed.
 CONSEQUENCES = {
     "enforce_eager": ("compilation", "requested_mode"),
-    "compilation_config": ("compilation", "requested_mode"),
-    "O": ("compilation", "requested_mode"),
-    "enable_torch_compile": ("compilation",),
-    "speculative_config": ("speculative_method",),
-    "disable_radix_cache": ("prefix_caching",),
+    **{name: moved for one in ENGINES.values() for name, moved in one.consequences.items()},
     "dtype": ("kv_cache_dtype",),
     "model": ("revision", "dtype", "kv_cache_dtype", "quantization", "max_model_len", "vocab_size"),
 }

@@ -1,13 +1,11 @@
 """What a server's log says of its latest start. It is the engine's word, and never proof."""
 
-from typing import Literal
-
 import msgspec
 
+from gpuprobe.engines.logs.start import Resources as Resources
+from gpuprobe.engines.logs.start import WaitKind as WaitKind
 from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.phases import ServerPhase
-
-WaitKind = Literal["broadcast", "health", "watchdog", "engines", "placement", "lock", "peers"]
 
 
 class Failure(msgspec.Struct):
@@ -41,15 +39,6 @@ class RankLog(msgspec.Struct):
     graphs_planned: int | None = None  # it rises as further progress bars begin
     captures: list[Capture] = []
     phases: list[Phase] = []  # counted from the start's first line
-
-
-class Resources(msgspec.Struct):
-    max_model_length: int | None = None
-    max_batched_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    # On the rank that has least, and on the one that has most.
-    kv_cache_gib: float | None = None
-    weights_gib: float | None = None
 
 
 class Wait(msgspec.Struct):

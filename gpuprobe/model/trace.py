@@ -10,7 +10,6 @@ import msgspec
 from gpuprobe.model.command_digest import Command
 from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.gpu_readings import GpuReadings
-from gpuprobe.model.gpu_samples import GpuReadings
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.manifest import Manifest
 from gpuprobe.util.columns import Bools, Columns, Ints

@@ -7,6 +7,7 @@ from gpuprobe.model.selection import Choice
 from gpuprobe.model.trace import Trace
 from gpuprobe.readers.forms import Form, identify
 from gpuprobe.readers.listing import families, files_in
+from gpuprobe.readers.log_matching import DecodePaths
 from gpuprobe.readers.recording import run_folder
 from gpuprobe.readers.recording.sealed.filling import Depth, fill
 from gpuprobe.readers.sources import Sources, read_file
@@ -15,12 +16,12 @@ from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError,
 __all__ = ["is_input", "open_inputs", "read_inputs"]
 
 
-def read_inputs(paths: Sequence[Path]) -> Trace:
-    """With every step that they have kept."""
-    return fill(open_inputs(paths), Choice(), Depth.SINGLES)
+def read_inputs(paths: Sequence[Path], decode_paths: DecodePaths = lambda _: set()) -> Trace:
+    """With every step that they have kept. `decode_paths` helps to keep another run's log out."""
+    return fill(open_inputs(paths, decode_paths), Choice(), Depth.SINGLES)
 
 
-def open_inputs(paths: Sequence[Path]) -> Trace:
+def open_inputs(paths: Sequence[Path], decode_paths: DecodePaths) -> Trace:
     """Recordings come as outlines, to be filled with the steps that are wanted."""
     try:
         files = {path: list(files_in(path)) for path in paths}
@@ -31,7 +32,7 @@ def open_inputs(paths: Sequence[Path]) -> Trace:
             sources.read_family(family)
         for path, found in files.items():
             sources.require_a_trace(path, found)
-        return sources.merged()
+        return sources.merged(decode_paths)
     except OSError as error:
         cause = (error.strerror or "cannot be read").lower()
         raise InputError(Path(error.filename or paths[0]), cause, "check the path") from error

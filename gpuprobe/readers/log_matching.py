@@ -1,20 +1,19 @@
 """Joins a server's log to a trace, and keeps another run's log out."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
 import msgspec
 
+from gpuprobe.engines.known import ENGINES
 from gpuprobe.model.engine import Graphs, decode_graphs
 from gpuprobe.model.log_state import LogState
-from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.step_fields import StepPath
 from gpuprobe.model.trace import LogInput, Trace
-from gpuprobe.readers.logs.server_log import most_telling
+from gpuprobe.readers.logs.server_log import attach, most_telling
 from gpuprobe.util.words import counted, some_of
 
-_LABELS = {"vllm": re.compile(r"execute_(\d+_)?(context|new)_\d"), "sglang": re.compile(r"step\[")}
 _SHARED_FACTS = {
     "name": "the engine",
     "version": "the version",
@@ -23,17 +22,23 @@ _SHARED_FACTS = {
 }
 
 
-def adopt(trace: Trace, logs: Mapping[Path, LogState], found: Collection[Path] = ()) -> None:
+# The paths of a trace's decode steps, which take an analysis to find.
+DecodePaths = Callable[[Trace], set[StepPath]]
+
+
+def adopt(
+    trace: Trace, logs: Mapping[Path, LogState], found: Collection[Path], decode_paths: DecodePaths
+) -> None:
     """Fills in what the trace does not know, from the one log that may be of its run.
 
     Those in `found` only lay in a folder, so the trace must speak for them.
     """
     fitting, strays, notes = {}, [], []
-    decode_paths = cache(lambda: _decode_paths(trace))
+    paths = cache(lambda: decode_paths(trace))
 
     def is_plausible(state: LogState) -> bool:
         engine = trace.engine.name or _engine_of_labels(trace)
-        return engine == state.engine.name and _explains(state, decode_paths())
+        return engine == state.engine.name and _explains(state, paths())
 
     for path, state in logs.items():
         if difference := next(_differences(trace, state), None):
@@ -56,16 +61,6 @@ def adopt(trace: Trace, logs: Mapping[Path, LogState], found: Collection[Path] =
             "To use a log, name it beside the trace."
         )
     trace.caveats += notes
-
-
-def _decode_paths(trace: Trace) -> set[StepPath]:
-    """Those that the trace shows with no log's help."""
-    from gpuprobe.analysis.steps import analyse
-
-    paths: set[int] = set()
-    for rank in analyse(trace).ranks:
-        paths.update(rank.steps["path"][rank.steps["kind"] == StepKind.DECODE].tolist())
-    return set(map(StepPath, paths)) - {StepPath.UNKNOWN, StepPath.EMPTY}
 
 
 def _explains(state: LogState, paths: set[StepPath]) -> bool:
@@ -92,7 +87,7 @@ def _fill(trace: Trace, name: str, state: LogState, is_sure: bool) -> None:
         setattr(engine, fact, getattr(state.engine, fact))
     state = msgspec.structs.replace(state, doubtful_facts=[] if is_sure else lacking)
     doubtful_draft = not is_sure and engine.has_draft_model and not had_draft
-    trace.log = LogInput(name, state, is_alone=False, has_doubtful_draft=doubtful_draft)
+    attach(trace, LogInput(name, state, is_alone=False, has_doubtful_draft=doubtful_draft))
     if not is_sure:
         note = f"{name} is taken to be of this run, though it names none of the trace's pids."
         draft = " If it is, the graphs in a step may be those of its draft model."
@@ -134,4 +129,4 @@ def _busy_gpus(trace: Trace) -> int:
 
 def _engine_of_labels(trace: Trace) -> str | None:
     names = {name for process in trace.processes for name in process.names}
-    return next((engine for engine, label in _LABELS.items() if any(map(label.match, names))), None)
+    return next((name for name, one in ENGINES.items() if any(map(one.read_label, names))), None)

@@ -143,14 +143,14 @@ class Sources:
         held = f"only {some_of([error.path.name for error in errors])}" if errors else "nothing"
         raise ForeignFileError(given, f"the folder holds no trace, {held}")
 
-    def merged(self) -> Trace:
+    def merged(self, decode_paths: log_matching.DecodePaths) -> Trace:
         self._drop_reports_of_exports()
         self._adopt_tables()
         absent = [error for error in self._unread.values() if isinstance(error, AbsentTraceError)]
         if self._traces or not self._logs:
             merged = merge(self._traces)
             found = [path for path, log in self._logs.items() if log not in self._named_logs]
-            log_matching.adopt(merged, self._logs, found)
+            log_matching.adopt(merged, self._logs, found, decode_paths)
         elif absent:
             raise absent[0]
         else:

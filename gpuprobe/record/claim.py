@@ -186,15 +186,15 @@ def _wait_for_its_end(folder: Path, previous: Manifest) -> None:
 
 def _sign_of_life(folder: Path, previous: Manifest) -> str | None:
     """Host names and pids say nothing, since each container has its own."""
-    from gpuprobe.live.sources.locating import started_for
+    from gpuprobe.record.running import started_for
 
     for path in (folder / PROCESSES).glob(_RECORDINGS):
         if is_held_by_its_worker(path):
             return f"a process still records into {PROCESSES}/{path.name}"
     if previous.ended:
         return None  # A stray child of the command is no server.
-    if living := [proc for proc in started_for(folder) if proc.state != "zombie"]:
-        return f"{living[0]} is still running"
+    if living := started_for(folder):
+        return f"process {living[0].pid} ({living[0].name}) is still running"
     return "its server's output is still open" if is_being_written(folder / OUTPUT) else None
 
 

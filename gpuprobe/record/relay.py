@@ -104,7 +104,7 @@ class Backlog:
 
 def _start_saver(stored: int, plan: Plan) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-m", "gpuprobe.record.saver", str(stored)],
+        [sys.executable, "-m", "gpuprobe.live.log_saver", str(stored)],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from gpuprobe.analysis.setup_differences import Difference
 from gpuprobe.model.engine import Engine, has_no_graphs
 from gpuprobe.render.text.breakdown import part_names
 from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
-from gpuprobe.upgrade.diff.differences import Difference
 from gpuprobe.upgrade.diff.document import Comparison, Run
 from gpuprobe.upgrade.diff.noise import Change
 from gpuprobe.upgrade.diff.rows import Cell, Row

@@ -2,7 +2,6 @@ import pytest
 
 from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.model.engine import Engine
-from gpuprobe.model.trace import Engine
 from tests.support.common import column
 from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, steps
 

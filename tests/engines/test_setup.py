@@ -17,7 +17,7 @@ from gpuprobe.engines import setup_facts
 from gpuprobe.engines.arguments import flatten, relevant_variables
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.gpu_readings import GpuReadings, Sampled
-from gpuprobe.model.gpu_samples import GpuReadings, Sampled, SampledGpu
+from gpuprobe.model.gpu_samples import SampledGpu
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.trace import Calls, Configuration, Process, Trace
 from gpuprobe.readers.logs.configuration import configuration_of

@@ -22,7 +22,7 @@ SERVER = python("""
 SIGNS = {
     "relay": "relay.main",
     "keeper": "read -r dismissal",
-    "saver": "record.saver",
+    "saver": "live.log_saver",
     "metrics": "metrics_server",
     "witness": "cat",
 }

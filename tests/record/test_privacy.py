@@ -5,9 +5,9 @@ import stat
 
 import pytest
 
+from gpuprobe.live.log_saver import masked
 from gpuprobe.record.frames import SHORTENED
 from gpuprobe.record.relay import LONGEST_LINE, WholeLines
-from gpuprobe.record.saver import masked
 from gpuprobe.util.masking import find_secrets, mask_command, mask_text
 from tests.support.common import python, run
 

@@ -6,13 +6,13 @@ import subprocess
 
 import pytest
 
+from gpuprobe.live.log_saver import SavedLog
 from gpuprobe.live.sources.followed_log import FollowedLog
 from gpuprobe.live.sources.log_sources import SavedOutput
 from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.readers.logs import ServerLog
 from gpuprobe.record import side_file
 from gpuprobe.record.relay import Backlog
-from gpuprobe.record.saver import SavedLog
 from tests.support.common import GPUPROBE, in_own_namespaces, real_trace
 from tests.support.server_logs import CORE, UP, VLLM_LOADED, state_of, statistics, traceback, vllm
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from gpuprobe.live.sources.locating import started_for
+from gpuprobe.record.running import started_for
 from tests.support.accept_runs import by_name, saved
 from tests.support.common import ROOT, column, real_part, run, unwrapped
 from tests.support.real_servers import own_network

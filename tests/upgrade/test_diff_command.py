@@ -10,12 +10,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.analysis.setup_differences import list_differences
 from gpuprobe.model.engine import Engine
 from gpuprobe.render.comparison_markdown import render_markdown
 from gpuprobe.render.comparison_tables import path_table
 from gpuprobe.render.html.comparison import render_comparison_html
 from gpuprobe.render.text.comparison import render_comparison
-from gpuprobe.upgrade.diff.differences import list_differences
 from gpuprobe.upgrade.diff.sides import side_of_result
 from gpuprobe.upgrade.results.read import read_result
 from tests.support.accept_runs import accept, mock_command

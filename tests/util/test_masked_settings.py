@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from gpuprobe.analysis.setup import Setup
+from gpuprobe.analysis.setup_differences import list_differences, list_masked
 from gpuprobe.engines.arguments import flatten, relevant_variables
 from gpuprobe.model.manifest import kept_variables, read_manifest
-from gpuprobe.upgrade.diff.differences import list_differences, list_masked
 from gpuprobe.upgrade.results.read import read_result
 from gpuprobe.util.masking import find_secrets, mask_command
 from tests.support.common import run

@@ -31,7 +31,7 @@ def build_charts(analysis: Analysis) -> Charts:
     # Steps that were not chosen may have used any size.
     sizes = [] if analysis.choice.narrows_steps else case.engine.captured_sizes or []
     return Charts(
-        timeline=timeline(analysis.ranks, case.settings),
+        timeline=timeline(analysis.ranks, case.engine),
         stacks=step_stacks(case.steps_by_kind, case.main_kind),
         ranks=rank_stacks(main),
         waiting=waiting(main, matched),

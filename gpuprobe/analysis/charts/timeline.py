@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.kinds import spread_of
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, pick, uncovered
@@ -79,7 +79,7 @@ class Timeline(msgspec.Struct):
     slowest: list[SlowStep]
 
 
-def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
+def timeline(ranks: Sequence[Rank], engine: Engine) -> Timeline | None:
     ranks = [rank.counted for rank in ranks if rank.step_count]
     if not ranks:
         return None
@@ -92,9 +92,9 @@ def timeline(ranks: Sequence[Rank], settings: Settings) -> Timeline | None:
         key=lambda key: (_KINDS.index(key[0]), _PATHS.index(key[1])),
     )
     edges = _edges(series, keys)
-    largest = max(settings.decode_sizes, default=None)
+    largest = max(engine.advice.decode_sizes, default=None)
     if largest and unit != "tokens":
-        largest = largest // (settings.engine.tokens_per_request or 1)
+        largest = largest // (engine.tokens_per_request or 1)
     return Timeline(
         edges=edges,
         lanes=[_lane(key, series) for key in keys],

@@ -65,7 +65,7 @@ def limit_advice(case: Case, steps: Selection) -> str:
 
 def _largest_graph(case: Case) -> int | None:
     """In tokens."""
-    return max(case.settings.decode_sizes, default=None)
+    return max(case.engine.advice.decode_sizes, default=None)
 
 
 def _graph_noun(case: Case) -> str:
@@ -85,7 +85,10 @@ def _batch_text(requests: int, tokens: int) -> str:
 
 def _advice(case: Case, tokens: int) -> str:
     fitting = (_largest_graph(case) or 0) // _width(case)
-    raise_it, cap = case.settings.capture_up_to(tokens), case.settings.admit_at_most(fitting)
+    raise_it, cap = (
+        case.engine.advice.capture_up_to(tokens),
+        case.engine.advice.admit_at_most(fitting),
+    )
     advice = f"Raise the capture limit{f' with {raise_it}' if raise_it else ''}"
     advice += ", which takes some memory from the KV cache"
     return advice + (f", or cap admission{f' with {cap}' if cap else ''}." if fitting else ".")

@@ -7,7 +7,6 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.analysis.summary.kinds import (
@@ -18,7 +17,7 @@ from gpuprobe.analysis.summary.kinds import (
     summarise_kinds,
 )
 from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
-from gpuprobe.model.engine import Engine
+from gpuprobe.model.engine import ENGINES, Engine
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools
@@ -33,12 +32,8 @@ class Case:
     def engine(self) -> Engine:
         # An engine's labels give its name away.
         source, engine = self.analysis.step_source, self.analysis.trace.engine
-        labelled = source if source in ("vllm", "sglang") else None
+        labelled = source if source in ENGINES else None
         return msgspec.structs.replace(engine, name=engine.name or labelled)
-
-    @cached_property
-    def settings(self) -> Settings:
-        return Settings(self.engine)
 
     @cached_property
     def with_peers(self) -> "Case":

@@ -9,6 +9,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.declared import contradicted
 from gpuprobe.analysis.findings.unused_graphs import unused_by_target
 from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.model.engine import ENGINES
 from gpuprobe.util.words import percent, shares_text
 
 NEARLY_ALL = 0.95
@@ -16,11 +17,11 @@ _EAGER_FLAG = re.compile(r"enforce[-_]eager|disable\S*cuda[-_]graph|cuda[-_]grap
 _OTHER_VERSION = "Try another engine version."
 # The hooks' reasons that no setting of the graphs explains: the cause, and what to try.
 _REASONS = {
+    **{name: words for one in ENGINES.values() for name, words in one.advice.reasons.items()},
     "not-uniform-decode": (
         "its requests have drafts of different lengths",
         "Try a speculative method whose drafts have one length, or none.",
     ),
-    "cascade-attention": ("it chose cascade attention", "Pass `--disable-cascade-attn`."),
     "data-parallel": (
         "another data-parallel rank could not replay, as is usual while it prefills",
         "Look at the other ranks' steps with `gpuprobe steps`, dummy steps included.",
@@ -33,10 +34,6 @@ _REASONS = {
     "no-encoder-input": ("a request has no encoder input", "Serve such requests apart."),
     "input-embeddings": ("the batch has input embeddings", "Serve such requests apart."),
     "hidden-states": ("a request asks for hidden states", "Serve such requests apart."),
-    "two-batch-overlap": (
-        "the batch could not be split for two-batch overlap",
-        "Remove `--enable-two-batch-overlap`.",
-    ),
     "kv-scales": ("it was calculating KV scales", "Nothing is needed: that happens once."),
 }
 
@@ -86,10 +83,14 @@ def _candidates(case: Case, steps: Selection) -> Iterator[tuple[float, Cause]]:
 
 
 def _eager_flag(case: Case) -> Cause:
-    flag = case.settings.eager_flag() or "the flag that turns graphs off"
+    flag = case.engine.advice.eager_flag() or "the flag that turns graphs off"
     commands = [" ".join(run.command) for run in case.analysis.trace.manifests if run.command]
     # Then compiled kernels come back too, and the cost counts only launches.
-    also = " That also turns compilation back on." if case.engine.name == "vllm" else ""
+    also = (
+        " That also turns compilation back on."
+        if case.engine.traits.eager_flag_stops_compiling
+        else ""
+    )
     if commands and not any(map(_EAGER_FLAG.search, commands)):
         return Cause(
             f"{flag} is in force, though the recorded command does not have it",
@@ -99,7 +100,7 @@ def _eager_flag(case: Case) -> Cause:
 
 
 def _mode(case: Case) -> Cause:
-    engine, flag = case.engine, case.settings.full_decode_graphs()
+    engine, flag = case.engine, case.engine.advice.full_decode_graphs()
     text = f"the graph mode is {engine.effective_mode}" if engine.effective_mode else None
     if engine.requested_mode not in (None, engine.effective_mode):
         advice = "Read the engine's log for why it changed the mode that was asked for."
@@ -110,7 +111,7 @@ def _mode(case: Case) -> Cause:
 def _how_to_learn_why(case: Case) -> str:
     if case.engine.effective_mode:
         return _OTHER_VERSION
-    if flag := case.settings.eager_flag():
+    if flag := case.engine.advice.eager_flag():
         return f"Run the server under `gpuprobe record`, which shows why, as when {flag} is set."
     return (
         "Capture the whole step in one CUDA graph. For vLLM or SGLang, `gpuprobe record` says why."

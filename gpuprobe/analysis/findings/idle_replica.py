@@ -22,7 +22,7 @@ def eager_while_idle(case: Case) -> Iterator[Finding]:
     )
     # Beside a prefill, they are eager as it is.
     beside_decode = working.parts and working.mostly(lambda r: r.steps["kind"] == StepKind.DECODE)
-    if not (beside_decode and case.settings.decode_sizes):
+    if not (beside_decode and case.engine.advice.decode_sizes):
         return
     if eager.size < max(_FEWEST_STEPS, NEARLY_ALL * dummy.size):
         return

@@ -54,15 +54,15 @@ def logged_finding(
 
 def logged_eager_decode(case: Case) -> Iterator[Finding]:
     """Of those that a graph would have fitted. `batch-above-capture` has the others."""
-    engine, settings = case.engine, case.settings
-    fitting = max(settings.decode_sizes, default=0) // (engine.tokens_per_request or 1)
+    engine = case.engine
+    fitting = max(engine.advice.decode_sizes, default=0) // (engine.tokens_per_request or 1)
     lines = {n: count for n, count in logged_eager_batches(case).items() if n <= (fitting or n)}
     if not lines:
         return
     cause, advice = "", "Run the server under `gpuprobe record`, which shows why."
     is_off = engine.effective_mode and decode_graphs(engine.effective_mode) == Graphs.OFF
     if engine.enforce_eager:
-        cause, advice = f": {settings.eager_flag()} is set", "Remove it."
+        cause, advice = f": {engine.advice.eager_flag()} is set", "Remove it."
     elif is_off:
         cause = f": the graph mode is {engine.effective_mode}"
         advice = "Read the engine's log for why it changed the mode that was asked for."

@@ -32,12 +32,6 @@ _BECAUSE = _INTENDED | {
     "dynamic-speculation": "the draft's length varies, which the V1 model runner cannot capture",
     "deepep": "DeepEP's high-throughput kernels cannot be captured",
 }
-# Each completes "Compare one run".
-_COMPARE = {
-    "attention-fusion": "without `fuse_attn_quant`",
-    "kv-connector": "without `--kv-transfer-config`",
-    "dynamic-speculation": "with `VLLM_USE_V2_MODEL_RUNNER=1`",
-}
 # Triton's attention supports every graph mode, and can take the place of these.
 _REPLACEABLE = re.compile(r"(?i)(flashinfer|flashattention|flexattention|torch native|torch flex)$")
 
@@ -57,7 +51,7 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
     # What the driver saw outranks what the engine says.
     harms_decode = lost and bool(steps.parts or not case.decode.parts)
 
-    name = case.settings.engine_name
+    name = case.engine.traits.title
     message = f"{name} says that it runs {effective} in place of {requested}{_why(downgrade)}"
     if decode_graphs(effective) == Graphs.FULL:
         message += " By its word, decode has full graphs."
@@ -130,17 +124,13 @@ def _advice(case: Case, downgrade: Downgrade | None, harms_decode: bool) -> str:
 
 
 def _other_run(case: Case, downgrade: Downgrade, harms_decode: bool) -> str:
-    cause, is_vllm = downgrade.cause, case.engine.name != "sglang"
-    if cause in ("attention-backend", "speculation-with-backend"):
-        if _REPLACEABLE.match(_subject(downgrade)):
-            return f"with `--attention-backend {'TRITON_ATTN' if is_vllm else 'triton'}`"
-        if cause == "speculation-with-backend":
-            return "without `--speculative-config`"
-        return "with another `--attention-backend`"
+    cause, advice = downgrade.cause, case.engine.advice
+    is_of_attention = cause in ("attention-backend", "speculation-with-backend")
+    if is_of_attention and _REPLACEABLE.match(_subject(downgrade)) and advice.triton_attention():
+        return f"with {advice.triton_attention()}"
     if cause in ("compilation-mode", "no-piecewise"):
-        flag = case.settings.full_decode_graphs() if harms_decode else None
+        flag = advice.full_decode_graphs() if harms_decode else None
         return f"with {flag or 'the default compilation settings'}"
-    if cause == "deepep":
-        flag = "--all2all-backend deepep_low_latency" if is_vllm else "--deepep-mode auto"
-        return f"with `{flag}`"
-    return _COMPARE.get(cause, "without the feature that the engine names")
+    if is_of_attention:
+        return advice.avoid_downgrade(cause) or "with another `--attention-backend`"
+    return advice.avoid_downgrade(cause) or "without the feature that the engine names"

@@ -22,7 +22,7 @@ _MOST_CANDIDATES = 512
 
 
 def padding_waste(case: Case) -> Iterator[Finding]:
-    sizes = np.unique(np.array(case.settings.decode_sizes, np.int64))
+    sizes = np.unique(np.array(case.engine.advice.decode_sizes, np.int64))
     if not len(sizes):
         return
 
@@ -45,7 +45,7 @@ def padding_waste(case: Case) -> Iterator[Finding]:
     share_after, _ = _padding(better, batches, counts)
     worst = int(batches[(counts * (_fit(sizes, batches) - batches)).argmax()])
     padded = steps.where(lambda rank: rank.steps["padded_tokens"] > rank.steps["tokens"])
-    affected, flag = Affected(case, padded), case.settings.capture_also(added)
+    affected, flag = Affected(case, padded), case.engine.advice.capture_also(added)
     yield Finding(
         id="padding-waste",
         severity="warning" if share >= _LARGE[0] and per_step >= _LARGE[1] else "info",

@@ -128,5 +128,5 @@ def _cost(case: Case, stalls: list[Stall], left_out: bool) -> Cost:
 
 
 def _advice(case: Case, kind: str) -> str:
-    spelled = case.settings.shorten_collections() if kind == "garbage-collection" else None
+    spelled = case.engine.advice.shorten_collections() if kind == "garbage-collection" else None
     return spelled or _ADVICE[kind]

@@ -167,7 +167,7 @@ def host_bound(case: Case) -> Iterator[Finding]:
     if not (share and share.is_large(in_doubt_ns=case.overhead_ns)):
         return
     advice = "Profile the host between steps with `py-spy record --subprocesses --pid PID`."
-    if clause := case.settings.overlap_scheduling():
+    if clause := case.engine.advice.overlap_scheduling():
         advice = f"Let the scheduler work while the GPU does: {clause}."
     yield share.finding(
         "host-bound", f"The GPU idles before the host begins the step for {share.text}.", advice

@@ -18,8 +18,6 @@ from gpuprobe.util.words import counted, ranks_text, some_of
 
 # Any other reason explains why a step used no graph.
 _NO_EXCUSE = ("graph-matches", "piecewise-mode")
-# For vLLM this is what remains when no rule explains it. For SGLang it is a rule.
-_UNEXPLAINED_IN_VLLM = "no-graph-for-batch"
 _WITHOUT_GRAPHS = (StepPath.EAGER, StepPath.PARTIAL)
 
 
@@ -48,7 +46,7 @@ def _served_with(rank: Rank) -> list[Graph]:
 
 
 def _unexcused(rank: Rank, engine: Engine) -> Bools:
-    allowed = (*_NO_EXCUSE, _UNEXPLAINED_IN_VLLM) if engine.name == "vllm" else _NO_EXCUSE
+    allowed = (*_NO_EXCUSE, *filter(None, [engine.traits.catch_all_reason]))
     ids = [i for i, reason in rank.words()["reason"].items() if reason in allowed]
     real = np.isin(rank.steps["kind"], (StepKind.DECODE, StepKind.MIXED, StepKind.PREFILL))
     return real & (rank.steps["tokens"] > 0) & np.isin(rank.steps["reason"], [UNKNOWN, *ids])
@@ -140,7 +138,7 @@ def _finding(case: Case, model: str, found: dict[int, Unused]) -> Finding:
 
 
 def _advice(case: Case) -> str:
-    name = case.settings.engine_name.replace("The", "the")
+    name = case.engine.traits.title.replace("The", "the")
     version = f" than {case.engine.version}" if case.engine.version else ""
     return (
         f"No recorded setting explains it: compare one run on another version of {name}{version}."

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.analysis.steps.labels import DraftRange, Label, any_label, draft_range
+from gpuprobe.analysis.steps.labels import Label, any_label, draft_range
+from gpuprobe.model.engine import DraftRange
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Calls, Markers, Process, Ranges
 from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Bools, Ints, at, constant

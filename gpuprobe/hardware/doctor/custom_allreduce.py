@@ -1,12 +1,12 @@
-"""When an engine uses its own allreduce and not NCCL's, as of vLLM 0.35 and SGLang 0.5.23."""
+"""When an engine uses its own allreduce and not NCCL's."""
 
 from collections.abc import Iterator
 
+from gpuprobe.engines.known import ENGINES
+from gpuprobe.engines.traits import Traits
 from gpuprobe.hardware.doctor.result import CustomAllreduce, Finding, Use
 from gpuprobe.model.topology import Topology
 
-_VLLM_SIZES = (2, 4, 6, 8, 16)
-_SGLANG_MOST = 8  # Beyond this, it depends on the GPU.
 _PCIE_IPC_SIZES = (2, 4, 8)
 
 
@@ -16,9 +16,18 @@ def custom_allreduce(topology: Topology, uses_uuids: bool) -> list[CustomAllredu
     sizes = sorted({size for size in (2, 4, 8, len(indexes)) if 1 < size <= len(indexes)})
     groups = {size: topology.only(indexes[:size]) for size in sizes}
     return [
-        CustomAllreduce(indexes[:size], _vllm(group), _sglang(group, uses_uuids))
+        CustomAllreduce(
+            indexes[:size], **{name: _use(one, group, uses_uuids) for name, one in ENGINES.items()}
+        )
         for size, group in groups.items()
     ]
+
+
+def _use(engine: Traits, group: Topology, uses_uuids: bool) -> Use:
+    allowed, gpus = _by_links(group), len(group.gpus)
+    pair_lacks_p2p = gpus == 2 and bool(group.pairs[0].lacks_p2p)
+    own = engine.custom_allreduce(gpus, allowed.on, pair_lacks_p2p, uses_uuids)
+    return Use(*own) if own else allowed
 
 
 def _by_links(group: Topology) -> Use:
@@ -37,24 +46,6 @@ def _by_links(group: Topology) -> Use:
     return Use(True, "two GPUs need only P2P")
 
 
-def _vllm(group: Topology) -> Use:
-    use = _by_links(group)
-    if use.on is not False and len(group.gpus) not in _VLLM_SIZES:
-        return Use(False, f"it has no kernel for {len(group.gpus)} GPUs")
-    return use
-
-
-def _sglang(group: Topology, uses_uuids: bool) -> Use:
-    use = _by_links(group)
-    if uses_uuids and use.on is not False:
-        return Use(False, "its set-up fails on UUIDs in CUDA_VISIBLE_DEVICES; give indexes")
-    if len(group.gpus) == 2 and group.pairs[0].lacks_p2p:
-        return Use(None, "it assumes P2P, and there is none; give --enable-p2p-check")
-    if use.on and len(group.gpus) > _SGLANG_MOST:
-        return Use(None, f"beyond {_SGLANG_MOST} GPUs it depends on their model")
-    return use
-
-
 def custom_allreduce_findings(
     topology: Topology, groups: list[CustomAllreduce]
 ) -> Iterator[Finding]:
@@ -65,10 +56,10 @@ def custom_allreduce_findings(
     largest = off[-1].gpus
     pairs = topology.only(largest).pairs
     if len(largest) in _PCIE_IPC_SIZES and not any(pair.lacks_p2p for pair in pairs):
+        switches = [f"{one.pcie_allreduce_variable}=1" for one in ENGINES.values()]
         advice = (
             "Recent releases can use FlashInfer's PCIe allreduce, which needs P2P: try "
-            "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC=1 or SGLANG_ENABLE_PCIE_IPC_ALLREDUCE=1, and "
-            "compare recordings with and without it."
+            f"{' or '.join(switches)}, and compare recordings with and without it."
         )
     sizes = " and ".join(str(len(group.gpus)) for group in off)
     message = (

@@ -126,10 +126,11 @@ def _go_on(
             is_own = rank.pulse and rank.phase in UP_PHASES
             rank.phase = rank.phase if is_own and not (work and rank in work.ranks) else stage.phase
     status.takes_requests = _takes_requests(seen, stage.phase, work)
-    if stage.phase in UP_PHASES and seen.engine == "sglang" and not _has_said_so(seen):
+    warms_up_later = seen.engine and not seen.traits.listens_only_when_ready
+    if stage.phase in UP_PHASES and warms_up_later and not _has_said_so(seen):
         status.caveats.append(
-            "SGLang listens before it warms up, and whether it has done so is not known: give its "
-            "log with --pid."
+            f"{seen.traits.title} listens before it warms up, and whether it has done so is not "
+            "known: give its log with --pid."
         )
     if stage.phase in UP_PHASES and seen.stopped:
         stage = stage._replace(summary="It had come up, but one of its processes is stopped.")
@@ -197,10 +198,11 @@ def _after_silence(
 
 
 def _is_cut_while_serving(seen: Evidence) -> bool:
-    """A vLLM that hangs logs a line with no tokens, so a log without one has merely ended."""
-    log = seen.log.state
+    """On a timer, a hung engine logs a line with no tokens. A log without one has merely ended."""
+    log, dialect = seen.log.state, seen.traits.dialect
     if (
-        seen.engine != "vllm"
+        not dialect
+        or dialect.logs_each_batch
         or seen.sources != ["log"]
         or seen.shows_life
         or log.phase != "serving"
@@ -216,11 +218,10 @@ def _has_said_so(seen: Evidence) -> bool:
 
 
 def _is_announced(seen: Evidence) -> bool:
-    """vLLM listens only when it is ready. SGLang does so earlier, and then warms up."""
     log = seen.log.state
     if _has_said_so(seen):
         return True
-    return bool(seen.listening) and (seen.engine == "vllm" or not log.is_server_log)
+    return bool(seen.listening) and (seen.traits.listens_only_when_ready or not log.is_server_log)
 
 
 def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpuprobe.engines.known import traits_of
 from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.live.sources.activity import Move
 from gpuprobe.live.sources.evidence import Evidence
@@ -56,8 +57,7 @@ def ranks_of(seen: Evidence) -> list[Rank]:
 
 
 def _logged(rank: RankLog, engine: str | None) -> Rank:
-    # Many of vLLM's lines come from one rank alone, so the others' silence means nothing.
-    is_comparable = engine == "sglang" and rank.phase in START_UP_PHASES
+    is_comparable = traits_of(engine).every_rank_logs and rank.phase in START_UP_PHASES
     progress = (PHASES.index(rank.phase if is_comparable else "ready"),)
     graphs = rank.graphs_captured, rank.graphs_planned
     return Rank(rank.rank, rank.pid, rank.phase, progress, graphs)
@@ -87,9 +87,9 @@ def _recorded(pulse: Pulse, engine: Engine, seen: Evidence) -> Rank:
 
 def _follow_start_up(rank: Rank, phases: Sequence[Phase], engine: Engine) -> None:
     for phase in phases:
-        # vLLM captures on trial long before it is done with compiling.
-        is_passed_over = phase.name == "capture" and phase.duration_ns is not None
-        name = None if is_passed_over and engine.name == "vllm" else _phase_of(phase, engine)
+        has_captured = phase.name == "capture" and phase.duration_ns is not None
+        may_be_a_trial = has_captured and engine.traits.captures_before_compiling_ends
+        name = None if may_be_a_trial else _phase_of(phase, engine)
         if name and name != rank.phase:
             rank.phase, rank.began = name, phase.start_ns / 1e9
 
@@ -118,7 +118,9 @@ def behind(ranks: Sequence[Rank]) -> list[Rank]:
 def is_comparable(rank: Rank, ranks: Sequence[Rank], engine: str | None) -> bool:
     """We would know if the others waited for it."""
     if rank.pulse is None:
-        return engine == "sglang" and all(other.phase in START_UP_PHASES for other in ranks)
+        return traits_of(engine).every_rank_logs and all(
+            other.phase in START_UP_PHASES for other in ranks
+        )
     mates = [other.pulse for other in ranks if other.pulse and other.group == rank.group]
     keeps_pace = rank.group is not None or len(ranks) == 1
     return keeps_pace and not any(pulse.ends_early for pulse in mates)

@@ -11,7 +11,7 @@ from gpuprobe.live.sources.activity import SHORTEST_STRETCH_SECONDS, Move, lates
 from gpuprobe.live.sources.build_locks import BuildLock, abandoned_locks
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc
-from gpuprobe.live.sources.requests import Requests, requests_of_sglang, requests_of_vllm
+from gpuprobe.live.sources.requests import Requests, requests_by_batches, requests_by_timer
 from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
 
 LOG_INTERVAL_SECONDS = 15  # Both engines log more often than this while they serve.
@@ -130,7 +130,7 @@ def is_joining(seen: Evidence, ranks: Sequence[Rank]) -> str | None:
 
 def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterator[OpenWork]:
     """CPU time is never progress here: a rank that waits for another spins."""
-    is_vllm_server = seen.engine == "vllm" and is_announced
+    awaits_an_empty_step = seen.traits.ends_requests_with_an_empty_step and is_announced
     for group in groups_of(ranks):
         pulses = [rank.pulse for rank in group if rank.pulse]
         if not pulses or any(pulse.ends_early for pulse in pulses):
@@ -139,8 +139,7 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
             what = "A step is open"
         elif group[0].group is not None and len({pulse.steps_begun for pulse in pulses}) > 1:
             what = "A step has not reached every rank"
-        # vLLM follows a request's last step with an empty one, so the scheduler is still waiting.
-        elif is_vllm_server and any(pulse.last_step_requests for pulse in pulses):
+        elif awaits_an_empty_step and any(pulse.last_step_requests for pulse in pulses):
             what = "A request is between two steps"
         else:
             continue
@@ -153,8 +152,9 @@ def _logged_requests(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork
     pulses = [rank.pulse for rank in ranks if rank.pulse]
     workers = [proc for proc in seen.living if not proc.front_end_of]
     moves = [log_move(seen), *_work_of(seen, {proc.pid for proc in workers})]
-    if seen.engine == "sglang":
-        requests = requests_of_sglang(seen, ranks)
+    dialect = seen.traits.dialect
+    if dialect and dialect.logs_each_batch:
+        requests = requests_by_batches(seen, ranks, dialect)
         moves += map(rank_move, ranks)
     elif pulses and not any(pulse.ends_early for pulse in pulses) and not steps_are_unseen(seen):
         # Its scheduler goes on with empty steps while it holds requests that it cannot run.
@@ -163,7 +163,7 @@ def _logged_requests(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork
         requests = Requests.OPEN if is_stuck else Requests.DONE
         moves += (Move((p.last_step_ns or 0) / 1e9, "a step that had work") for p in pulses)
     else:
-        requests = requests_of_vllm(seen, workers or seen.living)
+        requests = requests_by_timer(seen, workers or seen.living)
         moves += map(rank_move, ranks)
     if requests != Requests.DONE:
         may_be_done = requests == Requests.MAY_BE_DONE

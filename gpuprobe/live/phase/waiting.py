@@ -1,55 +1,32 @@
 """What a server's log says that it is waiting for, in words."""
 
+from gpuprobe.engines.advice import WaitWords
+from gpuprobe.engines.known import ENGINES
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.status import Cause
 from gpuprobe.model.log_state import Wait, WaitKind
 from gpuprobe.util.words import counted
 
-# vLLM repeats its broadcast message every minute, and does not say when the wait is over.
+# The broadcast message is repeated every minute, and nothing says when the wait is over.
 _REPEAT_SECONDS = 150
 # These are for something outside the server, so its own CPU time is no progress.
 FOR_OTHERS: tuple[WaitKind, ...] = ("engines", "placement", "peers")
-# What it does, the cause's id, the evidence with a place for a count, and what to try.
-_WORDS: dict[WaitKind, tuple[str, str, str, str]] = {
-    "broadcast": (
-        "The engine is waiting for its workers",
-        "waiting-for-workers",
-        "vLLM has logged {} that no shared memory broadcast block is available: a worker has not "
-        "answered, since it hangs or is busy for long.",
-        "`py-spy dump --pid N` on each worker shows where it is.",
-    ),
-    "health": (
+_WORDS: dict[str, WaitWords] = {
+    **{kind: words for one in ENGINES.values() for kind, words in one.advice.waits.items()},
+    "health": WaitWords(
         "Its health checks are failing",
         "health-checks-failing",
         "Its health check has failed {}, and has not passed since.",
         "A very long prefill can do that. Otherwise `py-spy dump --pid N` on the scheduler and the "
         "detokenizer, or on vLLM's engine core, shows where it is.",
     ),
-    "watchdog": (
-        "Its watchdog has timed out",
-        "watchdog",
-        "SGLang's soft watchdog has timed out {}, which does not end the server.",
-        "The log has a dump of the stuck process before that line.",
-    ),
-    "engines": (
-        "It is waiting for its other nodes",
-        "waiting-for-engines",
-        "vLLM has logged {} that it waits for an engine or a front end to connect.",
-        "Check that every node was started, with the same `--data-parallel-address` and port.",
-    ),
-    "placement": (
-        "It is waiting for Ray to place its workers",
-        "waiting-for-placement",
-        "The log says {} that Ray has no room for the workers' placement group.",
-        "Check the free GPUs with `ray status`, and that `VLLM_HOST_IP` is the node's Ray address.",
-    ),
-    "lock": (
+    "lock": WaitWords(
         "It is waiting for a lock",
         "waiting-for-lock",
         "The log says {} that it waits for a lock on a download or a build.",
         "If no other process holds the lock that the line names, remove it and start again.",
     ),
-    "peers": (
+    "peers": WaitWords(
         "It is waiting for its other ranks",
         "waiting-for-ranks",
         "The log says {} that it waits for another rank, or cannot reach it.",
@@ -90,7 +67,7 @@ def _is_over(seen: Evidence, wait: Wait) -> bool:
 
 
 def wait_text(wait: Wait) -> str:
-    return _WORDS[wait.kind][0]
+    return _WORDS[wait.kind].summary
 
 
 def wait_cause(wait: Wait) -> Cause:

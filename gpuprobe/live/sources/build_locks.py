@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from gpuprobe.live.sources.processes import COMPILERS, Proc, environment_of
+from gpuprobe.live.sources.processes import COMPILERS, Proc
+from gpuprobe.record.running import environment_of
 
 
 class BuildLock(NamedTuple):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuprobe.engines.known import ENGINES, traits_of
+from gpuprobe.engines.traits import Traits
 from gpuprobe.live.recording.rank_state import RunPulse
 from gpuprobe.live.sources.activity import Activity, Move
 from gpuprobe.live.sources.followed_log import LogView
@@ -46,9 +48,13 @@ class Evidence:
 
     @property
     def engine(self) -> str | None:
-        names = [self.run and self.run.engine.name, self.log.state.engine.name]
+        names = [self.run.engine.name if self.run else None, self.log.state.engine.name]
         names += (proc.engine for proc in self.procs.values())
-        return next((name for name in names if name in ("vllm", "sglang")), None)
+        return next((name for name in names if name in ENGINES), None)
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.engine)
 
     @property
     def compilers(self) -> list[str]:

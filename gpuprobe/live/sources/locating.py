@@ -12,29 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from gpuprobe.live.sources.processes import (
-    Proc,
-    describe,
-    environment_of,
-    open_files,
-    own_pid,
-    with_descendants,
-)
-from gpuprobe.model.manifest import MANIFEST, PROCESSES, UNRECORDED
+from gpuprobe.live.sources.processes import Proc, describe, open_files, own_pid, with_descendants
+from gpuprobe.model.manifest import PROCESSES, UNRECORDED
+from gpuprobe.record.running import environment_of, other_pids
 
-_RUN_VARIABLE = "GPUPROBE_RUN"
 _OUTPUTS = (1, 2)
 _CLOCK_TICK_SECONDS = 0.02
 # The folder on a command line of `record`, whose words are joined by NUL.
 _FOLDER_TO_RECORD = re.compile(
     r"(?:^|[/\0])gpuprobe\0record\0(?:(?!--\0)[^\0]*\0)*?(?:-o\0?|--output[=\0])([^\0]+)"
 )
-
-
-def _others() -> list[int]:
-    """The script that runs us may share the server's log and variables."""
-    ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
-    return [pid for pid in psutil.pids() if pid not in ours]
 
 
 def _described(pids: Iterable[int]) -> list[Proc]:
@@ -47,7 +34,7 @@ def writers_of(log: Path) -> tuple[list[Proc], list[Proc]]:
         wanted, name = os.stat(log), os.path.realpath(log)
     except OSError:
         return [], []
-    files = {pid: open_files(pid) or {} for pid in _others()}
+    files = {pid: open_files(pid) or {} for pid in other_pids()}
     holders, sources = set(), set()
     for pid, links in files.items():
         for descriptor, link in links.items():
@@ -92,25 +79,6 @@ def output_files(pid: int) -> list[Path]:
     return list(found.values())
 
 
-def run_folder_of(pid: int) -> Path | None:
-    if named := environment_of(pid).get(_RUN_VARIABLE):
-        inside = Path(f"/proc/{pid}/root", named.lstrip("/"))
-        with contextlib.suppress(OSError):
-            if (inside / MANIFEST).is_file():
-                # The plain name goes on working when the process has ended.
-                return Path(named) if os.path.isdir(named) and inside.samefile(named) else inside
-    return None
-
-
-def started_for(folder: Path) -> list[Proc]:
-    def belongs(pid: int) -> bool:
-        with contextlib.suppress(OSError):
-            return (found := run_folder_of(pid)) is not None and found.samefile(folder)
-        return False
-
-    return _described(filter(belongs, _others()))
-
-
 def _is_its_name_for(folder: Path, pid: int, name: str) -> bool:
     """It may be in a container, or in another working directory."""
     base = "root" if name.startswith("/") else "cwd"
@@ -122,7 +90,7 @@ def _is_its_name_for(folder: Path, pid: int, name: str) -> bool:
 
 def is_about_to_record(folder: Path, since: float) -> bool:
     """A `record` for it has begun since then, and has noted nothing yet."""
-    for pid in _others():
+    for pid in other_pids():
         with contextlib.suppress(OSError):
             words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes())
             found = _FOLDER_TO_RECORD.search(words)
@@ -134,7 +102,7 @@ def is_about_to_record(folder: Path, since: float) -> bool:
 
 def unrecorded_server(folder: Path, since: float) -> int | None:
     """The command that a `record` became since then, for lack of room in the folder."""
-    named = {pid: environment_of(pid).get(UNRECORDED) for pid in _others()}
+    named = {pid: environment_of(pid).get(UNRECORDED) for pid in other_pids()}
     pids = [pid for pid, name in named.items() if name and _is_its_name_for(folder, pid, name)]
     tops = [proc for proc in _described(pids) if proc.parent not in pids]
     recent = [proc for proc in tops if proc.started > since - _CLOCK_TICK_SECONDS]

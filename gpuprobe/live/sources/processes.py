@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from gpuprobe.engines.known import engine_of_process, front_end_of
+
 _STATES: dict[str, str] = {
     psutil.STATUS_STOPPED: "stopped",
     psutil.STATUS_TRACING_STOP: "stopped",
@@ -19,11 +21,6 @@ _STATES: dict[str, str] = {
 COMPILERS = frozenset(
     ("nvcc", "cicc", "ptxas", "cudafe++", "nvlink", "fatbinary", "cc1plus", "cc1", "ninja")
 )
-_FRONT_END = re.compile(
-    r"(?:\S*/)?(?:python[\d.]*(?: -[a-zA-Z]+)*? (?:-m |\S*/)?)?"
-    r"(?:(vllm)(?: serve|\.entrypoints\.\S+)|(sglang)(?: serve|\.launch_server))(?: |$)"
-)
-_TITLE = re.compile(r"(vllm|sglang)::", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,13 +40,11 @@ class Proc:
 
     @property
     def front_end_of(self) -> str | None:
-        match = _FRONT_END.match(" ".join(self.command[:8]))
-        return match and (match[1] or match[2])
+        return front_end_of(self.command)
 
     @property
     def engine(self) -> str | None:
-        title = _TITLE.match(self.name)
-        return title[1].lower() if title else self.front_end_of
+        return engine_of_process(self.name, self.command)
 
     @property
     def port(self) -> int | None:
@@ -105,13 +100,6 @@ def own_pid(pid: int) -> int:
         if found := re.search(rb"\nNSpid:.*\t(\d+)\n", Path(f"/proc/{pid}/status").read_bytes()):
             return int(found[1])
     return pid
-
-
-def environment_of(pid: int) -> dict[str, str]:
-    try:
-        return psutil.Process(pid).environ()
-    except (psutil.Error, OSError):
-        return {}
 
 
 def with_descendants(pids: Iterable[int], parents: Mapping[int, int] | None = None) -> set[int]:

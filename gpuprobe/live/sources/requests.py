@@ -1,16 +1,13 @@
 """Whether requests are open, where no recording shows it: by the log, the sockets and the CPU."""
 
-import re
 from collections.abc import Sequence
 from enum import Enum, auto
 
+from gpuprobe.engines.logs.dialect import Dialect
 from gpuprobe.live.phase.ranks import Rank
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc
-from gpuprobe.readers.logs.rules import setting, switch
 
-_MAY_BE_STALE = re.compile(r"0\.(?:[12]?\d|3[0-2])\.")
-_HIDES_PATHS = re.compile(r"access_log_exclude_prefixes\W{1,6}/")
 _AT_REST_SECONDS = 3
 # Both engines close a connection 5 s after its last answer, and log each answer.
 _KEPT_ALIVE_SECONDS = 10
@@ -23,35 +20,35 @@ class Requests(Enum):
     OPEN = auto()
 
 
-def requests_of_vllm(seen: Evidence, workers: Sequence[Proc]) -> Requests:
-    """Its count is up to 10 s old, and before 0.33 may stay after requests were aborted."""
+def requests_by_timer(seen: Evidence, workers: Sequence[Proc]) -> Requests:
+    """For an engine that logs its count on a timer, so that the count may be out of date."""
     said, version = seen.log.state.requests, seen.log.state.engine.version
     if not said.unfinished:
         return Requests.DONE
+    dialect = seen.traits.dialect
     is_busy = any(_uses_cpu(seen, proc) for proc in workers) or _uses_gpu(seen)
-    is_current = said.is_still and not _MAY_BE_STALE.match(version or "")
+    is_current = said.is_still and not (dialect and dialect.may_count_aborted_requests(version))
     is_sure = is_busy or is_current or _is_held_up(seen, said.unfinished)
     return Requests.OPEN if is_sure else Requests.MAY_BE_DONE
 
 
-def requests_of_sglang(seen: Evidence, ranks: Sequence[Rank]) -> Requests:
-    """It neither logs nor steps when its last request ends, so that looks just like a freeze."""
+def requests_by_batches(seen: Evidence, ranks: Sequence[Rank], dialect: Dialect) -> Requests:
+    """For an engine that logs each batch. When its last request ends, it looks frozen."""
     said, settings = seen.log.state.requests, " ".join(seen.log.state.setting_lines)
     batch = max((rank.pulse.last_step_requests or 0 for rank in ranks if rank.pulse), default=0)
     has_counted = said.tokens_time is not None
     unfinished = said.unfinished if has_counted else max(batch - said.answers, 0)
     if not unfinished:
         return Requests.DONE
-    http_level = setting(settings, "log_level_http") or setting(settings, "log_level") or "info"
-    logs_answers = seen.log.state.was_ready and http_level.lower() in ("debug", "info")
-    hides_polls = not logs_answers or bool(_HIDES_PATHS.search(settings))
+    habits = dialect.habits(settings, [proc.command for proc in seen.living])
+    logs_answers = seen.log.state.was_ready and habits.logs_answers
+    hides_polls = not logs_answers or habits.hides_some_paths
     if _is_held_up(seen, unfinished, hides_polls) or any(gpu.spinning for gpu in seen.gpus):
         return Requests.OPEN
     # Its own request, before it is ready, is in a recording and not among the answers.
     is_owed = logs_answers and (has_counted or batch > 1)
     is_unanswered = bool(said.queued or (is_owed and not said.answers))
-    may_sleep, polls = switch(settings, "sleep_on_idle"), _polling(seen, ranks)
-    may_sleep = any("--sleep-on-idle" in proc.command for proc in seen.living) or may_sleep
+    may_sleep, polls = habits.sleeps_when_idle, _polling(seen, ranks)
     if not seen.alive or may_sleep or all(polls):
         return Requests.MAY_BE_DONE if is_unanswered else Requests.DONE
     if may_sleep is False and not any(polls):
@@ -63,7 +60,8 @@ def requests_of_sglang(seen: Evidence, ranks: Sequence[Rank]) -> Requests:
 
 def _polling(seen: Evidence, ranks: Sequence[Rank]) -> list[bool]:
     """For each scheduler. An idle one asks for requests without a pause."""
-    named = [proc for proc in seen.living if proc.name.startswith("sglang::schedul")]
+    title = seen.traits.scheduler_title
+    named = [proc for proc in seen.living if title and proc.name.startswith(title)]
     if schedulers := [rank.proc for rank in ranks if rank.proc] or named:
         return [_uses_cpu(seen, proc) for proc in schedulers]
     return [any(_uses_cpu(seen, proc) for proc in seen.living)]

@@ -14,13 +14,14 @@ from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.followed_log import FollowedLog, LogView
 from gpuprobe.live.sources.gpus import GpuWatch
 from gpuprobe.live.sources.listening import connections, find_listener, listens
-from gpuprobe.live.sources.locating import recording_processes, run_folder_of
+from gpuprobe.live.sources.locating import recording_processes
 from gpuprobe.live.sources.log_sources import LogFile
 from gpuprobe.live.sources.log_writers import CLIENTS, may_be_a_new_start, may_have_announced
 from gpuprobe.live.sources.processes import Proc, ProcessTree
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs.clock import least_age
+from gpuprobe.record.running import run_folder_of
 
 _CLOCK_GRAIN_SECONDS = 0.05
 _SEARCH_SHARE = 0.1  # of the time, at most, on a host with very many processes

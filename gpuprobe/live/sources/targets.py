@@ -17,6 +17,7 @@ from gpuprobe.live.sources.systemd import Journal, Unit
 from gpuprobe.live.sources.target_base import Target
 from gpuprobe.model.manifest import GPU_SAMPLES, MANIFEST, OUTPUT, Manifest, read_manifest
 from gpuprobe.model.phases import ENDED_PHASES
+from gpuprobe.record.running import started_for
 from gpuprobe.util.errors import GpuprobeError
 
 _LAUNCH_SECONDS = 5  # between the manifest and the command's first process
@@ -126,7 +127,7 @@ class FolderTarget(Target):
         if self._manifest and self._manifest.ended:
             return []
         # A shell that has taken `env`'s variables hands them to all that it runs.
-        return [p.pid for p in locating.started_for(self._path) if p.engine or not self._is_open]
+        return [one.pid for one in started_for(self._path) if one.engine or not self._is_open]
 
     def conclude(self, seen: Evidence) -> None:
         manifest, ranks = self._manifest, seen.run.ranks if seen.run else []

@@ -117,7 +117,8 @@ def _differences(
         return
     facts = {name: (getattr(a.engine, name), getattr(b.engine, name)) for name in _SHARED_FACTS}
     facts["world size"] = a.world_size, b.world_size
-    if facts["name"] == ("vllm", "vllm") and {None, 1} & set(facts["data_parallel"]):
+    count_alone = all(trace.engine.traits.replicas_count_alone for trace in (a, b))
+    if count_alone and {None, 1} & set(facts["data_parallel"]):
         # A replica of a dense model does not know of the others.
         del facts["data_parallel"], facts["world size"]
     for name, values in facts.items():

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from gpuprobe.engines.known import ENGINES
+from gpuprobe.engines.logs.record import Record
+from gpuprobe.engines.logs.rules import Action, Rule, bar_in
+from gpuprobe.engines.logs.start import Stage
 from gpuprobe.readers.logs.causes import KILLED
 from gpuprobe.readers.logs.excerpts import said
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import Action, Rule, bar_in
-from gpuprobe.readers.logs.start import Stage, Start
+from gpuprobe.readers.logs.start import TrackedStart
 
 # Once a server has clients, only a logger's own beginning may stand before a sign.
 _LOGGER = (
@@ -41,18 +43,18 @@ _SAME_BUILD_SECONDS = 30
 
 
 def _begins(builder: str) -> Action:
-    def action(start: Start, record: Record) -> None:
+    def action(start: TrackedStart, record: Record) -> None:
         found = _NAME.search(record.message)
         start.build(f"{builder} ({found[1]})" if found else builder, "began a JIT build")
 
     return action
 
 
-def _ends(start: Start, record: Record) -> None:
+def _ends(start: TrackedStart, record: Record) -> None:
     start.move("finished a JIT build")
 
 
-def _shows_bar(start: Start, record: Record) -> None:
+def _shows_bar(start: TrackedStart, record: Record) -> None:
     if (bar := bar_in(record)) is None:
         return
     builder = "DeepGEMM" if "DeepGEMM" in bar.title else "the engine's kernels"
@@ -61,7 +63,7 @@ def _shows_bar(start: Start, record: Record) -> None:
         start.build(builder if bar.done < bar.total else None, words)
 
 
-def _compiler_error(start: Start, record: Record) -> None:
+def _compiler_error(start: TrackedStart, record: Record) -> None:
     """The first says most, unless the compiler was killed."""
     tracebacks, now = start.tracebacks, start.now or 0
     known = tracebacks.compiler_error
@@ -71,7 +73,7 @@ def _compiler_error(start: Start, record: Record) -> None:
 
 
 def _of_any_logger(sign: str, action: Action) -> Iterator[Rule]:
-    for header in None, "vllm", "sglang":
+    for header in None, *ENGINES:
         yield Rule(sign, action, header, Stage.START_UP, lead=".*?")
         yield Rule(sign, action, header, Stage.READY, lead=_LOGGER)
 
@@ -86,5 +88,5 @@ PROGRESS_RULES = (
 ERROR_RULES = tuple(
     Rule(sign, _compiler_error, header, ~Stage.UNKNOWN, lead=lead, is_error=True)
     for sign, lead in ((_COMPILER_ERROR, ".*?"), ("Killed|Segmentation fault", r"(?:\S*sh: .*)?"))
-    for header in (None, "vllm", "sglang")
+    for header in (None, *ENGINES)
 )

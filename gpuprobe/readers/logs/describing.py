@@ -1,14 +1,16 @@
 """From what was gathered of a start to what is said of it."""
 
-from gpuprobe.model.engine import Engine, Phase, has_no_graphs
+from gpuprobe.engines.known import dialects
+from gpuprobe.engines.logs.dialect import Dialect
+from gpuprobe.engines.logs.start import Stage
+from gpuprobe.engines.logs.workers import Span, Worker
+from gpuprobe.model.engine import Phase, has_no_graphs
 from gpuprobe.model.log_state import Capture, LogState, RankLog
 from gpuprobe.model.phases import ENDED_PHASES, START_UP_PHASES, ServerPhase
-from gpuprobe.readers.logs.start import Stage, Start
-from gpuprobe.readers.logs.vllm_settings import describe_graphs
-from gpuprobe.readers.logs.workers import Span, Worker
+from gpuprobe.readers.logs.start import TrackedStart
 
 
-def describe(start: Start, starts: int) -> LogState:
+def describe(start: TrackedStart, starts: int) -> LogState:
     name = start.engine.name = start.name
     if name is None:
         return LogState()
@@ -18,7 +20,7 @@ def describe(start: Start, starts: int) -> LogState:
     failure = fatal.failure(start.tracebacks.compiler_error, settings) if fatal else None
     statistics.requests.tokens_time = statistics.move_time
     statistics.requests.is_still = statistics.time != statistics.move_time
-    running = statistics.running_at(start.now, name) if start.phase == "ready" else None
+    running = statistics.running_at(start.now, dialects()[name]) if start.phase == "ready" else None
     phase: ServerPhase = "serving" if running else start.phase
     began = start.entered.get(start.phase)
     if start.phase == "ready" and (running or statistics.moves):
@@ -26,7 +28,7 @@ def describe(start: Start, starts: int) -> LogState:
         began = max(began or 0, changed or 0) or None
     if start.is_initialised or "ready" in start.entered:
         _settle_captures(start)
-    engine, caveats = _engine(start)
+    caveats = _complete_engine(start, dialects()[name])
     if starts > 1:
         caveats.insert(0, f"The log holds {starts:,} starts, and only the last was read.")
     if start.headless:
@@ -35,7 +37,7 @@ def describe(start: Start, starts: int) -> LogState:
     ranks = sorted(rank for rank in start.workers.found if isinstance(rank, int))
     return LogState(
         is_server_log=True,
-        engine=engine,
+        engine=start.engine,
         phase=phase,
         phase_began=began,
         first_line_time=start.began if start.has_opening or start.has_settings else None,
@@ -64,7 +66,7 @@ def describe(start: Start, starts: int) -> LogState:
     )
 
 
-def _settle_captures(start: Start) -> None:
+def _settle_captures(start: TrackedStart) -> None:
     """An engine that got this far has kept its last capture."""
     for worker in start.workers:
         if worker.captures and not any(
@@ -73,39 +75,28 @@ def _settle_captures(start: Start) -> None:
             worker.captures[-1].is_trial = False
 
 
-def _engine(start: Start) -> tuple[Engine, list[str]]:
+def _complete_engine(start: TrackedStart, dialect: Dialect) -> list[str]:
+    """Gives the caveats."""
     engine = start.engine
     kept = [span for worker in start.workers for span in worker.captures if not span.is_trial]
     is_past = start.is_initialised or "ready" in start.entered
     ended = any(not span.is_open for span in kept)
     is_off = has_no_graphs(engine.effective_mode)
-    # SGLang makes several captures, and does not say which is the last.
-    if ended and (is_past or (engine.name == "vllm" and not start.workers.are_capturing)):
+    if ended and (is_past or (dialect.captures_once and not start.workers.are_capturing)):
         engine.capture_finished = True
     elif is_off or (start.has_settings and not is_past):
         engine.capture_finished = False
-    if engine.name == "vllm":
-        budget, width = start.resources.max_batched_tokens, engine.tokens_per_request
-        if engine.max_requests and budget and width:
-            engine.max_requests = max(min(engine.max_requests, budget // width), 1)
-        if engine.capture_finished:
-            return describe_graphs(start, max((span.bars for span in kept), key=len), engine)
-    elif start.sizes and engine.tokens_per_request:
-        engine.capture_sizes = [size * engine.tokens_per_request for size in start.sizes]
-        if engine.capture_finished:
-            engine.captured_sizes = engine.capture_sizes
-            is_whole = start.backends.get("decode") == "full"
-            engine.full_graph_sizes = engine.capture_sizes if is_whole else []
-    return engine, []
+    caveat = dialect.describe_graphs(start, max((span.bars for span in kept), key=len, default=[]))
+    return [caveat] if caveat else []
 
 
-def _ns(start: Start, time: float | None) -> int | None:
+def _ns(start: TrackedStart, time: float | None) -> int | None:
     if time is None or start.began is None:
         return None
     return max(round((time - start.began) * 1000), 0) * 1_000_000
 
 
-def _timeline(start: Start) -> list[Phase]:
+def _timeline(start: TrackedStart) -> list[Phase]:
     entered = [(phase, _ns(start, time) or 0) for phase, time in start.entered.items()]
     ends = [*(time for _, time in entered[1:]), None]
     return [
@@ -115,12 +106,11 @@ def _timeline(start: Start) -> list[Phase]:
     ]
 
 
-def _rank(start: Start, rank: int, of_server: ServerPhase) -> RankLog:
+def _rank(start: TrackedStart, rank: int, of_server: ServerPhase) -> RankLog:
     worker = start.workers.found[rank]
     phase = of_server
     if start.stage == Stage.START_UP and of_server != "stopped" and worker.phase != of_server:
-        # Most of vLLM's lines come from one rank of a node, so the silence of others says nothing.
-        phase = worker.phase if start.engine.name == "sglang" else "unknown"
+        phase = worker.phase if start.engine.traits.every_rank_logs else "unknown"
     captured, planned = _graphs(worker)
     return RankLog(
         rank=rank,
@@ -142,7 +132,7 @@ def _graphs(worker: Worker) -> tuple[int | None, int | None]:
     return captured, max(sum(bar.total for bar, _ in bars), worker.planned or 0)
 
 
-def _capture(start: Start, span: Span) -> Capture:
+def _capture(start: TrackedStart, span: Span) -> Capture:
     return Capture(
         name=span.title,
         start_ns=_ns(start, span.start),
@@ -155,7 +145,7 @@ def _capture(start: Start, span: Span) -> Capture:
     )
 
 
-def _phase(start: Start, span: Span) -> Phase | None:
+def _phase(start: TrackedStart, span: Span) -> Phase | None:
     begin, end = _ns(start, span.start), _ns(start, span.end)
     # Ray leaves out repeated lines. A phase whose end is among them is not still going on.
     if begin is None or (end is None and (start.is_initialised or "ready" in start.entered)):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from gpuprobe.readers.logs.records import Record
+from gpuprobe.engines.logs.record import Record
 from gpuprobe.util.masking import mask_command, mask_setting, mask_text
 
 _LONGEST_LINE = 400

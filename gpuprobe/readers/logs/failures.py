@@ -3,23 +3,17 @@
 import re
 from dataclasses import dataclass, field
 
+from gpuprobe.engines.known import dialects
+from gpuprobe.engines.logs.record import Record, Speaker
 from gpuprobe.model.log_state import Failure
 from gpuprobe.model.phases import ServerPhase
 from gpuprobe.readers.logs.causes import CAUSES, KILLED, causes_in
 from gpuprobe.readers.logs.excerpts import masked, said, shown
-from gpuprobe.readers.logs.records import Record, Speaker, split
+from gpuprobe.readers.logs.records import split
 from gpuprobe.util.masking import secrets_in_text
 
 _LINES_BEFORE = 4
 TRACEBACK = "Traceback (most recent call last):"
-# Only an exception that nothing caught passes through the program's first frame.
-ENTRY_FRAME = re.compile(
-    r' *File "[^"]*(?:bin/(?P<script>vllm|sglang)|(?P<package>vllm)/entrypoints/[\w/]+\.py'
-    r'|sglang/(?:launch_server|cli/main)\.py)", line \d+, in <module>'
-)
-# These catch an exception only to log it and end the server. Early releases log nothing else.
-SGLANG_PROCESS = r"run_(?:scheduler|detokenizer|data_parallel_controller)_process"
-SGLANG_PROCESS_FRAME = re.compile(rf' *File "[^"]*sglang/srt/[^"]*", line \d+, in {SGLANG_PROCESS}')
 # `vllm bench`, `chat` and `complete`. A server imports these files too, and calls no `cmd` of them.
 _CLIENT_FRAME = re.compile(r'entrypoints/cli/(?:benchmark/\w+|openai)\.py", line \d+, in cmd\b')
 _LINES_AFTER = 3
@@ -35,6 +29,15 @@ _IN_CAPTURE = re.compile(
     r"in (?:capture_model|_capture_cudagraphs|profile_cudagraph_memory|capture_one_\w+)$"
     r"|Capture (?:\w+ )?(?i:cuda|npu) graph failed"
 )
+
+
+def engine_ended_in(frame: str, is_bare: bool = True) -> str | None:
+    """The engine that a traceback ends, if it passes through this frame."""
+    for name, dialect in dialects().items():
+        is_fatal = dialect.fatal_frame and dialect.fatal_frame.match(frame)
+        if is_fatal or (is_bare and dialect.entry_frame.match(frame)):
+            return name
+    return None
 
 
 @dataclass
@@ -65,8 +68,7 @@ class Crash:
         self.in_capture |= bool(_IN_CAPTURE.search(message))
         if message.lstrip().startswith('File "'):
             self.last_file = message.split('"')[1]
-            self.is_uncaught |= self.is_bare and bool(ENTRY_FRAME.match(message))
-            self.is_uncaught |= bool(SGLANG_PROCESS_FRAME.match(message))
+            self.is_uncaught |= bool(engine_ended_in(message, self.is_bare))
             self.is_clients |= bool(_CLIENT_FRAME.search(message))
         if not _EXCEPTION.match(message):
             return False
@@ -94,7 +96,7 @@ class Crash:
 
 @dataclass
 class Fatal:
-    logger: tuple[Speaker, str | None]  # the process, and vLLM's source file
+    logger: tuple[Speaker, str | None]  # the process, and the source file in the header
     message: str
     phase: ServerPhase
     rank: int | None

@@ -1,12 +1,10 @@
 """When a log last shows work, to hold the recordings' last step against."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from gpuprobe.model.log_state import LogState
 from gpuprobe.readers.logs.clock import zone_offset
 
-_VLLM_INTERVAL_SECONDS = 10.0
 _SLACK_SECONDS = 3
 
 
@@ -21,8 +19,9 @@ def worked_after(
     stamps = []
     if requests.answers and first is not None and state.ready_after_ns is not None:
         stamps.append(first + state.ready_after_ns / 1e9)
-    if requests.tokens_time is not None:
-        stamps.append(requests.tokens_time - _SLACK_SECONDS - _interval(state, variables))
+    if requests.tokens_time is not None and (dialect := state.engine.traits.dialect):
+        interval = dialect.statistics_interval(variables)
+        stamps.append(requests.tokens_time - _SLACK_SECONDS - interval)
     if not (state.was_ready and (stamps or requests.answers)):
         return None
     if not (stamps and started and written and first and last):
@@ -33,12 +32,3 @@ def worked_after(
     from_start = max(stamps) - (first - started if offset is None else offset)
     # Since the start, its clock may have been set forward, as for summer time.
     return min(from_start, written - (last - max(stamps)) - 1)
-
-
-def _interval(state: LogState, variables: Mapping[str, str]) -> float:
-    """vLLM logs tokens up to this long after it made them."""
-    if state.engine.name != "vllm":
-        return 0
-    with suppress(KeyError, ValueError):
-        return max(float(variables["VLLM_LOG_STATS_INTERVAL"]), _VLLM_INTERVAL_SECONDS)
-    return _VLLM_INTERVAL_SECONDS

@@ -1,25 +1,24 @@
 """Applies the rules to each record, and tells one start of a server from the next."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from gpuprobe.readers.logs import builds, sglang_rules, vllm_rules, waits
-from gpuprobe.readers.logs.failures import ENTRY_FRAME, SGLANG_PROCESS_FRAME, TRACEBACK, Crash
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import SHARED_RULES, Rule
-from gpuprobe.readers.logs.start import Stage, Start
+from gpuprobe.engines.known import dialects
+from gpuprobe.engines.logs.record import Record
+from gpuprobe.engines.logs.rules import Rule
+from gpuprobe.engines.logs.start import Stage
+from gpuprobe.readers.logs import builds, shared_rules, waits
+from gpuprobe.readers.logs.failures import TRACEBACK, Crash, engine_ended_in
+from gpuprobe.readers.logs.start import TrackedStart
 
 RULES = (
     *builds.PROGRESS_RULES,
-    *vllm_rules.RULES,
-    *sglang_rules.RULES,
-    *SHARED_RULES,
+    *(rule for dialect in dialects().values() for rule in dialect.rules),
+    *shared_rules.RULES,
     *waits.RULES,
     *builds.ERROR_RULES,
 )
-VLLM_PROCESS = r"(?:A[Pp][Ii]Server|EngineCore|(?:Vllm)?Worker)"
 
 LinesBefore = Callable[[], list[str]]
 
@@ -33,19 +32,26 @@ def _rules_of(stage: Stage, headers: tuple[str | None, ...], is_echo: bool) -> l
 def rule_for(record: Record, stage: Stage) -> Rule | None:
     rules = _rules_of(stage, record.headers, record.is_echo)
     rule = next((rule for rule in rules if rule.pattern.match(record.message)), None)
-    is_error = record.header == "vllm" and record.level == "ERROR"
+    is_error = record.header != "uvicorn" and record.level == "ERROR"
     return None if rule and is_error and not rule.is_error else rule
+
+
+def _looks_like(record: Record) -> str | None:
+    for name, dialect in dialects().items():
+        own = dialect.own_process
+        if own and (record.header == name or (record.pid and own.match(record.process or ""))):
+            return name
+    return None
 
 
 @dataclass
 class Reader:
-    start: Start = field(default_factory=Start)
+    start: TrackedStart = field(default_factory=TrackedStart)
     earlier_starts: int = 0
     _has_seen_opening: bool = False
 
     def read(self, record: Record, before: LinesBefore) -> None:
-        if record.header == "vllm" or (record.pid and re.match(VLLM_PROCESS, record.process or "")):
-            self.start.looks_like = "vllm"
+        self.start.looks_like = _looks_like(record) or self.start.looks_like
         rule = self._rule_for(record)
         start, had_failed = self.start, self.start.fatal
         if rule:
@@ -55,7 +61,7 @@ class Reader:
             if record.message.startswith("KeyboardInterrupt"):
                 start.stop()
             else:
-                # SGLang labels only the first line of a traceback.
+                # Only the first line of a traceback may have its label.
                 start.fail(replace(record, process=record.process or crash.process))
         elif rule:
             rule.action(start, record)
@@ -65,7 +71,7 @@ class Reader:
     def skip_starts(self, count: int) -> None:
         """The next line to be read is an opening."""
         self.earlier_starts += count
-        self.start = Start(has_opening=True)
+        self.start = TrackedStart(has_opening=True)
 
     def _rule_for(self, record: Record) -> Rule | None:
         if (rule := rule_for(record, self.start.stage)) is None:
@@ -75,7 +81,7 @@ class Reader:
         if not record.is_rejoined and self._begins_a_start(rule, record):
             # Once starts have openings, only those count, as they do where lines are skipped.
             self.earlier_starts += self.start.has_opening or not self._has_seen_opening
-            self.start = Start(looks_like="vllm" if record.header == "vllm" else None)
+            self.start = TrackedStart(looks_like=_looks_like(record) if record.header else None)
         start = self.start
         if rule.opens and not record.is_rejoined:
             start.has_opening = self._has_seen_opening = True
@@ -96,8 +102,8 @@ class Reader:
             return start.has_opening or start.has_got_going or is_another_engine
         if not rule.comes_early or start.stage in Stage.EARLY:
             return False
-        if rule.header == "sglang" and not record.message.startswith("server_args"):
-            return record.process is None  # Its front end logs a few things before its opening.
+        if rule.precedes_opening:
+            return record.process is None
         # Further engines and nodes of a server that has an opening say the same things.
         return not start.has_opening
 
@@ -106,15 +112,13 @@ class Reader:
         start, tracebacks = self.start, self.start.tracebacks
         is_alive = start.stage != Stage.ENDED
         # Outside start-up, a traceback is looked at only from the program's first frame on.
-        entry = None
-        if is_alive and not record.header:
-            entry = ENTRY_FRAME.match(record.message) or SGLANG_PROCESS_FRAME.match(record.message)
+        entry = engine_ended_in(record.message) if is_alive and not record.header else None
         if entry and not tracebacks.is_reading(record):
             heads = [text.rstrip() for text in before() if "(most recent call" in text]
             if heads and heads[-1].endswith(TRACEBACK):
                 tracebacks.begin(record)
         if entry and tracebacks.is_reading(record):
-            start.engine.name = start.engine.name or next(filter(None, entry.groups()), "sglang")
+            start.engine.name = start.engine.name or entry
         may_begin = start.stage == Stage.START_UP or (rule is not None and is_alive)
         if not (tracebacks.want_every_line or (may_begin and TRACEBACK in record.message)):
             return None

@@ -5,13 +5,13 @@ words of a logged prompt from passing for the engine's.
 """
 
 import re
-from dataclasses import dataclass
 
+from gpuprobe.engines.known import dialects
+from gpuprobe.engines.logs.dialect import CLOCK, FRACTION
+from gpuprobe.engines.logs.record import Record
 from gpuprobe.readers.logs.decoding import LONGEST_LINE
 
 _COLOURS = re.compile(r"(?:\x1b|#033)\[[0-9;?]*[A-Za-z]|\ufeff")  # rsyslog spells the escape out.
-_CLOCK = r"\d\d:\d\d:\d\d"
-_FRACTION = r"(?:[.,]\d+)?"
 _ZONE = r"(?:Z|[+-]\d\d:?\d\d)"
 # Where a host or a zone's offset is lacking, only the pid tells a unit from "ValueError: ".
 _UNIT_WITH_PID = r"(?:[\w.-]+ )?[\w.@/-]+\[\d+\]: ?"
@@ -21,32 +21,29 @@ _OUTER = re.compile(
     "(?:"
     r"\[pod/[^\]]+\] ?"  # kubectl --prefix
     r"|[\w.-]+ +\|(?: |$)"  # docker compose
-    rf"|\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}[+-]\d\d:?\d\d {_UNIT}"  # journalctl -o short-iso
-    rf"|\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}Z {_UNIT_WITH_PID}"
-    rf"|\d{{4}}-\d\d-\d\d[T ]{_CLOCK}{_FRACTION}{_ZONE}?(?: std(?:out|err) [FP]| \|)?(?: |$)"
-    rf"|\[\d{{4}}-\d\d-\d\dT{_CLOCK}{_FRACTION}{_ZONE}?\] "
-    rf"|(?:\w{{3}} [ \d]\d {_CLOCK}{_FRACTION}|\[ *\d+\.\d+\]|\d{{10}}\.\d+) {_UNIT}"  # journalctl
-    rf"|\w{{3}} \d{{4}}-\d\d-\d\d {_CLOCK} [\w+-]+ {_UNIT}"  # journalctl -o short-full
+    rf"|\d{{4}}-\d\d-\d\dT{CLOCK}{FRACTION}[+-]\d\d:?\d\d {_UNIT}"  # journalctl -o short-iso
+    rf"|\d{{4}}-\d\d-\d\dT{CLOCK}{FRACTION}Z {_UNIT_WITH_PID}"
+    rf"|\d{{4}}-\d\d-\d\d[T ]{CLOCK}{FRACTION}{_ZONE}?(?: std(?:out|err) [FP]| \|)?(?: |$)"
+    rf"|\[\d{{4}}-\d\d-\d\dT{CLOCK}{FRACTION}{_ZONE}?\] "
+    rf"|(?:\w{{3}} [ \d]\d {CLOCK}{FRACTION}|\[ *\d+\.\d+\]|\d{{10}}\.\d+) {_UNIT}"  # journalctl
+    rf"|\w{{3}} \d{{4}}-\d\d-\d\d {CLOCK} [\w+-]+ {_UNIT}"  # journalctl -o short-full
     r"| *\d+: |\[rank\d+\]: ?"  # srun --label, torch.distributed
     ")*"
 )
 # `docker logs --timestamps` repeats the time every 16 KiB of a line.
 _DOCKER_SPLIT = 1 << 14
-_DOCKER_TIME = re.compile(rf"\d{{4}}-\d\d-\d\dT{_CLOCK}\.\d{{9}}Z ")
+_DOCKER_TIME = re.compile(rf"\d{{4}}-\d\d-\d\dT{CLOCK}\.\d{{9}}Z ")
 _PROCESS = (
     r"\((?P<process>[A-Za-z][\w.:-]*(?: rank=\d+| [A-Z]+\d+)*) pid=(?P<pid>\d{1,9})"
     r"(?:, ip=(?P<host>[^)]+))?\)(?: |$)"
 )
-_LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
-_HEADER = (
-    rf"(?P<level>{_LEVEL}) (?P<vllm>\d\d-\d\d {_CLOCK}){_FRACTION} \[?(?P<source>[\w./-]+):\d+\] ?"
-    rf"|\[(?P<sglang>\d{{4}}-\d\d-\d\d {_CLOCK}){_FRACTION}(?P<label>(?: [A-Z_]+\d+)*)\] ?"
-)
+_HEADERS = {name: re.compile(dialect.header) for name, dialect in dialects().items()}
 _UVICORN = r"(?:INFO: {5}|ERROR: {4})"
-_AT_PROCESS, _AT_HEADER, _AT_UVICORN = map(re.compile, (_PROCESS, _HEADER, _UVICORN))
-# Some releases of SGLang log everything in uvicorn's format, after their own stamp.
+_AT_PROCESS, _AT_UVICORN = re.compile(_PROCESS), re.compile(_UVICORN)
+# An engine whose header has no level may log everything in uvicorn's format, after that header.
 _AT_OTHER_LEVEL = re.compile(r"DEBUG: {4}|WARNING: {2}|CRITICAL: ")
-_NEXT = re.compile(f"{_PROCESS}|{_HEADER}|{_UVICORN}")
+_HEADS = (_PROCESS, *(header.pattern for header in _HEADERS.values()), _UVICORN)
+_NEXT = re.compile(re.sub(r"\(\?P<\w+>", "(?:", "|".join(_HEADS)))  # The groups' names repeat.
 # These hold a client's text, which reaches to the end of the line.
 _ECHO = re.compile(
     r"Received request|Generated response|Request \S+ |Receive(?: OpenAI)?: |Finish: |Dumping "
@@ -55,34 +52,6 @@ _ECHO = re.compile(
 _ECHOING_SOURCE = re.compile(r"(?:^|/)(?:(?:request_)?logger|serving\w*|protocol)\.py$")
 _OF_ONE_MACHINE = ("Worker", "VllmWorker", "EngineCore", "APIServer", "ApiServer")
 _RAY_REPEAT = re.compile(r" ?\[repeated \d+x across cluster\].*")
-
-Speaker = tuple[int | None, str | None]  # pid and host
-
-
-@dataclass
-class Record:
-    text: str = ""  # with the engine's own prefixes, and no others
-    message: str = ""
-    header: str | None = None  # vllm, sglang or uvicorn: the last one before the message
-    level: str | None = None
-    source: str | None = None
-    stamp: str | None = None
-    process: str | None = None  # vLLM's name for it, or SGLang's label such as "DP0 TP1"
-    pid: int | None = None
-    host: str | None = None  # under Ray, of a process on another node
-    is_echo: bool = False
-    is_rejoined: bool = False  # its beginning was given before, as a record of its own
-
-    @property
-    def headers(self) -> tuple[str | None, ...]:
-        """Of the loggers whose message it may be."""
-        is_stamped = self.header == "uvicorn" and self.stamp
-        return ("uvicorn", "sglang") if is_stamped else (self.header,)
-
-    @property
-    def speaker(self) -> Speaker:
-        """SGLang's label is no part of it, since only the first line of a message has that."""
-        return self.pid, self.host
 
 
 def clean(line: bytes) -> str:
@@ -131,13 +100,15 @@ def _read_head(text: str, at: int) -> tuple[Record, int]:
             record.process, record.pid = found["process"], int(found["pid"])
             record.host = found["host"]
         at = found.end()
-    if found := _AT_HEADER.match(text, at):
-        record.header, at = "vllm" if found["vllm"] else "sglang", found.end()
-        record.level, record.source = found["level"], found["source"]
-        record.stamp = found[record.header]
-        record.process = record.process or (found["label"] or "").strip() or None
-    found = _AT_OTHER_LEVEL.match(text, at) if record.header == "sglang" else None
-    if record.header != "vllm" and (found := found or _AT_UVICORN.match(text, at)):
+    for engine, header in _HEADERS.items():
+        if found := header.match(text, at):
+            parts, at = found.groupdict(), found.end()
+            record.header, record.stamp, record.stamped_by = engine, parts["stamp"], engine
+            record.level, record.source = parts.get("level"), parts.get("source")
+            record.process = record.process or parts.get("label", "").strip() or None
+            break
+    found = _AT_OTHER_LEVEL.match(text, at) if record.header else None
+    if record.level is None and (found := found or _AT_UVICORN.match(text, at)):
         record.header, record.level, at = "uvicorn", found[0].strip(": "), found.end()
     record.is_echo = bool(_ECHO.match(text, at) or _ECHOING_SOURCE.search(record.source or ""))
     return record, at

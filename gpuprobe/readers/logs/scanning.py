@@ -8,21 +8,20 @@ from typing import Any
 
 import re2  # type: ignore[import-untyped]
 
+from gpuprobe.engines.known import dialects
+from gpuprobe.engines.logs.record import Record
+from gpuprobe.engines.logs.rules import bar_in
+from gpuprobe.engines.logs.start import Stage
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import UP_PHASES
 from gpuprobe.readers.logs.access import count_answers
 from gpuprobe.readers.logs.decoding import LONGEST_LINE
 from gpuprobe.readers.logs.describing import describe
-from gpuprobe.readers.logs.failures import SGLANG_PROCESS, TRACEBACK
-from gpuprobe.readers.logs.reading import RULES, VLLM_PROCESS, Reader, rule_for
-from gpuprobe.readers.logs.records import Record, begins_a_record, clean, split
-from gpuprobe.readers.logs.rules import bar_in
-from gpuprobe.readers.logs.start import Stage
+from gpuprobe.readers.logs.failures import TRACEBACK
+from gpuprobe.readers.logs.reading import RULES, Reader, rule_for
+from gpuprobe.readers.logs.records import begins_a_record, clean, split
 from gpuprobe.readers.logs.statistics import Statistics, line_at, records_from_end
 
-_VLLM_LINE = rf"\d\d:\d\d:\d\d\S* \S*\.py:\d+\]|\({VLLM_PROCESS}\S* pid="
-# One process has written into another's line, and may have cut a sign in two.
-_INTERLEAVED = rf"(?:pid=\d+\)|\.py:\d+\]).*\({VLLM_PROCESS}|P\d+\] .*\[20\d\d-\d\d-\d\d \d\d:"
 _MOST_TRIES = 200
 _LINES_KEPT = 8  # The program's first frame is this close to the head of a traceback.
 
@@ -37,12 +36,16 @@ def _finder(signs: list[str]) -> Any:
 
 @cache
 def _finder_of(stage: Stage, is_recognised: bool) -> Any:
+    known = dialects().values()
     signs = list(dict.fromkeys(rule.sign for rule in RULES if stage in rule.stages))
     if stage != Stage.ENDED:
-        signs.append(f", in (?:<module>|{SGLANG_PROCESS})")
+        functions = ("<module>", *filter(None, (one.fatal_functions for one in known)))
+        signs.append(f", in (?:{'|'.join(functions)})")
     if stage == Stage.START_UP:
-        signs += re.escape(TRACEBACK), _INTERLEAVED
-    return _finder(signs if is_recognised else [*signs, _VLLM_LINE])
+        signs += re.escape(TRACEBACK), *(one.interleaved for one in known)
+    if not is_recognised:
+        signs += filter(None, (one.own_line for one in known))
+    return _finder(signs)
 
 
 @cache
@@ -137,13 +140,13 @@ class Scanner:
         start, stretch, self._skimmed = self._reader.start, lines[self._skimmed : end], end
         if not stretch or not (name := start.name):
             return
-        sign = b".py:" if name == "vllm" else b"[20"
-        for _, record in islice(records_from_end(stretch, sign), _MOST_TRIES):
+        dialect = dialects()[name]
+        for _, record in islice(records_from_end(stretch, dialect.header_sign), _MOST_TRIES):
             if (time := start.time_of(record)) is not None:
                 start.now = time
                 break
         if start.stage != Stage.ENDED:
-            start.read_statistics(stretch, name)
+            start.read_statistics(stretch, dialect)
 
     def _skip_starts(self, lines: bytes, at: int) -> int:
         """A server that keeps crashing fills a block with starts, which need only be counted."""

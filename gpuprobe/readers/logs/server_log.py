@@ -64,7 +64,8 @@ def trace_of(logs: Mapping[Path, LogState]) -> Trace:
         Process(rank.pid, rank=rank.rank, group=0, watched=False, phases=rank.phases)
         for rank in state.ranks
     ]
-    trace = Trace(processes, engine=state.engine, log=LogInput(path.name, state, is_alone=True))
+    trace = Trace(processes, engine=state.engine)
+    attach(trace, LogInput(path.name, state, is_alone=True))
     trace.caveats += state.caveats
     trace.caveats.append(
         "A log holds no launches, steps or GPU times, and a line that is missing from it does not "
@@ -75,6 +76,13 @@ def trace_of(logs: Mapping[Path, LogState]) -> Trace:
         if unread:
             trace.caveats.append(f"Passed over, as {why}: {some_of(unread)}.")
     return trace
+
+
+def attach(trace: Trace, log: LogInput) -> None:
+    from gpuprobe.readers.logs.configuration import configuration_of  # Few traces have a log.
+
+    trace.log = log
+    trace.configurations.append(configuration_of(log.state))
 
 
 def most_telling(logs: Mapping[Path, LogState]) -> list[Path]:

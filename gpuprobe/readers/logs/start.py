@@ -1,64 +1,40 @@
 """What is known so far of one start of a server."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Flag, auto
 
+import msgspec
+
+from gpuprobe.engines.known import traits_of
+from gpuprobe.engines.logs.dialect import Dialect
+from gpuprobe.engines.logs.record import Record
+from gpuprobe.engines.logs.start import Stage, Start
 from gpuprobe.model.engine import Downgrade, Engine
-from gpuprobe.model.log_state import Resources, Wait, WaitKind
+from gpuprobe.model.log_state import Wait, WaitKind
 from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
 from gpuprobe.readers.logs.access import passes_health_check
 from gpuprobe.readers.logs.clock import seconds_of
 from gpuprobe.readers.logs.failures import Fatal, Tracebacks
-from gpuprobe.readers.logs.records import Record
 from gpuprobe.readers.logs.statistics import Statistics
-from gpuprobe.readers.logs.workers import Worker, Workers
 
 _MOST_DOWNGRADES = 16
 _MOST_PIDS = 4096
 # Waiting that goes on beside progress is over once it has not been logged for this long.
 _REPEAT_SECONDS = 90
 _LATE_SECONDS = 5
-
-
-class Stage(Flag):
-    """Each has its own few messages that can change anything."""
-
-    UNKNOWN = auto()
-    START_UP = auto()
-    READY = auto()
-    ENDED = auto()
-    EARLY = UNKNOWN | START_UP
-    ALIVE = EARLY | READY
-    ANY = ALIVE | ENDED
+# SIGTERM to a whole process group may reach a child first.
+_SAME_SIGNAL_SECONDS = 2
 
 
 @dataclass
-class Start:
+class TrackedStart(Start):
     engine: Engine = field(default_factory=Engine)
-    resources: Resources = field(default_factory=Resources)
-    workers: Workers = field(default_factory=Workers)
     statistics: Statistics = field(default_factory=Statistics)
     tracebacks: Tracebacks = field(default_factory=Tracebacks)
-    looks_like: str | None = None  # the engine, by a header alone: SGLang may import vLLM
-    has_opening: bool = False  # the line that every start prints once
-    has_settings: bool = False
-    arguments: str | None = None  # those given to vLLM
-    settings: str | None = None  # the line that prints them all
-    nccl_version: str | None = None
-    mode: str | None = None  # in vLLM's settings, or as it has been changed since
-    backends: dict[str, str] = field(default_factory=dict)  # SGLang's, for decode and prefill
-    settled: set[str] = field(default_factory=set)  # those of them that are final
-    sizes: list[int] | None = None  # that SGLang's decode is to capture, in requests
-    is_initialised: bool = False  # the engine is past all that it captures
-    headless: bool = False
-    has_engine_core: bool = True
-    api_servers: int = 1
+    looks_like: str | None = None  # the engine, by a header alone: one engine may import another
     listening: dict[str, int] = field(default_factory=dict)  # how many have said so, in each way
-    address: tuple[str, int] | None = None
     pids: dict[int, bool] = field(default_factory=dict)  # whether each is a front end
-    # Times are None before the first line that has one.
     began: float | None = None
-    now: float | None = None
     entered: dict[ServerPhase, float | None] = field(default_factory=dict)
     fatal: Fatal | None = None
     stop_is_certain: bool = False
@@ -88,6 +64,10 @@ class Start:
         return Stage.UNKNOWN if phase == "unknown" else Stage.START_UP
 
     @property
+    def is_idle(self) -> bool:
+        return self.stage == Stage.READY and not self.statistics.requests.unfinished
+
+    @property
     def has_clients(self) -> bool:
         return bool(self.listening) or self.stage != Stage.START_UP
 
@@ -96,9 +76,8 @@ class Start:
         return self.has_settings or self.phase not in ("unknown", "starting")
 
     def time_of(self, record: Record) -> float | None:
-        # Libraries inside vLLM have loggers of their own, which may use another zone.
-        is_vllms = self.name == "vllm"
-        if record.stamp is None or is_vllms != (record.header == "vllm"):
+        # Libraries inside an engine have loggers of their own, which may use another zone.
+        if record.stamp is None or self.name not in (None, record.stamped_by):
             return None
         return seconds_of(record.stamp, self.began)
 
@@ -110,14 +89,6 @@ class Start:
             is_front_end = (record.process or "").lower().startswith(("apiserver", "mainprocess"))
             self.pids.setdefault(record.pid, is_front_end)
 
-    def worker(self, record: Record, phase: ServerPhase, span: str) -> Worker:
-        """The one that logged this line about `span`, and has thereby reached `phase`."""
-        worker = self.workers.of(record, self.engine)
-        worker.reach(phase)
-        if record.is_rejoined:
-            worker.reopen(span, self.now)
-        return worker
-
     def enter(self, phase: ServerPhase) -> None:
         """Start-up only goes forward: lines of slower ranks, or Ray's, come late."""
         order = ("unknown", *START_UP_PHASES, "ready", "stopped", "failed")
@@ -126,7 +97,6 @@ class Start:
             self.entered[phase] = max(times, default=None)
 
     def backdate(self, phase: ServerPhase, seconds: float) -> None:
-        """vLLM logs much of its work only once that is over."""
         if self.now is not None and phase == self.phase and (began := self.entered[phase]):
             earlier = [time or 0 for other, time in self.entered.items() if other != phase]
             self.entered[phase] = min(began, max([self.now - seconds, *earlier]))
@@ -146,6 +116,20 @@ class Start:
         self.move(words)
         self.joining = whom
 
+    def is_an_engine(self, record: Record) -> bool:
+        """Any program may run uvicorn, and log in an engine's format too."""
+        return bool(self.engine.name or (record.process or "").lower().startswith("apiserver"))
+
+    def listen(self, record: Record) -> None:
+        """Several API servers share a port, so all must be up."""
+        if record.is_rejoined or not self.is_an_engine(record):
+            return
+        way = record.header or ""
+        self.listening[way] = self.listening.get(way, 0) + 1
+        are_up = self.listening[way] >= self.api_servers
+        is_ready = are_up and traits_of(self.name).listens_only_when_ready
+        self.move("the HTTP server started", "ready" if is_ready else "starting")
+
     def build(self, what: str | None, words: str) -> None:
         self.move(words)
         self.building = what
@@ -161,6 +145,11 @@ class Start:
             wait.despite_progress |= self._has_gone_on(wait)
         wait.last, wait.count, wait.progress = self.now, wait.count + 1, self.statistics.moves
         return wait
+
+    def fail_health_check(self, lasted: float | None) -> None:
+        if self.stage == Stage.UNKNOWN:  # The end of a log: a server that starts runs no check.
+            self.enter("ready")
+        self.wait("health", lasted).path = None
 
     @property
     def open_waits(self) -> list[Wait]:
@@ -180,23 +169,24 @@ class Start:
     def _is_recent(self, wait: Wait, seconds: float = _REPEAT_SECONDS) -> bool:
         return (self.now or 0) - (wait.last or 0) <= seconds
 
-    def read_statistics(self, lines: bytes, engine: str) -> None:
+    def read_statistics(self, lines: bytes, dialect: Dialect) -> None:
         statistics, moves = self.statistics, self.statistics.moves
-        statistics.read(lines, engine, self.time_of)
+        statistics.read(lines, dialect, self.time_of)
         if statistics.moves > moves:
             self.joining = self.building = None
         if (check := self.waits.get("health")) and passes_health_check(lines, check.path):
             del self.waits["health"]
         # The line that announces readiness may be in an earlier file, or below the log level.
-        has_served = engine == "vllm" and statistics.moves and self.stage == Stage.START_UP
+        has_no_warm_up = traits_of(self.name).listens_only_when_ready
+        has_served = has_no_warm_up and statistics.moves and self.stage == Stage.START_UP
         is_running = self.stage == Stage.UNKNOWN or (has_served and self.phase != "stopped")
         if statistics.first_time and is_running:
             self.entered["ready"] = statistics.first_time
 
-    def add_downgrade(self, downgrade: Downgrade) -> None:
-        known = self.engine.downgrades or []
-        if downgrade not in known and len(known) < _MOST_DOWNGRADES:
-            self.engine.downgrades = [*known, downgrade]
+    def add_downgrade(self, downgrade: Mapping[str, str | None]) -> None:
+        known, new = self.engine.downgrades or [], msgspec.convert(downgrade, Downgrade)
+        if new not in known and len(known) < _MOST_DOWNGRADES:
+            self.engine.downgrades = [*known, new]
 
     def fail(self, record: Record) -> None:
         if self.fatal is None:
@@ -214,6 +204,14 @@ class Start:
             self.enter("failed")
 
     def stop(self, is_certain: bool = True) -> None:
-        """An engine core is also told to stop by a front end that is failing."""
         self.enter("stopped")
         self.stop_is_certain |= is_certain
+
+    def terminate(self) -> None:
+        failed = self.entered.get("failed")
+        is_at_once = self.now and failed and self.now - failed <= _SAME_SIGNAL_SECONDS
+        if self.fatal and "exit code -15" in self.fatal.message and is_at_once:
+            self.fatal = None
+            del self.entered["failed"]
+        if not self.fatal:
+            self.stop()

@@ -48,13 +48,13 @@ def _stage(trace: Trace) -> str | None:
 
 
 def _is_alive(folder: Path, manifest: Manifest) -> bool:
-    from gpuprobe.live.sources.locating import started_for
     from gpuprobe.record.claim import is_held_by_its_worker
+    from gpuprobe.record.running import started_for
     from gpuprobe.record.side_file import is_being_written
 
     if any(map(is_held_by_its_worker, (folder / PROCESSES).glob(f"*{layout.SUFFIX}"))):
         return True
     # A shell that has taken `env`'s variables hands them to all that it runs.
     return is_being_written(folder / OUTPUT) or any(
-        proc.state != "zombie" and (manifest.command or proc.engine) for proc in started_for(folder)
+        manifest.command or proc.engine for proc in started_for(folder)
     )

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.floor import FloorComparison
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.totals import Totals
@@ -152,7 +151,7 @@ def _engine(engine: Engine) -> list[str]:
     facts.append(f"requested {engine.requested_mode or NOT_KNOWN}")
     facts.append(f"effective {engine.effective_mode or NOT_KNOWN}")
     if engine.enforce_eager:
-        facts.append((Settings(engine).eager_flag() or "--enforce-eager").strip("`"))
+        facts.append((engine.advice.eager_flag() or "--enforce-eager").strip("`"))
     if engine.speculative_method:
         facts.append(f"speculation {engine.speculative_method}")
     if sizes := engine.captured_sizes:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
+from gpuprobe.engines.known import ENGINES
 from gpuprobe.upgrade.results.latency import Timed
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.masking import find_secrets, mask_secrets, mask_setting, mask_text
@@ -40,8 +41,9 @@ class Key:
 
     @classmethod
     def find(cls, environment: Mapping[str, str], starts_server: bool) -> "Key | None":
-        """A server that we start inherits VLLM_API_KEY, so it learns nothing from being sent it."""
-        for variable in (KEY_VARIABLE, "VLLM_API_KEY") if starts_server else (KEY_VARIABLE,):
+        """A server that we start inherits its own key, so it learns nothing from being sent it."""
+        inherited = filter(None, (traits.key_variable for traits in ENGINES.values()))
+        for variable in (KEY_VARIABLE, *inherited) if starts_server else (KEY_VARIABLE,):
             if value := environment.get(variable, "").strip():
                 if not (value.isascii() and value.isprintable()):
                     raise GpuprobeError(

@@ -117,9 +117,9 @@ def _why_not_exercised(row: Row, analysis: Analysis, working: Selection) -> str 
         if shaped.size >= max(len(row.repeats), 1):
             return None
         seen = f"{shaped.size:,} of {counted(working.size, 'step')} mixed prefill with decode"
-        if engine.name == "sglang" and not shaped.size:
+        if (flag := engine.traits.mixed_steps_flag) and not shaped.size:
             return (
-                f"{seen}: SGLang does so only with --enable-mixed-chunk. To leave this row out, "
+                f"{seen}: {engine.traits.title} does so only with {flag}. To leave this row out, "
                 "give --workload single --workload batch"
             )
         return seen + ("; raise --rate" if row.load.rate else "")

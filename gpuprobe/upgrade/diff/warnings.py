@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuprobe.upgrade.diff.differences import Difference, list_masked
+from gpuprobe.analysis.setup_differences import Difference, list_masked
 from gpuprobe.upgrade.diff.rows import Row
 from gpuprobe.upgrade.diff.sides import Pair, Side
 from gpuprobe.util.words import counted, number, percent, some_of
@@ -55,7 +55,8 @@ def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[
 def _of_eager(old: Side, new: Side, rows: Sequence[Row]) -> Iterator[str]:
     engines = old.setup.engine, new.setup.engine
     flags = [engine.enforce_eager for engine in engines]
-    if {engine.name for engine in engines} - {None} != {"vllm"} or flags[0] is flags[1] is not None:
+    warnings = {engine.traits.eager_flag_warning for engine in engines if engine.name}
+    if len(warnings) != 1 or flags[0] is flags[1] is not None:
         return
     all_eager = [
         [list(cell.steps.paths) == ["eager"] for cell in (row.old, row.new) if cell and cell.steps]
@@ -63,11 +64,7 @@ def _of_eager(old: Side, new: Side, rows: Sequence[Row]) -> Iterator[str]:
         if row.kind in ("decode", "unknown")
     ]
     if set(flags) == {True, False} or any(set(sides) == {True, False} for sides in all_eager):
-        yield (
-            "vLLM's --enforce-eager also turns off compilation, so a run with it lacks fused "
-            """kernels as well as graphs. `-cc '{"cudagraph_mode":"NONE"}'` drops the graphs """
-            "alone."
-        )
+        yield from filter(None, warnings)
 
 
 def _of_load(pair: Pair, row: Row) -> Iterator[str]:

@@ -10,8 +10,8 @@ import msgspec
 
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
+from gpuprobe.engines.sglang.logs.dialect import SglangDialect
 from gpuprobe.model.engine import Engine
-from gpuprobe.readers.logs.configuration import sglang_settings
 from gpuprobe.upgrade.results.latency import Distribution, Latency
 from gpuprobe.upgrade.results.result import Acceptance, Load, Row
 from gpuprobe.util.errors import InputError
@@ -121,7 +121,7 @@ def as_acceptance(path: Path, results: Sequence[Benchmark]) -> Acceptance:
 
 def _setup(result: Benchmark, models: Sequence[str]) -> Setup:
     said = flatten(result.server_info or {})
-    settings = sglang_settings(said) | (
+    settings = SglangDialect().settings(said, Engine()) | (
         {"model": mask_setting("model", models[0])} if models else {}
     )
     if "model_path" not in said or not isinstance(version := said.get("version"), str):

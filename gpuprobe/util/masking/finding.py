@@ -40,7 +40,7 @@ def _words_of_logs() -> str:
     """Whatever our readers look for in a log stands in their source, however they change."""
     package = Path(__file__).parents[2]
     files = [
-        *package.glob("readers/logs/*.py"),
+        *package.glob("**/logs/*.py"),
         *package.glob("*/*/nccl_*.py"),
         package / "model/log_state.py",
     ]

@@ -7,10 +7,7 @@ import sys
 
 import pytest
 
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.model.engine import Engine
-from gpuprobe.model.trace import Engine
-from tests.analysis.test_draft_labels import counts, timeline_of
 from tests.support.common import ROOT, as_json, column, pick, real_part, run, steps_of
 from tests.support.engine_hooks import assert_setup
 from tests.support.real_servers import MODEL, own_network
@@ -136,7 +133,7 @@ def test_the_real_speculative_workers_draft_is_counted_apart(
 
 
 def advised_flags(version):
-    spelled = Settings(Engine(name="sglang", version=version, tokens_per_request=4))
+    spelled = Engine(name="sglang", version=version, tokens_per_request=4).advice
     advice = [spelled.capture_up_to(267), spelled.capture_sizes([4, 12, 20]), spelled.eager_flag()]
     advice.append(f"{spelled.admit_at_most(32)} {spelled.full_decode_graphs() or ''}")
     return json.dumps([text.replace("`", "").split() for text in advice])

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.model.engine import Engine
 from tests.support.common import GPUPROBE, ROOT, as_json, column, pick, run, steps_of
 from tests.support.engine_hooks import assert_setup, facts_in
@@ -155,12 +154,12 @@ def advice_cases(version):
     # As from a log, and as the hooks see a server that was given no sizes.
     options = [None, *["max_decode_cudagraph_capture_requests"] * (version == "0.35")]
     for option in options:
-        spelled = Settings(Engine(name="vllm", version=version, capture_option=option))
+        spelled = Engine(name="vllm", version=version, capture_option=option).advice
         yield spelled.capture_up_to(67), lambda got: 67 <= max(got["sizes"]) <= 72
         yield spelled.capture_sizes([3, 5, 67]), lambda got: got["sizes"] == [3, 5, 67]
     yield spelled.eager_flag(), lambda got: got["mode"] == "NONE"
     yield f"-O1 {spelled.full_decode_graphs()}", lambda got: got["mode"] == "FULL_AND_PIECEWISE"
-    uncompiled = Settings(Engine(name="vllm", version=version, piecewise_possible=False))
+    uncompiled = Engine(name="vllm", version=version, piecewise_possible=False).advice
     yield f"-O0 {uncompiled.full_decode_graphs()}", lambda got: got["mode"] == "FULL_DECODE_ONLY"
     yield (
         f"{spelled.admit_at_most(32)} --no-async-scheduling --attention-backend TRITON_ATTN",

@@ -8,6 +8,7 @@ import pytest
 import zstandard
 
 import gpuprobe
+from gpuprobe.loading import decode_paths
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers import log_matching, read_inputs
@@ -138,12 +139,12 @@ def test_a_log_in_a_folder_is_used_if_the_trace_speaks_for_it(tmp_path):
     shutil.copy(real_trace(TRACE), tmp_path)
     log = VLLM_READY.replace("tensor_parallel_size=2", "tensor_parallel_size=1")
     saved(tmp_path, log)
-    assert read_inputs([tmp_path]).engine.effective_mode == "FULL_AND_PIECEWISE"
+    assert read_inputs([tmp_path], decode_paths).engine.effective_mode == "FULL_AND_PIECEWISE"
     path = saved(tmp_path, vllm_opening(tp=1, mode="0", eager=True))
-    assert read_inputs([tmp_path]).log is None
-    assert read_inputs([tmp_path, path]).log.name == path.name
+    assert read_inputs([tmp_path], decode_paths).log is None
+    assert read_inputs([tmp_path, path], decode_paths).log.name == path.name
     trace = Trace([Process(pid=30)])
-    log_matching.adopt(trace, {path: state_of(VLLM_READY)}, found=[path])
+    log_matching.adopt(trace, {path: state_of(VLLM_READY)}, [path], decode_paths)
     assert trace.engine.name == "vllm"
 
 
@@ -182,7 +183,7 @@ def test_another_runs_log_is_left_out(log, difference):
 def test_the_hooks_outrank_a_log(tmp_path):
     engine = Engine("vllm", "0.35.0+cpu", effective_mode="PIECEWISE", capture_finished=False)
     trace = Trace([Process(pid=30)], engine=engine)
-    log_matching.adopt(trace, {tmp_path: state_of(VLLM_READY)})
+    log_matching.adopt(trace, {tmp_path: state_of(VLLM_READY)}, (), decode_paths)
     assert (engine.effective_mode, engine.capture_finished) == ("PIECEWISE", False)
     assert (engine.tensor_parallel, trace.caveats) == (2, [])
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import (
+from ...logs.record import Record
+from ...logs.rules import (
     Action,
     Rule,
     bar_in,
@@ -18,17 +18,15 @@ from gpuprobe.readers.logs.rules import (
     stop,
     whole_number,
 )
-from gpuprobe.readers.logs.sglang_settings import (
+from ...logs.start import Stage, Start
+from .settings import (
     read_default_backend,
     read_mode_change,
     read_settings,
     resolve_mode,
 )
-from gpuprobe.readers.logs.start import Stage, Start
 
 _CAPTURE = r"Capture (?P<title>[\w ]*?) ?(?i:cuda|npu) graph "
-# SIGTERM to a whole process group may reach a child first.
-_SAME_SIGNAL_SECONDS = 2
 
 
 def _joins(start: Start, record: Record) -> None:
@@ -134,14 +132,12 @@ def _node_ready(start: Start, record: Record) -> None:
         _ready(start, record)
 
 
-def _terminated(start: Start, record: Record) -> None:
-    fatal, failed = start.fatal, start.entered.get("failed")
-    is_at_once = start.now and failed and start.now - failed <= _SAME_SIGNAL_SECONDS
-    if fatal and "exit code -15" in fatal.message and is_at_once:
-        start.fatal = None
-        del start.entered["failed"]
-    if not start.fatal:
-        start.stop()
+def _watchdog(start: Start, record: Record) -> None:
+    start.wait("watchdog", number_in("watchdog_timeout=N", record.message))
+
+
+def _check_failed(start: Start, record: Record) -> None:
+    start.fail_health_check(number_in("for last N seconds", record.message))
 
 
 def _rule(sign: str, action: Action, stages: Stage = Stage.EARLY, **more: Any) -> Rule:
@@ -168,8 +164,9 @@ RULES = (
         read_default_backend,
         Stage.ANY,
         comes_early=True,
+        precedes_opening=True,
     ),
-    _rule(_TURNED_OFF, read_mode_change, Stage.ANY, comes_early=True),
+    _rule(_TURNED_OFF, read_mode_change, Stage.ANY, comes_early=True, precedes_opening=True),
     _rule(_TURNED_OFF, read_mode_change, lead=".*?"),
     _rule(r"Init (?:torch distributed|parallel) (?:begin|end)", _joins),
     _rule(r"Load weight begin", _loads),
@@ -195,7 +192,7 @@ RULES = (
         Stage.ALIVE,
         lead=r"(?:T|Det|W|\w+ w)?",
     ),
-    _rule(r"SIGTERM received", _terminated, Stage.ANY),
+    _rule(r"SIGTERM received", lambda start, _: start.terminate(), Stage.ANY),
     _rule(r"Gracefully exiting", stop, Stage.ALIVE),
     _rule(r"kill_process_tree called: parent_pid=\w+, include_parent=True", stop, Stage.ALIVE),
     Rule(
@@ -207,4 +204,11 @@ RULES = (
         engine="sglang",
         opens=True,
     ),
+    _rule(
+        r"atchdog timeout \(self\.watchdog_timeout=[\d.]+, self\.soft=True",
+        _watchdog,
+        Stage.ALIVE,
+        lead=r"(?:W|\w+ w)",
+    ),
+    _rule(r"Health check failed\. Server", _check_failed, Stage.ALIVE),
 )

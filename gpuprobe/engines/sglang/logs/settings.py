@@ -3,9 +3,10 @@
 import re
 from itertools import pairwise
 
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import downgrade_in, setting, sizes, switch, whole_number
-from gpuprobe.readers.logs.start import Start
+from ...downgrades import read_downgrade
+from ...logs.record import Record
+from ...logs.rules import setting, sizes, switch, whole_number
+from ...logs.start import Start
 
 _DISABLED = "disabled"
 
@@ -109,10 +110,10 @@ def resolve_mode(start: Start) -> None:
 
 
 def read_mode_change(start: Start, record: Record) -> None:
-    downgrade = downgrade_in(record)
+    downgrade = read_downgrade(record.message.rstrip())
     if downgrade is None or re.search(r"because --\S+ is (?:not )?set", record.message):
         return
-    part = (downgrade.mode or "").partition("=")[0]
+    part = (downgrade["mode"] or "").partition("=")[0]
     if part in ("decode", "prefill") and start.backends.get(part) != _DISABLED:
         start.add_downgrade(downgrade)
         start.move(f"turned {part} graphs off")

@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from gpuprobe.readers.logs import vllm_settings, vllm_workers
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import (
+from ...logs.record import Record
+from ...logs.rules import (
     Action,
     Rule,
     fail,
@@ -16,7 +15,8 @@ from gpuprobe.readers.logs.rules import (
     read_nccl_version,
     stop,
 )
-from gpuprobe.readers.logs.start import Stage, Start
+from ...logs.start import Stage, Start
+from . import settings, workers
 
 
 def _version(start: Start, record: Record) -> None:
@@ -39,7 +39,7 @@ def _api_servers(start: Start, record: Record) -> None:
 
 def _initialised(start: Start, record: Record) -> None:
     start.is_initialised = True
-    vllm_settings.resolve_mode(start)
+    settings.resolve_mode(start)
     start.move("the engine has warmed up", "ready" if start.headless else "starting")
 
 
@@ -71,6 +71,14 @@ def _signalled(start: Start, record: Record) -> None:
     start.stop(is_certain=start.headless)
 
 
+def _broadcast(start: Start, record: Record) -> None:
+    # Before 0.11, workers that were merely idle said so too.
+    is_old = re.match(r"0\.(?:[2-9]|10)\.\d+(?:\.post\d)?$", start.engine.version or "")
+    if record.level != "DEBUG" and not (is_old and start.is_idle and record.pid):
+        seconds = number_in("found in N second", record.message)
+        start.wait("broadcast", seconds, repeats_every=seconds)
+
+
 def _rule(sign: str, action: Action, stages: Stage = Stage.EARLY, **more: Any) -> Rule:
     return Rule(sign, action, "vllm", stages, **more)
 
@@ -80,16 +88,16 @@ RULES = (
     # The logo, whose blocks a console may have turned into anything.
     _rule(r"  version \S*(?:\d|dev)", _version, Stage.ANY, opens=True, lead=r"[^a-z]{10,120}"),
     _rule(r"Launching .{1,50}headless", _headless, Stage.ANY, comes_early=True),
-    _rule(r"non-default args: |args: Namespace\(", vllm_settings.read_arguments),
+    _rule(r"non-default args: |args: Namespace\(", settings.read_arguments),
     _rule(
         r"Initializing an? (?:V\d )?LLM engine",
-        vllm_settings.read_settings,
+        settings.read_settings,
         Stage.ANY,
         comes_early=True,
     ),
     _rule(
         r"CUDAGraphMode\.\w+ is not|cudagraph_mode(?:=| to | will)|Overriding |Disabling CUDA G",
-        vllm_settings.read_mode_change,
+        settings.read_mode_change,
         lead=r".*?",
     ),
     _rule(r"Started \d+ API server processes", _api_servers),
@@ -100,30 +108,26 @@ RULES = (
     _rule(r"Using V2 Model Runner", _runner),
     _rule(
         r"world_size=\d+ rank=|rank \d+ in world size|Using cache directory",
-        vllm_workers.names_rank,
+        workers.names_rank,
     ),
-    _rule(r"Starting to load model|Loading model from scratch", vllm_workers.loads),
+    _rule(r"Starting to load model|Loading model from scratch", workers.loads),
     _rule(r"Loading weights took|Time spent downloading", moves("read the weights", "loading")),
-    _rule(r"Model loading took|Loading model weights took", vllm_workers.loaded),
-    _rule(r"Using [\w. ]{1,50} backend", vllm_workers.chooses_backend),
-    _rule(r"  attention +\| ", vllm_workers.lists_backend),
+    _rule(r"Model loading took|Loading model weights took", workers.loaded),
+    _rule(r"Using [\w. ]{1,50} backend", workers.chooses_backend),
+    _rule(r"  attention +\| ", workers.lists_backend),
     _rule(
         r"Starting torch\.compile|Dynamo bytecode transform|Compiling a graph for"
         r"|Cache the graph of|Directly load |torch\.compile (?:takes|took)|Initial profiling",
-        vllm_workers.compiles,
+        workers.compiles,
     ),
-    _rule(r"Profiling CUDA graph memory", vllm_workers.measures_graphs),
-    _rule(r"Available KV cache memory", vllm_workers.measures_memory),
-    _rule(
-        r"KV cache size: |# (?:GPU|cuda) blocks", vllm_workers.sizes_cache, lead=r"(?:[\w+ ]+ )?"
-    ),
-    _rule(r"Capturing (?:cudagraphs for|the model for CUDA)", vllm_workers.captures),
-    Rule(r"Capturing [\w -]{0,30}CUDA graph", vllm_workers.shows_capture, None),
-    _rule(
-        r"Graph capturing finished", vllm_workers.captured, Stage.ALIVE
-    ),  # Ray may pass it on late.
-    _rule(r"Skipping (?:encoder and decoder )?CUDA graph capture", vllm_workers.skips_capture),
-    _rule(r"Kernel JIT monitor activated", vllm_workers.warmed_up),
+    _rule(r"Profiling CUDA graph memory", workers.measures_graphs),
+    _rule(r"Available KV cache memory", workers.measures_memory),
+    _rule(r"KV cache size: |# (?:GPU|cuda) blocks", workers.sizes_cache, lead=r"(?:[\w+ ]+ )?"),
+    _rule(r"Capturing (?:cudagraphs for|the model for CUDA)", workers.captures),
+    Rule(r"Capturing [\w -]{0,30}CUDA graph", workers.shows_capture, None),
+    _rule(r"Graph capturing finished", workers.captured, Stage.ALIVE),  # Ray may pass it on late.
+    _rule(r"Skipping (?:encoder and decoder )?CUDA graph capture", workers.skips_capture),
+    _rule(r"Kernel JIT monitor activated", workers.warmed_up),
     _rule(r"init engine \(profile", _initialised),
     _rule(r"Starting vLLM (?:API )?server", _announces),
     _rule(r"API server: HTTP server started|vLLM gRPC server started", listens),
@@ -154,5 +158,11 @@ RULES = (
         Stage.ANY,
         engine="vllm",
         opens=True,
+    ),
+    _rule(r"No available shared memory broadcast block", _broadcast, Stage.ALIVE),
+    _rule(
+        r"Waiting for (?:\d+ local, \d+ remote core engine proc\(s\) to connect"
+        r"|READY message from DP|init message from front)",
+        lambda start, _: start.wait("engines"),
     ),
 )

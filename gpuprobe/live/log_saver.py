@@ -65,9 +65,8 @@ class SavedLog:
         os.close(self._file.descriptor)
 
     def _save_bookmark(self) -> None:
-        from gpuprobe.readers.logs import (
-            ServerLog,  # A short log needs no bookmark, and so no parser.
-        )
+        # A short log needs no bookmark, and so no parser.
+        from gpuprobe.readers.logs import ServerLog
 
         self._log = self._log or ServerLog()
         lines, summary = bytes(self._unread), None

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
-from gpuprobe.model.engine import Engine
-from gpuprobe.model.phases import START_UP_PHASES, ServerPhase
-from gpuprobe.readers.logs.records import Record, Speaker
+from ..facts import EngineFacts
+from .record import Record, Speaker
+
+StartUpPhase = Literal["starting", "loading", "compiling", "capturing"]
 
 _INDEX = re.compile(r"(?<![A-Z])(?<!MOE_)(DP|PP|TP|rank=)(\d{1,6})")
 _MOST_WORKERS = 4096
@@ -40,12 +42,12 @@ class Bar:
 @dataclass
 class Worker:
     pid: int | None = None
-    phase: ServerPhase = "starting"
+    phase: StartUpPhase = "starting"
     spans: list[Span] = field(default_factory=list)
     planned: int | None = None  # graphs, where it said so beforehand
 
-    def reach(self, phase: ServerPhase) -> None:
-        self.phase = max(self.phase, phase, key=START_UP_PHASES.index)
+    def reach(self, phase: StartUpPhase) -> None:
+        self.phase = max(self.phase, phase, key=get_args(StartUpPhase).index)
 
     def open_span(self, name: str) -> Span | None:
         return next((s for s in reversed(self.spans) if s.name == name and s.is_open), None)
@@ -84,7 +86,7 @@ class Workers:
     def are_capturing(self) -> bool:
         return any(worker.open_span("capture") for worker in self)
 
-    def rank_of(self, record: Record, engine: Engine) -> int | None:
+    def rank_of(self, record: Record, engine: EngineFacts) -> int | None:
         """Numbered as the hooks do: by replica, then stage, then TP rank."""
         name = record.process or ""
         index = {axis: int(number) for axis, number in _INDEX.findall(name)}
@@ -105,7 +107,7 @@ class Workers:
             worker = self.found.setdefault(rank, self.found.pop(record.speaker, Worker()))
             worker.pid = None if record.host else record.pid
 
-    def of(self, record: Record, engine: Engine) -> Worker:
+    def of(self, record: Record, engine: EngineFacts) -> Worker:
         """For a line that only a worker logs. With no prefix it is the first rank's."""
         rank = self.rank_of(record, engine) if record.process else 0
         key = record.speaker if rank is None else rank

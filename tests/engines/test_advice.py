@@ -2,12 +2,11 @@
 
 import pytest
 
-from gpuprobe.analysis.findings.settings import Settings
 from gpuprobe.model.engine import Engine
 
 
 def spelled(name, version=None, **facts):
-    return Settings(Engine(name=name, version=version, **facts))
+    return Engine(name=name, version=version, **facts).advice
 
 
 @pytest.mark.parametrize(

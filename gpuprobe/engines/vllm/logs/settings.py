@@ -2,13 +2,11 @@
 
 import re
 
-import msgspec
-
-from gpuprobe.model.engine import Engine
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import downgrade_in, setting, sizes, switch, whole_number
-from gpuprobe.readers.logs.start import Start
-from gpuprobe.readers.logs.workers import Bar
+from ...downgrades import read_downgrade
+from ...logs.record import Record
+from ...logs.rules import setting, sizes, switch, whole_number
+from ...logs.start import Start
+from ...logs.workers import Bar
 
 # By their values, which is how releases before 0.11.1 print them.
 _MODES = {
@@ -89,30 +87,31 @@ def resolve_mode(start: Start) -> None:
 
 
 def read_mode_change(start: Start, record: Record) -> None:
-    downgrade, engine = downgrade_in(record), start.engine
+    downgrade, engine = read_downgrade(record.message.rstrip()), start.engine
     before = _CHANGED_FROM.search(record.message)
     by_workers = (
         record.message.startswith("CUDAGraphMode.") or "requires piecewise" in record.message
     )
-    if downgrade is None or downgrade.mode not in _MODES.values():
+    if downgrade is None or downgrade["mode"] not in _MODES.values():
         if by_workers and record.level == "WARNING":  # It was cut short before the new mode.
             start.mode = engine.effective_mode = None
         return
-    by_workers |= downgrade.cause in _DECIDED_BY_WORKERS
+    by_workers |= downgrade["cause"] in _DECIDED_BY_WORKERS
     # A draft model's settings go through the front end's checks again.
     if start.has_settings and not by_workers:
         return
     if before and before[1] in _MODES.values() and not engine.enforce_eager:
         engine.requested_mode = engine.requested_mode or before[1]
     start.add_downgrade(downgrade)
-    start.move(f"changed the graph mode to {downgrade.mode}")
+    start.move(f"changed the graph mode to {downgrade['mode']}")
     if by_workers:
-        start.mode = downgrade.mode
+        start.mode = downgrade["mode"]
         resolve_mode(start)
 
 
-def describe_graphs(start: Start, bars: list[Bar], engine: Engine) -> tuple[Engine, list[str]]:
-    """`bars` are those of a finished capture. They show the kinds of graph, and how many."""
+def describe_graphs(start: Start, bars: list[Bar]) -> str | None:
+    """The bars of a finished capture show the kinds of graph, and how many. Gives any caveat."""
+    engine = start.engine
     totals: dict[str, int] = {}
     for bar in bars:
         if kind := re.fullmatch(r"Capturing CUDA graphs \((?:(.*), )?(\w+)\)", bar.title):
@@ -125,17 +124,17 @@ def describe_graphs(start: Start, bars: list[Bar], engine: Engine) -> tuple[Engi
     if mode is None and len(shown) == 1:
         mode = next(iter(shown))
     if shown and mode and mode not in shown:
-        caveat = (
+        engine.effective_mode = None
+        return (
             f"The log's settings give the mode {mode}, and its progress bars show only "
             f"{' and '.join(totals)} graphs, so the effective mode is not known."
         )
-        return msgspec.structs.replace(engine, effective_mode=None), [caveat]
-    engine = msgspec.structs.replace(engine, effective_mode=mode)
+    engine.effective_mode = mode
     if not planned:
-        return engine, []
+        return None
     if (requests := sizes(start.settings or "", _DECODE_SIZES)) is not None:
-        _describe_by_phase(start, requests, totals, engine)
-        return engine, []
+        _describe_by_phase(start, requests, totals)
+        return None
     # Speculation and LoRA change the sizes, and the log does not say to what.
     is_plain = engine.tokens_per_request == 1 and "'enable_lora': True" not in (
         start.arguments or ""
@@ -148,13 +147,12 @@ def describe_graphs(start: Start, bars: list[Bar], engine: Engine) -> tuple[Engi
         engine.captured_sizes = engine.full_graph_sizes
     elif max(totals.values(), default=len(planned) if is_plain else 0) == len(planned):
         engine.captured_sizes = planned
-    return engine, []
+    return None
 
 
-def _describe_by_phase(
-    start: Start, requests: list[int], totals: dict[str, int], engine: Engine
-) -> None:
+def _describe_by_phase(start: Start, requests: list[int], totals: dict[str, int]) -> None:
     """The shared list is then the union of both, and says nothing of either."""
+    engine = start.engine
     text, mode, width = start.settings or "", engine.effective_mode, engine.tokens_per_request
     prefill = sizes(text, _PREFILL_SIZES)
     if not (width and mode and prefill is not None and engine.capture_sizes):

@@ -2,11 +2,11 @@
 
 import re
 
-from gpuprobe.readers.logs import vllm_settings
-from gpuprobe.readers.logs.records import Record
-from gpuprobe.readers.logs.rules import bar_in, number_in, show_bar
-from gpuprobe.readers.logs.start import Start
-from gpuprobe.readers.logs.workers import Span
+from ...logs.record import Record
+from ...logs.rules import bar_in, number_in, show_bar
+from ...logs.start import Start
+from ...logs.workers import Span
+from . import settings
 
 _BACKEND = re.compile(
     r"Using (?:AttentionBackendEnum\.)?"
@@ -88,7 +88,7 @@ def compiles(start: Start, record: Record) -> None:
 def measures_graphs(start: Start, record: Record) -> None:
     counts = re.findall(r"(?:PIECEWISE|FULL)=(\d{1,9}) ", record.message)
     start.workers.of(record, start.engine).planned = sum(map(int, counts)) or None
-    vllm_settings.resolve_mode(start)
+    settings.resolve_mode(start)
     start.move("measured the memory that graphs take")
 
 
@@ -107,7 +107,7 @@ def sizes_cache(start: Start, record: Record) -> None:
 
 def _capture_of(start: Start, record: Record) -> Span:
     worker = start.worker(record, "capturing", "capture")
-    vllm_settings.resolve_mode(start)
+    settings.resolve_mode(start)
     if capture := worker.open_span("capture"):
         return capture
     for earlier in worker.captures:
@@ -146,7 +146,7 @@ def captured(start: Start, record: Record) -> None:
 def skips_capture(start: Start, record: Record) -> None:
     # It is skipped only in this mode, whatever the settings were before.
     start.mode = "NONE"
-    vllm_settings.resolve_mode(start)
+    settings.resolve_mode(start)
     warmed_up(start, record)
 
 

@@ -1,0 +1,82 @@
+"""vLLM's flags, and how a server of it behaves."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from ..traits import Traits
+from . import labels
+from .advice import VllmAdvice, graph_mode
+
+if TYPE_CHECKING:
+    from ..logs.dialect import Dialect
+
+_ALLREDUCE_SIZES = (2, 4, 6, 8, 16)
+
+
+class Vllm(Traits):
+    name = "vllm"
+    title = "vLLM"
+    advice = VllmAdvice
+
+    launchers = ("serve", "vllm.entrypoints.openai.api_server")
+    front_end = r"vllm(?: serve|\.entrypoints\.\S+)"
+    flags: ClassVar = {
+        "tensor_parallel": "--tensor-parallel-size -tp",
+        "pipeline_parallel": "--pipeline-parallel-size -pp",
+        "data_parallel": "--data-parallel-size -dp",
+        "enable_expert_parallel": "--enable-expert-parallel -ep",
+        "decode_context_parallel_size": "--decode-context-parallel-size -dcp",
+        "prefill_context_parallel_size": "--prefill-context-parallel-size -pcp",
+        "data_parallel_size_local": "--data-parallel-size-local -dpl",
+        "nnodes": "--nnodes -n",
+        "quantization": "--quantization -q",
+        "compilation_config": "--compilation-config -cc",
+        "attention_config": "--attention-config -ac",
+        "speculative_config": "--speculative-config -sc",
+        "enforce_eager": "--enforce-eager",
+        "memory_fraction": "--gpu-memory-utilization",
+        "max_model_len": "--max-model-len",
+        "max_num_seqs": "--max-num-seqs",
+        "max_num_batched_tokens": "--max-num-batched-tokens",
+        "prefix_caching": "--enable-prefix-caching",
+        "model": "--model",
+    }
+    consequences: ClassVar = {
+        "compilation_config": ("compilation", "requested_mode"),
+        "O": ("compilation", "requested_mode"),
+        "speculative_config": ("speculative_method",),
+    }
+    eager_flag_stops_compiling = True
+    eager_flag_warning = (
+        "vLLM's --enforce-eager also turns off compilation, so a run with it lacks fused "
+        f"kernels as well as graphs. {graph_mode('NONE')} drops the graphs alone."
+    )
+    key_variable = "VLLM_API_KEY"
+
+    default_port = 8000
+    other_ports = (29550,)  # It waits there for data-parallel engines.
+    listens_only_when_ready = True
+    captures_before_compiling_ends = True
+    ends_requests_with_an_empty_step = True
+    replicas_count_alone = True
+    catch_all_reason = "no-graph-for-batch"
+
+    pcie_allreduce_variable = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
+
+    read_label = staticmethod(labels.read_label)
+    read_draft_range = staticmethod(labels.read_draft_range)
+    label_caveat = staticmethod(labels.label_caveat)
+
+    def custom_allreduce(
+        self, gpus: int, by_links: bool | None, pair_lacks_p2p: bool, uses_uuids: bool
+    ) -> tuple[bool | None, str] | None:
+        """As of 0.35."""
+        if by_links is not False and gpus not in _ALLREDUCE_SIZES:
+            return False, f"it has no kernel for {gpus} GPUs"
+        return None
+
+    @cached_property
+    def dialect(self) -> "Dialect":
+        from .logs.dialect import VllmDialect
+
+        return VllmDialect()

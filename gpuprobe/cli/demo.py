@@ -13,7 +13,7 @@ from gpuprobe.util.errors import GpuprobeError, InputError
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
 _RECORDING_SECONDS = 180
-_TRANSFER_NS = 53_000  # It gives the 43 tokens/s of docs/walk-through.md.
+_TRANSFER_NS = 53_000  # It gives the 43 tokens/s of docs/guides/slow-decode.md.
 
 
 def demo(

@@ -98,20 +98,7 @@ def watcher_of(
         return Watcher.of_pid(pid, target, patience)
     if target is None:
         raise GpuprobeError("no server is named; give a run folder, a log, -, --pid or --unit")
-    _refuse_other_gzip(target)
     return Watcher.of_path(target, patience)
-
-
-def _refuse_other_gzip(path: Path) -> None:
-    """Following it would unpack all of it first."""
-    with contextlib.suppress(OSError):  # The watcher waits for it, or says what is wrong.
-        if path.is_file():
-            from gpuprobe.readers.logs import server_log
-            from gpuprobe.util import files
-
-            is_gzip = files.Content(path).compression == "gzip"
-            if is_gzip and not server_log.recognises(path, b""):
-                raise InputError(path, "no line of it is vLLM's or SGLang's", "give a server's log")
 
 
 def refuse_other_files(path: Path, watcher: "Watcher", result: "Status") -> None:

@@ -18,6 +18,7 @@ SCHEMA = 1
 MANIFEST = "manifest.json"
 PROCESSES = "processes"
 OUTPUT = "output.log"
+RESULT = "accept.json"  # what `gpuprobe accept` adds to the folder
 GPU_SAMPLES = "gpu-samples.jsonl"
 NSYS_REPORT, NSYS_EXPORT, NSYS_LOG = "nsys/capture.nsys-rep", "nsys/capture.sqlite", "nsys/nsys.log"
 # A variable of a server that runs unrecorded. It names the folder that had no room.

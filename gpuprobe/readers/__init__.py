@@ -12,6 +12,7 @@ from gpuprobe.readers.recording import run_folder
 from gpuprobe.readers.recording.sealed.filling import Depth, fill
 from gpuprobe.readers.sources import Sources, read_file
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
+from gpuprobe.util.files import unreadable
 
 __all__ = ["is_input", "open_inputs", "read_inputs"]
 
@@ -34,8 +35,7 @@ def open_inputs(paths: Sequence[Path], decode_paths: DecodePaths) -> Trace:
             sources.require_a_trace(path, found)
         return sources.merged(decode_paths)
     except OSError as error:
-        cause = (error.strerror or "cannot be read").lower()
-        raise InputError(Path(error.filename or paths[0]), cause, "check the path") from error
+        raise unreadable(paths[0], error) from error
 
 
 def is_input(file: Path, paths: Sequence[Path]) -> bool:

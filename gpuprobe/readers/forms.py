@@ -9,9 +9,8 @@ from gpuprobe.readers.logs import server_log
 from gpuprobe.readers.nsys import export as nsys_sqlite
 from gpuprobe.readers.nsys_csv import headers
 from gpuprobe.readers.recording import process
-from gpuprobe.readers.torch import convert
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
-from gpuprobe.util.files import Content, compression_of
+from gpuprobe.util.files import Content, TextDecoder, compression_of
 
 
 class Form(Enum):
@@ -35,10 +34,6 @@ _TRACE_NAME = re.compile(r"\.(json|sqlite3?|nsys-rep|qdrep|qdstrm|gprec|[ct]sv)(
 _OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
 _NAME_OF_A_RANK = re.compile(
     r"\.(trace\.json|sqlite3?|nsys-rep|qdrep|gprec)(\.(gz|zstd?|xz|bz2|lz4))?$"
-)
-_ACCEPTED = (
-    "give a run folder, a torch profiler trace, an nsys report, export or CSV, or the log of a "
-    "vLLM or SGLang server"
 )
 _MAKERS = {"acceptance": "`gpuprobe accept`", "benchmark": "a serving benchmark"}
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
@@ -74,15 +69,16 @@ def identify(path: Path) -> Form:
     if head.startswith(_REPORT_MAGIC):
         return Form.NSYS_REPORT
     _refuse_other_forms(path, head)
-    if result := result_form(path, searched):
+    text = TextDecoder().decode(searched)
+    if result := result_form(path, text):
         raise ResultFileError(path, _MAKERS[result])
-    if convert.recognises(head) and not server_log.may_be_json_lines(searched):
+    if text.lstrip().startswith("{") and not server_log.may_be_json_lines(text):
         return Form.TORCH_JSON
-    if headers.recognises(searched, path):
+    if headers.recognises(text, path):
         return Form.NSYS_CSV
-    if server_log.recognises(path, head):
+    if server_log.recognises(path, text[:_HEAD_BYTES]):
         return Form.SERVER_LOG
-    if headers.has_a_table(searched, path):
+    if headers.has_a_table(text, path):
         return Form.NSYS_CSV
     if content.compression:
         raise _unreadable(path, f"a {content.compression} file that holds no trace")
@@ -93,7 +89,7 @@ def _unreadable(path: Path, cause: str, remedy: str = "") -> InputError:
     """A damaged rank must not be passed over as other files are."""
     if _NAME_OF_A_RANK.search(path.name):
         return AbsentTraceError(path, cause, remedy or "copy it again")
-    return ForeignFileError(path, cause, remedy or _ACCEPTED)
+    return ForeignFileError(path, cause, remedy)
 
 
 def names_a_trace(path: Path) -> bool:

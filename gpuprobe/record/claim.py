@@ -18,6 +18,7 @@ from gpuprobe.model.manifest import (
     NSYS_REPORT,
     OUTPUT,
     PROCESSES,
+    RESULT,
     SCHEMA,
     EarlierStart,
     Manifest,
@@ -30,7 +31,6 @@ from gpuprobe.record.side_file import has_room, is_being_written
 from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 
 _LOCK = ".lock"
-_ACCEPT_RESULT = "accept.json"
 _NSYS, _NSYS_REPORT_NAME = Path(NSYS_REPORT).parts
 _RECORDINGS = "*-*.gprec"
 _NEW_NAME = "choose a new name with -o"
@@ -166,7 +166,7 @@ def _previous_start(folder: Path) -> Manifest | None:
     names = {name for name in os.listdir(folder) if not name.startswith(f".{MANIFEST}-")} - {_LOCK}
     if not names or (names == {PROCESSES} and not os.listdir(folder / PROCESSES)):
         return None
-    if _ACCEPT_RESULT in names:
+    if RESULT in names:
         raise _foreign(folder, "it holds a result of `gpuprobe accept`")
     found = read_manifest(folder) if (folder / MANIFEST).is_file() else None
     if found is None or found.schema > SCHEMA:

@@ -1,10 +1,15 @@
-"""A file's content, whether or not it is compressed."""
+"""Opens every input: unpacks gzip and zstd, and turns text into UTF-8.
 
+Text is UTF-8 unless a byte-order mark says UTF-16, as Windows PowerShell's `>` writes.
+"""
+
+import codecs
 import gzip
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
 
@@ -19,7 +24,7 @@ EXPANSION_IS_FREE_UP_TO = 256 << 20
 # How far a file is searched for its first line or event of use. A job may print much before that.
 SEARCHED_BYTES = 64 << 20
 
-_GZIP_INPUT_BYTES = 1 << 14  # It may hold a thousand times as much.
+_MOST_DOCUMENT_BYTES = 1 << 30
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after one more byte; pzstd begins with one
@@ -35,18 +40,48 @@ def compression_of(head: bytes) -> str | None:
     return "zstd" if head.startswith(_ZSTD_MAGIC) or is_skippable else None
 
 
-class Content:
-    """Iterating gives the plain bytes in blocks of about BLOCK_BYTES, and shows the progress."""
+class TextDecoder:
+    """For text that comes in pieces. `errors` is as in `bytes.decode`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, errors: str = "replace") -> None:
+        self._errors = errors
+        self._decoder: codecs.IncrementalDecoder | None = None
+
+    def decode(self, data: bytes, final: bool = False) -> str:
+        if self._decoder is None and data:
+            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            encoding = "utf-16" if is_utf16 else "utf-8-sig"
+            self._decoder = codecs.getincrementaldecoder(encoding)(self._errors)
+        return self._decoder.decode(data, final) if self._decoder else ""
+
+
+class Content:
+    """Iterating gives the plain bytes in blocks of about BLOCK_BYTES, and shows the progress.
+
+    A pipe can be read only once. `stream` is one that is open already.
+    """
+
+    def __init__(self, path: Path, stream: BufferedReader | None = None) -> None:
+        self.path, self._stream = path, stream
         #: Set once the blocks have run out: the compressed stream ended early.
         self.is_cut_off = False
-        with path.open("rb") as raw:
-            self.compression = compression_of(raw.read(4))
+
+    @cached_property
+    def compression(self) -> str | None:
+        with self.path.open("rb") as raw:
+            return compression_of(raw.read(4))
 
     def __iter__(self) -> Iterator[bytes]:
         return self._blocks(BLOCK_BYTES, looks_ahead=True)
+
+    def utf8(
+        self, errors: str = "replace", size: int = BLOCK_BYTES, is_search: bool = False
+    ) -> Iterator[bytes]:
+        """Its text, in blocks. A search stops early, so what lies further on is not checked."""
+        decoder = TextDecoder(errors)
+        for block in self._blocks(size, looks_ahead=not is_search):
+            yield decoder.decode(block).encode()
+        yield decoder.decode(b"", final=True).encode()
 
     def head(self, size: int) -> bytes:
         """At most the first `size` plain bytes."""
@@ -65,36 +100,24 @@ class Content:
                     return False
         return True
 
-    def log_blocks(self, unpacked: Callable[[], int], size: int = BLOCK_BYTES) -> Iterator[bytes]:
-        """For the logs' decoder, which unpacks gzip itself to keep what comes before any damage.
-
-        `unpacked` gives how much that has come to.
-        """
-        if self.compression == "zstd":
-            yield from self._blocks(size)
-            return
-        size, total = _GZIP_INPUT_BYTES if self.compression else size, self.path.stat().st_size
-        with self.path.open("rb") as raw, stage(f"Reading {self.path.name}", total) as advance:
-            while block := raw.read(size):
-                advance(len(block))
-                yield block
-                if self.compression:
-                    self._check_limits(raw.tell(), unpacked())
-
     def _blocks(self, size: int, looks_ahead: bool = False) -> Generator[bytes, None, None]:
-        description, total = f"Reading {self.path.name}", self.path.stat().st_size
-        with self.path.open("rb") as raw, stage(description, total) as advance:
-            consumed = produced = 0
-            for block in _gathered(self._pieces(raw, size), size):
-                advance(raw.tell() - consumed)
-                consumed, produced = raw.tell(), produced + len(block)
-                if self.compression:
-                    self._check_limits(consumed, produced)
-                    if looks_ahead and produced > MAX_EXPANSION * consumed:
-                        # Parsing a bomb up to the limit takes far longer than unpacking it.
-                        deque(Content(self.path)._blocks(size), maxlen=0)
-                        looks_ahead = False
-                yield block
+        with self._stream or self.path.open("rb") as raw:
+            self.compression = compression_of(raw.peek(4))
+            total = self.path.stat().st_size if raw.seekable() and not self._stream else 0
+            with stage(f"Reading {self.path.name}", total) as advance:
+                consumed = produced = 0
+                for block in _gathered(self._pieces(raw, size), size):
+                    produced += len(block)
+                    position = raw.tell() if total else produced
+                    advance(position - consumed)
+                    consumed = position
+                    if self.compression:
+                        self._check_limits(consumed, produced)
+                        if looks_ahead and produced > MAX_EXPANSION * consumed:
+                            # Parsing a bomb up to the limit takes far longer than unpacking it.
+                            deque(Content(self.path)._blocks(size), maxlen=0)
+                            looks_ahead = False
+                    yield block
 
     def _pieces(self, raw: BufferedReader, size: int) -> Iterator[bytes]:
         self.is_cut_off = False
@@ -116,17 +139,23 @@ class Content:
         import zstandard
 
         decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW)
-        while raw.peek(1):
+        data = b""
+        while data or raw.peek(1):
             frame = decompressor.decompressobj()
             while not frame.eof:
-                if not (data := raw.read(_ZSTD_INPUT_BYTES)):
+                if not (data := data or raw.read(_ZSTD_INPUT_BYTES)):
                     raise EOFError
                 try:
-                    plain = frame.decompress(data)
+                    plain, data = frame.decompress(data), b""
                 except zstandard.ZstdError as error:
                     raise self._damaged() from error
                 yield from (plain[at : at + size] for at in range(0, len(plain), size))
-            raw.seek(-len(frame.unused_data), 1)
+            data = frame.unused_data
+
+    def refuse_if_cut_off(self) -> None:
+        if self.is_cut_off:
+            cause = f"the {self.compression} file is truncated"
+            raise InputError(self.path, cause, "copy it again")
 
     def _damaged(self) -> InputError:
         return InputError(self.path, f"the {self.compression} file is damaged", "copy it again")
@@ -171,6 +200,27 @@ def decompress(content: Content, target: Path) -> None:
                     f"cannot decompress it into {target.parent} ({error.strerror})",
                     "set GPUPROBE_CACHE to a folder with more room",
                 ) from error
-    if content.is_cut_off:
-        cause = f"the {content.compression} file is truncated"
-        raise InputError(content.path, cause, "copy it again")
+    content.refuse_if_cut_off()
+
+
+def read_text(path: Path, errors: str = "replace", most_bytes: int = _MOST_DOCUMENT_BYTES) -> str:
+    """The whole of a file or a pipe, for the forms that are of no use when cut off."""
+    content, text = Content(path), bytearray()
+    try:
+        for block in content.utf8(errors):
+            text += block
+            if len(text) > most_bytes:
+                cause = f"it holds over {most_bytes >> 20:,} MiB, far more than such a file does"
+                raise InputError(path, cause, "check that it is the right file")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except UnicodeDecodeError as error:
+        line = text.count(b"\n") + error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(path, f"line {line}: it is not UTF-8", "save it as UTF-8") from error
+    content.refuse_if_cut_off()
+    return text.decode()
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    cause = (error.strerror or "it cannot be read").lower()
+    return InputError(Path(error.filename or path), cause, "check the path")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpuprobe.readers.logs import server_log
 from tests.support import server_logs as logs
-from tests.support.log_forms import FORMS
+from tests.support.log_forms import FILE_FORMS, FORMS
 
 _CHUNK_BYTES = 1 << 20
 _ACCESS = 'INFO:     192.0.2.1:{} - "POST /v1/chat/completions HTTP/1.1" 200 OK'
@@ -64,10 +64,10 @@ def _write(path: Path, bulk: str, form: str, size: int) -> None:
     while length < _CHUNK_BYTES:
         pieces.append(piece(len(pieces)))
         length += len(pieces[-1])
-    change = FORMS.get(form, bytes)
+    change = (FORMS | FILE_FORMS).get(form, bytes)
     chunk = change("".join(pieces).encode())
     # A compressed log is sized by its content.
-    step = length if form.startswith("gzip") else len(chunk)
+    step = length if form.startswith(("gzip", "zstd")) else len(chunk)
     with path.open("wb") as file:
         file.write(change(head.encode()))
         for _ in range(-(-size // step)):
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", help="a form or a bulk; may be repeated")
     options = parser.parse_args()
     size = options.megabytes * 10**6
-    cases = [(bulk, "plain") for bulk in _BULKS] + [("mixed", form) for form in FORMS]
+    cases = [(bulk, "plain") for bulk in _BULKS] + [("mixed", form) for form in FORMS | FILE_FORMS]
     print("| Bulk | Form | Bare read, MB/s | Reader, MB/s | By CPU time | Peak MiB |")
     print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,5 @@
 """`doctor` on what was saved on another host. All but the real log is synthetic."""
 
-import gzip
 import json
 import re
 from functools import partial
@@ -27,8 +26,6 @@ def doctor(tmp_path):
 WRAPPINGS = {
     "plain": str,
     "crlf": lambda text: text.replace("\n", "\r\n"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
     "docker": each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stdout"})),
     "ray": each_line(lambda line: f"\x1b[36m(RayWorkerWrapper pid=70)\x1b[0m {line}"),
     "in-a-log": lambda text: f"INFO 01-01 00:00:00 [x.py:1] GPU0 GPU1 are free\n{text}done\n",

@@ -16,6 +16,7 @@ from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.render.text.status import render_status
 from tests.support.commands import invoke
 from tests.support.common import GPUPROBE, ROOT, analysed
+from tests.support.gpu_samples import HEALTHY
 from tests.support.live_servers import (  # noqa: F401
     BEGIN,
     EMPTY_STEP,
@@ -137,6 +138,7 @@ def test_gpus_that_spin_at_low_power_are_no_progress(recorded, watch, folder):
     def sample(watts, ahead):
         times = [int((time.time() + ahead - age) * 1e9) for age in (2, 0)]
         load = {"utilisation_percent": 100, "power_mw": watts * 1000, "power_limit_mw": 600_000}
+        load = {"record": "sample"} | HEALTHY | load
         lines = [
             json.dumps(load | {"time_ns": moment, "gpu": gpu, "pids": [pid]}) + "\n"
             for moment in times

@@ -1,6 +1,5 @@
 """Reading gpu-samples.jsonl, whatever has become of it."""
 
-import codecs
 import json
 import os
 import random
@@ -38,7 +37,7 @@ def changed(line, **fields):
     ("lines", "caveats"),
     [
         ([HEAD, *BODY], []),
-        ([codecs.BOM_UTF8, *(line[:-1] + b"\r\n\r\n" for line in (HEAD, *BODY))], []),
+        ([line[:-1] + b"\r\n\r\n" for line in (HEAD, *BODY)], []),
         ([HEAD, *BODY[::-1], *BODY], []),
         ([HEAD, *BODY, BODY[0][:50]], []),
         *(

@@ -50,8 +50,6 @@ def test_one_file_for_each_rank_with_its_own_time_base(tmp_path):
 @pytest.mark.parametrize(
     "resave",
     [
-        lambda data: b"\xef\xbb\xbf" + data,
-        lambda data: data.decode().encode("utf-16"),
         lambda data: b"\r\n " + data.replace(b", ", b",\r\n"),
         lambda data: data.replace(b"_RING", b"_\xff\xfe\t\nRING"),
         lambda data: data.replace(b'"device": 0', b'"device": 0, "a": inf, "b": -nan, "c": NaN'),

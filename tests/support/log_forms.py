@@ -4,6 +4,8 @@ import gzip
 import json
 import re
 
+import zstandard
+
 TIME = "2026-08-04T07:38:50.123456789Z"
 # Those that journalctl prints of any line from a service.
 JOURNAL_FIELDS = {
@@ -89,11 +91,13 @@ FORMS = {
     "cri": cri,
     "cri-in-short-parts": lambda log: cri(log, 100),
     "kubectl-prefix": _prefixed(f"[pod/llm-6d4f/server] {TIME} "),
+}
+# These are of a whole file, and are undone where it is opened.
+FILE_FORMS = {
     "utf-8-bom": _encoded("utf-8-sig"),
     "utf-16": _encoded("utf-16"),
-    "utf-16-le": _encoded("utf-16-le"),
-    "utf-16-be": _encoded("utf-16-be"),
     "invalid-bytes": lambda log: b"".join(b"\xff\xc3" + line + b"\x80\n" for line in _lines(log)),
     "gzip": lambda log: gzip.compress(log, 1),
     "gzip-members": _members,
+    "zstd": zstandard.compress,
 }

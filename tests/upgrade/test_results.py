@@ -1,6 +1,5 @@
 """Results as inputs. The benchmark files are made up, in the fields that the engines write."""
 
-import gzip
 import json
 import math
 import re
@@ -11,12 +10,11 @@ import msgspec
 import pytest
 
 from gpuprobe.analysis.setup import Setup
-from gpuprobe.model.manifest import create_run_folder, describe_run
+from gpuprobe.model.manifest import RESULT, create_run_folder, describe_run
 from gpuprobe.readers import is_input, read_inputs
-from gpuprobe.readers.common import result_forms
 from gpuprobe.upgrade.results.benchmarks import Benchmark
 from gpuprobe.upgrade.results.read import read_result
-from gpuprobe.upgrade.results.result import RESULT, Acceptance, Load, Row
+from gpuprobe.upgrade.results.result import Acceptance, Load, Row
 from gpuprobe.util.errors import InputError, ResultFileError
 from tests.support.common import real_part, real_trace, run, unwrapped
 from tests.support.comparisons import acceptance
@@ -176,8 +174,6 @@ def test_the_fields_are_those_that_the_engines_write():
     "encode",
     [
         str.encode,
-        lambda text: text.encode("utf-16"),
-        lambda text: gzip.compress(text.encode("utf-8-sig")),
         lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).encode(),
     ],
 )
@@ -191,7 +187,6 @@ def test_the_result_in_a_run_folder_is_part_of_it(tmp_path):
     assert read_result(tmp_path) is None
     (tmp_path / RESULT).write_bytes(msgspec.json.encode(ACCEPTED))
     assert read_result(tmp_path) == ACCEPTED
-    assert result_forms.RESULT == RESULT
     (tmp_path / RESULT).write_text("")
     assert is_input(tmp_path / RESULT, [tmp_path])
 

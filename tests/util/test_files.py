@@ -168,10 +168,3 @@ def test_what_holds_no_trace_is_not_read_to_its_end(
     monkeypatch.setattr(files, "stage", stage)
     assert cause in refusal(path)
     assert max(reached) < 0.5
-
-
-def test_a_compressed_log_may_begin_with_a_hole(tmp_path, monkeypatch):
-    monkeypatch.setattr(server_log, "SEARCHED_BYTES", 1 << 20)
-    line = b"INFO 01-01 00:00:00 [api_server.py:1] vLLM API server version 0.15.0\n"
-    path = write(tmp_path / "a", gzip.compress(bytes(40 << 20) + line, 1))
-    assert server_log.recognises(path, b"")

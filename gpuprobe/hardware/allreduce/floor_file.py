@@ -1,6 +1,5 @@
 """The file of `report --floor`: the JSON of `gpuprobe allreduce`, or `all_reduce_perf` output."""
 
-import json
 from pathlib import Path
 
 import msgspec
@@ -10,6 +9,7 @@ from gpuprobe.hardware.allreduce.result import Result, Setting, Timing, shared_g
 from gpuprobe.hardware.allreduce.settings import ALREADY_SET, as_commands
 from gpuprobe.model.floor import Floor, Point
 from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import read_text
 from gpuprobe.util.masking import mask_settings
 from gpuprobe.util.words import some_of
 
@@ -18,14 +18,7 @@ _AGAIN = "run `gpuprobe allreduce -o FILE` on the server's GPUs"
 
 
 def read_floor(path: Path) -> Floor:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
-    except OSError as error:
-        raise InputError(path, f"cannot read it ({error.strerror})", ACCEPTED) from error
-    if len(data) > _LARGEST_BYTES:
-        raise InputError(path, "too large to be a benchmark's result", ACCEPTED)
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = read_text(path, most_bytes=_LARGEST_BYTES)
     return _from_result(path, text) if text.lstrip()[:1] == "{" else read_nccl_tests(path, text)
 
 

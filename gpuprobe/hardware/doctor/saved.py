@@ -4,7 +4,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from io import BufferedReader
 from pathlib import Path
+from typing import cast
 
 from gpuprobe.hardware.allreduce.nccl_tests import Run, RunReader
 from gpuprobe.hardware.doctor.nccl_log import NcclLog, NcclLogReader
@@ -13,10 +15,11 @@ from gpuprobe.model.manifest import OUTPUT, Manifest, read_manifest
 from gpuprobe.model.phases import UP_PHASES
 from gpuprobe.model.topology import Topology
 from gpuprobe.readers.logs import ServerLog
-from gpuprobe.readers.logs.decoding import BLOCK_BYTES, Decoder
+from gpuprobe.readers.logs.decoding import Decoder
+from gpuprobe.readers.logs.server_log import cut_off_caveat
 from gpuprobe.readers.recording import run_folder
 from gpuprobe.util.errors import InputError
-from gpuprobe.util.files import SEARCHED_BYTES, Content
+from gpuprobe.util.files import BLOCK_BYTES, SEARCHED_BYTES, Content
 from gpuprobe.util.words import some_of
 
 # With its escape byte, with the spellings that pasting leaves of that, or with none.
@@ -81,12 +84,12 @@ def _read_file(path: Path, saved: Saved, matrices: MatrixReader, log: NcclLogRea
     rows, messages = matrices.rows_read, log.messages_read
     connections, ends = log.connections_read, log.ends_read
     tests, server, decoder = RunReader(), ServerLog(), Decoder()
-    content = Content(path) if path.is_file() else None
+    content = Content(path, cast(BufferedReader, sys.stdin.buffer) if str(path) == "-" else None)
 
     def is_of_use() -> bool:
         return tests.has_found or matrices.rows_read > rows or log.messages_read > messages
 
-    for lines in _lines(content, path, decoder):
+    for blocks, lines in enumerate(_lines(content, decoder)):
         text = lines.decode(errors="replace")
         text = _COLOUR.sub("", text) if _MAY_BE_COLOUR.search(text) else text
         log.feed(text)
@@ -94,7 +97,7 @@ def _read_file(path: Path, saved: Saved, matrices: MatrixReader, log: NcclLogRea
         tests.feed(text)
         server.feed(lines)
         is_foreign = not (is_of_use() or server.is_recognised)
-        if is_foreign and decoder.text_bytes > SEARCHED_BYTES and content and content.compression:
+        if is_foreign and content.compression and blocks * BLOCK_BYTES > SEARCHED_BYTES:
             return False
     runs, state = tests.finish(), server.state()
     saved.benchmarks += runs
@@ -103,7 +106,8 @@ def _read_file(path: Path, saved: Saved, matrices: MatrixReader, log: NcclLogRea
     if uses_nccl and state.phase != "unknown" and not (state.was_ready or state.phase in UP_PHASES):
         saved.unready = path.name
     saved.caveats += decoder.caveats()
-    if decoder.is_cut_off or (content and content.is_cut_off):
+    if caveat := cut_off_caveat(content):
+        saved.caveats.append(caveat)
         saved.cut_off.append(path.name)
     return is_of_use()
 
@@ -116,12 +120,6 @@ def _manifest(folder: Path, earlier: Manifest | None) -> Manifest:
     raise InputError(folder, "its manifest is damaged", "copy the run folder again")
 
 
-def _lines(content: Content | None, path: Path, decoder: Decoder) -> Iterator[bytes]:
-    for block in content.log_blocks(lambda: decoder.unpacked) if content else _piped(path):
-        yield from decoder.feed(block)
-    yield from decoder.finish()
-
-
-def _piped(path: Path) -> Iterator[bytes]:
-    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-        yield from iter(lambda: file.read(BLOCK_BYTES), b"")
+def _lines(content: Content, decoder: Decoder) -> Iterator[bytes]:
+    yield from map(decoder.feed, content.utf8(is_search=True))
+    yield decoder.finish()

@@ -8,6 +8,7 @@ from gpuprobe.live.sources.log_sources import LogSource
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs import ServerLog
+from gpuprobe.util.files import TextDecoder
 
 _TURN_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
@@ -41,6 +42,7 @@ class FollowedLog:
         self._log = ServerLog()
         self._view = LogView(LogState())
         self._held = [b""] * len(sources)
+        self._decoders = [TextDecoder("ignore") for _ in sources]
 
     @property
     def behind(self) -> bool:
@@ -54,10 +56,12 @@ class FollowedLog:
         until = time.monotonic() + _TURN_SECONDS
         for index, source in enumerate(self.sources):
             for piece in source.pieces(until):
-                if isinstance(piece, ServerLog):
-                    self._log, self.bytes_read = piece, source.bytes_passed
-                elif piece is not None:
+                if isinstance(piece, bytes):
                     self._feed(index, piece)
+                    continue
+                self._decoders[index] = TextDecoder("ignore")
+                if piece is not None:
+                    self._log, self.bytes_read = piece, source.bytes_passed
                 elif self._log.state().phase in ENDED_PHASES:
                     self._log = ServerLog()  # Whatever comes now is another start's.
                 else:
@@ -69,6 +73,7 @@ class FollowedLog:
 
     def _feed(self, index: int, piece: bytes) -> None:
         self.bytes_read += len(piece)
+        piece = self._decoders[index].decode(piece).encode()
         if len(self.sources) > 1:
             piece = self._held[index] + piece
             whole = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1

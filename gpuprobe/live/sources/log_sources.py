@@ -10,10 +10,11 @@ from pathlib import Path
 
 from gpuprobe.live.sources.pipes import FOLLOWERS, Feeder, feeder_of, leave
 from gpuprobe.model.manifest import MANIFEST, OUTPUT, read_manifest
-from gpuprobe.readers.logs import ServerLog
+from gpuprobe.readers.logs import ServerLog, server_log
 from gpuprobe.readers.logs.resuming import read_latest_start
 from gpuprobe.record.bookmark import REMEMBERED_BYTES, Bookmark, bytes_before, read_bookmark
 from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import Content, compression_of
 
 _PIECE_BYTES = 1 << 20
 # A pipe that gives more than this in one turn is still replaying the past.
@@ -82,6 +83,11 @@ class PipedLog(LogStream):
     def pieces(self, until: float) -> Iterator[bytes | None]:
         has_spoken = self._has_spoken
         for piece in super().pieces(until):
+            if not self._has_spoken and (kind := compression_of(piece or b"")):
+                cause = f"the pipe carries {kind} data"
+                raise InputError(
+                    Path("-"), cause, f"give the file, or pipe it through `{kind} -dc`"
+                )
             self._has_spoken = True
             yield piece
         if self._has_spoken and not has_spoken:
@@ -158,6 +164,31 @@ class LogFile(LogSource):
             self._descriptor = None
 
 
+class CompressedLog(LogFile):
+    """It cannot be followed, so it is read again whenever it has changed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._content = Content(path)
+        self._blocks: Iterator[bytes] = iter(())
+
+    def pieces(self, until: float) -> Iterator[Piece]:
+        try:
+            if not self.behind and (written := self.path.stat().st_mtime) != self.written:
+                self.written, self._blocks = written, iter(self._content)
+                yield ServerLog()
+            for block in self._blocks:
+                yield block
+                if time.monotonic() > until:
+                    self.behind = True
+                    return
+        except FileNotFoundError:
+            pass  # It has been rotated away, and what was read of it stands.
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        self.behind, self.problem = False, server_log.cut_off_caveat(self._content)
+
+
 class SavedOutput(LogFile):
     """The latest start in a run folder's log, at a cost that does not grow with the log."""
 
@@ -212,7 +243,7 @@ def source_of(path: Path) -> LogSource:
         if stat.S_ISREG(mode) and path.name == OUTPUT and path.with_name(MANIFEST).is_file():
             return SavedOutput(path.parent)
         if stat.S_ISREG(mode):
-            return LogFile(Path("/proc/self/fd/0") if is_stdin else path)
+            return _file(Path("/proc/self/fd/0") if is_stdin else path)
         if is_stdin and not os.isatty(0):
             return PipedLog(os.dup(0))
         if stat.S_ISFIFO(mode):
@@ -220,3 +251,11 @@ def source_of(path: Path) -> LogSource:
     except OSError as error:
         raise unreadable(path, error) from error
     raise InputError(path, "not a file or a pipe", "give a server's log, or pipe one into `-`")
+
+
+def _file(path: Path) -> LogFile:
+    if not Content(path).compression:
+        return LogFile(path)
+    if not server_log.recognises(path):  # Else all of a large trace would be unpacked first.
+        raise InputError(path, "no line of it is vLLM's or SGLang's", "give a server's log")
+    return CompressedLog(path)

@@ -16,7 +16,7 @@ _MOST_SUMMARY_BYTES = 16 << 20
 
 
 class ServerLog:
-    """Takes a log's bytes in pieces of any size, in any form that it reads, gzip included."""
+    """Takes a log's text as UTF-8, in pieces of any size."""
 
     def __init__(self) -> None:
         # A report on a trace needs only the types of this package.
@@ -30,18 +30,13 @@ class ServerLog:
         """Whether a whole line so far was vLLM's or SGLang's."""
         return self._scanner.is_recognised
 
-    @property
-    def decoder(self) -> "Decoder":
-        return self._decoder
-
     def feed(self, data: bytes) -> None:
-        for lines in self._decoder.feed(data):
+        if lines := self._decoder.feed(data):
             self._scanner.scan(lines)
 
     def next_file(self) -> None:
         """What follows is the start of a file, as after a rotation. The state is kept."""
-        for lines in self._decoder.finish():
-            self._scanner.scan(lines)
+        self._scanner.scan(self._decoder.finish())
         self._decoder = type(self._decoder)()
 
     def skip(self) -> None:
@@ -61,8 +56,7 @@ class ServerLog:
 
     def _finished_copy(self) -> "tuple[Decoder, Scanner]":
         decoder, scanner = copy.deepcopy((self._decoder, self._scanner))
-        for lines in decoder.finish():
-            scanner.scan(lines)
+        scanner.scan(decoder.finish())
         return decoder, scanner
 
     def summary(self) -> bytes:

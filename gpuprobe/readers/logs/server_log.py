@@ -2,51 +2,51 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.trace import LogInput, Process, Trace
 from gpuprobe.readers.logs import ServerLog
 from gpuprobe.util.errors import InputError
-from gpuprobe.util.files import SEARCHED_BYTES, Content
+from gpuprobe.util.files import BLOCK_BYTES, SEARCHED_BYTES, Content
 from gpuprobe.util.words import some_of
 
 _BLOCK_BYTES = 1 << 20  # The last starts in each block are parsed, so small ones are slow.
 _JSON_ENTRY = re.compile(r'\W*\{[^\n]*"(?:log|MESSAGE|__CURSOR|levelname)" ?: ?(?:["\[]|null)')
-_PAGE = re.compile(rb"(?i)\s*<(?:!doctype|html)")
-_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27)])
+_PAGE = re.compile(r"(?i)\s*<(?:!doctype|html)")
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a]")
 _MOST_CONTROL_SHARE = 0.03
 
 
-def may_be_json_lines(head: bytes) -> bool:
+def may_be_json_lines(head: str) -> bool:
     """A torch profiler trace begins with a brace too."""
-    text = head.replace(b"\0", b"").decode(errors="ignore")
-    return bool(_JSON_ENTRY.match(text)) and "traceEvents" not in text.partition("\n")[0]
+    return bool(_JSON_ENTRY.match(head)) and "traceEvents" not in head.partition("\n")[0]
 
 
-def recognises(path: Path, head: bytes) -> bool:
-    controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
-    if controls > _MOST_CONTROL_SHARE * len(head) or _PAGE.match(head):
+def recognises(path: Path, head: str = "") -> bool:
+    if len(_CONTROL.findall(head)) > _MOST_CONTROL_SHARE * len(head) or _PAGE.match(head):
         return False
     log, searched = ServerLog(), 0
-    with suppress(InputError):  # It is damaged, or expands as no log does.
-        for block in Content(path).log_blocks(lambda: log.decoder.unpacked):
-            log.feed(block)
-            searched += len(block)
-            if log.is_recognised or max(searched, log.decoder.text_bytes) > SEARCHED_BYTES:
-                break
+    for block in Content(path).utf8("ignore", is_search=True):
+        log.feed(block)
+        searched += BLOCK_BYTES  # Bytes that are no text count too.
+        if log.is_recognised or searched > SEARCHED_BYTES:
+            break
     return log.state().is_server_log
 
 
 def read(path: Path) -> LogState:
     log, content = ServerLog(), Content(path)
-    for block in content.log_blocks(lambda: log.decoder.unpacked, _BLOCK_BYTES):
+    for block in content.utf8("ignore", _BLOCK_BYTES):
         log.feed(block)
     state = log.state()
-    if content.is_cut_off:
-        state.caveats.append("The zstd file is cut off, so the log's end is missing.")
+    state.caveats += filter(None, [cut_off_caveat(content)])
     return state
+
+
+def cut_off_caveat(content: Content) -> str | None:
+    caveat = f"The {content.compression} file is cut off, so the log's end is missing."
+    return caveat if content.is_cut_off else None
 
 
 def trace_of(logs: Mapping[Path, LogState]) -> Trace:

@@ -57,7 +57,7 @@ class Columns:
 
     def as_csv(self, data: bytes) -> bytes:
         """Line for line. Those that are not rows become empty."""
-        return "\n".join(map(self._line, data.decode(errors="replace").split("\n"))).encode()
+        return "\n".join(map(self._line, data.decode().split("\n"))).encode()
 
     def is_part_of_a_row(self, line: str) -> bool:
         """For a last line with no end."""

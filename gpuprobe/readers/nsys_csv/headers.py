@@ -1,6 +1,5 @@
 """Which report of `nsys stats` a line is the header of, and where its columns are."""
 
-import codecs
 import csv
 import re
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from pathlib import Path
 from gpuprobe.readers.nsys_csv.columns import header_as_csv
 from gpuprobe.util.errors import InputError
 
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 #: nsys prints it before each report.
 BANNER = re.compile(r'"?(Processing|Using|Exporting) \[[^\n]*\.py[^\n]*\]|"?SKIPPED: ')
 NANOSECONDS_IN = {
@@ -58,30 +56,25 @@ class Header:
     units: dict[str, str]
 
 
-def recognises(head: bytes, path: Path) -> bool:
+def recognises(head: str, path: Path) -> bool:
     """By nsys's banner, or by the header of a report that is read."""
     try:
         return any(
             BANNER.match(line) or (is_a_header(line) and parse_header(line, path))
-            for line in _lines_of(head)
+            for line in head.splitlines()
         )
     except InputError:  # Such a report, with a column missing.
         return True
 
 
-def has_a_table(head: bytes, path: Path) -> bool:
+def has_a_table(head: str, path: Path) -> bool:
     """For a file that is no server's log, since one may end in nsys's columns.
 
     It may be another of nsys's reports, or just as well what nvidia-smi printed.
     """
-    lines = _lines_of(head)
+    lines = head.splitlines()
     columns = filter(None, map(header_as_csv, lines))
     return any(map(is_a_header, lines)) or any(parse_header(line, path) for line in columns)
-
-
-def _lines_of(head: bytes) -> list[str]:
-    encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
-    return head.decode(encoding, "replace").splitlines()
 
 
 def is_a_header(line: str) -> bool:

@@ -26,8 +26,8 @@ from gpuprobe.util.errors import InputError
 _SAMPLE_BYTES = 1 << 13
 _MAY_BE_EMPTY = ("corrid", "ctx", "strm", "result")
 _LARGEST = 2**61
-# Other ways to write a space or an apostrophe between thousands, in UTF-8 and in Windows-1252.
-_MARKS = {b"\xc2\xa0": b" ", b"\xe2\x80\xaf": b" ", b"\xe2\x80\x99": b"'", b"\xa0": b" "}
+# Other ways to write a space or an apostrophe between thousands.
+_MARKS = {b"\xc2\xa0": b" ", b"\xe2\x80\xaf": b" ", b"\xe2\x80\x99": b"'"}
 
 _Row = tuple[int, dict[str, str]]  # a line's number, and its cells that hold numbers
 
@@ -89,7 +89,7 @@ class Rows:
 
     def _rows(self, data: bytes, first_line: int) -> Iterator[_Row]:
         header = self.header
-        for number, line in enumerate(data.decode(errors="replace").split("\n"), first_line):
+        for number, line in enumerate(data.decode().split("\n"), first_line):
             if not line.strip(f' "{header.delimiter}'):
                 continue
             cells = split(line, header.delimiter)
@@ -159,7 +159,6 @@ class Rows:
             skipinitialspace=True,
             keep_default_na=False,
             na_values=[""],
-            encoding_errors="replace",
             low_memory=False,
         ).dropna(how="all")
         columns = {name: self._numbers(name, frame[places[name]]) for name in self._numeric}

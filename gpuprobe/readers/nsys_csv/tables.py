@@ -1,16 +1,13 @@
 """Finds the tables in the output of `nsys stats`, among its banners and a spreadsheet's notes."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from gpuprobe.readers.nsys_csv.columns import ROW, Columns, header_as_csv, whole_name
 from gpuprobe.readers.nsys_csv.headers import (
     BANNER,
-    UTF16_MARKS,
     WRITE_AGAIN,
     Kind,
     is_a_header,
@@ -102,19 +99,11 @@ def _is_of_cuda(table: Table) -> bool:
     return len(table) > 0
 
 
-def _as_utf8(content: Content) -> Iterator[bytes]:
-    blocks = iter(content)
-    first = next(blocks, b"")
-    if first.startswith(UTF16_MARKS):
-        return map(str.encode, codecs.iterdecode(chain([first], blocks), "utf-16", "replace"))
-    return chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
-
-
 def _chunks(content: Content) -> Iterator[tuple[bytes, bool]]:
     """Whole lines, each ending in a line feed, and whether that one had to be added."""
     held = bytearray()
     has_line_feeds = False
-    for block in _as_utf8(content):
+    for block in content.utf8():
         has_line_feeds = has_line_feeds or b"\n" in block
         held += block.replace(b"\r", b"" if has_line_feeds else b"\n")
         if len(held) >= _CHUNK_BYTES:
@@ -143,17 +132,17 @@ class _Scanner:
 
     def is_part_of_a_row(self, line: bytes) -> bool:
         if self._open and self._columns:
-            return self._columns.is_part_of_a_row(line.decode(errors="replace").rstrip("\n"))
+            return self._columns.is_part_of_a_row(line.decode().rstrip("\n"))
         if self._open is None or _OTHER_LINE.match(b"\n" + line):
             return False
         header = self._open.header
-        cells = split(line.decode(errors="replace").rstrip("\n"), header.delimiter)
+        cells = split(line.decode().rstrip("\n"), header.delimiter)
         return len(cells) < len(header.titles) or not cells[header.places["name"]]
 
     def scan(self, chunk: bytes) -> None:
         done = 0
         for match in _OTHER_LINE.finditer(b"\n" + chunk):
-            line = match[1].decode(errors="replace").lstrip("\ufeff")
+            line = match[1].decode().lstrip("\ufeff")
             if self._columns and ROW.match(line):
                 continue
             as_csv = header_as_csv(line)

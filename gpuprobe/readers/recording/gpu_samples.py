@@ -1,6 +1,5 @@
 """A run folder's gpu-samples.jsonl. Nothing in it can make the rest of a run unreadable."""
 
-import codecs
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,7 +55,7 @@ def read(path: Path, environment: Mapping[str, str], start: int = 1) -> list[Gpu
             first = _first_line(file, path, start)
         if not first:
             return []
-        head = msgspec.json.decode(first.removeprefix(codecs.BOM_UTF8), type=SampledHost)
+        head = msgspec.json.decode(first, type=SampledHost)
     except OSError as error:
         return unusable(_unreadable(path, error))
     except _DAMAGE:

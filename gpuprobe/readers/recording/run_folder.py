@@ -16,12 +16,12 @@ from gpuprobe.model.manifest import (
     NSYS_REPORT,
     OUTPUT,
     PROCESSES,
+    RESULT,
     Manifest,
     read_manifest,
 )
 from gpuprobe.model.trace import PastStart, Trace
 from gpuprobe.readers.common.merging import FolderTrace
-from gpuprobe.readers.common.result_forms import RESULT
 from gpuprobe.readers.common.workers import creation_time
 from gpuprobe.readers.recording import gpu_samples
 from gpuprobe.readers.recording import process as recording

@@ -17,7 +17,7 @@ from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.readers.torch.cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch.events import Event, EventTables, Table
-from gpuprobe.readers.torch.json_events import UTF16_MARKS, DamagedError, EventStream, NoEventsError
+from gpuprobe.readers.torch.json_events import DamagedError, EventStream, NoEventsError
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.util.files import Content
@@ -50,14 +50,9 @@ class _Head(msgspec.Struct, rename="camel"):
     synthetic: bool = msgspec.field(default=False, name=SYNTHETIC_KEY)
 
 
-def recognises(head: bytes) -> bool:
-    encoding = "utf-16" if head.startswith(UTF16_MARKS) else "utf-8-sig"
-    return head.decode(encoding, errors="ignore").lstrip().startswith("{")
-
-
 def read(path: Path) -> Trace:
     content, tables = Content(path), EventTables()
-    stream = EventStream(content, Event)
+    stream = EventStream(content.utf8(), Event)
     try:
         for events in stream:
             tables.add(events)
@@ -96,8 +91,7 @@ def _not_a_trace(path: Path, cause: str) -> InputError:
 
 def _head(fields: dict[str, msgspec.Raw]) -> _Head:
     wanted = {key: fields[key] for key in _Head.__struct_encode_fields__ if key in fields}
-    text = msgspec.json.encode(wanted).decode(errors="replace")
-    return msgspec.json.decode(text, type=_Head, strict=False)
+    return msgspec.json.decode(msgspec.json.encode(wanted), type=_Head, strict=False)
 
 
 def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> Trace:

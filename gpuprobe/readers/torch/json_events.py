@@ -4,7 +4,6 @@ A block is cut where one event seems to end and the next to begin. If that place
 an event or a string, the block is not valid JSON, so a wrong cut is never accepted.
 """
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -14,8 +13,6 @@ import msgspec
 
 #: For what comes before the events, for any one event, and for what comes after them.
 MOST_PART_BYTES = 64 << 20
-# Windows PowerShell's `>` writes UTF-16.
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _REOPENED = b'{"traceEvents":'
@@ -44,7 +41,7 @@ class EventStream(Generic[Event]):
     """Iterating gives lists of events. Then `fields` has the document's others, undecoded."""
 
     def __init__(self, blocks: Iterable[bytes], event_type: type[Event]) -> None:
-        self._blocks = _as_utf8(iter(blocks))
+        self._blocks = iter(blocks)
         self._events = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
         self._fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
         self.fields: dict[str, msgspec.Raw] = {}
@@ -137,7 +134,7 @@ def _decode(decoder: msgspec.json.Decoder[Any], data: bytes | bytearray) -> Any:
     try:
         try:
             return decoder.decode(data)
-        except (UnicodeDecodeError, msgspec.DecodeError):
+        except msgspec.DecodeError:
             return decoder.decode(_repaired(bytes(data)))
     except RecursionError as error:
         raise DamagedError("it is nested too deeply") from error
@@ -148,14 +145,6 @@ def _decode(decoder: msgspec.json.Decoder[Any], data: bytes | bytearray) -> Any:
         raise _InvalidError(re.sub(r" \(byte \d+\)", "", str(error))) from error
 
 
-def _repaired(data: bytes) -> str:
+def _repaired(data: bytes) -> bytes:
     """The profiler copies names byte for byte, and prints a rate over no time as inf or nan."""
-    return _NOT_FINITE.sub(b'": null', data.translate(_CONTROLS_TO_SPACES)).decode(errors="replace")
-
-
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(blocks, b"")
-    if first.startswith(UTF16_MARKS):
-        texts = codecs.iterdecode(chain([first], blocks), "utf-16", errors="replace")
-        return (text.encode() for text in texts)
-    return chain([first.removeprefix(codecs.BOM_UTF8)], blocks)
+    return _NOT_FINITE.sub(b'": null', data.translate(_CONTROLS_TO_SPACES))

@@ -1,6 +1,5 @@
 """What a server is asked: the built-in prompts, or the user's from a JSON Lines file."""
 
-import codecs
 import hashlib
 import json
 import re
@@ -12,6 +11,7 @@ import msgspec
 from gpuprobe.upgrade.accept.client import CHAT, COMPLETIONS
 from gpuprobe.upgrade.accept.workloads import token_prompts
 from gpuprobe.util.errors import InputError
+from gpuprobe.util.files import read_text
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _NOT_EMPTY = msgspec.Meta(min_length=1)
@@ -95,14 +95,9 @@ def in_token_ids(
 
 
 def read_questions(path: Path) -> tuple[Question, ...]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(path, (error.strerror or "unreadable").lower(), "check the path") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
     questions: dict[str, Question] = {}
-    for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+    # As bytes, since a prompt may hold characters at which `str` would end a line.
+    for number, line in enumerate(read_text(path, "strict").encode().splitlines(), 1):
         if not line.strip():
             continue
         try:

@@ -14,7 +14,7 @@ from gpuprobe.analysis.steps import Analysis
 from gpuprobe.live.phase.stalls import Patience
 from gpuprobe.live.status import Status
 from gpuprobe.loading import Input
-from gpuprobe.model.manifest import OUTPUT
+from gpuprobe.model.manifest import OUTPUT, RESULT
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS, ENDED_PHASES, START_UP_PHASES
 from gpuprobe.model.selection import Choice
 from gpuprobe.readers.recording import run_folder
@@ -26,7 +26,7 @@ from gpuprobe.upgrade.accept.interruption import Interruption
 from gpuprobe.upgrade.accept.options import Options
 from gpuprobe.upgrade.accept.server import Server, StartError, status_of
 from gpuprobe.upgrade.accept.trial import ServerLostError, Trial
-from gpuprobe.upgrade.results.result import RESULT, Acceptance
+from gpuprobe.upgrade.results.result import Acceptance
 from gpuprobe.util.errors import (
     CommandNotRunError,
     GpuprobeError,

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
+from gpuprobe.model.manifest import RESULT
 from gpuprobe.readers.common.result_forms import ResultForm, result_form
 from gpuprobe.readers.forms import Form, identify
-from gpuprobe.readers.torch.json_events import UTF16_MARKS
 from gpuprobe.upgrade.results.benchmarks import Benchmark, as_acceptance
-from gpuprobe.upgrade.results.result import RESULT, Acceptance
+from gpuprobe.upgrade.results.result import Acceptance
 from gpuprobe.util.errors import ForeignFileError, InputError, ResultFileError
-from gpuprobe.util.files import Content
+from gpuprobe.util.files import Content, TextDecoder, read_text, unreadable
 from gpuprobe.util.words import some_of
 
 _SEARCHED_BYTES = 1 << 20
@@ -44,8 +44,7 @@ def read_result(path: Path) -> Acceptance | None:
             result.caveats.append(f"Passed over, beside the benchmark's results: {names}.")
         return result
     except OSError as error:
-        cause = (error.strerror or "cannot be read").lower()
-        raise InputError(Path(error.filename or path), cause, "check the path") from error
+        raise unreadable(path, error) from error
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -69,17 +68,14 @@ def _may_hold_a_run(path: Path) -> bool:
 
 
 def _form(path: Path) -> ResultForm | None:
-    return result_form(path, Content(path).head(_SEARCHED_BYTES)) if path.is_file() else None
+    if not path.is_file():
+        return None
+    return result_form(path, TextDecoder().decode(Content(path).head(_SEARCHED_BYTES)))
 
 
 def _documents(path: Path) -> Iterator[tuple[int, Any]]:
     """With the line of each. The benchmarks write Infinity and NaN, which only `json` reads."""
-    content = Content(path)
-    data = b"".join(content)
-    if content.is_cut_off:
-        raise InputError(path, f"the {content.compression} file is truncated", _COPY_AGAIN)
-    text = data.decode("utf-16" if data.startswith(UTF16_MARKS) else "utf-8-sig", errors="replace")
-    end = 0
+    text, end = read_text(path), 0
     while start := _CONTENT.search(text, end):
         line = text.count("\n", 0, start.start()) + 1
         try:

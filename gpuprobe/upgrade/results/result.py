@@ -10,7 +10,6 @@ from gpuprobe.analysis.verify import Verdict
 from gpuprobe.upgrade.results.latency import Latency
 from gpuprobe.upgrade.results.sample import StepSample
 
-RESULT = "accept.json"
 # The kind of step that each workload exists to produce.
 KIND_OF_ROW = {"single": "decode", "batch": "decode", "mixed": "mixed"}
 

@@ -1,6 +1,5 @@
 """Whatever happened to a log on its way, and in whatever pieces it comes, it reads the same."""
 
-import gzip
 import json
 import random
 import tracemalloc
@@ -14,7 +13,6 @@ from tests.support.server_logs import (
     CORE,
     SGLANG_CAPTURING,
     SGLANG_READY,
-    VLLM_CAPTURING,
     VLLM_LOADED,
     VLLM_READY,
     real_log,
@@ -117,15 +115,6 @@ def test_a_downgrade_cut_short_leaves_the_mode_unknown():
     cut = "CUDAGraphMode.FULL_AND_PIECEWISE is not supported with X; setting cudagraph_mode=PIE"
     log = VLLM_LOADED + vllm(cut, worker(0), "WARNING") + vllm("init engine (profile) took", CORE)
     assert state_of(log).engine.effective_mode is None
-
-
-@pytest.mark.parametrize("size", [None, 13])
-def test_gzip_that_is_cut_off_or_damaged(size):
-    packed = gzip.compress(VLLM_CAPTURING.encode())
-    for data, word in (packed[:-6], "cut off"), (packed[:-8] + bytes(8), "damaged"):
-        state = state_of(data, size)
-        assert word in state.caveats.pop()
-        assert state == state_of(VLLM_CAPTURING)
 
 
 @pytest.mark.parametrize("filler", [b"x", b"\0"])

@@ -5,7 +5,6 @@ import random
 import shutil
 
 import pytest
-import zstandard
 
 import gpuprobe
 from gpuprobe.loading import decode_paths
@@ -15,7 +14,7 @@ from gpuprobe.readers import log_matching, read_inputs
 from gpuprobe.util.errors import InputError
 from tests.support.commands import invoke, json_of, text_of
 from tests.support.common import real_trace, run, unwrapped
-from tests.support.log_forms import FORMS
+from tests.support.log_forms import FILE_FORMS, FORMS
 from tests.support.server_logs import (
     SGLANG_READY,
     VLLM_CAPTURING,
@@ -81,7 +80,7 @@ def test_the_real_downgrade():
 
 def test_a_log_is_told_by_its_content(tmp_path):
     late = lambda log: b"Collecting a package\n" * 20_000 + log  # noqa: E731
-    for form in (*FORMS.values(), zstandard.compress, late):
+    for form in (*FORMS.values(), *FILE_FORMS.values(), late):
         path = saved(tmp_path, form(VLLM_READY.encode()), "data.json")
         assert read_inputs([path]).log.state == state_of(VLLM_READY)
 

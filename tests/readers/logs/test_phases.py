@@ -227,7 +227,7 @@ def test_the_last_of_several_starts(count, size):
 
 def test_the_next_file_keeps_the_state():
     reader = ServerLog()
-    reader.feed(VLLM_WARM.rstrip().encode("utf-16"))
+    reader.feed(VLLM_WARM.rstrip().encode())
     reader.next_file()
     reader.feed(VLLM_READY.removeprefix(VLLM_WARM).encode())
     assert reader.state() == state_of(VLLM_READY)

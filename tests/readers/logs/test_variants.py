@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.log_forms import FORMS, journal_json
+from tests.support.log_forms import journal_json
 from tests.support.server_logs import SGLANG_CAPTURING, SGLANG_READY, sglang, state_of, traceback
 
 FAILED = SGLANG_CAPTURING + sglang(f"Scheduler hit an exception: {traceback('OSError: né')}", "TP0")
@@ -24,13 +24,6 @@ def test_journald_with_no_host_or_in_utc(prefix):
 def test_journalds_json_sequence():
     entries = journal_json(FAILED.encode()).splitlines(keepends=True)
     assert state_of(b"".join(b"\x1e" + entry for entry in entries)) == state_of(FAILED)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("size", [None, 1, 7])
-def test_utf8_after_a_header_in_utf16(encoding, size):
-    header = FORMS[encoding](b"The script is about to start the server.\n")
-    assert state_of(header + FAILED.encode(), size) == state_of(FAILED)
 
 
 def test_a_capture_on_an_npu():

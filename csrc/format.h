@@ -1,6 +1,6 @@
-// The recording format. gpuprobe/model/recording_format.py mirrors it, and docs/recording-format.md says
-// how it may change. A process's file is two copies of its Header, a ring of Spans, and frames.
-// Its files of steps and of windows hold only frames.
+// The recording format. gpuprobe/model/recording_format.py mirrors it, and docs/recording-format.md
+// says how it may change. A process's file is two copies of its Header, a ring of Spans, and
+// frames. Its files of steps and of windows hold only frames.
 #pragma once
 
 #include <cstddef>

@@ -8,8 +8,8 @@
 
 namespace gpuprobe {
 
-// Fills in what an engine's label says of its step, as gpuprobe/analysis/steps/labels.py reads it, since
-// slices count by kind and batch. Returns whether the name is such a label.
+// Fills in what an engine's label says of its step, as gpuprobe/engines/*/labels.py read it,
+// since slices count by kind and batch. Returns whether the name is such a label.
 bool read_label(const std::string& name, Span& step);
 
 // A range that holds a draft model's part of a step.

@@ -12,7 +12,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.ceilings import Ceilings, Target, find_ceilings, judge_target
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.floor import FloorComparison, compare_with_floor
-from gpuprobe.analysis.findings.gpu_load import sample_caveats
+from gpuprobe.analysis.findings.hardware.load import sample_caveats
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.past_starts import with_earlier_starts
 from gpuprobe.analysis.requirement import Requirement

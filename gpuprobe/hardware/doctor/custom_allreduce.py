@@ -7,6 +7,8 @@ from gpuprobe.engines.traits import Traits
 from gpuprobe.hardware.doctor.result import CustomAllreduce, Finding, Use
 from gpuprobe.model.topology import Topology
 
+# Those that the result has a field for.
+_ENGINES = {name: one for name, one in ENGINES.items() if name in CustomAllreduce.__struct_fields__}
 _PCIE_IPC_SIZES = (2, 4, 8)
 
 
@@ -17,7 +19,7 @@ def custom_allreduce(topology: Topology, uses_uuids: bool) -> list[CustomAllredu
     groups = {size: topology.only(indexes[:size]) for size in sizes}
     return [
         CustomAllreduce(
-            indexes[:size], **{name: _use(one, group, uses_uuids) for name, one in ENGINES.items()}
+            indexes[:size], **{name: _use(one, group, uses_uuids) for name, one in _ENGINES.items()}
         )
         for size, group in groups.items()
     ]
@@ -56,7 +58,7 @@ def custom_allreduce_findings(
     largest = off[-1].gpus
     pairs = topology.only(largest).pairs
     if len(largest) in _PCIE_IPC_SIZES and not any(pair.lacks_p2p for pair in pairs):
-        switches = [f"{one.pcie_allreduce_variable}=1" for one in ENGINES.values()]
+        switches = [f"{one.pcie_allreduce_variable}=1" for one in _ENGINES.values()]
         advice = (
             "Recent releases can use FlashInfer's PCIe allreduce, which needs P2P: try "
             f"{' or '.join(switches)}, and compare recordings with and without it."

@@ -8,14 +8,14 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_share, unknown_cost
 from gpuprobe.analysis.findings.finding import Cost, Finding
-from gpuprobe.analysis.findings.gpu_faults import (
+from gpuprobe.analysis.findings.hardware.faults import (
     ClockFault,
     Fault,
     LinkFault,
     clock_faults,
     link_faults,
 )
-from gpuprobe.analysis.findings.gpu_load import LoadedGpu, gpus_under_load
+from gpuprobe.analysis.findings.hardware.load import LoadedGpu, gpus_under_load
 from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.util.words import counted, ranks_text
 

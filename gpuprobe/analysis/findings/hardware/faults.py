@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.analysis.findings.gpu_load import LoadedGpu
+from gpuprobe.analysis.findings.hardware.load import LoadedGpu
 from gpuprobe.model.gpu_readings import Samples
 from gpuprobe.model.gpu_samples import reason_bits
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints

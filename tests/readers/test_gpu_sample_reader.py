@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from gpuprobe.analysis.findings.gpu_load import sample_caveats
+from gpuprobe.analysis.findings.hardware.load import sample_caveats
 from gpuprobe.analysis.report import build_report, build_verification
 from gpuprobe.readers.recording import gpu_samples
 from gpuprobe.record.gpu_samples import gap_record

@@ -86,6 +86,6 @@ class Dialect(ABC):
     def settings(self, arguments: Mapping[str, Any], engine: EngineFacts) -> dict[str, Any]:
         """Under our names. A default that the engine has yet to resolve is not known."""
         given = {ours: arguments.get(theirs) for ours, theirs in self.setting_names.items()}
-        if given["kv_cache_dtype"] == "auto":
-            given["kv_cache_dtype"] = given["dtype"]
+        if given.get("kv_cache_dtype") == "auto":
+            given["kv_cache_dtype"] = given.get("dtype")
         return {name: value for name, value in given.items() if value not in (None, "auto")}

@@ -68,7 +68,10 @@ class Input:
         for past, _, outline, _ in self._earlier_starts():
             if outline:
                 number = f", start {past.number}" if past.number else ""
-                caveat = f"The chosen time lies in an earlier start{number}. These are its figures."
+                caveat = (
+                    f"The chosen time falls in an earlier start{number}, so the figures are from "
+                    "that start."
+                )
                 self._outline = replace(outline, caveats=[caveat, *outline.caveats])
                 self._past_starts = [
                     replace(other, reported_command=past.command) for other in self._past_starts

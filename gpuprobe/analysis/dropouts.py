@@ -94,7 +94,7 @@ class _Ending:
         restarted = process.was_restarted_at
         went_on = process.host == other.host and not other.was_restarted_at
         if restarted and went_on and peer.steps["start"].min() < restarted:
-            return f"was started again{_at(process, restarted)}, while its peers went on"
+            return f"was restarted{_at(process, restarted)}, while the other ranks kept running"
         if not self._was_left_behind(peer):
             return ""
         how = "died or stopped" if process.recording else "ends"
@@ -102,7 +102,7 @@ class _Ending:
         is_in_step = process.group == other.group and more > 0
         return (
             f"{how} after {counted(self.steps, 'step')}{_at(process, self.last_work)}, while rank "
-            f"{peer.number} went on{f' for {more:,} more' if is_in_step else ''}"
+            f"{peer.number} kept running{f' for {more:,} more' if is_in_step else ''}"
         )
 
     def _was_left_behind(self, peer: Rank) -> bool:

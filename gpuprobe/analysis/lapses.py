@@ -136,5 +136,5 @@ def _sentence(lapse: Lapse, wanted: Requirement, ranks: int) -> str:
     where = "" if len(lapse.ranks) == ranks else f" on {ranks_text(lapse.ranks)}"
     how = " in a row" * lapse.unbroken
     deed = "ran eager" if wanted.path == "graph" else f"did not {wanted.deed}"
-    sequel = ", and that lasts to the end" * lapse.ongoing
+    sequel = ", up to the end of the input" * lapse.ongoing
     return f"{when}, {counted(lapse.steps, wanted.noun)}{how} {deed}{where}{sequel}."

@@ -90,4 +90,4 @@ def why_a_log_is_no_proof(log: LogInput) -> str:
         claim = f"It declares the mode {engine.effective_mode}{captured}."
     else:
         claim = "It does not show which graph mode took effect."
-    return f"a log is the engine's word, and shows no launch. {claim} {_PROOF}"
+    return f"a log shows only what the engine claims, not what was launched. {claim} {_PROOF}"

@@ -41,7 +41,7 @@ def with_earlier_starts(
         check.verdict = verdict.verdict = outcome
         check.message = verdict.message = (
             f"in {_name(culprits[-1])}, {culprits[-1].message} In the latest start, "
-            f"{check.message} To judge that alone, choose its time with --since."
+            f"{check.message} To judge only the latest start, use --since."
         )
     return verdict
 
@@ -52,11 +52,11 @@ def _result(
     past, analysis = start.past, start.analysis
     result = StartResult(past.number, iso_time(past.began_ns), None, "")
     if past.has_another_command:
-        result.message = "it had another command"
+        result.message = "it had a different command"
     elif analysis is None:
         result.verdict, result.message = "unknown", f"{start.problem}."
     elif others := _other_settings(analysis, latest):
-        result.message = f"it had other settings ({some_of(others)})"
+        result.message = f"it had different settings ({some_of(others)})"
     else:
         own = judge(analysis)
         if not any(rank.steps for c in own.checks if c.demanded for rank in c.ranks):

@@ -151,7 +151,7 @@ def _of_a_report(analysis: Analysis, choice: Choice) -> Verdict:
             check.message = (
                 f"{counted(steps.size, wanted.noun)} took path "
                 f"{shares_text(steps.shares('path', StepPath))}. Such steps often run eager, so "
-                "that alone is no fault. For the server's verdict, leave out --kind."
+                "that alone is not a fault. For the server's verdict, leave out --kind."
             )
     checks = [check for check in verdict.checks if check.demanded] or verdict.checks
     verdict.verdict = worst_outcome([check.verdict for check in checks])

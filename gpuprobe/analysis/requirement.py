@@ -17,7 +17,7 @@ _WHAT_STEPS_DO = {
     "graph": "replay CUDA graphs",
     "full": "replay one full graph",
     "piecewise": "replay piecewise graphs",
-    "partial": "replay graphs for a minor part",
+    "partial": "replay graphs for less than half of the step",
     "eager": "run eager",
 }
 

@@ -155,7 +155,7 @@ def _what_is_lacking(analysis: Analysis, missing: list[int]) -> str | None:
     if cut_short := [rank.number for rank in analysis.ranks if rank.process.ends_early]:
         return f"the recording of {ranks_text(cut_short)} ends early. Until then,"
     if lost := lost_steps_text(analysis):
-        return f"nothing is known of {lost}. Of the others,"
+        return f"nothing is known about {lost}. Of the others,"
     if dropouts := dropouts_text(analysis):
         return f"{dropouts}. Of the steps that ran,"
     return None
@@ -295,9 +295,9 @@ def _why_unknown(
     widened = [r for rank, r in culprits if rank.process.folded and rank.process.folded.widened_to]
     if mixed := next((result for result in widened if result.failed), None):
         return (
-            "the chosen steps have been dropped. In the slices of time that hold them, "
+            "the records of the chosen steps were dropped. In the time slices that contain them, "
             f"{mixed.met:,} of {counted(mixed.steps, wanted.noun)} {wanted.deed}{where}, and the "
-            "others may be among the chosen."
+            "rest may be among the chosen steps."
         )
     undecided = Selection(ranks, wanted.undecided)
     paths = undecided.shares(wanted.path_field, StepPath)
@@ -317,8 +317,8 @@ def _why_unknown(
         if "eager" in disowned.shares("declared_path", StepPath):
             return f"{ran} that the engine says it ran eager. They may be a draft model's."
         return (
-            f"{ran}, and may be the draft model's. Only the hooks' own steps tell it from the "
-            "target, so "
+            f"{ran}, but they may be the draft model's. Only steps marked by gpuprobe's hooks "
+            "tell draft from target, so "
             + (
                 "leave out --step."
                 if analysis.step_source != INFERRED and any(r.process.was_recorded for r in ranks)

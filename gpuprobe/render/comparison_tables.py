@@ -86,7 +86,7 @@ def path_table(comparison: Comparison) -> Table:
             rows.append(cells[: len(head)])
     notes = []
     if any("(declared)" in cells[3] for cells in rows):
-        notes.append("(declared): the engine's word, and not proven.")
+        notes.append("(declared): claimed by the engine, not proven.")
     if any(NOT_KNOWN in cells for cells in rows):
         notes.append(f"{NOT_KNOWN}: not known.")
     return Table("Paths", head, rows, tuple(range(6)), [" ".join(notes)] if notes else [])
@@ -142,7 +142,7 @@ def latency_table(comparison: Comparison) -> Table | None:
             remark = _remark(change, beside=[other for _, other in changes])
             rows.append(["" if place else row_name(row), title, *figures, remark])
     head = ["Row", "mean", "old", "new", f"change ({percent(comparison.confidence)} interval)", ""]
-    return Table("Latency, over the repeats", head, rows, (0, 1, 5), []) if rows else None
+    return Table("Latency across the repeats", head, rows, (0, 1, 5), []) if rows else None
 
 
 def _remark(change: Change, whole: float | None = None, beside: Sequence[Change] = ()) -> str:
@@ -165,11 +165,11 @@ def attribution_table(comparison: Comparison, row: Row) -> Table | None:
             parts += [("  transfer", found.transfer), ("  waiting", found.waiting)]
     parts.append(("Whole step", found.whole.ns))
     whole = found.whole
-    like = f" of like batch, by {whole.unit}" if whole.unit else ""
+    like = f" at matching batch sizes, by {whole.unit}" if whole.unit else ""
     steps = f"{number(whole.old_steps)} old and {counted(whole.new_steps, 'new timed step')}"
     notes = [f"Means of {steps}{like}."]
     if row.step_time.basis == "untraced":
-        notes.append("The gate goes by the untraced steps of the path table.")
+        notes.append("The verdict uses the untraced steps in the path table, not these.")
     head = ["ms", "old", "new", "change", f"{percent(comparison.confidence)} interval", ""]
     return Table(
         f"Where the time moved{'' if len(comparison.rows) == 1 else ': ' + row_name(row)}",
@@ -183,7 +183,7 @@ def attribution_table(comparison: Comparison, row: Row) -> Table | None:
 
 def _part(change: Change | None, whole: float) -> list[str]:
     if change is None:
-        return [*[NOT_KNOWN] * 4, "hidden by an input"]
+        return [*[NOT_KNOWN] * 4, "not visible in one input"]
     ends = (change.low, change.high)
     interval = (
         " to ".join(f"{end / 1e6:+,.3f}" for end in ends if end is not None) or "too few steps"
@@ -205,7 +205,7 @@ def settings_table(differences: list[Difference], most: int | None = None) -> Ta
         [d.section if d.chosen else "resolved", d.name, *_values(d.old, d.new, most is None)]
         for d in shown
     ]
-    notes = [] if differences else ["None, of those that both inputs show."]
+    notes = [] if differences else ["None, among the settings that both inputs show."]
     if rest := len(differences) - len(shown):
         notes.append(f"And {rest:,} more, listed by --all.")
     return Table("Settings that differ", ["", "name", "old", "new"], rows, (0, 1, 2, 3), notes)

@@ -22,18 +22,20 @@ METRICS = {
     "graphs_planned": "Graphs that the engine plans to capture for the target model.",
     "graphs_captured": "Graphs captured so far.",
     "recording_intact": "0 while the rank's recording is damaged, deleted or cannot be written.",
-    "launches_watched": "1 while the rank's launches are counted, which a known path needs.",
+    "launches_watched": (
+        "1 while the rank's launches are counted. Without that, a step's path is unknown."
+    ),
     "steps_total": "Finished steps, by kind and by the path that their launches show.",
     "declared_steps_total": "Finished steps, by kind and by the path that the engine claims.",
-    _HISTOGRAM: "How long steps took, by kind. The wait for a request is left out.",
+    _HISTOGRAM: "Step duration, by kind, excluding time spent waiting for a request.",
     "graph_launches_total": "Graph launches in finished steps.",
     "kernel_launches_total": "Kernel launches in finished steps.",
     "process_graph_launches_total": "Graph launches since the process began, in steps or not.",
     "process_kernel_launches_total": "Kernel launches since the process began, in steps or not.",
     "step_allreduce_seconds": "Median allreduce time of a decode step in the last timing window.",
     "step_allreduce_age_seconds": "Time since the last of those timed steps.",
-    "last_step_age_seconds": "Time since the last step that had work ended.",
-    "open_step_age_seconds": "Time since the step that is still open began.",
+    "last_step_age_seconds": "Time since the end of the last step that had work.",
+    "open_step_age_seconds": "Time since the start of the step that is still running.",
 }
 # A counter that appears at 1 shows no increase, so these begin at 0.
 _KINDS_FROM_THE_START = (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED)

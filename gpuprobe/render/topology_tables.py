@@ -6,7 +6,7 @@ from gpuprobe.model.topology import PATHS, InstalledGpu, Link, Pair, Topology
 from gpuprobe.render.text.terminal import NOT_KNOWN
 
 _MEANINGS = {
-    "NV": "NVLinks, and how many",
+    "NV": "that many NVLinks",
     "PIX": "one PCIe switch",
     "PXB": "several switches",
     "PHB": "the CPU's host bridge",

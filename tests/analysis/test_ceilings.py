@@ -64,7 +64,7 @@ def test_speculation_is_bounded_by_accepting_every_draft_and_promises_one_token(
     [
         (lambda: [Served().steps(9)], {}, "no decode step was timed"),
         (lambda: balanced(label=PREFILL), {}, "no decode step was timed"),
-        (lambda: balanced(steps=1), {}, "may queue behind"),
+        (lambda: balanced(steps=1), {}, "may include a wait for"),
         (balanced, {"engine": Engine(pipeline_parallel=2)}, "pipeline"),
         (lambda: balanced(name="ncclDevKernel_SendRecv"), {}, "pipeline"),
     ],
@@ -103,8 +103,8 @@ def test_hidden_communication_is_not_taken_for_none():
 def test_the_command(monkeypatch):
     give_input(monkeypatch, *balanced())
     text = text_of("report", "x", "--target", 150)
-    assert "150 tokens/s is WITHIN REACH" in text and "<=143" in text and "a bound" in text
+    assert "150 tokens/s MAY BE WITHIN REACH" in text and "<=143" in text and "upper bound" in text
     assert json_of("report", "x")["target"] is None
     for bad in ("0", "-1", "nan", "inf"):
-        with pytest.raises(GpuprobeError, match="give tokens a second"):
+        with pytest.raises(GpuprobeError, match="give tokens/s"):
             invoke("report", "x", "--target", bad)

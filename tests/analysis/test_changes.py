@@ -105,7 +105,8 @@ def test_exactly_a_quarter_counts_and_only_chosen_steps_do():
     analysis = analysis_of(run)
     (change,) = changes_of(choose(analysis, Choice(kinds=("decode",))))
     assert change.message.endswith(
-        "(step 7,000), decode's step time at a like batch went from 10.0 ms to 12.5 ms (+25%)."
+        "(step 7,000), decode's step time at a similar batch size went from 10.0 ms to 12.5 ms "
+        "(+25%)."
     )
     assert changes_of(choose(analysis, Choice(indexes=Indexes(7000, None)))) == []
 
@@ -116,8 +117,8 @@ def test_a_change_of_path_is_one_change_on_the_ranks_that_made_it():
     (change,) = changes_of(analysis_of(falls_back, falls_back, replays))
     assert (change.what, change.index, change.ranks) == ("path", 7000, [0, 1])
     assert change.message.endswith(
-        "path went from full to eager on ranks 0-1, and its step time at a like batch from "
-        "10.0 ms to 30.0 ms (+200%)."
+        "path went from full to eager on ranks 0-1, and its step time at a similar batch size "
+        "from 10.0 ms to 30.0 ms (+200%)."
     )
 
 

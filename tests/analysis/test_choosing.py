@@ -46,7 +46,9 @@ def test_chosen_rows_keep_their_index_and_values(two_ranks, options, indexes):
     document = json_of("steps", "in", "--rank", 1, *options)
     assert document["steps"] == [every[index] for index in indexes]
     assert document["detail"] is None
-    assert "Left out, as still open when the input ends: 1 step on rank 1." in document["caveats"]
+    assert ("Left out, because still running when the input ends: 1 step on rank 1.") in document[
+        "caveats"
+    ]
 
 
 def test_a_verdict_on_a_part_says_so(two_ranks):

@@ -73,7 +73,9 @@ def test_what_hidden_or_nameless_kernels_may_hold_is_not_zero(kind):
     assert known == {"gemm": 500_000}
     assert compute.categories["attention"].ns_per_step is None
     text = unwrapped(render_report(build_report(analysis_of(line))))
-    assert "2.00 ms of hidden kernels is not known. Of the other 0.50 ms a step: GEMM 100%" in text
+    assert (
+        "2.00 ms of hidden kernels cannot be broken down. Of the other 0.50 ms a step: GEMM 100%"
+    ) in text
 
 
 def test_a_name_stays_text_and_is_whole_in_json():

@@ -109,7 +109,7 @@ def test_a_programs_own_range_named_draft_is_a_step_like_any_other(record):
 def test_drafts_whose_verification_was_cut_off_are_left_out():
     timeline = timeline_of([DRAFT, VERIFY, DRAFT, DRAFT])
     assert counts(steps(timeline)) == [("decode", 1, 1)]
-    assert "still open" in " ".join(list_caveats(analysis_of(timeline)))
+    assert "still running" in " ".join(list_caveats(analysis_of(timeline)))
 
 
 def test_a_step_does_not_span_two_captures():

@@ -53,7 +53,7 @@ def test_one_rank_that_fell_is_named_with_the_time():
     result = verified(served((2010, "full")), served((2000, "full"), (10, "eager"), rank=1))
     assert "on rank 1, but 10 of the latest 100 do not" in result.message
     assert "(steps 2,000 to 2,009), 10 decode steps in a row ran eager on rank 1" in result.message
-    assert result.message.endswith("and that lasts to the end.")
+    assert result.message.endswith("up to the end of the input.")
 
 
 def test_the_latest_steps_are_held_to_what_was_asked():

@@ -160,8 +160,8 @@ def test_only_settings_make_another_command():
     ("paths", "earlier", "expected", "words"),
     [
         (EAGER, {"effective_mode": "NONE"}, 1, "FAILED: in an earlier start"),
-        (EAGER, {"enforce_eager": True}, 0, "it had other settings (enforce_eager)"),
-        (EAGER, {"version": "0.1"}, 0, "it had other settings (vllm)"),
+        (EAGER, {"enforce_eager": True}, 0, "it had different settings (enforce_eager)"),
+        (EAGER, {"version": "0.1"}, 0, "it had different settings (vllm)"),
         ([("eager", 6), ("full", 900)], {}, 0, "6 decode steps in a row ran eager"),
     ],
 )

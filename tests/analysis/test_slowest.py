@@ -49,7 +49,7 @@ def test_each_step_is_listed_once_and_the_worst_first(trace):
     lines = text_of("steps", "run", "--slowest", 2).splitlines()
     assert [line.split()[-1] for line in lines[2:4]] == ["~90.00", "~50.00"]
     assert lines[2].split()[2] == iso_time(NOW + 7071 * MS)[11:23]
-    assert lines[-1] == "Only the 2 slowest of the steps were chosen."
+    assert lines[-1] == "Showing only the 2 slowest of the steps."
 
 
 def test_other_groups_have_steps_of_their_own(trace):

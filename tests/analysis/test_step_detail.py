@@ -70,7 +70,9 @@ def test_the_same_step_is_found_where_it_has_another_index(monkeypatch):
         {"rank": 0, "duration_ns": 40, "wait_ns": 15, "bytes": 4096},
         {"rank": 1, "duration_ns": 25, "wait_ns": 0, "bytes": None},
     ]
-    assert "THE INDEX DIFFERS: 1 on rank 1" in unwrapped(text_of("steps", "in", "--index", 2))
+    assert ("THE SAME STEP HAS ANOTHER INDEX: 1 on rank 1") in unwrapped(
+        text_of("steps", "in", "--index", 2)
+    )
     rows = csv.DictReader(text_of("steps", "in", "--index", 2, "--format", "csv").splitlines())
     assert column(rows, "index") == ["2", "1"]
 
@@ -115,7 +117,7 @@ def test_what_was_not_seen_is_not_shown_as_none(monkeypatch):
     give_input(monkeypatch, line)
     (graph,) = detail_of(0)["ranks"][0]["graphs"]
     assert (graph["kernels"], graph["kernel_ns"], graph["span_ns"]) == (None, None, 45)
-    assert "Collectives on rank 0: not known" in text_of("steps", "in", "--index", 0)
+    assert "Collectives on rank 0 cannot be listed" in text_of("steps", "in", "--index", 0)
     untimed = text_of("steps", "in", "--index", 1)
     assert "3 kernel launches with no GPU record" in untimed
     assert "Idle gaps on rank 0: not known" in untimed

@@ -63,7 +63,7 @@ def test_a_range_inside_a_step_is_part_of_it():
 def test_a_step_that_the_input_ends_in_is_left_out_with_its_launches():
     timeline = Timeline().label(0).graph(1, 5).label(50, closed=False).kernels(51, 3)
     assert [(row["path"], row["kernel_launches"]) for row in steps(timeline)] == [("full", 0)]
-    assert "still open" in " ".join(list_caveats(analysis_of(timeline)))
+    assert "still running" in " ".join(list_caveats(analysis_of(timeline)))
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,10 @@ def test_only_like_steps_are_compared(record):
     assert pick(found, known) == pytest.approx(known)
     assert (found["inside_steps"], found["why_unknown"]) == (9 + 4, None)
     text = unwrapped(run("report", folder).stdout)
-    assert "Cost of timing: +10.0%, a period of 2.20 ms in 13 steps inside windows" in text
-    assert "Closing a window adds 3.00 ms" in text and "warm-up" not in text
+    assert (
+        "Profiler overhead: +10.0% while timing kernels (2.20 ms per step in 13 timed steps"
+    ) in text
+    assert "Closing a timing window adds 3.00 ms" in text and "include warm-up" not in text
 
 
 def test_the_first_window_alone_may_show_warm_up(record):
@@ -38,7 +40,7 @@ def test_the_first_window_alone_may_show_warm_up(record):
 @pytest.mark.parametrize(
     ("requests", "timing", "why"),
     [
-        ("1 if index < 21 else 9", "sampled", "too few decode steps"),
+        ("1 if index < 21 else 9", "sampled", "too few timed and untimed decode steps"),
         ("1", "full", "no untraced steps"),
         ("1", "off", "no step fell in a timing window"),
     ],
@@ -48,4 +50,4 @@ def test_with_nothing_to_compare_the_cost_is_unknown_and_not_zero(record, reques
     found = as_json("report", folder)["distortion"]
     assert found["ratio"] is found["closing_ns"] is None
     assert why in found["why_unknown"]
-    assert "Cost of timing: not known" in run("report", folder).stdout
+    assert "Profiler overhead: not known" in run("report", folder).stdout

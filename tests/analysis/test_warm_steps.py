@@ -33,7 +33,7 @@ def test_the_first_window_gives_way_to_enough_typical_steps(later_steps, later_b
     report = report_of(later_steps, later_batch)
     decode = report.kinds["decode"]
     assert (decode.wall_ns.median, decode.cold_steps_left_out) == (ms * MS, left_out)
-    said = "19 from the cold first window left out" in " ".join(render_report(report).split())
+    said = "19 warm-up steps left out" in " ".join(render_report(report).split())
     assert said == bool(left_out)
 
 

@@ -48,7 +48,10 @@ def test_the_command_writes_the_page_of_what_was_chosen(tmp_path):
     invoke("report", trace, "-o", output, "--index", "4-9", "--target", "200")
     page = output.read_text()
     verdict = Sections(page).text["verdict"]
-    assert "Proven 6 of 6 decode steps" in verdict and "200 tokens/s is OUT OF REACH" in verdict
+    assert (
+        "Proven 6 of 6 decode steps" in verdict
+        and ("200 tokens/s NEEDS MORE than cutting") in verdict
+    )
     assert series_of(page)["timeline"]["edges"] == list(range(4, 11))
 
 

@@ -59,7 +59,7 @@ def test_a_sound_server_passes_with_proven_paths_and_leaves_nothing_behind(gpu, 
         assert column([row["warm_up"], *row["repeats"]], "completed") == [requests] * 4
         assert row["latency"]["output_tokens"] == 3 * requests * 24
         assert row["latency"]["itl_ms"]["samples"] == 3 * requests * 23
-    assert "284 tokens in were served" in by_name(found["answers"], "reason")["long-context"]
+    assert "284 tokens was served" in by_name(found["answers"], "reason")["long-context"]
 
     assert not living(pids) and "warning" not in result.stderr
     assert as_json("verify", folder)["verdict"] == "proven"
@@ -109,7 +109,7 @@ def test_a_warm_server_is_judged_by_this_run_s_steps_and_is_left_running(gpu, tm
     assert os.listdir(tmp_path / "a") == ["accept.json"]
     assert first["rows"][0]["steps"]["steps"] == second["rows"][0]["steps"]["steps"]
     assert set(by_name(second["agreements"], "outcome").values()) == {"same"}
-    assert result.returncode == 3 and "already up (warm)" in result.stdout
+    assert result.returncode == 3 and "already running (warm)" in result.stdout
     assert column(second["rows"], "status") == ["exercised", "not-exercised", "not-exercised"]
     assert "the scheduler admits one" in second["rows"][1]["reason"]
     assert set(column(wrong["rows"], "status")) == {"unconfirmed"} and wrong["required"] is None
@@ -134,7 +134,7 @@ def test_a_server_that_dies_fails_its_row_and_what_came_before_is_kept(gpu, tmp_
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
-        ("raise SystemExit(9)", "ended as it started: It exited with code 9"),
+        ("raise SystemExit(9)", "exited during start-up: It exited with code 9"),
         ("import time; time.sleep(600)", "not taking requests after 3 s"),
     ],
 )
@@ -233,7 +233,7 @@ def test_an_answer_that_leaves_the_baseline_fails_with_its_first_token(tmp_path)
     ("behaviour", "reason", "goes_on"),
     [
         ({"key": "another"}, "refused the key in GPUPROBE_API_KEY", False),
-        ({"fault": "hang"}, "stopped at chunk 2, with no end within 2 s", False),
+        ({"fault": "hang"}, "stopped at chunk 2 and did not finish within 2 s", False),
         ({"fault": "error"}, "no room for Bearer ***", True),
     ],
 )

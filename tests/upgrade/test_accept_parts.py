@@ -279,11 +279,11 @@ def test_the_built_in_requests_stay_comparable_with_kept_baselines():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "no server is named"),
+        ([], "no server was given"),
         (["no-such-program"], "cannot run no-such-program"),
         (["--url", "ftp://127.0.0.1"], "give the server's address"),
         (["--url", "http://me:hunter22@127.0.0.1"], "give the address alone"),
-        (["--url", "127.0.0.1", "vllm", "serve"], "leave --url out"),
+        (["--url", "127.0.0.1", "vllm", "serve"], "leave out --url"),
         (["--url", "127.0.0.1", "tests"], "not a run folder"),
         (["--workload", "huge", "true"], "give one of single"),
         (["--rate", "nan", "true"], "above 0"),

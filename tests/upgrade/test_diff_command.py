@@ -94,7 +94,7 @@ def test_logs_give_their_settings_and_no_verdict():
     result = run("diff", *logs)
     assert result.returncode == 3
     assert re.search(r"effective_mode +FULL_AND_PIECEWISE +PIECEWISE", result.stdout)
-    assert "Several settings moved together" in result.stdout
+    assert "Several settings changed together" in result.stdout
 
 
 def test_what_a_trace_hides_is_not_zero():
@@ -172,7 +172,7 @@ def test_an_upgrade_is_not_told_to_leave_its_dependencies_behind():
     old, new = setup(), setup(version="0.35.0")
     new.versions["torch"] = "2.14.0"
     (warning,) = diff(accepted(setup=old), accepted(setup=new)).warnings
-    assert warning.startswith("Other versions moved together with vllm's (torch)")
+    assert warning.startswith("Other versions changed along with vllm's (torch)")
     new.versions["driver"], old.versions["driver"] = "590", "580"
     assert "one at a time" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
 
@@ -187,7 +187,7 @@ def test_flags_and_variables_that_moved_together_are_warned_of():
     old = setup("-tp", "2")
     new = setup("-tp", "2", "--enforce_eager", environment={"NCCL_P2P_LEVEL": "SYS"})
     assert chosen(old, new) == [("--enforce-eager", None, True), ("NCCL_P2P_LEVEL", None, "SYS")]
-    assert "moved together" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
+    assert "changed together" in diff(accepted(setup=old), accepted(setup=new)).warnings[0]
 
 
 def test_enforce_eager_is_what_was_requested():

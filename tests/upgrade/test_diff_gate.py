@@ -178,7 +178,7 @@ def test_an_allowance_for_mixed_steps_does_not_excuse_an_eager_end_of_decode(pat
 def test_a_traces_few_prefills_can_fail_it_and_need_not_pass():
     old = steps("full").steps(1, "piecewise", kind="prefill", tokens=99)
     assert diff(old, steps("full")).message == (
-        "path and time held in decode. Not fully compared: prefill."
+        "path and time passed in decode. Not fully compared: prefill."
     )
     assert diff(old, steps("full").steps(1, "eager", kind="prefill", tokens=99)).verdict == "failed"
 
@@ -263,7 +263,7 @@ def test_steps_over_another_context_are_not_judged(period):
     longer = workload("batch", period=period, load=msgspec.structs.replace(LOAD, input_tokens=8000))
     comparison = diff(accepted(), accepted(longer))
     assert comparison.verdict == "unknown"
-    assert "other lengths" in row_of(comparison, "batch").judgements[-1].message
+    assert "different lengths" in row_of(comparison, "batch").judgements[-1].message
 
 
 def bench(tpot, requests=8, output_tokens=200):
@@ -329,5 +329,5 @@ def test_questions_that_only_one_run_was_asked_are_named():
     comparison = diff(answered("Paris"), answered("June", name="months"))
     assert "none could be compared with the old run's" in comparison.judgements[0].message
     assert comparison.warnings == [
-        "The new input has no answer to what the old run was asked: capital."
+        "The new input has no answers to these prompts of the old run: capital."
     ]

@@ -103,11 +103,11 @@ def test_a_lighter_load_does_not_hide_a_slower_server():
     ("old", "new", "why"),
     [
         (Served().steps(30), Served().steps(30, requests=8), "no batch size in common"),
-        (Served().steps(30), Served().steps(5, period=20_000), "takes 5 steps"),
+        (Served().steps(30), Served().steps(5, period=20_000), "needs 5 steps"),
         (
             Served().steps(9).steps(90, requests=2),
             Served().steps(9).steps(90, requests=4),
-            "only 8% of steps have a like batch",
+            "only 8% of steps have a matching batch size",
         ),
     ],
 )
@@ -142,7 +142,7 @@ def test_steps_that_yield_more_tokens_are_not_a_regression():
     speculating = side(Served().steps(30, period=15_000), engine=vllm(tokens_per_request=4))
     comparison = diff(Served().steps(30), speculating)
     assert comparison.verdict == "unknown"
-    assert "speculation differs" in comparison.rows[0].judgements[-1].message
+    assert "speculative decoding differs" in comparison.rows[0].judgements[-1].message
 
 
 def test_prefills_are_compared_by_their_tokens():

@@ -124,7 +124,9 @@ def _message(change: Change, case: Case) -> str:
     if (old := change.before_ns) and (new := change.after_ns):
         times = f"from {duration(old)} to {duration(new)} ({new / old - 1:+.0%})"
     has_batch = case.decode.mostly(lambda rank: rank.steps["requests"] != UNKNOWN)
-    step_time = "step time at a like batch" if has_batch else "step time (the batch is not known)"
+    step_time = (
+        "step time at a similar batch size" if has_batch else "step time (batch size not known)"
+    )
     if change.what == "step_time":
         return f"{_when(change)}, {whose} {step_time} went {times}{where}."
     paths = f"{whose} path went from {change.path_before} to {change.path_after}{where}"

@@ -147,7 +147,13 @@ def _may_exceed(case: Case, largest: int) -> Finding:
         },
         advice=_advice(case, tokens),
         cost=(
-            cost_in_all(case, 0, 0, "No decode step here fell back for that.", is_bound=False)
+            cost_in_all(
+                case,
+                0,
+                0,
+                "No decode step in this input fell back for that reason.",
+                is_bound=False,
+            )
             if case.decode.parts and not case.kinds_are_unknown
             else unknown_cost("no decode step was seen")
         ),

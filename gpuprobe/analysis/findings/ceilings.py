@@ -50,7 +50,7 @@ def judge_target(case: Case, wanted: float) -> Target:
     """Whether launches and communication alone stand between the step and that rate."""
     goal, case = f"{number(wanted)} tokens/s", case.with_peers
     if why := _why_none(case):
-        return Target(wanted, "unknown", f"Whether {goal} is within reach cannot be told: {why}.")
+        return Target(wanted, "unknown", f"Cannot tell whether {goal} is within reach: {why}.")
     verdict, message = _reach(_Step(case), wanted, goal)
     return Target(wanted, verdict, message)
 
@@ -60,12 +60,12 @@ def _why_none(case: Case) -> str | None:
     if case.main_kind not in ("decode", "unknown") or not (kind and kind.wall_ns):
         return "no decode step was timed"
     if kind.rests_on_edge_steps or not kind.wall_ns.median:
-        return "the timed steps may queue behind work that was not recorded"
+        return "the timed steps may include a wait for work that was not recorded"
     if kind.timed_steps_are_atypical:
         return "most steps differ from those that were timed"
     stages = case.engine.pipeline_parallel
     if (stages or 1) > 1:
-        return "under pipeline parallelism a token takes a step of every stage"
+        return "under pipeline parallelism a token needs one step of every stage"
     if stages is None and case.steps_by_kind[case.main_kind].basis.backends(Collective.SENDRECV):
         return "the ranks send to each other, as pipeline stages do, so a token may take many steps"
     return None
@@ -118,7 +118,7 @@ class _Step:
             if headline.ns is None or headline.lower_bound:
                 return Ceiling(why_unknown=headline.why_unknown or "partly hidden inside graphs")
         if (least := self.least_ns(names)) <= 0:
-            return Ceiling(why_unknown="nothing else of the step would be left")
+            return Ceiling(why_unknown="it may be the whole step")
         return Ceiling(self.ns - least, self.tokens * 1e9 / least)
 
 
@@ -131,24 +131,25 @@ def _reach(step: _Step, wanted: float, goal: str) -> tuple[Reach, str]:
     if least > needed * step.tokens:
         bound = at_most(step.tokens * 1e9 / least)
         return "out_of_reach", (
-            f"{goal} is OUT OF REACH of {both} alone: with neither, a step would still take "
-            f"{duration(least)}, for at most {bound} tokens/s{proviso}."
+            f"{goal} NEEDS MORE than cutting {both}: even if they took no time, a step would "
+            f"still take {duration(least)}, for at most {bound} tokens/s{proviso}."
         )
-    proviso = ", even with no draft accepted" if step.tokens > 1 else proviso
+    proviso = ", even if no draft token is accepted" if step.tokens > 1 else proviso
     # What prefills add to each decode step, which neither share would shorten.
     room = needed - now * step.interrupted / max(1 - step.interrupted, 1e-9)
     if now <= room:
         return "met", f"{goal} is met: a step takes {duration(now)}{proviso}."
     if left <= room:
         return "within_reach", (
-            f"{goal} is WITHIN REACH of {both}, as a bound{proviso}: a step must lose "
-            f"{duration(now - room)} of the {duration(step.ns - left)} that they cost."
+            f"{goal} MAY BE WITHIN REACH by cutting {both}{proviso}: they cost "
+            f"{duration(step.ns - left)} a step, and {duration(now - room)} of that must go."
         )
-    why = "that rests on time which the input does not show, or which timing added"
+    why = "it depends on time that the input does not show, or on profiler overhead"
     if min(left, now) <= needed:
         why = (
-            f"decode steps could give it, but prefills take {percent(step.interrupted)} of the time"
+            f"decode steps could reach it, but prefills take {percent(step.interrupted)} of the "
+            "time"
         )
     elif step.tokens > 1 and left <= needed * step.tokens:
-        why = f"it needs {left / needed:.1f} tokens a step accepted even with no {both}"
-    return "unknown", f"Whether {goal} is within reach cannot be told: {why}."
+        why = f"it needs {left / needed:.1f} accepted tokens per step even if {both} took no time"
+    return "unknown", f"Cannot tell whether {goal} is within reach: {why}."

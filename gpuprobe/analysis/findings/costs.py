@@ -53,7 +53,7 @@ def cost_of_share(case: Case, headline: str, how: str, part: float = 1) -> Cost:
         return unknown_cost("the input hides that part of a step")
     gain = gain_without(kind.basis, HEADLINES[headline])
     if part == 1 and gain < _MOST_OF * time.median:
-        how = "since a late rank would still take the rest"
+        how = "since the rest is spent waiting for a straggler"
     return cost_per_step(case, part * gain, kind.steps_like_basis, how, is_bound=True)
 
 
@@ -68,13 +68,13 @@ def cost_of_lost_replay(case: Case, steps: Selection) -> Cost:
     bounds = {}
     # A step that follows another rank also waits for that rank's larger batch.
     if steps.reasons().get("data-parallel", 0) < 0.5:
-        like = "replayed steps of the same batch"
+        like = "replayed steps of the same batch size"
         if (extra := batches.extra_at_same_batch()) is None:
-            bounds["against the largest batch that was replayed"] = (
+            bounds["compared with the largest batch that was replayed"] = (
                 batches.extra_over_smaller_batch()
             )
         elif extra > 0:
-            return cost_per_step(case, extra, steps.size, f"against {like}", is_bound=False)
+            return cost_per_step(case, extra, steps.size, f"compared with {like}", is_bound=False)
         else:
             return cost_in_all(case, 0, steps.size, f"They were no slower than {like}.", False)
     timed = steps.where(lambda rank: (rank.steps["wall_ns"] != UNKNOWN) & (rank.steps["edge"] == 0))
@@ -86,7 +86,7 @@ def cost_of_lost_replay(case: Case, steps: Selection) -> Cost:
         bounds["in which the GPU idles between launches"] = idle
     known = [(ns, how) for how, ns in bounds.items() if ns is not None]
     if not known:
-        return unknown_cost("no step like most of them was timed or replayed")
+        return unknown_cost("no comparable step was timed or replayed")
     ns, how = min(known)
     return cost_per_step(case, ns, steps.size, how, is_bound=True)
 

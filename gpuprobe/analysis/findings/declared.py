@@ -35,7 +35,7 @@ def declared_mismatch(case: Case) -> Iterator[Finding]:
         rank=ranks[0] if len(ranks) == 1 else None,
         message=(
             f"In {counted(steps.size, 'step')} on {ranks_text(ranks)}, from step {first:,}, the "
-            f"engine chose {shares_text(declared)} and the driver saw {shares_text(seen)}."
+            f"engine chose {shares_text(declared)} but the driver saw {shares_text(seen)}."
         ),
         evidence={
             "ranks": ranks,

@@ -75,7 +75,7 @@ class Affected:
 
     def sentence(self, text: str) -> str:
         if self.is_declared:
-            return f"By the engine's word, which is not proof, {text}"
+            return f"According to the engine (not proven), {text}"
         return text[0].upper() + text[1:]
 
     def evidence(self, **more: Any) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     found = FloorComparison(floor.source, "", [], floor.synthetic, case.main_kind)
     run = allreduces_of(case, case.main_kind) if case.main_kind else None
     if floor.synthetic and not case.analysis.trace.synthetic:
-        return _refused(found, "the floor is synthetic, and the run is not")
+        return _refused(found, "the benchmark is synthetic, and the run is not")
     if run is None:
         return _refused(
             found, f"the input shows no allreduce in a {step_noun(found.kind or 'unknown')}"
@@ -115,22 +115,26 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     measured = sorted({point.ranks for point in floor.points})
     if run.ranks is None and len(measured) == 1:
         found.notes.append(
-            f"The input does not say how many ranks ran; the floor is of {measured[0]}."
+            f"The input does not say how many ranks ran; the benchmark used {measured[0]}."
         )
     elif run.ranks not in measured:
         of = " and ".join(map(str, measured))
         return _refused(
-            found, f"the floor is of {of} ranks, and the run of {run.ranks or 'one of these'}"
+            found,
+            f"the benchmark used {of} ranks, and the run {run.ranks or 'one of these counts'}",
         )
     points = [point for point in floor.points if run.ranks in (None, point.ranks)]
     if (reading := _read_off(points, run)) is None:
         sizes = some_of([f"{size:,}" for size in sorted({point.bytes for point in points})], 6)
-        own = f"the run's are of {run.bytes:,.0f}" if run.bytes else "the run's size is not known"
+        own = (
+            f"the run's are {run.bytes:,.0f} bytes" if run.bytes else "the run's size is not known"
+        )
         if not run.bytes:
             found.notes.append(
-                "Measure at the run's tokens: `gpuprobe allreduce --from INPUT --hidden N -o FILE`."
+                "Benchmark the run's message size: `gpuprobe allreduce --from INPUT --hidden N -o "
+                "FILE`."
             )
-        return _refused(found, f"the floor is of messages of {sizes} bytes, and {own}")
+        return _refused(found, f"the benchmark used messages of {sizes} bytes, and {own}")
     first = reading.points[0]
     found.floor_ns, found.size_match = reading.ns, reading.match
     found.floor_mode, found.setting = first.mode, first.setting
@@ -138,7 +142,9 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
         if manifests := case.analysis.trace.manifests:
             own_value = manifests[0].environment.get
             found.run_has_setting = all(own_value(k) == v for k, v in floor.best_variables.items())
-        found.notes.append(f"That floor is with the sweep's best setting, `{first.setting}`.")
+        found.notes.append(
+            f"That floor was measured with the sweep's best setting, `{first.setting}`."
+        )
     found.notes += filter(None, (reading.note, _mode_note(run, reading)))
     elsewhere = _other_hosts(case, floor)
     _weigh(case, run, found, reading, "the benchmark's host" if elsewhere else "this host")
@@ -149,7 +155,7 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
 
 
 def _refused(found: FloorComparison, why: str) -> FloorComparison:
-    found.message = f"The run cannot be set beside the floor: {why}."
+    found.message = f"The run cannot be compared with the benchmark: {why}."
     return found
 
 
@@ -183,7 +189,9 @@ def _at_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
         note = f"The floor at {size:,.0f} bytes is interpolated between {below:,} and {above:,}."
         return _Reading(ns, "interpolated", ends, note)
     if distance <= _NEAR_SIZE:
-        note = f"The floor is that at {near:,} bytes, the nearest to the run's {size:,.0f}."
+        note = (
+            f"The floor was measured at {near:,} bytes, the nearest size to the run's {size:,.0f}."
+        )
         return _Reading(lowest[near].ns, "nearest", [lowest[near]], note)
     return None
 
@@ -192,14 +200,15 @@ def _without_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | Non
     lack, tokens = "The input gives no message size, so the floor is", run.tokens
     for point in points:
         if tokens and point.tokens == tokens:
-            note = f"{lack} that for {counted(tokens, 'token')}, at {point.bytes:,} bytes."
+            note = f"{lack} the time for {counted(tokens, 'token')}, at {point.bytes:,} bytes."
             return _Reading(point.ns, "tokens", [point], note)
     is_small = tokens <= _LATENCY_TOKENS if tokens else run.kind not in ("prefill", "mixed")
     if not is_small or min(point.bytes for point in points) > _LATENCY_BYTES:
         return None
     point = min(points, key=lambda point: point.ns)
     note = (
-        f"{lack} the fastest measured, at {point.bytes:,} bytes. A larger message has less to gain."
+        f"{lack} the fastest time measured, at {point.bytes:,} bytes. A larger message has less "
+        "to gain."
     )
     return _Reading(point.ns, "fastest", [point], note)
 
@@ -207,15 +216,17 @@ def _without_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | Non
 def _mode_note(run: RunAllreduces, reading: _Reading) -> str | None:
     if reading.points[0].mode == "graph":
         eager = (
-            "The run's calls are eager, and the floor is of calls in a graph, with no launch cost."
+            "The run's calls are eager, but the benchmark's ran in a CUDA graph, with no launch "
+            "overhead."
         )
         return eager if run.mode == "eager" else None
     if any(point.host_bound for point in reading.points):
-        return "The floor is of eager calls that the host held back, so the link may do better."
+        return "The benchmark's eager calls were limited by the host, so the link may be faster."
     if run.mode == "graph":
         return (
-            "The run's calls are in graphs, and the floor is of eager ones, which may hold launch "
-            "cost: the host may do better. `all_reduce_perf` times graphs with `-G 100`."
+            "The run's calls are in CUDA graphs, but the benchmark's were eager and may include "
+            "launch overhead, so the host may be faster. `all_reduce_perf` times graphs with `-G "
+            "100`."
         )
     return None
 
@@ -227,17 +238,19 @@ def _weigh(
     assert kind.allreduce
     allreduce, calls = kind.allreduce, counted(run.per_step, "allreduce")
     own = " and ".join(name for name in run.backends if name != "NCCL")
-    does = f"{'NCCL on ' * bool(own)}{host} does {_short(floor_ns)}"
+    does = f"{'NCCL on ' * bool(own)}{host} takes {_short(floor_ns)}"
     each = allreduce.transfer_ns_each or allreduce.ns_each
     if each is None:
         total = duration(run.per_step * floor_ns)
-        found.message = f"{calls}, not timed; {does}, or {total} a step; the gain is not known."
+        found.message = (
+            f"{calls}, not timed; {does}, or {total} a step; the possible gain is not known."
+        )
         return
     found.ns_each, found.includes_waiting = each.median, allreduce.transfer_ns_each is None
     if not own and _is_beaten(reading, each.median):
         found.message = (
-            f"{calls} at {_short(each.median)}; the benchmark took {_short(floor_ns)}, so it is no "
-            "floor for them; the gain is not known."
+            f"{calls} at {_short(each.median)}; the benchmark was slower, at {_short(floor_ns)}, "
+            "so it is not a lower bound and the possible gain is not known."
         )
         return
     gain = max(each.median - floor_ns, 0) * run.per_step
@@ -245,27 +258,30 @@ def _weigh(
     budget = kind.budget or {}
     exposed = sum(part.median for name, part in budget.items() if name.startswith("comm_"))
     if exposed < 0.99 * gain:
-        found.notes.append(f"Only {duration(exposed)} a step is not hidden behind compute.")
+        found.notes.append(
+            f"Only {duration(exposed)} a step is exposed; the rest overlaps with compute."
+        )
     found.gain_ns_per_step = gain = min(gain, exposed)
     to_gain = f"up to {duration(gain)} a step to gain" if gain else "nothing to gain"
     found.message = f"{calls} at {_short(each.median)}; {does}; {to_gain}."
     if own:
         found.notes.append(
             f"The run has allreduces by {own} kernels, which may do other work too. NCCL's "
-            "settings do not change them, so a gain would take a change of backend."
+            "settings do not affect them, so any gain needs a different backend."
         )
     if found.includes_waiting:
         found.notes.append(
-            "The run's time may hold waiting for a late rank, which no link shortens."
+            "The run's time may include waiting for a straggler, which a faster link would not "
+            "shorten."
         )
     elif allreduce.wait_ns_each:
         found.wait_ns_per_step = wait = allreduce.wait_ns_each.median * run.per_step
         if wait >= 0.01 * each.median * run.per_step:
             found.notes.append(
-                f"Waiting for a late rank is kept apart: another {duration(wait)} a step."
+                f"This excludes waiting for a straggler, which is another {duration(wait)} a step."
             )
     if kind.timed_steps_are_atypical or kind.rests_on_edge_steps:
-        found.notes.append("The timed steps may not stand for the rest: see the caveats.")
+        found.notes.append("The timed steps may not be typical: see the caveats.")
 
 
 def _is_beaten(reading: _Reading, ns: float) -> bool:

@@ -33,9 +33,9 @@ def eager_while_idle(case: Case) -> Iterator[Finding]:
         severity="warning",
         rank=ranks[0] if len(ranks) == 1 else None,
         message=(
-            f"With no requests, {ranks_text(ranks)} ran {counted(eager.size, 'dummy step')} eager"
-            f"{'' if is_seen else ', by the word of the engine'}. Replicas that decode may have to "
-            "keep that pace."
+            f"With no requests, {ranks_text(ranks)} ran {counted(eager.size, 'dummy step')} "
+            f"eager{'' if is_seen else ', according to the engine'}. That may slow the replicas "
+            "that are decoding."
         ),
         evidence={
             "ranks": ranks,
@@ -43,6 +43,6 @@ def eager_while_idle(case: Case) -> Iterator[Finding]:
             "kind": "dummy",
             "declared_only": not is_seen,
         },
-        advice="Compare a request's speed while every replica has one.",
+        advice="Compare per-request speed while every replica has a request.",
         cost=cost_of_lost_replay(case, eager),
     )

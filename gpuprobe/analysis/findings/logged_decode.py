@@ -34,7 +34,7 @@ def logged_finding(
         severity="warning",
         rank=None,
         message=(
-            f"By the engine's word, which is not proof, decode ran eager in {eager:,} of the "
+            f"According to the engine (not proven), decode ran eager in {eager:,} of the "
             f"{counted(total, 'batch')} that it logged, with `cuda graph: False`{cause}."
             + last
             * (eager < total)

@@ -46,7 +46,7 @@ def tracing_overhead(case: Case) -> Iterator[Finding]:
             "outside_steps": found.outside_steps,
             "ratio": found.ratio,
         },
-        advice="Take speed from the period, or from a run with `gpuprobe record --timing off`.",
+        advice="For real speed, use the step period, or a run with `gpuprobe record --timing off`.",
         cost=cost_per_step(case, extra, traced.size, "in those windows only", is_bound=False),
     )
 
@@ -62,7 +62,7 @@ def missing_ranks(case: Case) -> Iterator[Finding]:
         rank=_only(analysis.missing_ranks),
         message=(
             f"{lack or 'The recording of a process is missing.'} An absent rank may run eager, or "
-            "be the one that all wait for."
+            "be the straggler."
         ),
         evidence={
             "ranks": [rank.number for rank in analysis.all_ranks],

@@ -51,8 +51,8 @@ def padding_waste(case: Case) -> Iterator[Finding]:
         severity="warning" if share >= _LARGE[0] and per_step >= _LARGE[1] else "info",
         rank=affected.rank,
         message=(
-            f"{percent(share)} of the tokens that {case.noun}s replay are padding, most of all "
-            f"where {worst:,} are padded to {int(_fit(sizes, np.array(worst))):,}."
+            f"{percent(share)} of the tokens that {case.noun}s replay are padding, mostly where "
+            f"{worst:,} tokens are padded to {int(_fit(sizes, np.array(worst))):,}."
         ),
         evidence=affected.evidence(
             padding_share=share,
@@ -62,9 +62,9 @@ def padding_waste(case: Case) -> Iterator[Finding]:
             padding_share_after=share_after,
         ),
         advice=(
-            f"Also capture {some_of([f'{size:,}' for size in added])}, which leaves "
-            f"{percent(share_after)} and takes some memory from the KV cache"
-            f"{f': {flag}' if flag else ''}."
+            f"Also capture {some_of([f'{size:,}' for size in added])}, which cuts padding to "
+            f"{percent(share_after)} and takes some memory from the KV "
+            f"cache{f': {flag}' if flag else ''}."
         ),
         cost=_cost(case, padded),
     )
@@ -105,6 +105,6 @@ def _cost(case: Case, steps: Selection) -> Cost:
             real = rank.steps["tokens"][known] / rank.steps["padded_tokens"][known]
             means.append(np.average(times[known] * (1 - real), weights=rank.steps["count"][known]))
     if not means:
-        return unknown_cost("no such step has a time")
-    how = "if its time grew in line with its tokens"
+        return unknown_cost("none of those steps was timed")
+    how = "if step time is proportional to tokens"
     return cost_per_step(case, float(np.median(means)), steps.size, how, is_bound=True)

@@ -23,7 +23,7 @@ _WHAT = {
     "triton-compile": "Triton compiled a kernel",
     "garbage-collection": "Python's garbage collector paused the worker",
 }
-_WARM_UP = "Before taking traffic, send requests like that step's, so that it happens at start-up."
+_WARM_UP = "Warm the server up with requests like that step's before it takes traffic."
 _ADVICE = {
     "capture": _WARM_UP,
     "torch-compile": "Run with `TORCH_LOGS=recompiles` to see which input makes it compile again.",
@@ -124,7 +124,7 @@ def _cost(case: Case, stalls: list[Stall], left_out: bool) -> Cost:
     amount = f"{'at least ' * left_out}{duration(total)}"
     # With work queued on the GPU, a request may feel less of it.
     is_bound = not left_out and stalls[0].pause.kind != "capture"
-    return cost_in_all(case, total, steps, f"That held the server up for {amount}.", is_bound)
+    return cost_in_all(case, total, steps, f"That paused the server for {amount}.", is_bound)
 
 
 def _advice(case: Case, kind: str) -> str:

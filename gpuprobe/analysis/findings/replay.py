@@ -175,7 +175,7 @@ def graphs_lost(case: Case) -> Iterator[Finding]:
 def _sequel(loss: _Loss, back: int | None, affected: Affected) -> str:
     eager = counted(affected.count, affected.case.noun)
     if back is None:
-        return f"It did not come back{'' if loss.lasts else ' for long'}: {eager} ran eager."
+        return f"Replay did not resume{'' if loss.lasts else ' for long'}: {eager} ran eager."
     bound = "at least " * bool(loss.rank.process.folded)
-    again = f", and was lost {bound}{counted(loss.times - 1, 'more time')}" * (loss.times > 1)
-    return f"It came back at step {back:,}{again}: {eager} ran eager."
+    again = f", and stopped {bound}{counted(loss.times - 1, 'more time')}" * (loss.times > 1)
+    return f"Replay resumed at step {back:,}{again}: {eager} ran eager."

@@ -63,7 +63,7 @@ class _Share:
                 **evidence,
             },
             advice=advice,
-            cost=cost_of_share(self.case, self.name, "if all of it could go"),
+            cost=cost_of_share(self.case, self.name, "if all of it were removed"),
             explained_by=cause,
         )
 
@@ -92,11 +92,11 @@ def comm_bound(case: Case) -> Iterator[Finding]:
     compared = compare_with_floor(case, case.floor) if case.floor else None
     floor = compared if compared and compared.gain_ns_per_step is not None else None
     if largest == "unsplit":
-        advice = "Give every rank's trace: much of it may be waiting for a late rank."
+        advice = "Give every rank's trace: much of this may be waiting for a straggler."
         if len(case.analysis.all_ranks) > 1 and not case.analysis.missing_ranks:
-            advice = f"It may hold waiting: compare its ranks with {share.look_at_a_step()}."
+            advice = f"It may include waiting: compare the ranks with {share.look_at_a_step()}."
     elif largest == "wait":
-        advice = f"Most of it is waiting: see who comes last with {share.look_at_a_step()}."
+        advice = f"Most of it is waiting: find the straggler with {share.look_at_a_step()}."
     else:
         advice = _transfer_advice(case, share.kind, floor)
     yield share.finding(
@@ -128,13 +128,13 @@ def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | Non
     in_all = (floor.allreduces or 0) * (floor.ns_each or 0)
     if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * in_all:
         if floor.size_match == "fastest":
-            return f"That may be for a smaller message. Measure the run's own: {sweep}."
+            return f"That floor may be for a smaller message. Benchmark the run's size: {sweep}."
         if floor.setting and not floor.run_has_setting:
             return f"Record again with the sweep's best setting, `{floor.setting}`."
         return "Give the server the benchmark's GPUs, NCCL and variables, and record again."
     if case.floor and case.floor.swept:
         return f"No setting that was tried does much better. {fewer_ranks}"
-    return f"It is at the floor of these settings. Try others: {sweep}."
+    return f"It is already as fast as the benchmark with these settings. Try others: {sweep}."
 
 
 def launch_bound(case: Case) -> Iterator[Finding]:
@@ -146,7 +146,7 @@ def launch_bound(case: Case) -> Iterator[Finding]:
     if not share.is_large(in_doubt_ns=waits + case.overhead_ns):
         return
     graphs, kernels = (share.timed.spread(f"{kind}_launches") for kind in ("graph", "kernel"))
-    assert graphs and kernels, "the headline is not known without the calls"
+    assert graphs and kernels, "the input has no launch calls"
     path = next(iter(share.timed.shares("path", StepPath)))
     advice = f"See which launches it waits for with {share.look_at_a_step()}."
     is_decode = case.main_kind == "decode" or case.kinds_are_unknown

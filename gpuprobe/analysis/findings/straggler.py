@@ -23,8 +23,8 @@ _LATE_PARTS = {
 _CAUSES = {
     "compute": (
         "its compute takes {} longer",
-        "Record again with the order in `CUDA_VISIBLE_DEVICES` reversed: a delay that follows the "
-        "GPU is hardware, and one that stays with the rank is uneven work.",
+        "Record again with the order in `CUDA_VISIBLE_DEVICES` reversed. If the delay follows the "
+        "GPU, it is hardware. If it stays with the rank, the work is uneven.",
     ),
     "host": (
         "its GPU waits {} longer for its host",
@@ -76,7 +76,7 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
     rank, mask = late
     index = int(rank.steps["index"][mask][mask.sum() // 2])
     why, advice = _CAUSES.get(cause or "") or (
-        "neither its compute nor its host alone explains that",
+        "neither compute nor host time alone explains that",
         f"Read its idle gaps with `gpuprobe steps INPUT --rank {rank.number} --index {index}`.",
     )
     yield Finding(
@@ -84,8 +84,9 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
         severity="warning",
         rank=rank.number,
         message=(
-            f"Rank {rank.number} {'holds the others up in most steps, and ' * (not to_most)}comes "
-            f"last to {percent(share)} of {collectives:,} collectives: "
+            f"Rank {rank.number} "
+            f"{'holds the others up in most steps, and ' * (not to_most)}arrives last at "
+            f"{percent(share)} of {collectives:,} collectives: "
             f"{why.format(duration(excesses[largest]))}."
         ),
         evidence={
@@ -100,5 +101,7 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
             "device": rank.process.device,
         },
         advice=advice.replace("PID", str(rank.process.pid or "PID")),
-        cost=cost_per_step(case, wait, steps, "which the others wait", is_bound=False),
+        cost=cost_per_step(
+            case, wait, steps, "which the other ranks spend waiting", is_bound=False
+        ),
     )

@@ -116,9 +116,9 @@ def _finding(case: Case, model: str, found: dict[int, Unused]) -> Finding:
         severity="warning",
         rank=ranks[0] if len(ranks) == 1 else None,
         message=(
-            f"On {ranks_text(ranks)}, {counted(len(graphs), 'graph')}{whose}{held} {were} captured "
-            f"and never launched, although {counted(steps.size, 'step')} from step {first:,} on "
-            f"would have fitted {them}."
+            f"On {ranks_text(ranks)}, {counted(len(graphs), 'graph')}{whose}{held} {were} "
+            f"captured but never launched, although {counted(steps.size, 'step')} from step "
+            f"{first:,} on could have used {them}."
         ),
         evidence={
             "model": model,
@@ -132,7 +132,7 @@ def _finding(case: Case, model: str, found: dict[int, Unused]) -> Finding:
         cost=(
             cost_of_lost_replay(case, steps)
             if model == "target"
-            else unknown_cost("no step replayed the draft's graphs, to compare with")
+            else unknown_cost("no step replayed the draft's graphs, so there is no baseline")
         ),
     )
 

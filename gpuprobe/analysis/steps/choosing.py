@@ -52,7 +52,8 @@ def choose(analysis: Analysis, choice: Choice) -> Analysis:
         ranks = keep_slowest(ranks, choice.slowest)
         if not any(len(rank.places) for rank in ranks):
             raise GpuprobeError(
-                "--slowest: each chosen step is empty, or its duration is not known; leave it out"
+                "--slowest: every chosen step is empty or has no known duration; leave out "
+                "--slowest"
             )
     return replace(analysis, ranks=ranks, choice=choice)
 
@@ -112,5 +113,5 @@ def _what_exists(analysis: Analysis) -> str:
         )
     where = f" on {ranks_text(analysis.choice.ranks)}" if analysis.choice.ranks else ""
     if not kinds:
-        return f"no step was found{where}, and `gpuprobe report` with no choice says why"
+        return f"no step was found{where}; run `gpuprobe report` with no filter to see why"
     return f"the input has {', '.join(text for _, text in sorted(kinds))}{where}"

@@ -32,7 +32,7 @@ def choose_markers(
         ]
         if not any(map(len, chosen)):
             raise GpuprobeError(
-                f"--step {pattern.pattern} matches the start of no range's name; "
+                f"--step {pattern.pattern} does not match the start of any range's name; "
                 + (f"try one of {names}" if (names := range_names(processes)) else _NO_RANGES)
             )
         return "step_option", _numbered_across_hosts(processes, chosen)

@@ -40,7 +40,7 @@ def measure_distortion(ranks: Sequence[Rank]) -> Distortion:
         return measured[(len(measured) - 1) // 2]
     flags = {flag for rank in ranks for flag in np.unique(rank.steps["traced"]).tolist()}
     if {0, 1} <= flags:
-        return Distortion(why_unknown="too few decode steps inside and outside windows are alike")
+        return Distortion(why_unknown="too few timed and untimed decode steps are comparable")
     if 0 in flags:
         return Distortion(why_unknown="no step fell in a timing window")
     return Distortion(why_unknown="the input has no untraced steps to compare with")

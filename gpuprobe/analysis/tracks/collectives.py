@@ -52,8 +52,8 @@ def collectives(
 
     yield Track(
         "Collectives",
-        "The streams' collective kernels again. The shortest kernel among the ranks estimates "
-        "the transfer, and its rank came last.",
+        "The collective kernels from the stream tracks. The shortest kernel among the ranks "
+        "estimates the transfer, and its rank arrived last.",
         "slices",
         np.arange(len(whose)),
         np.concatenate((start[waited], divide)),

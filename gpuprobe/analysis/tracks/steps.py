@@ -21,7 +21,7 @@ def host_steps(rank: Rank, inferred: bool) -> Iterator[Track]:
         end = np.where(endless, np.maximum(start, last_call), end)
     yield Track(
         f"{'Inferred steps' if inferred else 'Steps'} on the host",
-        "The time in which each step owns the calls.",
+        "The span of host time whose calls belong to each step.",
         "slices",
         np.arange(len(rank.places)),
         start[rank.places],

@@ -120,8 +120,8 @@ class WorkTracks:
             rows = self.shown(operations.stream == stream, self._work.step_of_operation)
             yield Track(
                 "Stream not known" if stream == UNKNOWN else f"Stream {stream}",
-                "A kernel that began early, by dependent launch, is drawn from where its "
-                "predecessor ends.",
+                "A kernel that started early through programmatic dependent launch is drawn from "
+                "the end of the previous kernel.",
                 "slices",
                 rows,
                 operations.start[rows],

@@ -98,16 +98,16 @@ NAMES: dict[str, Any] = {
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
     "REACH": {
         "met": "Met",
-        "within_reach": "Within reach",
-        "out_of_reach": "Out of reach",
+        "within_reach": "May be within reach",
+        "out_of_reach": "Needs more than launches and communication",
         "unknown": "Cannot tell",
     },
     "MEANINGS": {
         "compute": "kernels, copies and sets",
-        "communication": "collectives, where nothing else ran",
-        "launches": "idle while the host launched",
-        "gpu_gaps": "idle with work queued",
-        "host": "idle between steps",
+        "communication": "collectives, with nothing else running",
+        "launches": "GPU idle while the host launched kernels",
+        "gpu_gaps": "GPU idle with work queued",
+        "host": "GPU idle between steps",
         "not_visible": "the input does not show it",
     },
 }

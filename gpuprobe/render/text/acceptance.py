@@ -35,7 +35,7 @@ def _server(result: Acceptance) -> str:
         has_answered = any(answer.text is not None for answer in result.answers) or any(
             row.warm_up and row.warm_up.completed for row in result.rows
         )
-        start = "was already up (warm)" if has_answered else "answered nothing"
+        start = "was already running (warm)" if has_answered else "answered nothing"
     elif result.cold_start_s is None:
         start = "did not come up"
     else:
@@ -128,4 +128,4 @@ def _latency(rows: list[Row]) -> list[str]:
         ["", "tokens", "at", "", "TTFT", "TPOT", "ITL", "ITL", "", "output", "total"],
         ["Workload", "in+out", "once", "done", "ms", "ms", "ms", "p99", "req/s", "tok/s", "tok/s"],
     ]
-    return [f"Latency: medians over {repeats}, with the warm-up left out", *table(heads + lines)]
+    return [f"Latency: medians over {repeats}, excluding warm-up", *table(heads + lines)]

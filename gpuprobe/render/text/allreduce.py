@@ -14,7 +14,9 @@ from gpuprobe.render.text.terminal import (
 from gpuprobe.util.words import counted, number, some_of
 
 _TITLES = {"measured": "MEASURED", "failed": "FAILED", "unknown": "CANNOT TELL"}
-_ON_CPUS = "CPU FIGURES: measured with gloo, not on a GPU. They are no floor for a GPU run."
+_ON_CPUS = (
+    "CPU FIGURES: measured with gloo, not on a GPU. Do not use them as a baseline for a GPU run."
+)
 
 
 def render_allreduce(result: Result) -> str:
@@ -48,7 +50,7 @@ def _unit(result: Result) -> str:
 def _timings(result: Result) -> list[str]:
     unit, timings = _unit(result), result.timings
     rows = [
-        ["", "", "", "", "median", "p99", "bus", "ms a step"],
+        ["", "", "", "", "median", "p99", "bus", "ms per step"],
         [
             "Step",
             "tokens",
@@ -57,19 +59,19 @@ def _timings(result: Result) -> list[str]:
             unit,
             unit,
             "GB/s",
-            f"of {number(result.allreduces_per_step)}",
+            f"({number(result.allreduces_per_step)} calls)",
         ],
         *map(_timing_row, timings),
     ]
-    notes = ["Times are of one call on the slowest rank. The sums were right."]
+    notes = ["Times are for one call on the slowest rank. The results were correct."]
     if (most := max(timing.calls_per_sample for timing in timings)) > 1:
         notes.append(
-            f"A sample is the mean of up to {most} calls, so p99 understates a lone slow one."
+            f"Each sample is the mean of up to {most} calls, so p99 understates a single slow call."
         )
     if any(timing.p99_ns is None for timing in timings):
         notes.append("p99 needs 100 samples: raise --duration.")
     if any(timing.host_bound for timing in timings):
-        notes.append("* The host issued the calls no faster than that, so the link may be faster.")
+        notes.append("* Limited by how fast the host issued the calls, so the link may be faster.")
     return table(rows, left=(0, 3)) + wrap(" ".join(notes), "  ")
 
 
@@ -120,7 +122,7 @@ def _commands(sweep: Sweep) -> list[str]:
     lines = ["Nothing was applied. To try it, start the server with:"]
     lines += (f"  {plain(command)}" for command in sweep.commands)
     if sweep.as_good:
-        lines += wrap(f"The noise does not tell it from: {'; '.join(sweep.as_good)}.")
+        lines += wrap(f"These are as fast, within noise: {'; '.join(sweep.as_good)}.")
     return lines
 
 

@@ -44,10 +44,10 @@ def median_text(spread: Spread | None, show: Callable[[float], str] = number) ->
 
 def left_out_text(kind: KindSummary) -> str:
     counts = {
-        "at an edge": kind.edge_steps_left_out,
-        "from the cold first window": kind.cold_steps_left_out,
+        "edge step": kind.edge_steps_left_out,
+        "warm-up step": kind.cold_steps_left_out,
     }
-    parts = [f"{count:,} {where}" for where, count in counts.items() if count]
+    parts = [counted(count, noun) for noun, count in counts.items() if count]
     return f"{' and '.join(parts)} left out" if parts else ""
 
 
@@ -58,21 +58,21 @@ def breakdown_lines(report: Report, label: str) -> list[str]:
         return [f"No {step_noun(label)} has GPU records, so there is no breakdown."]
     basis = counted(kind.timed_steps, "timed step")
     if kind.rests_on_edge_steps:
-        basis += " that may queue behind unrecorded work"
+        basis += " that may include a wait for unrecorded work"
     elif left_out := left_out_text(kind):
         basis += f" ({left_out})"
     rate = ""
     if label == "decode" and wall.median and not kind.rests_on_edge_steps:
-        rate = f" ({1e9 / wall.median:,.0f} a second)"
+        rate = f" ({1000000000.0 / wall.median:,.0f} steps/s)"
     name = step_noun(label).capitalize()
     if kind.timed_requests:
         name += f" of {counted(kind.timed_requests.median, 'request')}"
     title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
     if kind.timed_steps_are_atypical:
-        title += ". MOST STEPS DIFFER in batch or path: no timing window fell on steps like them."
+        title += ". NOT TYPICAL: most steps differ from the timed ones in batch size or path."
 
     ceilings = report.ceilings
-    rows = [["", "ms", "", "", "tok/s without", "p10-p90 steps", "range of ranks"]]
+    rows = [["", "ms", "", "", "tok/s if 0 ms", "p10-p90 steps", "range of ranks"]]
     for key, headline in kind.headlines.items():
         waits = key == "launches" and report.dispatch_includes_waits
         name = "Launches+waits" if waits else part_names(False)[key]
@@ -101,7 +101,9 @@ def _about_ceilings(ceilings: Ceilings | None) -> list[str]:
     if ceilings is None:
         return []
     assumption = f", {ceilings.assumption}" if ceilings.assumption else ""
-    return wrap(f"tok/s: a bound for each request with that share gone{assumption}.", "  ")
+    return wrap(
+        f"tok/s if 0 ms: an upper bound per request with that part removed{assumption}.", "  "
+    )
 
 
 def _ranges(spread: Spread | None) -> list[str]:
@@ -135,7 +137,7 @@ def allreduce_lines(report: Report, label: str, with_split: bool) -> list[str]:
     if allreduce.bytes_each:
         facts.append(f"{allreduce.bytes_each.median:,.0f} bytes each")
     if allreduce.ns_per_step:
-        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in all")
+        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in total")
     if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
         inside, every = median_text(kind.collectives_in_graph), median_text(kind.collectives)
         facts.append(f"with {inside} of {every} collectives inside graphs")
@@ -146,14 +148,15 @@ def allreduce_lines(report: Report, label: str, with_split: bool) -> list[str]:
 
 def distortion_lines(found: Distortion) -> list[str]:
     if not (found.ratio and found.inside_ns and found.outside_ns):
-        return [f"Cost of timing: not known, since {found.why_unknown}."]
+        return [f"Profiler overhead: not known, since {found.why_unknown}."]
     closing, first_steps = found.closing_ns, bool(found.includes_first_window)
     return wrap(
-        f"Cost of timing: {found.ratio - 1:+.1%}, a period of {milliseconds(found.inside_ns)} ms "
-        f"in {counted(found.inside_steps, 'step')} inside windows against "
-        f"{milliseconds(found.outside_ns)} ms in {found.outside_steps:,} like them outside."
-        + ("" if closing is None else f" Closing a window adds {milliseconds(closing)} ms.")
-        + (" That rests on the first steps, so it may include warm-up." * first_steps)
+        f"Profiler overhead: {found.ratio - 1:+.1%} while timing kernels "
+        f"({milliseconds(found.inside_ns)} ms per step in "
+        f"{counted(found.inside_steps, 'timed step')}, {milliseconds(found.outside_ns)} ms in "
+        f"{found.outside_steps:,} similar untimed)."
+        + ("" if closing is None else f" Closing a timing window adds {milliseconds(closing)} ms.")
+        + (" These were the first steps, so that may include warm-up." * first_steps)
     )
 
 
@@ -172,6 +175,9 @@ def _allreduce_split(allreduce: Allreduce, of_some_ranks: bool) -> list[str]:
     )
     if allreduce.last_rank_share is not None:
         share = percent(allreduce.last_rank_share)
-        rank = "Of those chosen, rank" if of_some_ranks else "Rank"
-        lines.append(f"  {rank} {allreduce.last_rank} comes last most often: to {share} of them.")
+        rank = "Of the chosen ranks, rank" if of_some_ranks else "Rank"
+        lines.append(
+            f"  {rank} {allreduce.last_rank} is most often the last to arrive ({share} of "
+            "allreduces)."
+        )
     return lines

@@ -68,9 +68,12 @@ def headline_text(headline: Headline) -> str:
 
 
 def basis_text(both: BeforeAndAfter) -> str:
-    text = f"Medians of {_steps(both.before)} before, and of {_steps(both.after)} after."
-    text += " THE BATCHES DIFFER." * (both.like_batch is False)
-    return text + " Those before are the server's first, and may be cold." * both.before.cold
+    text = f"Medians of {_steps(both.before)} before and {_steps(both.after)} after."
+    text += " THE BATCH SIZES DIFFER." * (both.like_batch is False)
+    return (
+        text
+        + " The steps before are the server's first, and may include warm-up." * both.before.cold
+    )
 
 
 def _steps(side: TimedSide) -> str:

@@ -24,9 +24,9 @@ def category_lines(compute: Compute, several_ranks: bool) -> list[str]:
     where = f" on rank {compute.rank}" if several_ranks else ""
     total = f"{milliseconds(compute.kernel_ns_per_step)} ms a step{where}"
     if compute.complete:
-        text = f"Kernel time, {total} (mean, streams summed): {shares or 'none'}."
+        text = f"Kernel time, {total} (mean, summed over streams): {shares or 'none'}."
     else:
-        text = f"Kernel time: what is in {hidden} is not known. Of the other {total}: {shares}."
+        text = f"Kernel time: {hidden} cannot be broken down. Of the other {total}: {shares}."
     # A category stays on one line with its share.
     return [line.replace("~", " ") for line in wrap(text)]
 

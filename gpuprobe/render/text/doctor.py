@@ -22,7 +22,7 @@ def render_diagnosis(found: Diagnosis) -> str:
         if subjects:
             head += wrap(f"{title}: {', '.join(subjects)}.", "  ")
     if found.inputs:
-        head += wrap(f"From {some_of(found.inputs)}. Nothing of this host was read.")
+        head += wrap(f"From {some_of(found.inputs)}. This host was not inspected.")
     faults = [finding for finding in found.findings if finding.severity == "warning"]
     notes = [finding for finding in found.findings if finding.severity != "warning"]
     return paragraphs(
@@ -102,13 +102,13 @@ def _matrix(rows: list[list[str]]) -> list[str]:
 def _topology(found: Diagnosis, topology: Topology) -> list[list[str]]:
     title = f"GPUs of {topology.host}" if topology.host else "GPUs"
     if found.visible and found.visible.setting is not None and found.visible.gpus:
-        title += ", those in CUDA_VISIBLE_DEVICES, by nvidia-smi's numbers"
+        title += " (only those in CUDA_VISIBLE_DEVICES, numbered as in nvidia-smi)"
     rows = [[f"  {row[0]}", *map(plain, row[1:])] for row in tables.gpu_rows(topology)]
     paths = _matrix(tables.path_rows(topology))
     return [
         _section(title, table_with_names(rows, left=range(len(rows[0]))) if rows else []),
         _section("Paths", paths and paths + wrap(tables.path_legend(topology), "  ")),
-        _section("P2P, as the driver offers it", _matrix(tables.p2p_rows(topology))),
+        _section("P2P support, as the driver reports it", _matrix(tables.p2p_rows(topology))),
         _facts(tables.host_facts(topology)),
     ]
 

@@ -18,13 +18,17 @@ def finding_lines(
         for effect in effects if effects_too else ():
             lines += _entry(effect, "  ", [])
     if named:
-        lines += wrap(f"Also, shown by --all: {', '.join(named)}.", "- ")
+        lines += wrap(f"More findings (see --all): {', '.join(named)}.", "- ")
     return ["Findings", *lines] if lines else []
 
 
 def _entry(finding: Finding, indent: str, effects: list[Finding]) -> list[str]:
     title = f"{finding.id}{' (info)' * (finding.severity == 'info')}"
-    hence = f"Hence {', '.join(effect.id for effect in effects)}." if effects else ""
+    hence = (
+        f"Findings that follow from it: {', '.join(effect.id for effect in effects)}."
+        if effects
+        else ""
+    )
     text = " ".join(filter(None, (finding.message, finding.cost.description, hence)))
     return [
         *wrap(f"{title}: {text}", f"{indent}- ", f"{indent}  "),

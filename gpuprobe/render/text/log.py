@@ -9,9 +9,9 @@ _LONGEST_MESSAGE = 260
 _CAUSES = {
     "out_of_memory": "out of memory",
     "unsupported_operation": "an operation that cannot be captured",
-    "backend": "in a backend",
+    "backend": "a backend error",
     "build": "a JIT build failed",
-    "build_killed": "a JIT build was killed, as for lack of memory; try `MAX_JOBS=2`",
+    "build_killed": "a JIT build was killed, usually for lack of memory; try `MAX_JOBS=2`",
 }
 
 
@@ -26,7 +26,7 @@ def log_lines(log: LogSummary | None) -> list[str]:
 
 def log_sentence(log: LogSummary) -> str:
     which = f" (the last of {log.starts:,} starts)" if log.starts > 1 else ""
-    return f"By its log, {log.file}{which}, the server's last phase is {log.phase}."
+    return f"According to {log.file}{which}, the server's last phase is {log.phase}."
 
 
 def log_facts(log: LogSummary) -> dict[str, str]:
@@ -81,6 +81,6 @@ def _capacity(resources: Resources) -> str:
         ("KV cache {:,} tokens", resources.kv_cache_tokens),
         ("KV memory {:.2f} GiB", resources.kv_cache_gib),
         ("context {:,}", resources.max_model_length),
-        ("{:,} tokens a batch", resources.max_batched_tokens),
+        ("{:,} tokens per batch", resources.max_batched_tokens),
     )
     return ", ".join(text.format(value) for text, value in facts if value is not None)

@@ -34,7 +34,7 @@ SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.
 _IMPORTANT_CAVEATS = 3
 _IMPORTANT_CHANGES = 3
-_NO_ROOM = "The breakdown of all the timed steps together is shown by --all."
+_NO_ROOM = "Add --all to see the breakdown of all the timed steps together."
 
 
 class _Shown(NamedTuple):
@@ -135,7 +135,11 @@ def _floor(floor: FloorComparison, said: str) -> list[str]:
     source = {"gpuprobe": "gpuprobe allreduce"}.get(floor.source, floor.source)
     message = [] if floor.message in said else wrap(floor.message, "  ")
     notes = [line for note in floor.notes for line in wrap(note, "  ", "    ")]
-    return [f"Floor, from {source}", *message, *notes] if message or notes else []
+    return (
+        [f"Allreduce floor (benchmark time), from {source}", *message, *notes]
+        if message or notes
+        else []
+    )
 
 
 def _engine(engine: Engine) -> list[str]:

@@ -28,7 +28,7 @@ def render_selftest(result: Result) -> str:
 def _framework(machine: Machine, name: str, all_checks: list[Check]) -> list[str]:
     checks = [check for check in all_checks if check.framework == name]
     if name in machine.unusable:
-        return wrap(f"{len(checks)} checks skipped, as {checks[0].detail}.")
+        return wrap(f"{len(checks)} checks skipped, because {checks[0].detail}.")
     framework = next(found for found in machine.frameworks if found.name == name)
     lines = wrap(f"{name} {framework.version}, CUPTI {framework.cupti_version or NOT_KNOWN}")
     width = max(len(check.id) for check in checks)
@@ -55,7 +55,7 @@ def _overhead(overhead: Overhead) -> list[str]:
         f"Overhead in µs for a step of {first[0].kernels} tiny kernels ({overhead.framework}, "
         f"{overhead.rounds} rounds, with 95% intervals)",
         *table(rows, gap="    "),
-        "  ~ marks a figure within its noise. Longer kernels can hide the cost of launches.",
+        "  ~ marks a figure within the noise. Longer kernels can hide this per-launch overhead.",
     ]
 
 

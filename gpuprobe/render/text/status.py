@@ -30,11 +30,13 @@ _PARTS = {
 }
 _FAILURES = {
     "out_of_memory": "it ran out of memory",
-    "unsupported_operation": "an operation is not allowed in a capture",
+    "unsupported_operation": "an operation is not allowed during CUDA graph capture",
     "backend": "a backend does not support it",
-    "build": "a JIT build failed, with that error",
-    "build_killed": "the compiler of a JIT build was killed, as a rule for lack of memory. Set "
-    "`MAX_JOBS=2` to run fewer at once",
+    "build": "a JIT build failed with the error shown",
+    "build_killed": (
+        "the compiler of a JIT build was killed, usually for lack of memory. Set `MAX_JOBS=2` to "
+        "run fewer compilers at once"
+    ),
 }
 
 
@@ -68,7 +70,7 @@ def progress_line(status: Status) -> str:
 def last_move_text(status: Status) -> str:
     if status.last_move is None or status.last_move_seconds is None:
         return ""
-    return plain(f"Last moved {time_span(status.last_move_seconds)} ago: {status.last_move}.")
+    return plain(f"Last progress {time_span(status.last_move_seconds)} ago: {status.last_move}.")
 
 
 def _headline(status: Status) -> str:
@@ -83,7 +85,7 @@ def _facts(status: Status) -> Iterator[str]:
         why = _FAILURES.get(failure.cause or "")
         yield f"It failed{where} while {failure.phase}" + (f": {why}." if why else ".")
     if status.restart_expected and status.phase in ("failed", "stopped"):
-        yield "systemd is to start it again."
+        yield "systemd will restart it."
     if moved := last_move_text(status):
         yield moved
     if status.lagging_ranks:
@@ -94,7 +96,7 @@ def _facts(status: Status) -> Iterator[str]:
         yield "; ".join(map(_gpu, status.gpus)) + "."
     if status.sources:
         engine = " ".join(filter(None, (status.engine, status.engine_version)))
-        yield f"{f'Engine: {engine}. ' if engine else ''}Seen in: {', '.join(status.sources)}."
+        yield f"{f'Engine: {engine}. ' if engine else ''}Sources: {', '.join(status.sources)}."
 
 
 def _usage(usage: Usage) -> str:
@@ -147,7 +149,7 @@ def _state_cells(rank: RankStatus) -> dict[str, str | None]:
         "process": rank.process,
         "graphs": _graphs(rank),
         "steps": number(pulse.steps_begun) if pulse else None,
-        "last moved": None if moved is None else f"{time_span(moved)} ago",
+        "last progress": None if moved is None else f"{time_span(moved)} ago",
     }
 
 

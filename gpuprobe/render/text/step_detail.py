@@ -22,7 +22,8 @@ from gpuprobe.util.words import counted, ranks_text, some_of
 
 _MOST_NAMES = 12
 _MATRIX_TITLE = (
-    "Each collective's µs on each rank (r0, r1, ...). Waiting is that less the transfer."
+    "Time of each collective on each rank (r0, r1, ...), in µs. Waiting is that time minus the "
+    "transfer."
 )
 _PAIRINGS = {
     "collectives": "its collectives",
@@ -57,12 +58,12 @@ def _pairing(detail: StepDetail) -> list[str]:
     sentences = [f"This is step {detail.index} of rank {detail.rank}."]
     for pairing, words in _PAIRINGS.items():
         if paired := [rank.rank for rank in detail.ranks if rank.paired_by == pairing]:
-            sentences.append(f"It is paired with a step of {ranks_text(paired)} by {words}.")
+            sentences.append(f"It is matched to a step of {ranks_text(paired)} by {words}.")
     if moved := [f"{r.index} on rank {r.rank}" for r in detail.ranks if r.index != detail.index]:
-        sentences.append(f"THE INDEX DIFFERS: {some_of(moved, 8)}.")
+        sentences.append(f"THE SAME STEP HAS ANOTHER INDEX: {some_of(moved, 8)}.")
     if detail.ranks_without_it:
         sentences.append(f"No step of {ranks_text(detail.ranks_without_it)} is known to match it.")
-    sentences.append("For another rank's graphs, kernels and gaps, choose it with --rank.")
+    sentences.append("Use --rank to see another rank's graphs, kernels and gaps.")
     return wrap(" ".join(sentences), rest="")
 
 
@@ -70,15 +71,15 @@ def _launched(rank: RankDetail) -> list[list[str]]:
     if rank.graphs is None or rank.graph_kernels is None or rank.loose_kernels is None:
         return [["Graphs and kernels: not known, since launches were not being watched."]]
     where = f"on rank {rank.rank}"
-    loose = _kernels(f"Loose kernels {where}", rank.loose_kernels)
+    loose = _kernels(f"Kernels outside graphs {where}", rank.loose_kernels)
     if unrecorded := rank.loose_launches_without_records:
         launches = counted(unrecorded, "kernel launch")
-        loose = loose or [f"Loose kernels {where}"]
+        loose = loose or [f"Kernels outside graphs {where}"]
         loose.append(f"  {launches} with no GPU record: names and times are not known.")
     return [
         _graphs(rank),
         _kernels(f"Kernels in graphs {where}", rank.graph_kernels),
-        loose or [f"Loose kernels {where}: none."],
+        loose or [f"Kernels outside graphs {where}: none."],
     ]
 
 
@@ -115,7 +116,7 @@ def _kernels(title: str, groups: Sequence[KernelGroup]) -> list[str]:
     )
     lines = [title, *table_with_names(rows, left=(2,))]
     if rest := groups[_MOST_NAMES:]:
-        lines.append(f"  And {counted(len(rest), 'smaller name')}, listed by --format json.")
+        lines.append(f"  And {counted(len(rest), 'smaller kernel')}, listed by --format json.")
     return lines
 
 
@@ -188,7 +189,7 @@ def _matrix(group: CollectiveGroup, first: int, stop: int) -> list[str]:
 def _collectives_not_listed(detail: StepDetail) -> list[str]:
     if unseen := detail.ranks_with_unseen_collectives:
         return wrap(
-            f"Collectives on {ranks_text(unseen)}: not known one by one, since not every kernel "
-            "of the step has a GPU record with a name."
+            f"Collectives on {ranks_text(unseen)} cannot be listed, because some kernels of the "
+            "step have no GPU record or no name."
         )
     return [] if detail.collective_groups else ["Collectives: none."]

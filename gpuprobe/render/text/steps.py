@@ -29,10 +29,13 @@ _COLUMNS = (*_COUNTS.values(), "ms", *_PARTS)
 _MOVABLE = (_PARTS, ("allred",), ("kernels",), ("graphs",))
 _PAGE_ROWS = 500
 _LEGEND = (
-    "graphs, kernels: launches. Times in ms. a+b: target+draft. *: edge step. ?: not known.",
-    "~: on the host. It is the period, or the step's own span if the server then went idle.",
+    "graphs, kernels: launch counts. Times in ms. a+b: target+draft. *: edge step. ?: not known.",
+    "~: host time, from this step's start to the next, or to its own end if the server then went "
+    "idle.",
 )
-_NOT_MARKED = "Nothing marks these steps: they are inferred from the repeating launch pattern."
+_NOT_MARKED = (
+    "The input has no step markers, so these steps are inferred from the repeating launch pattern."
+)
 
 Cells = dict[str, str]
 
@@ -61,7 +64,7 @@ def render_steps(listing: Listing, rows: Iterable[dict[str, Any]]) -> Iterator[s
         lines = [*_LEGEND[: 1 + has_periods]]
         lines += [_NOT_MARKED] if listing.step_source == INFERRED else []
         if listing.chosen and not listing.detail:
-            lines += wrap(f"Only {listing.chosen.description} were chosen.")
+            lines += wrap(f"Showing only {listing.chosen.description}.")
         yield "\n".join(lines) + "\n"
 
 

@@ -10,8 +10,8 @@ _TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _NOTABLE_COVERAGE = 0.9
 _EVIDENCE = {
     "executed": "GPU records",
-    "launched": "calls that the driver accepted",
-    "declared": "the engine's word alone",
+    "launched": "launch calls that the driver accepted",
+    "declared": "only the engine's own claim",
 }
 
 

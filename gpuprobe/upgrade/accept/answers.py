@@ -98,7 +98,7 @@ class Asker:
             answer.verdict, answer.reason = "unknown", f"it was answered, but {cause}"
             return answer
         elif reasoning and was_cut and not text.strip():
-            fault = "it was still reasoning at max_tokens; raise that"
+            fault = "it was still reasoning when it reached max_tokens; raise max_tokens"
         elif is_arbitrary or not (fault := why_degenerate(text, was_cut)):
             fault = why_unexpected(question, text, [call.arguments or "" for call in calls])
             self.missed |= {question.name} if fault else set()

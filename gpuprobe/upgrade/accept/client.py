@@ -47,8 +47,8 @@ class Key:
             if value := environment.get(variable, "").strip():
                 if not (value.isascii() and value.isprintable()):
                     raise GpuprobeError(
-                        f"{variable} has characters that no HTTP header can hold; set it to the "
-                        "server's key alone"
+                        f"{variable} has characters that are not allowed in an HTTP header; set "
+                        "it to the server's key alone"
                     )
                 return cls(variable, value)
         return None
@@ -81,7 +81,7 @@ def checked_url(text: str) -> str:
     except (httpx.InvalidURL, UnicodeError):
         is_sound = False
     if not is_sound:
-        raise GpuprobeError("--url: give the server's address, as http://127.0.0.1:8000")
+        raise GpuprobeError("--url: give the server's address, such as http://127.0.0.1:8000")
     if url.userinfo or url.query or url.fragment:
         raise GpuprobeError(f"--url: give the address alone, and the key in {KEY_VARIABLE}")
     return str(url).rstrip("/").removesuffix("/v1")
@@ -174,7 +174,9 @@ class Client:
 
         def silence() -> str:
             count = len(timed.arrivals)
-            return f"the stream stopped at chunk {count}, with no end" if count else "no token"
+            return (
+                f"the stream stopped at chunk {count} and did not finish" if count else "no token"
+            )
 
         await self._in_time(self._read_stream(body, timed, on_chunk), silence)
         return timed
@@ -242,7 +244,7 @@ class Client:
     async def _refusal(self, response: httpx.Response) -> RequestError:
         status, key = response.status_code, self.endpoint.key
         if status in (401, 403):
-            what = f"refused the key in {key.variable}" if key else "wants a key"
+            what = f"refused the key in {key.variable}" if key else "requires an API key"
             reason = f"HTTP {status}: the server {what}; put its key in {KEY_VARIABLE}"
             return RequestError(reason, status, is_final=True)
         if 300 <= status < 400:
@@ -255,7 +257,7 @@ class Client:
 async def _pieces_of(response: httpx.Response) -> AsyncIterator[bytes]:
     async for piece in response.aiter_bytes():
         if response.num_bytes_downloaded > _MOST_BYTES:
-            raise RequestError(f"the reply goes on beyond {_MOST_BYTES >> 20} MiB")
+            raise RequestError(f"the reply is larger than {_MOST_BYTES >> 20} MiB")
         yield piece
 
 

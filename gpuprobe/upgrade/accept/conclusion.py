@@ -90,9 +90,12 @@ def _on_the_load(name: str, workload: Workload) -> Iterator[str]:
     requests = [request for repeat in workload.repeats for request in repeat.requests]
     lengths = {request.output_tokens for request in requests}
     if None in lengths:
-        yield "The server's streams give no token counts, so TPOT and tokens a second are unknown."
+        yield "The server's streams give no token counts, so TPOT and tokens/s are unknown."
     elif lengths - {workload.load.output_tokens}:
-        yield f"Answers in {name} were not of the length asked for: ignore_eos was not heeded."
+        yield (
+            f"Answers in {name} did not have the requested length: the server did not honour "
+            "ignore_eos."
+        )
     cached = sum(request.cached_tokens or 0 for request in requests)
     share = cached and cached / (len(requests) * (workload.load.input_tokens or 1))
     if share > _NOTABLE_CACHED_SHARE:
@@ -102,7 +105,7 @@ def _on_the_load(name: str, workload: Workload) -> Iterator[str]:
     if requests and busy > _BUSY_CLIENT_SHARE * duration:
         yield (
             f"gpuprobe's client was busy for {percent(min(busy / duration, 1))} of {name}, so the "
-            "latency may be its own and not the server's; lower --concurrency."
+            "latency may come from the client, not the server; lower --concurrency."
         )
 
 
@@ -113,7 +116,9 @@ def _judge_answers(
     if failed := [answer.name for answer in answers if answer.verdict == "failed"]:
         return "failed", f"{len(failed):,} {of_all} failed ({some_of(failed, 5)})"
     if differing := [one.name for one in agreements or () if one.outcome == "differs"]:
-        return "failed", f"{len(differing):,} {of_all} left the baseline ({some_of(differing, 5)})"
+        return "failed", (
+            f"{len(differing):,} {of_all} diverged from the baseline ({some_of(differing, 5)})"
+        )
     if unknown := [answer for answer in answers if answer.verdict == "unknown"]:
         return "unknown", f"{len(unknown):,} {of_all} could not be judged"
     passed = f"{len(answers):,} {of_all} passed"
@@ -140,10 +145,10 @@ def _judge(
     if names := named("failed"):
         found["failed"].append(f"requests failed in {names}")
     if (names := named("not-exercised")) and not course.interrupted:
-        found["unknown"].append(f"the shape of {names} was not exercised")
+        found["unknown"].append(f"{names} did not produce the intended batches")
     if names := named("unconfirmed"):
         found["unknown"].append(f"no recorded step confirms {names}")
-    found["passed"].append(f"the steps of {named('exercised')} had their shape")
+    found["passed"].append(f"{named('exercised')} produced the intended batches")
     proof = required.verdict if required else "unknown"
     asked = (
         some_of([f"{c.kind}={c.path}" for c in required.checks if c.verdict == proof])

@@ -78,7 +78,7 @@ class Server:
         if outcome == TIMED_OUT:
             how = f"was not taking requests after {seconds:g} s (--start-timeout)"
         else:
-            how = "stalled as it started" if outcome == STALLED else "ended as it started"
+            how = "stalled during start-up" if outcome == STALLED else "exited during start-up"
         raise StartError(f"the server {how}: {status.summary.rstrip('.')}")
 
     def stop(self, is_impatient: Callable[[], bool]) -> list[int]:

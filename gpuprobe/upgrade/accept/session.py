@@ -102,7 +102,7 @@ class Session:
             if self._server:
                 survivors = self._stop(self._server)
         if survivors:
-            trial.caveats.append(f"These processes outlived SIGKILL: {survivors}.")
+            trial.caveats.append(f"These processes survived SIGKILL: {survivors}.")
         analysis = self._analysis()
         course = Course(warm, self._cold_start_s, lost, interrupted, self._no_recording)
         return conclude(trial, analysis, self._options, course)
@@ -164,7 +164,7 @@ def _check_program(program: str) -> None:
 
 def _check_live(recording: Path) -> None:
     if not os.path.isdir(recording) or not os.access(recording, os.R_OK | os.X_OK):
-        raise InputError(recording, "no such folder, or not yours", _GIVE_THE_FOLDER)
+        raise InputError(recording, "no such folder, or no permission to read it", _GIVE_THE_FOLDER)
     if not run_folder.recognises(recording):
         raise InputError(recording, "not a run folder", _GIVE_THE_FOLDER)
     status = status_of(recording, Patience(DEFAULT_STALL_SECONDS))

@@ -106,7 +106,7 @@ def _why_unconfirmed(analysis: Analysis, working: Selection) -> str | None:
     if working.mostly(
         lambda r: (r.steps["kind"] == StepKind.UNKNOWN) | (r.steps["requests"] == UNKNOWN)
     ):
-        return "the recorded steps do not say what they held"
+        return "the recorded steps do not show their batch contents"
     return None
 
 

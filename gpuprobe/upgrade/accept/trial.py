@@ -96,7 +96,8 @@ class Trial:
             self._ask_built_in(asker)
         if not asker.has_logprobs:
             self.caveats.append(
-                "The server refuses log-probabilities, so a near tie cannot be told from a fault."
+                "The server does not return log-probabilities, so a near tie between tokens "
+                "cannot be told from a real difference."
             )
         for name, workload in self.workloads.items():
             self._run_workload(name, workload)
@@ -167,7 +168,10 @@ class Trial:
         if 2 * len(asker.missed) < len(BUILT_IN) - 1:
             for answer in map(self.answers.__getitem__, asker.missed):
                 answer.verdict = "unknown"
-                answer.reason = f"{answer.reason}, which may be this model's way; give --requests"
+                answer.reason = (
+                    f"{answer.reason}, which may be normal for this model; give your own prompts "
+                    "with --requests"
+                )
 
     def _try_long_context(self, asker: Asker, limits: Limits) -> None:
         if not limits.context or not limits.longest or limits.longest <= 2 * SPARE_TOKENS:
@@ -180,7 +184,9 @@ class Trial:
         answer = self._ask(asker, question)
         if answer.text is not None and answer.verdict != "failed":
             answer.verdict = "passed"
-            answer.reason = f"{length:,} tokens in were served; what it says is not judged"
+            answer.reason = (
+                f"a prompt of {length:,} tokens was served; the answer's content is not checked"
+            )
 
     def _run_workload(self, name: str, workload: Workload) -> None:
         load, count = workload.load, self._options.repeats

@@ -42,8 +42,8 @@ def plan_loads(options: Options, limits: Limits) -> tuple[dict[str, Load], list[
         answer = min(answer, max(room * answer // (prompt + answer), room - prompt, 2))
         prompt = min(prompt, room - answer)
         notes.append(
-            f"Requests were cut to {prompt:,} tokens in and {answer:,} out, to fit a limit of "
-            f"{limits.longest:,}."
+            f"Requests were cut to {prompt:,} input and {answer:,} output tokens, to fit a limit "
+            f"of {limits.longest:,}."
         )
     # Beyond the KV cache requests are preempted, and the load is no longer the one named.
     held = limits.kv_tokens and max(limits.kv_tokens // (prompt + answer + 2 * SPARE_TOKENS), 1)

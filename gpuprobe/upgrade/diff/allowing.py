@@ -25,7 +25,7 @@ class Allow(NamedTuple):
         if row not in _ROWS or path is None:
             raise GpuprobeError(
                 f"--allow {text}: write ROW=PATH, with ROW one of {', '.join(_ROWS)} and PATH the "
-                f"worst that it may take: {', '.join(reversed(PATHS[:-1]))}"
+                f"worst path to accept: {', '.join(reversed(PATHS[:-1]))}"
             )
         return cls(row, path)
 

@@ -96,9 +96,9 @@ def compare(
 
 def _why_unlike(pair: Pair, tokens_per_request: Collection[int | None]) -> str | None:
     if pair.had_other_lengths:
-        return "the requests had other lengths, and a step's time grows with its context"
+        return "the requests had different lengths, and step time grows with context length"
     if len(tokens_per_request) > 1:
-        return "speculation differs, so a step yields another number of tokens" + (
+        return "speculative decoding differs, so a step yields a different number of tokens" + (
             "" if pair.had_one_load else ". Use `gpuprobe accept`"
         )
     return None
@@ -123,7 +123,11 @@ def _answers(new: Side, agreement: Sequence[Agreement]) -> Iterator[Judgement]:
         yield Judgement("answers", "unknown", f"Answers could not be judged: {some_of(unjudged)}.")
     else:
         noisy = sum(a.outcome == "noise" for a in agreement)
-        apart = f", {noisy} of them until floating-point noise parts them" if noisy else ""
+        apart = (
+            f", {noisy} of them up to where floating-point noise makes them diverge"
+            if noisy
+            else ""
+        )
         if agreeing:
             against = f"{len(agreeing)} agree{'s' * (len(agreeing) == 1)} with the old run's{apart}"
         elif agreement:
@@ -198,7 +202,7 @@ def _decide(
         if left := [row.name for row in rows if row.verdict != "passed"]:
             passed = some_of([row.name for row in rows if row.verdict == "passed"])
             return verdict, (
-                f"path and time held in {passed}{allowed}. Not fully compared: {some_of(left)}."
+                f"path and time passed in {passed}{allowed}. Not fully compared: {some_of(left)}."
             )
         return verdict, f"no path got worse, and time stayed within the limit{allowed}."
     subjects: dict[str, list[str]] = {}
@@ -215,9 +219,9 @@ def _decide(
 
 _SUMMARIES = {
     "workload": ("the workload failed", "there is nothing to compare"),
-    "path": ("the path got worse", "the path is not proven to have held"),
-    "draft-path": ("the draft's path got worse", "the draft's path is not proven to have held"),
-    "time": ("time regressed", "time could not be held to the limit"),
+    "path": ("the path got worse", "the path comparison is inconclusive"),
+    "draft-path": ("the draft's path got worse", "the draft's path comparison is inconclusive"),
+    "time": ("time regressed", "the time comparison is inconclusive"),
     "answers": ("an answer failed", "answers could not be judged"),
     "requirement": (
         "the new run failed its own requirement",

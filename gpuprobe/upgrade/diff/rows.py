@@ -178,9 +178,11 @@ def _time(row: Row, pair: Pair, gate: Gate, measures: list[Measure]) -> Judgemen
         # A few steps at other batches could seldom be held to the limit, but most of a row must be.
         is_minor = _share_among(pair.new.steps, outside) > _LEAST_COVERAGE
         if not is_minor and not any(measure.exceeds(limit) for measure in measures):
-            return Judgement("time", "passed", "Its time is the allowed fallback's cost.")
+            return Judgement(
+                "time", "passed", "The change in time is the cost of the allowed fallback."
+            )
         if not measures and gate.steps_are_alike:
-            why = "the steps outside the allowed fallback have no like in the old run"
+            why = "the old run has no steps comparable to those outside the allowed fallback"
             return Judgement("time", "unknown", f"Time cannot be judged: {why}.")
     cause = row.step_time.attribution if row.step_time and gate.steps_are_alike else None
     if failed := [measure for measure in measures if measure.exceeds(limit)]:

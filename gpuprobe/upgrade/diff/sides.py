@@ -86,7 +86,9 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         rank.process.folded and rank.process.folded.unchosen_steps > _STRAY_SHARE * rank.step_count
         for rank in analysis.ranks
     ):
-        lacks = lacks or "the single steps at an end of the choice, so others are counted with it"
+        lacks = lacks or (
+            "the per-step records at one end of the selection, so steps outside it are counted too"
+        )
     return Side(
         name=name,
         rows=rows,
@@ -122,7 +124,9 @@ def what_is_missing(analysis: Analysis) -> str | None:
         return f"the end of {ranks_text(cut_short)}"
     stopped = [dropout.rank for dropout in find_dropouts(analysis)]
     return (
-        f"steps of {ranks_text(stopped)}, which stopped while others went on" if stopped else None
+        f"steps of {ranks_text(stopped)}, which stopped while other ranks kept running"
+        if stopped
+        else None
     )
 
 

@@ -122,14 +122,14 @@ def compare_step_time(
     either = [side.untraced or next(iter(side.timed), None) for side in (old, new)]
     if not (either[0] and either[1]):
         lacking = " and ".join(n for n, s in zip(("old", "new"), either, strict=True) if not s)
-        return StepTime(why_unknown=f"no step has a time of its own in the {lacking} run")
+        return StepTime(why_unknown=f"no step in the {lacking} run has a measured duration")
     candidates = candidates or {"unlike": (either[0], either[1])}
     matches = {basis: _Matched(*pair, kind, among) for basis, pair in candidates.items()}
     matches = {basis: match for basis, match in matches.items() if not match.is_empty}
     if not matches:
         return StepTime(why_unknown="the two runs have no batch size in common")
     if kind in ("prefill", "mixed") and any(match.unit != "tokens" for match in matches.values()):
-        return StepTime(why_unknown="an input does not show how many tokens its steps held")
+        return StepTime(why_unknown="one input does not show how many tokens its steps had")
     wholes = {basis: match.whole() for basis, match in matches.items()}
     basis = max(wholes, key=lambda b: min(wholes[b].old_steps, wholes[b].new_steps))
     attribution = matches["timed"].attribution() if "timed" in matches else None

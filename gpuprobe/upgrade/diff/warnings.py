@@ -24,7 +24,7 @@ def list_warnings(
 def _of_checks(old: Side, new: Side) -> Iterator[str]:
     asked = {answer.name for answer in new.answers}
     if dropped := [answer.name for answer in old.answers if answer.name not in asked]:
-        yield f"The new input has no answer to what the old run was asked: {some_of(dropped)}."
+        yield f"The new input has no answers to these prompts of the old run: {some_of(dropped)}."
 
 
 def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[str]:
@@ -33,13 +33,13 @@ def _of_settings(old: Side, new: Side, found: Sequence[Difference]) -> Iterator[
     brought = [name for name in chosen if name != engine]
     if engine in chosen and brought and set(brought) <= _DEPENDENCIES:
         yield (
-            f"Other versions moved together with {engine}'s ({some_of(brought, 6)}), so a change "
-            "here may come from any of them."
+            f"Other versions changed along with {engine}'s ({some_of(brought, 6)}), so a "
+            "difference here may come from any of them."
         )
     elif len(chosen) > 1:
         yield (
-            f"Several settings moved together ({some_of(chosen, 6)}), so no change here can be put "
-            "on one of them. Change one at a time."
+            f"Several settings changed together ({some_of(chosen, 6)}), so a difference here "
+            "cannot be attributed to one of them. Change one at a time."
         )
     if masked := list_masked(old.setup, new.setup):
         yield f"These settings are masked, so they may differ too: {some_of(masked, 6)}."
@@ -80,7 +80,14 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
         batches = [side.steps.requests for side in pair.rows if side.steps]
         medians = [batch.median for batch in batches if batch]
         if len(medians) == 2 and max(medians) > _LIKE_BATCH * min(medians):
-            like = f" Times rest on the {percent(whole.coverage)} of like batch." if whole else ""
+            like = (
+                (
+                    f" Times are compared on the {percent(whole.coverage)} of steps with matching "
+                    "batch sizes."
+                )
+                if whole
+                else ""
+            )
             yield (
                 f"The loads differ: the median {pair.name} step had "
                 f"{counted(medians[0], 'request')} before, and has {number(medians[1])} now.{like}"
@@ -88,9 +95,9 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
     if whole and whole.unit is None:
         yield "An input does not show batch sizes, so the loads were taken to be equal."
     if {side.kind for side in pair.rows} == {"decode", "unknown"}:
-        yield "One input's steps have no known kind, and were taken for decode steps."
+        yield "One input's steps have no known kind, and were assumed to be decode steps."
     if row.latency and min(len(side.repeats) for side in pair.rows) < 2:
         yield (
-            "A run has one pass of its workload, so the spread of its requests stands in for that "
-            "between passes."
+            "One run has a single pass of its workload, so its noise is estimated from the spread "
+            "between requests, not between passes."
         )

@@ -11,7 +11,11 @@ from gpuprobe.upgrade.diff.step_time import Attribution, StepTime
 from gpuprobe.upgrade.results.sample import StepSample
 from gpuprobe.util.words import counted, duration, percent, ranks_text, shares_text
 
-_CAUSES = {"gpu_gaps": "GPU gaps", "host": "the host", "not_visible": "what the inputs hide"}
+_CAUSES = {
+    "gpu_gaps": "GPU gaps",
+    "host": "the host",
+    "not_visible": "time that the inputs do not show",
+}
 
 
 def signed_percent(share: float) -> str:
@@ -75,10 +79,12 @@ def path(
     if change.outcome == "better":
         return f"{subject} got better: {both}."
     if change.outcome == "same":
-        return f"{subject} is {both}" + ("." if before == after else ": no worse at like batches.")
+        return f"{subject} is {both}" + (
+            "." if before == after else ": no worse at matching batch sizes."
+        )
     if change.doubt == "unlike-batches":
-        advice = "Repeat the run" if had_one_load else "Give both one load"
-        return f"{subject} is {both}, but at batches that the old run never had. {advice}."
+        advice = "Repeat the run" if had_one_load else "Run both under the same load"
+        return f"{subject} is {both}, but at batch sizes that the old run never had. {advice}."
     return f"{subject} cannot be compared: it is {both}." + (
         " A graph's size is hidden; trace with --cuda-graph-trace=node."
         if "graph" in old.paths | new.paths
@@ -137,7 +143,7 @@ def within(measures: Sequence[Measure], limit: float, attribution: Attribution |
         )
     open_ended = [m.name for m in measures if not m.stays_within(limit)]
     return text + (
-        f" Too noisy to hold to the limit: {', '.join(open_ended)}." if open_ended else ""
+        f" Too noisy to compare with the limit: {', '.join(open_ended)}." if open_ended else ""
     )
 
 
@@ -154,23 +160,32 @@ def why_time_is_unknown(
         is_lone = any(len(row.repeats) == 1 for row in pair.rows)
         advice = "Repeat the workload" if is_lone else "Measure for longer"
         return (
-            f"{'Time changed, and' if moved else 'There is too little data:'} the noise leaves "
-            f"room for more than {limit * 100:g}%, at {_listed(usable)}. {advice}."
+            f"Inconclusive: {'time changed, and' if moved else 'there is too little data, so'} a "
+            f"regression of more than {limit * 100:g}% cannot be ruled out: {_listed(usable)}. "
+            f"{advice}."
         )
     if step_time and why_steps_differ:
         why = why_steps_differ
     elif step_time and step_time.basis == "unlike":
-        why = "one run's steps were traced and the other's were not. Record both alike"
+        why = "one run's steps were traced and the other's were not. Record both the same way"
     elif step_time and step_time.whole and step_time.whole.ns.low is None:
-        why = f"an interval takes {FEWEST_STEPS} steps of like batch on each side"
+        why = (
+            f"a confidence interval needs {FEWEST_STEPS} steps with matching batch sizes in each "
+            "run"
+        )
     elif step_time and step_time.whole:
         why = (
-            f"only {percent(step_time.whole.coverage)} of steps have a like batch in the other run"
+            f"only {percent(step_time.whole.coverage)} of steps have a matching batch size in the "
+            "other run"
         )
     elif step_time and step_time.why_unknown:
         why = step_time.why_unknown
     elif all(row.latency for row in pair.rows):
-        why = "one pass gives no interval" if pair.had_one_load else "the loads differ"
+        why = (
+            "a single pass gives no confidence interval"
+            if pair.had_one_load
+            else "the loads differ"
+        )
     else:
-        why = "the inputs have no kind of time in common"
+        why = "the inputs have no time metric in common"
     return f"Time cannot be judged: {why}."

@@ -25,7 +25,7 @@ def _compare(old: Answer | None, new: Answer) -> Agreement:
     if old is None:
         return _not_compared(new, "the baseline was not asked this")
     if not (old.greedy and new.greedy):
-        return _not_compared(new, "it is sampled, and not greedy")
+        return _not_compared(new, "it uses sampling, not greedy decoding")
     for answer, who in ((new, "the new server"), (old, "the baseline")):
         if answer.text is None and answer.tokens is None:
             return _not_compared(new, f"{who} gave no answer")
@@ -44,7 +44,7 @@ def _compare(old: Answer | None, new: Answer) -> Agreement:
         first_difference=index,
         old_token=was,
         new_token=now,
-        message=f"first differs at {unit} {index}, {_shown(was)} then and {_shown(now)} now",
+        message=f"first differs at {unit} {index}, {_shown(was)} before and {_shown(now)} now",
     )
     gaps = [_gap(old, index, now), _gap(new, index, was)] if unit == "token" else []
     known = [gap for gap in gaps if gap is not None]
@@ -58,13 +58,13 @@ def _compare(old: Answer | None, new: Answer) -> Agreement:
         if is_tie and any(is_listed for _, is_listed in known):
             result.outcome, why = "noise", f"a near tie, {gap:.2f} apart in log-probability"
         elif is_tie:
-            why = "neither is among the other's likeliest tokens"
+            why = "neither token is among the other run's top candidates"
         else:
-            why = f"no near tie, at least {gap:.2f} apart in log-probability"
+            why = f"not a near tie, at least {gap:.2f} apart in log-probability"
     elif index >= LATE:
         result.outcome, why = "noise", "late enough for rounding to explain it"
     else:
-        why = "early, and no log-probabilities show a near tie"
+        why = "early in the answer, with no log-probabilities that show a near tie"
     result.message += f": {why}"
     return result
 

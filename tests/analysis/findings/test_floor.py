@@ -152,10 +152,10 @@ def test_a_row_with_a_damaged_byte_is_read_right_or_said_to_be_left_out(saved, o
 
 def test_it_shows_in_every_form(run, saved):
     floor = saved(table())
-    line = "157 allreduces at 48 µs; this host does 26 µs; up to 3.5 ms a step to gain."
+    line = "157 allreduces at 48 µs; this host takes 26 µs; up to 3.5 ms a step to gain."
     text = text_of("report", run, "--floor", floor)
     assert text.count(line) == 1 and "interpolated between 8,192 and 16,384" in text
-    assert "Waiting for a late rank is kept apart" in unwrapped(text)
+    assert "excludes waiting for a straggler" in unwrapped(text)
     profile = gpuprobe.load(run, floor=floor)
     assert line in profile.report_html().split('id="floor"')[1].split("</section>")[0]
     assert profile.report.findings[0].advice.startswith(line)
@@ -184,8 +184,8 @@ def test_sizes_and_ranks_must_match(analysis, ranks, sizes, match):
 
 def test_the_gain_is_never_negative_and_graphs_meet_graphs(analysis):
     found = beside(analysis, Point(8, 12288, "graph", 60e3), Point(8, 12288, "eager", 20e3))
-    assert found.gain_ns_per_step == 0 and found.message.endswith("does 60 µs; nothing to gain.")
-    assert "floor is of eager" in beside(analysis, Point(8, 12288, "eager", 20e3)).notes[0]
+    assert found.gain_ns_per_step == 0 and found.message.endswith("takes 60 µs; nothing to gain.")
+    assert "benchmark's were eager" in beside(analysis, Point(8, 12288, "eager", 20e3)).notes[0]
 
 
 def test_a_benchmark_that_was_held_back_is_no_floor(analysis):
@@ -240,7 +240,7 @@ def test_what_went_wrong_in_the_benchmark_reaches_the_report(analysis, tmp_path)
     found = build_report(recorded_with(analysis), floor=floor).floor
     notes = " ".join(found.notes)
     assert "no timing for: default (wrong-sums)" in notes and "memory on GPU 0 of other" in notes
-    assert "the benchmark's host does 26 µs" in found.message
+    assert "the benchmark's host takes 26 µs" in found.message
 
 
 def test_it_can_be_imported_first():
@@ -264,13 +264,13 @@ def test_runs_with_no_sizes_or_no_times(tmp_path):
     assert beside(analysed(tmp_path / "large.sqlite"), *points).floor_ns is None
     write_nsys(build_schedule(Scenario(steps=4)), tmp_path / "b.sqlite", graph_level=True)
     hidden = beside(analysed(tmp_path / "b.sqlite"), *points)
-    assert hidden.gain_ns_per_step is None and "cannot be set beside" in hidden.message
+    assert hidden.gain_ns_per_step is None and "cannot be compared with" in hidden.message
 
 
 def test_the_engines_own_kernels_one_rank_and_a_synthetic_floor():
     point = Point(2, 1024, "graph", 26e3)
     custom = analysis_of(*in_lockstep({}, {}, name="cross_device_reduce_1stage"))
-    assert beside(custom, point).message.endswith("NCCL on this host does 26 µs; nothing to gain.")
+    assert beside(custom, point).message.endswith("NCCL on this host takes 26 µs; nothing to gain.")
     assert beside(custom, point, synthetic=True).floor_ns is None
     alone = beside(analysis_of(in_lockstep({}, {"compute": 2000})[0], world_size=2), point)
-    assert alone.includes_waiting and "may hold waiting" in " ".join(alone.notes)
+    assert alone.includes_waiting and "may include waiting" in " ".join(alone.notes)

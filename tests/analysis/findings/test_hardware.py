@@ -163,7 +163,7 @@ def test_with_the_hosts_pids_gpus_count_only_if_no_other_job_can_be_on_them(foun
     ranks, idle = [serving(0), serving(1)], gpu(utilisation_percent=0, pids=[])
     ours = gpu(pids=[7001]), gpu(pids=[7002], **HOT)
     finding = found(idle, *ours, ranks=ranks)["throttled"]
-    assert finding.message.startswith("GPU 2 was held") and finding.rank is None
+    assert finding.message.startswith("GPU 2 was throttled") and finding.rank is None
     assert not found(idle, *ours, ranks=ranks, choice=Choice(ranks=(0,)))
     # Another job has, by chance, the pid that rank 0 has inside its container.
     other = gpu(pids=[1], pcie_width=4)

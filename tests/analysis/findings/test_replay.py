@@ -45,7 +45,7 @@ def test_eager_decode_names_the_flag_and_who_set_it(command, by_wrapper):
 def test_the_engines_word_is_never_given_as_proof():
     run = Served(watched=False).steps(30, "empty", declared_path="eager", reason="enforce-eager")
     finding = findings_of(run, engine=EAGER)["eager-decode"]
-    assert finding.message.startswith("By the engine's word, which is not proof")
+    assert finding.message.startswith("According to the engine (not proven)")
     assert finding.evidence["declared_only"] and finding.evidence["kernel_launches"] is None
 
 
@@ -101,7 +101,7 @@ def test_the_batch_outgrows_the_graphs():
     assert "`--max-cudagraph-capture-size 72`" in cause.advice
     assert "`--max-num-seqs 32`" in cause.advice
     assert "went from 32 to 67 requests" in lost.message
-    assert "Hence graphs-lost, eager-decode." in unwrapped(render_report(report))
+    assert "follow from it: graphs-lost, eager-decode." in unwrapped(render_report(report))
     assert "Replay stopped" in render_report(report, whole=True)
 
 
@@ -146,8 +146,8 @@ def test_graphs_lost_for_good_at_the_same_batch_has_a_measured_cost():
     run = Served().steps(900, period=8_000).steps(300).steps(50, "eager", period=17_000)
     finding = findings_of(run, engine=vllm())["graphs-lost"]
     assert finding.message == (
-        "Replay stopped at step 1,200, where the batch stayed at 1 request. "
-        "It did not come back: 50 decode steps ran eager."
+        "Replay stopped at step 1,200, where the batch stayed at 1 request. Replay did not "
+        "resume: 50 decode steps ran eager."
     )
     assert (finding.cost.kind, finding.cost.ns_per_step) == ("measured", 7 * MS)
     assert finding.evidence["came_back"] is False
@@ -209,7 +209,7 @@ def test_an_idle_replica_that_lost_its_graph_is_named(path, beside, raised):
 def test_graphs_that_come_back_and_are_lost_again():
     run = Served().steps(20).steps(10, "eager").steps(1, "eager", kind="prefill").steps(20)
     finding = findings_of(run.steps(6, "eager").steps(9), engine=vllm())["graphs-lost"]
-    assert "It came back at step 31, and was lost 1 more time: 16 decode" in finding.message
+    assert "Replay resumed at step 31, and stopped 1 more time: 16 decode" in finding.message
     assert (finding.evidence["first_step"], finding.evidence["lost_at_end"]) == (20, False)
 
 
@@ -252,7 +252,7 @@ def test_padding_waste_works_out_better_sizes():
     engine = vllm(captured_sizes=[1, 64, 128], max_requests=128)
     run = padded((60, 70), (30, 90), (1, 100), size=128)
     finding = findings_of(run, engine=engine)["padding-waste"]
-    assert finding.severity == "warning" and "70 are padded to 128" in finding.message
+    assert finding.severity == "warning" and "70 tokens are padded to 128" in finding.message
     assert finding.evidence["padding_share"] == pytest.approx(4648 / (91 * 128))
     assert finding.evidence["added_sizes"] == [70, 90]
     assert "`--cudagraph-capture-sizes 1 64 70 90 128`" in finding.advice

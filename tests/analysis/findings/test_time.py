@@ -61,7 +61,7 @@ def test_findings_are_ranked_by_cost_and_effects_name_their_cause(synthetic):
     [
         ({"compute": 1200}, "compute", "its compute takes 0.20 ms longer"),
         ({"host": 210}, "host", "its GPU waits 0.20 ms longer for its host"),
-        ({"compute": 1100, "host": 110}, None, "neither its compute nor its host alone"),
+        ({"compute": 1100, "host": 110}, None, "neither compute nor host time alone"),
     ],
 )
 def test_a_straggler_is_named_with_what_is_late(late, cause, words):

@@ -32,8 +32,8 @@ def test_only_the_size_that_the_batches_needed_is_named():
     served.steps(3).steps(5, "eager", requests=3, **CHOSE_FULL)
     (found,) = unused(served).values()
     assert found.message == (
-        "On rank 0, 1 graph for 4 tokens was captured and never launched, although 5 steps from "
-        "step 3 on would have fitted it."
+        "On rank 0, 1 graph for 4 tokens was captured but never launched, although 5 steps from "
+        "step 3 on could have used it."
     )
     assert "vLLM than 0.35.0" in found.advice
 

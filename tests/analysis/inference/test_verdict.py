@@ -38,7 +38,7 @@ def test_eager_passes_that_may_be_prefill_or_decode_leave_the_verdict_open(serve
         server.step(path, count, load=load)
     verdict = verify(server.analysis())
     assert verdict.verdict == "unknown"
-    assert "may be prefill, or decode that fell off the graph" in verdict.message
+    assert "may be prefill, or decode that fell back to eager" in verdict.message
 
 
 def test_eager_work_with_no_pattern_among_the_steps_blocks_proof(server):
@@ -62,6 +62,6 @@ def test_the_verdict_and_the_caveats_say_that_steps_are_inferred_and_what_is_out
     assert message.startswith("10 of 10 steps replay CUDA graphs")
     assert "Steps were inferred" in message and "of the GPU time lies outside them" in message
     assert "Steps are inferred" in caveats and "226 of 316 launches" in caveats
-    assert "still open" not in caveats
+    assert "still running" not in caveats
     by_kind = verify(analysis, [Requirement.parse("decode=full")])
     assert by_kind.verdict == "unknown" and "--require any=full" in by_kind.message

@@ -65,14 +65,14 @@ def throttled(case: Case) -> Iterator[Finding]:
         severity="info" if worst.is_by_design else "warning",
         rank=_rank(faults),
         message=(
-            f"{_name(case, worst.on)} was held back by {_CAUSES[worst.cause]}{_reading(worst)} "
+            f"{_name(case, worst.on)} was throttled by {_CAUSES[worst.cause]}{_reading(worst)} "
             f"{_how_often(worst)}{clock}.{_others(faults)}"
         ),
         evidence=_evidence(faults, worst),
         advice=_clock_advice(worst),
-        cost=_cost(case, worst, "compute", "if compute follows the clock")
+        cost=_cost(case, worst, "compute", "if compute time scales with the clock")
         if worst.loss >= _LEAST_LOSS
-        else unknown_cost("the samples show no lost clock speed"),
+        else unknown_cost("the samples show no drop in clock speed"),
     )
 
 
@@ -87,7 +87,7 @@ def _why_link_is_spare(case: Case, fault: LinkFault) -> str | None:
 
 def _link_advice(fault: LinkFault) -> str:
     if fault.against == "peers":
-        return "Move it to a slot like theirs."
+        return "Move it to the same kind of slot as the other GPUs."
     if fault.link.width < fault.expected.width:
         return "Reseat the card and its riser, in a slot that is wired for all its lanes."
     return "Check the slot's PCIe generation in the BIOS."

@@ -31,7 +31,7 @@ class Inference:
         time = f" and {percent(most.gpu_share)} of the GPU time" if most.gpu_share else ""
         where = f" on rank {rank}" if len(self.ranks) > 1 else ""
         return (
-            f"In no inferred step, as start-up, prefill or other work: {most.launches:,} of "
+            f"Outside the inferred steps (start-up, prefill or other work): {most.launches:,} of "
             f"{counted(most.all_launches, 'launch')}{time}{where}."
         )
 
@@ -47,7 +47,8 @@ class Inference:
         where = f" on {ranks_text(doubts)}" if len(self.ranks) > 1 else ""
         return (
             f"about {counted(max(doubts.values()), 'eager pass')}{where} among the inferred steps "
-            "may be prefill, or decode that fell off the graph. `gpuprobe record` tells them apart."
+            "may be prefill, or decode that fell back to eager. `gpuprobe record` tells them "
+            "apart."
         )
 
 

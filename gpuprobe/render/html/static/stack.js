@@ -7,7 +7,7 @@ function stackHover(mark) {
     `<b>${stepsText(mark.first, mark.last)}</b>: ${one ? duration(mark.slowestNs) : `means of ${integer(mark.steps)} timed`}`,
     ...parts.reverse().map((part) => partText(part, mark.ns[part], mark.bound[part])),
     ...(one ? [] : [`Slowest: step ${integer(mark.slowestIndex)}, ${duration(mark.slowestNs)}`]),
-    ...(mark.atEdge ? [`${one ? "It" : "One"} may queue behind work that was not recorded.`] : []),
+    ...(mark.atEdge ? [`${one ? "It" : "One"} may include a wait for work that was not recorded.`] : []),
   ].join("<br>");
 }
 

@@ -130,7 +130,7 @@ def _indexes(index: int | range | slice) -> Indexes:
     first, stop = span.start or 0, span.stop
     if first < 0 or span.step not in (None, 1) or (stop is not None and stop <= first):
         raise GpuprobeError(
-            f"index={index!r}: give a step from 0, or neighbouring steps, as range(100, 200) or "
-            "slice(100, None)"
+            f"index={index!r}: give a step from 0, or consecutive steps, such as range(100, 200) "
+            "or slice(100, None)"
         )
     return Indexes(operator.index(first), None if stop is None else operator.index(stop) - 1)

@@ -63,6 +63,11 @@ def _overview(
 ) -> None:
     """Prove whether CUDA graphs are replayed, and see where each decode step's time goes.
 
+    \b
+    Example:
+      gpuprobe record -o run -- vllm serve MODEL
+      gpuprobe report run
+
     Exit codes: 0 fine or proven, 1 a check failed, 2 bad usage or input, 3 cannot tell,
     4 stalled.
     """

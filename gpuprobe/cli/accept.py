@@ -30,57 +30,104 @@ def accept(
     command: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="CMD | RUN", help="The server's command; with --url, its live run folder."
+            metavar="CMD | RUN",
+            help=(
+                "The command that starts the server. With --url, the run folder that the server "
+                "is being recorded into."
+            ),
         ),
     ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
-            "-o", "--output", metavar="DIR", help="A new folder.  [default: gpuprobe-DATE-TIME]"
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="A new folder for the result.  [default: gpuprobe-DATE-TIME]",
         ),
     ] = None,
     url: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Use this server, which is already up.")
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Test a server that is already running at this address."
+        ),
     ] = None,
     requests: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="JSON Lines requests, in place of the built-in prompts."),
+        typer.Option(
+            metavar="FILE",
+            help=(
+                "Check answers to the requests in this JSON Lines file, instead of the built-in "
+                "prompts."
+            ),
+        ),
     ] = None,
     baseline: Annotated[
         Path | None,
-        typer.Option(metavar="OLD", help="An earlier result, which the answers must agree with."),
+        typer.Option(
+            metavar="OLD", help="An earlier `accept` result. The answers must agree with it."
+        ),
     ] = None,
     long_context: Annotated[
-        bool, typer.Option("--long-context", help="Also try the longest request allowed.")
+        bool,
+        typer.Option(
+            "--long-context", help="Also send the longest request that the server allows."
+        ),
     ] = False,
     require: Annotated[
         list[str] | None,
-        typer.Option(metavar="KIND=PATH", help="As for verify.  [default: decode=graph]"),
+        typer.Option(
+            metavar="KIND=PATH",
+            help=(
+                "The path that a kind of step must take, as in `verify`.  [default: decode=graph]"
+            ),
+        ),
     ] = None,
     min_share: Annotated[
-        float, typer.Option(metavar="X", help="The share of steps that must meet it on every rank.")
+        float,
+        typer.Option(
+            metavar="X", help="The fraction of steps that must meet --require on every rank."
+        ),
     ] = DEFAULT_MIN_SHARE,
     workload: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Only {', '.join(WORKLOADS)}; may be repeated."),
+        typer.Option(
+            metavar="NAME",
+            help=f"Run only this workload: {', '.join(WORKLOADS)}. May be repeated.",
+        ),
     ] = None,
-    repeats: Annotated[int, _count("Measured passes over each.", 1, 1000)] = Options.repeats,
-    input_tokens: Annotated[int, _count("In each prompt.", 1, 1 << 24)] = Options.input_tokens,
-    output_tokens: Annotated[int, _count("In each answer.", 2, 1 << 17)] = Options.output_tokens,
-    concurrency: Annotated[int, _count("In batch and mixed.", 2, 512)] = Options.concurrency,
+    repeats: Annotated[int, _count("Measured passes of each workload.", 1, 1000)] = Options.repeats,
+    input_tokens: Annotated[
+        int, _count("Tokens in each prompt.", 1, 1 << 24)
+    ] = Options.input_tokens,
+    output_tokens: Annotated[
+        int, _count("Tokens in each answer.", 2, 1 << 17)
+    ] = Options.output_tokens,
+    concurrency: Annotated[
+        int, _count("Concurrent requests in the batch and mixed workloads.", 2, 512)
+    ] = Options.concurrency,
     rate: Annotated[
         float | None,
-        typer.Option(metavar="R", help="Requests a second in mixed.  [default: paced by tokens]"),
+        typer.Option(
+            metavar="R",
+            help="Requests per second in the mixed workload.  [default: paced by tokens]",
+        ),
     ] = None,
-    seed: Annotated[int, _count("For the prompts and arrivals.", 0, 2**32)] = Options.seed,
+    seed: Annotated[
+        int, _count("Random seed for the prompts and arrival times.", 0, 2**32)
+    ] = Options.seed,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The served model.  [default: the first]")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The model name to request.  [default: the first that the server lists]",
+        ),
     ] = None,
     request_timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds for one request: longer is a hang.")
+        float, typer.Option(metavar="S", help="Treat a request as hung after this many seconds.")
     ] = Options.request_timeout,
     start_timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds for the server to start.")
+        float, typer.Option(metavar="S", help="Seconds to wait for the server to start.")
     ] = 1800,
     stall_after: StallOption = DEFAULT_STALL_SECONDS,
     show_output: Annotated[
@@ -88,9 +135,17 @@ def accept(
     ] = False,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Check a server's answers, paths and latency. Exits 0 passed, 1 failed, 3 cannot tell.
+    """Test a server's answers, CUDA graph use and latency.
 
-    If the server wants an API key, put it in GPUPROBE_API_KEY.
+    Run it before and after an upgrade, then compare the two results with `diff`. If the server
+    needs an API key, put it in GPUPROBE_API_KEY.
+
+    \b
+    Examples:
+      gpuprobe accept -o old -- vllm serve MODEL
+      gpuprobe accept -o new --baseline old -- vllm serve MODEL
+
+    Exit codes: 0 passed, 1 failed, 3 cannot tell.
     """
     from gpuprobe.analysis.requirement import Requirement
     from gpuprobe.live.phase.stalls import Patience
@@ -107,22 +162,24 @@ def accept(
         if value is not None and not 0 < value < math.inf:
             raise GpuprobeError(f"--{name} {value:g}: give a number above 0")
     if not 0 < min_share <= 1:
-        raise GpuprobeError(f"--min-share {min_share:g}: give a share above 0 and up to 1, as 0.95")
+        raise GpuprobeError(
+            f"--min-share {min_share:g}: give a fraction above 0 and up to 1, such as 0.95"
+        )
     if strange := set(workload or ()) - set(WORKLOADS):
         raise GpuprobeError(f"--workload {min(strange)}: give one of {', '.join(WORKLOADS)}")
     target: ToStart | AlreadyUp
     if url is not None:
         if command and command[1:]:
             raise GpuprobeError(
-                "--url is for a server that is up: end the line with its run folder alone, or "
-                "leave --url out to start a command"
+                "--url is for a running server: give only its run folder, or leave out --url to "
+                "start a command"
             )
         target = AlreadyUp(checked_url(url), Path(command[0]) if command else None)
     elif command:
         patience = Patience(stall_after, min(stall_after, _WATCH_BEFORE_A_STALL_SECONDS))
         target = ToStart(command, start_timeout, patience, show_output)
     else:
-        raise GpuprobeError("no server is named; end with `-- vllm serve MODEL`, or give --url")
+        raise GpuprobeError("no server was given; end with `-- vllm serve MODEL`, or give --url")
     options = Options(
         workloads=tuple(workload or WORKLOADS),
         repeats=repeats,

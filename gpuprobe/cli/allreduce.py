@@ -41,7 +41,10 @@ def allreduce(
         typer.Option(
             "--from",
             metavar="RUN",
-            help="Take the sizes, count and ranks from a run folder or trace. May be repeated.",
+            help=(
+                "Take the message sizes, allreduce count and ranks from a run folder or trace. "
+                "May be repeated."
+            ),
         ),
     ] = None,
     hidden: Annotated[int | None, _count("The model's hidden size.")] = None,
@@ -49,30 +52,40 @@ def allreduce(
         str | None,
         typer.Option(
             metavar="N,N",
-            help="Tokens in a decode step; the first ranks a sweep.  [default: 1,8,64]",
+            help=(
+                "Decode batch sizes, in tokens. A sweep is ranked by the first.  [default: 1,8,64]"
+            ),
         ),
     ] = None,
-    prefill: Annotated[int | None, _count("Tokens in a prefill; 2048 in a sweep.")] = None,
+    prefill: Annotated[
+        int | None, _count("Also time a prefill of this many tokens.  [default: 2048 with --sweep]")
+    ] = None,
     allreduces: Annotated[int | None, _count("Allreduces in a decode step.")] = None,
-    dtype: Annotated[Dtype, typer.Option(help="The type of the values.")] = Dtype.BFLOAT16,
+    dtype: Annotated[Dtype, typer.Option(help="The data type to reduce.")] = Dtype.BFLOAT16,
     ranks: Annotated[
-        int | None, _count("Processes: by default as in the run, or one for each visible GPU.")
+        int | None, _count("Number of ranks.  [default: as in --from, or one per visible GPU]")
     ] = None,
     sweep: Annotated[
-        bool, typer.Option("--sweep", help="Also try a few NCCL settings. None is applied.")
+        bool,
+        typer.Option(
+            "--sweep", help="Also compare a few NCCL settings. Nothing is changed on the host."
+        ),
     ] = False,
     rounds: Annotated[
-        int | None, _count("Times that a sweep tries each setting; 3 by default.", least=2)
+        int | None, _count("How many times a sweep tries each setting.  [default: 3]", least=2)
     ] = None,
     backend: Annotated[
-        Backend, typer.Option(help="gloo runs on CPUs, and its figures are no floor.")
+        Backend, typer.Option(help="gloo runs on CPUs, so its times are not a baseline for GPUs.")
     ] = Backend.NCCL,
-    no_graph: Annotated[bool, typer.Option("--no-graph", help="Time eager calls alone.")] = False,
+    no_graph: Annotated[
+        bool, typer.Option("--no-graph", help="Time only eager calls, without CUDA graphs.")
+    ] = False,
     duration: Annotated[
-        float, typer.Option(metavar="S", help="About how long to time each size and mode.")
+        float,
+        typer.Option(metavar="S", help="Roughly how many seconds to time each size and mode."),
     ] = 1,
     timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds after which one setting's ranks are ended.")
+        float, typer.Option(metavar="S", help="Stop a setting's ranks after this many seconds.")
     ] = 120,
     share: Annotated[
         bool, typer.Option("--share", help="Run even on GPUs that a server seems to be using.")
@@ -81,7 +94,7 @@ def allreduce(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="The interpreter that has torch. It needs no gpuprobe.  [default: this one]",
+            help="A Python that has torch. It does not need gpuprobe.  [default: this one]",
         ),
     ] = None,
     step: StepOption = None,
@@ -93,7 +106,16 @@ def allreduce(
     ] = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Time an allreduce on this host. Exits 0 measured, 1 a fault, 3 cannot run."""
+    """Benchmark allreduce on this host's GPUs.
+
+    The result is a baseline, or floor, for a server's allreduces: give it to `report --floor`.
+
+    \b
+    Example:
+      gpuprobe allreduce --from run --hidden 4096 --sweep -o floor.json
+
+    Exit codes: 0 measured, 1 a fault, 3 cannot run.
+    """
     import shutil
     import tempfile
 
@@ -108,7 +130,7 @@ def allreduce(
 
     for name, seconds in (("--duration", duration), ("--timeout", timeout)):
         if math.isnan(seconds) or not 0 < seconds <= _LONGEST_SECONDS:
-            raise GpuprobeError(f"{name} {seconds:g}: give seconds above 0, and a day at most")
+            raise GpuprobeError(f"{name} {seconds:g}: give seconds above 0, up to one day")
     if rounds and not sweep:
         raise GpuprobeError("--rounds is for a sweep; add --sweep")
     if step is not None and not run:
@@ -125,7 +147,9 @@ def allreduce(
     in_run = seen[0].ranks if seen else None
     ranks = _ranks(ranks, in_run, backend, torchrun.world_size if torchrun else None)
     if in_run and ranks != in_run and backend == Backend.NCCL:
-        sizes.caveats.append(f"The run has {in_run} ranks to a group, so this is no floor for it.")
+        sizes.caveats.append(
+            f"The run has {in_run} ranks per group, so this result is not a baseline for it."
+        )
     plan = Plan(
         **msgspec.structs.asdict(sizes),
         backend=backend.value,
@@ -172,7 +196,7 @@ def _batches(text: str | None) -> list[int]:
         return []
     parts = [part.strip() for part in text.split(",")]
     if not all(re.fullmatch("[1-9][0-9]{0,8}", part) for part in parts):
-        raise GpuprobeError(f"--batch {text}: give numbers of tokens from 1, as 1,8,64")
+        raise GpuprobeError(f"--batch {text}: give token counts of 1 or more, such as 1,8,64")
     return list(map(int, parts))
 
 
@@ -205,6 +229,6 @@ def _allreduces_in(inputs: list[Path], step: str | None) -> "list[RunAllreduces]
         return found
     raise InputError(
         inputs[0],
-        "no step of it shows an allreduce",
+        "none of its steps shows an allreduce",
         "give --hidden, --batch and --allreduces in place of --from",
     )

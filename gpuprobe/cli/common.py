@@ -39,7 +39,9 @@ Inputs = Annotated[
 StepOption = Annotated[
     str | None,
     typer.Option(
-        "--step", metavar="REGEX", help="Mark steps by the ranges whose names begin with a match."
+        "--step",
+        metavar="REGEX",
+        help="Treat each NVTX or profiler range whose name starts with REGEX as a step.",
     ),
 ]
 RankOption = Annotated[
@@ -63,7 +65,9 @@ IndexOption = Annotated[
 LastOption = Annotated[
     str | None,
     typer.Option(
-        "--last", metavar="SPAN", help="Only the steps this near the input's end: 90s, 5m or 1h30m."
+        "--last",
+        metavar="SPAN",
+        help="Only the steps in the last SPAN of the input: 90s, 5m or 1h30m.",
     ),
 ]
 SinceOption = Annotated[
@@ -86,7 +90,7 @@ OutputOption = Annotated[
         "--output",
         metavar="FILE",
         callback=lambda path: None if str(path) == "-" else path,
-        help="Write here, not to stdout.",
+        help="Write to this file instead of stdout.",
     ),
 ]
 

@@ -29,7 +29,14 @@ def demo(
     python: PythonOption = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Report on a small workload recorded on this GPU, or else on synthetic TP=8 traces."""
+    """Show example reports, with or without a GPU.
+
+    Records a small workload on this GPU. Without one, it uses synthetic TP=8 traces.
+
+    \b
+    Example:
+      gpuprobe demo --synthetic -o demo
+    """
     import tempfile
 
     from gpuprobe.analysis.report import SCHEMA, build_report
@@ -38,7 +45,7 @@ def demo(
     from gpuprobe.render.text.report import render_report
 
     if synthetic and python is not None:
-        raise GpuprobeError("--synthetic runs no interpreter; leave out --python")
+        raise GpuprobeError("--synthetic does not run Python; leave out --python")
     tries_gpu = not synthetic and (python is not None or has_gpu_device())
     interpreter = find_python(python)
     folder = output or Path(tempfile.mkdtemp(prefix="gpuprobe-demo-"))
@@ -74,7 +81,7 @@ def _record(python: str, folder: Path) -> tuple[Mapping[str, Path] | None, str |
     try:
         return record_demo(start_runner(python, folder / "gpu", _RECORDING_SECONDS)), None
     except NotRecordedError as error:
-        notice = f"gpuprobe: showing synthetic data, as the GPU was not recorded. {error}"
+        notice = f"gpuprobe: showing synthetic data, because no GPU could be recorded. {error}"
         print(*wrap(notice), sep="\n", file=sys.stderr)
         return None, str(error)
 

@@ -46,7 +46,7 @@ _BY_SUFFIX = {
 
 
 def _one_side(option: str, side: str) -> Any:
-    return typer.Option(metavar="TIME", help=f"As {option}, for {side} alone.")
+    return typer.Option(metavar="TIME", help=f"Like {option}, but only for {side}.")
 
 
 def diff(
@@ -55,10 +55,20 @@ def diff(
         typer.Argument(
             metavar="OLD",
             readable=False,
-            help="What `accept` or `vllm bench serve` wrote, or anything that `report` takes.",
+            help=(
+                "The baseline: a result of `accept` or `vllm bench serve`, or any input that "
+                "`report` takes."
+            ),
         ),
     ],
-    new: Annotated[Path, typer.Argument(metavar="NEW", readable=False, help="Likewise.")],
+    new: Annotated[
+        Path,
+        typer.Argument(
+            metavar="NEW",
+            readable=False,
+            help="The run to compare with the baseline, in any of the same forms.",
+        ),
+    ],
     max_regression: Annotated[
         str, typer.Option(metavar="PERCENT", help="Fail if time grows by more than this.")
     ] = "5%",
@@ -66,13 +76,14 @@ def diff(
         list[str] | None,
         typer.Option(
             metavar="ROW=PATH",
-            help="Accept a fallback and its cost, as in mixed=piecewise. May be repeated.",
+            help="Accept this fallback and its cost, such as mixed=piecewise. May be repeated.",
         ),
     ] = None,
     output_format: Annotated[
         Format | None,
         typer.Option(
-            "--format", help="Output format.  [default: text, or by -o's suffix: .json, .md, .html]"
+            "--format",
+            help="Output format.  [default: text, or from the -o suffix: .json, .md, .html]",
         ),
     ] = None,
     output: OutputOption = None,
@@ -89,7 +100,16 @@ def diff(
     new_since: Annotated[str | None, _one_side("--since", "NEW")] = None,
     new_until: Annotated[str | None, _one_side("--until", "NEW")] = None,
 ) -> None:
-    """Did the path, the answers or the time get worse? Exits 0 no, 1 yes, 3 cannot tell."""
+    """Compare two runs, and fail on a regression.
+
+    Checks whether CUDA graph use, the answers or the time got worse from OLD to NEW.
+
+    \b
+    Example:
+      gpuprobe diff old new --max-regression 3%
+
+    Exit codes: 0 no regression, 1 a regression, 3 cannot tell.
+    """
     from gpuprobe.upgrade.diff.allowing import Allow
     from gpuprobe.upgrade.diff.document import EXIT_CODES, compare
     from gpuprobe.upgrade.results.read import read_result
@@ -106,12 +126,12 @@ def diff(
         results = read_result(old), read_result(new)
         if all(results) and (step or choice.ranks or choice.indexes):
             raise GpuprobeError(
-                "both inputs hold results, whose steps are already chosen; leave out --step, "
+                "both inputs are saved results, whose steps cannot be filtered; leave out --step, "
                 "--rank and --index"
             )
         for path, result, own in zip((old, new), results, (old_choice, new_choice), strict=True):
             if result and (own != choice or (all(results) and own.narrows_time)):
-                cause = "it holds a result, whose steps cannot be chosen by time"
+                cause = "it is a saved result, whose steps cannot be filtered by time"
                 raise InputError(path, cause, "leave out the times, or give a run folder")
         before = _side(old, results[0], step, old_choice)
         after = _side(new, results[1], step, new_choice)

@@ -18,8 +18,10 @@ def doctor(
         list[Path] | None,
         typer.Argument(
             metavar="[SAVED]...",
-            help="In place of this host: saved `nvidia-smi topo -m` or `topo -p2p r` output, "
-            "nccl-tests' output, logs written under NCCL_DEBUG=INFO, or a run folder. - is stdin.",
+            help=(
+                "Check saved output instead of this host: `nvidia-smi topo -m` or `topo -p2p r`, "
+                "nccl-tests, a log written with NCCL_DEBUG=INFO, or a run folder. - is stdin."
+            ),
             readable=False,  # The reader's own error names the remedy.
         ),
     ] = None,
@@ -27,17 +29,27 @@ def doctor(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="The server's interpreter. It needs no gpuprobe.  [default: this one]",
+            help="The server's Python. It does not need gpuprobe.  [default: this one]",
         ),
     ] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds for NVML, and again for the interpreter.")
+        float,
+        typer.Option(
+            metavar="S", help="Seconds to wait for NVML, and again for the server's Python."
+        ),
     ] = 60,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Check that recording will work, and how the GPUs connect. Only reads.
+    """Check the GPU interconnect, and that recording will work.
 
-    Exits 0 no fault found, 1 a fault, 3 cannot tell.
+    Looks at PCIe links, P2P, ACS, the IOMMU and NCCL settings. It changes nothing.
+
+    \b
+    Examples:
+      gpuprobe doctor --python VENV/bin/python
+      gpuprobe doctor nccl.log
+
+    Exit codes: 0 no fault found, 1 a fault, 3 cannot tell.
     """
     from gpuprobe.hardware.doctor.diagnosis import diagnose_saved
     from gpuprobe.hardware.doctor.result import EXIT_CODES
@@ -47,7 +59,9 @@ def doctor(
     if not 0 < timeout <= _MOST_SECONDS:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, up to {_MOST_SECONDS}")
     if inputs and python:
-        raise GpuprobeError("--python is for this host, and saved files for another; drop one")
+        raise GpuprobeError(
+            "--python checks this host, so it cannot be used with saved files; drop one"
+        )
     found = diagnose_saved(inputs) if inputs else _this_host(find_python(python), timeout)
     render = render_document if output_format == TextOrJson.JSON else render_diagnosis
     emit([render(found)])

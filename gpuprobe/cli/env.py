@@ -46,13 +46,23 @@ def env(
     max_size: MaxSizeOption = DEFAULT_MAX_SIZE,
     pythonpath: Annotated[
         str | None,
-        typer.Option(metavar="PATHS", help="The service's own PYTHONPATH, to keep after ours."),
+        typer.Option(
+            metavar="PATHS",
+            help="The service's own PYTHONPATH, which is kept after gpuprobe's entry.",
+        ),
     ] = None,
     consumer: Annotated[
-        Consumer, typer.Option("--format", help="What will read the variables.")
+        Consumer, typer.Option("--format", help="The syntax to print the variables in.")
     ] = Consumer.SHELL,
 ) -> None:
-    """Print the variables that turn recording on under systemd, Docker, Slurm or Ray."""
+    """Print environment variables that turn recording on.
+
+    Use it where `record` cannot wrap the command: under systemd, Docker, Slurm or Ray.
+
+    \b
+    Example:
+      gpuprobe env -o /var/tmp/run --format systemd > gpuprobe.env
+    """
     from gpuprobe.hardware.topology.survey import add_to_manifest
     from gpuprobe.record.open_folder import create_or_join
     from gpuprobe.render.variables import RENDERERS

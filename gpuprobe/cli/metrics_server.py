@@ -50,7 +50,7 @@ class Answer(NamedTuple):
         return head.encode() + body * with_body
 
 
-_NO_LOOK = Answer(HTTPStatus.SERVICE_UNAVAILABLE, "gpuprobe has no recent look at the run.\n")
+_NO_LOOK = Answer(HTTPStatus.SERVICE_UNAVAILABLE, "gpuprobe has no recent data for the run.\n")
 
 
 class Metrics:

@@ -39,41 +39,68 @@ def record(
             "-o",
             "--output",
             metavar="DIR",
-            help="A new run folder, or that of a run that has ended.  "
-            "[default: gpuprobe-DATE-TIME]",
+            help=(
+                "The run folder: a new one, or that of a run that has ended.  [default: "
+                "gpuprobe-DATE-TIME]"
+            ),
         ),
     ] = None,
     timing: TimingOption = Timing.SAMPLED,
     step: RangeOption = None,
     max_size: MaxSizeOption = DEFAULT_MAX_SIZE,
     nvml_interval: Annotated[
-        float, typer.Option(metavar="S", help="Seconds between samples of the GPUs; 0 for none.")
+        float,
+        typer.Option(
+            metavar="S",
+            help="Seconds between samples of GPU clocks, power and links; 0 turns them off.",
+        ),
     ] = 2,
     metrics_port: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=0, max=65535, help="Serve Prometheus metrics; 0 picks a free port."
+            metavar="N",
+            min=0,
+            max=65535,
+            help="Serve Prometheus metrics on this port; 0 picks a free one.",
         ),
     ] = None,
     metrics_host: Annotated[
         str | None,
-        typer.Option(metavar="HOST", help="The address to serve them on.  [default: 127.0.0.1]"),
+        typer.Option(metavar="HOST", help="The address to serve metrics on.  [default: 127.0.0.1]"),
     ] = None,
     nsys: Annotated[
-        bool, typer.Option("--nsys", help="Let Nsight Systems trace a stretch of steps instead.")
+        bool,
+        typer.Option(
+            "--nsys",
+            help="Trace a range of steps with Nsight Systems instead of gpuprobe's recorder.",
+        ),
     ] = False,
     nsys_skip: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, help="Steps before the nsys capture.  [default: 0]"),
+        typer.Option(
+            metavar="N", min=0, help="Steps to skip before the nsys capture.  [default: 0]"
+        ),
     ] = None,
     nsys_steps: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=0, help=f"Steps in it; 0 for the whole run.  [default: {_NSYS_STEPS}]"
+            metavar="N",
+            min=0,
+            help=f"Steps in the nsys capture; 0 for the whole run.  [default: {_NSYS_STEPS}]",
         ),
     ] = None,
 ) -> None:
-    """Run a server or any CUDA program under the recorder. Exits as the command did."""
+    """Run a server or any CUDA program, and record it.
+
+    Launches are counted in every step, and kernels are timed in a sample of steps. Read the run
+    folder with `verify`, `report` or `status`, even while the server runs.
+
+    \b
+    Example:
+      gpuprobe record -o run -- vllm serve MODEL -tp 8
+
+    Exits with the command's exit code.
+    """
     from gpuprobe.hardware.topology.survey import surveying
     from gpuprobe.model import manifest
     from gpuprobe.record import environment, gpu_samples, launcher, metrics
@@ -86,7 +113,9 @@ def record(
     if not (nvml_interval == 0 or 0.1 <= nvml_interval <= 3600):
         raise GpuprobeError(f"--nvml-interval {nvml_interval:g}: give 0.1 to 3600 seconds, or 0")
     if not nsys and (nsys_skip, nsys_steps) != (None, None):
-        raise GpuprobeError("--nsys-skip and --nsys-steps bound an nsys capture; add --nsys")
+        raise GpuprobeError(
+            "--nsys-skip and --nsys-steps apply only to an nsys capture; add --nsys"
+        )
     if metrics_port is None and metrics_host is not None:
         raise GpuprobeError("--metrics-host says where metrics are served; add --metrics-port")
     folder = output or unused_name()
@@ -99,7 +128,7 @@ def record(
     try:
         claim = Claim(folder, run, share, command)
     except DiskFullError as error:
-        tell(f"{error}, so the command runs unrecorded; make room, and start it again to record")
+        tell(f"{error}, so the command runs unrecorded; free some space and restart it to record")
         launcher.run_unrecorded(command, folder)
     tell(f"recording to {folder}" + (f", as start {run.start}" if run.start > 1 else ""))
     if claim.is_short_of_room:
@@ -107,10 +136,10 @@ def record(
     if listener:
         tell(f"metrics at {metrics.url_of(listener)}")
     if environment.under_nsys(os.environ):
-        tell("stepping aside for nsys: it gets the launches, and our steps as NVTX ranges")
+        tell("nsys will trace the launches instead of gpuprobe, with steps marked as NVTX ranges")
     elif not nsys:
         for name in environment.held_by_another_tool(os.environ):
-            tell(f"another tool has set {name}, so those calls go to it and not to us")
+            tell(f"another tool has set {name}, so those calls go to it and not to gpuprobe")
 
     variables = environment.recording_environment(os.environ, folder, options)
     samples, samples_share = folder / manifest.GPU_SAMPLES, share - claim.history_bytes
@@ -149,7 +178,7 @@ def _nsys_launch(folder: Path, options: Options, skip: int | None, steps: int | 
         raise GpuprobeError("--nsys times every step that it captures; drop --timing")
     if options.step and (skip or steps):
         raise GpuprobeError(
-            "--step ranges cannot bound an nsys capture, which is then the whole run; drop "
+            "--step ranges cannot start or stop an nsys capture, so it covers the whole run; drop "
             "--nsys-skip and --nsys-steps, or mark steps with gpuprobe.step"
         )
     if skip and steps == 0:
@@ -194,6 +223,6 @@ def _closing_words(folder: Path, is_full: bool) -> str:
         weight * f.stat().st_size for name, weight in weights.items() for f in folder.glob(name)
     )
     if sum(sizes) > _MOST_BYTES_FOR_A_VERDICT:
-        raise GpuprobeError("the run is too large to read while a restart may be waiting")
+        raise GpuprobeError("the run is large, and reading it now could delay a restart")
     verdict = render_verification(build_verification(load([folder])))
     return paragraphs(verdict.splitlines(), [_next(folder)])

@@ -23,16 +23,24 @@ class Timing(str, Enum):
 
 TimingOption = Annotated[
     Timing,
-    typer.Option(help="Time kernels in a few steps, in all, or in none. Counts are always on."),
+    typer.Option(
+        help="Time kernels in a sample of steps, in all, or in none. Launches are always counted."
+    ),
 ]
 RangeOption = Annotated[
     str | None,
-    typer.Option(metavar="REGEX", help="Mark steps by NVTX ranges whose names begin so."),
+    typer.Option(
+        metavar="REGEX", help="Treat each NVTX range whose name starts with REGEX as a step."
+    ),
 ]
 MaxSizeOption = Annotated[
     str,
     typer.Option(
-        metavar="SIZE", help="At this folder size the oldest single steps go. Counts stay."
+        metavar="SIZE",
+        help=(
+            "Size limit of the run folder. Beyond it the oldest per-step records are dropped, but "
+            "their counts are kept."
+        ),
     ),
 ]
 

@@ -42,28 +42,35 @@ ReportFormatOption = Annotated[
     Format | None,
     typer.Option(
         "--format",
-        help="Output format.  [default: text, or by -o's suffix: .json, .html, .pftrace]",
+        help="Output format.  [default: text, or from the -o suffix: .json, .html, .pftrace]",
     ),
 ]
 TargetOption = Annotated[
     float | None,
     typer.Option(
         metavar="N",
-        help="Say whether N tokens/s for each request is within reach of launches and "
-        "communication alone.",
+        help=(
+            "Say whether cutting launch and communication time could be enough to reach N "
+            "tokens/s per request."
+        ),
     ),
 ]
 FloorOption = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="Set the allreduces beside the JSON of `gpuprobe allreduce`, or the output of "
-        "all_reduce_perf.",
+        help=(
+            "Compare the run's allreduces with a benchmark: the JSON of `gpuprobe allreduce`, or "
+            "the output of all_reduce_perf."
+        ),
         readable=False,
     ),
 ]
 AllOption = Annotated[
-    bool, typer.Option("--all", help="Print every finding and caveat, past one screen.")
+    bool,
+    typer.Option(
+        "--all", help="Print every finding and caveat, even if they do not fit on one screen."
+    ),
 ]
 
 
@@ -82,7 +89,15 @@ def report(
     since: SinceOption = None,
     until: UntilOption = None,
 ) -> None:
-    """The verdict, what to try, and where a step's time goes."""
+    """Show where a step's time goes, and what to try.
+
+    The report has the CUDA graph verdict, findings with advice, and a breakdown of step time.
+
+    \b
+    Examples:
+      gpuprobe report run
+      gpuprobe report trace.nsys-rep -o report.html
+    """
     reporter = Reporter.checked(inputs, output_format, output, target, floor, whole)
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     from gpuprobe.loading import Input
@@ -114,7 +129,7 @@ class Reporter(NamedTuple):
             )
         for name, given in (("--target", target), ("--floor", floor)):
             if given is not None and form == Format.PERFETTO:
-                raise GpuprobeError(f"{name} has no place in a Perfetto file; leave it out")
+                raise GpuprobeError(f"{name} does not apply to a Perfetto file; leave it out")
         target = checked_target(target)
         protect_inputs(output, [*inputs, floor] if floor else inputs)
         if floor is None:

@@ -19,7 +19,7 @@ PythonOption = Annotated[
     typer.Option(
         "--python",
         metavar="PATH",
-        help="The interpreter that has torch or CuPy. It needs no gpuprobe.  [default: this one]",
+        help="A Python that has torch or CuPy. It does not need gpuprobe.  [default: this one]",
     ),
 ]
 
@@ -39,11 +39,24 @@ def selftest(
         int, typer.Option(metavar="N", help="Rounds of overhead measurement; 0 for none.")
     ] = 3,
     timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds for all of it. Later runs are skipped.")
+        float,
+        typer.Option(
+            metavar="S",
+            help="Time limit for the whole test, in seconds. Runs that do not fit are skipped.",
+        ),
     ] = 600,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Check the recorder on this GPU. Exits 0 passed, 1 failed, 3 cannot tell."""
+    """Test the recorder on this GPU, and measure its overhead.
+
+    Records a small workload whose counts and times are known, and checks the results.
+
+    \b
+    Example:
+      gpuprobe selftest --python VENV/bin/python
+
+    Exit codes: 0 passed, 1 failed, 3 cannot tell.
+    """
     import tempfile
 
     from gpuprobe.hardware.selftest.result import EXIT_CODES, RESULT_FILE
@@ -52,7 +65,9 @@ def selftest(
     from gpuprobe.render.text.selftest import render_selftest
 
     if rounds < 0 or rounds == 1:
-        raise GpuprobeError(f"--rounds {rounds}: noise takes 2 or more to measure; 0 skips it")
+        raise GpuprobeError(
+            f"--rounds {rounds}: give 2 or more, so that noise can be measured, or 0 to skip"
+        )
     if not timeout > 0:
         raise GpuprobeError(f"--timeout {timeout:g}: give a number of seconds above 0")
     interpreter = find_python(python)

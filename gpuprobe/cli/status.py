@@ -34,11 +34,18 @@ PidOption = Annotated[
     ),
 ]
 UnitOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A systemd unit of the system's, or of yours.")
+    str | None,
+    typer.Option(metavar="NAME", help="The server's systemd unit, either a system or a user unit."),
 ]
-UserOption = Annotated[bool, typer.Option("--user", help="Look only among your own units.")]
+UserOption = Annotated[
+    bool, typer.Option("--user", help="Look for --unit only among your user units.")
+]
 StallOption = Annotated[
-    float, typer.Option(metavar="S", help="Seconds with work open and nothing moving: a stall.")
+    float,
+    typer.Option(
+        metavar="S",
+        help="Report a stall after this many seconds with unfinished work and no progress.",
+    ),
 ]
 
 
@@ -54,12 +61,22 @@ def status(
     unit: UnitOption = None,
     user: UserOption = False,
     stall_after: StallOption = DEFAULT_STALL_SECONDS,
-    watch: Annotated[bool, typer.Option("--watch", help="A live view, until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing until Ctrl-C.")] = False,
     output_format: Annotated[
         StatusFormat, typer.Option("--format", help="Output format.")
     ] = StatusFormat.TEXT,
 ) -> None:
-    """What is the silent server doing? Exits 0 fine, 1 failed, 3 unknown, 4 stalled."""
+    """Show what a server is doing, and whether it has stalled.
+
+    Use it when a server is silent: it tells loading, compiling and graph capture from a hang.
+
+    \b
+    Examples:
+      gpuprobe status run --watch
+      gpuprobe status server.log --pid 4242
+
+    Exit codes: 0 fine, 1 failed, 3 unknown, 4 stalled.
+    """
     from gpuprobe.live.polling import look_once
     from gpuprobe.live.status import EXIT_CODES
 
@@ -88,16 +105,16 @@ def watcher_of(
     from gpuprobe.live.watcher import Watcher
 
     if not 0 < stall_after < math.inf:
-        raise GpuprobeError(f"--stall-after {stall_after:g}: give seconds above 0, as 120")
+        raise GpuprobeError(f"--stall-after {stall_after:g}: give seconds above 0, such as 120")
     patience = Patience(stall_after, *[_WATCH_BEFORE_A_STALL_SECONDS] * goes_on)
     if unit is not None and target is None and pid is None:
         return Watcher.of_unit(unit, user, patience)
     if unit is not None or user:
-        raise GpuprobeError("--unit names the server by itself, and --user goes only with it")
+        raise GpuprobeError("give --unit without TARGET or --pid, and --user only with --unit")
     if pid is not None:
         return Watcher.of_pid(pid, target, patience)
     if target is None:
-        raise GpuprobeError("no server is named; give a run folder, a log, -, --pid or --unit")
+        raise GpuprobeError("no server was given; give a run folder, a log, -, --pid or --unit")
     return Watcher.of_path(target, patience)
 
 

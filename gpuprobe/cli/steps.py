@@ -39,7 +39,7 @@ def steps(
         str | None,
         typer.Option(
             metavar="N|A-B",
-            help="One step in depth, as 100, or the rows of a range, as 100-199 or 100-.",
+            help="Show one step in detail (100), or list a range of steps (100-199 or 100-).",
         ),
     ] = None,
     last: LastOption = None,
@@ -47,10 +47,18 @@ def steps(
     until: UntilOption = None,
     slowest: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Only the N steps that took longest, the worst first."),
+        typer.Option(metavar="N", help="Only the N slowest steps, slowest first."),
     ] = None,
 ) -> None:
-    """One row for each step and rank, or one step in depth."""
+    """List every step, or show one step in detail.
+
+    The list has one row for each step and rank.
+
+    \b
+    Examples:
+      gpuprobe steps run --slowest 10
+      gpuprobe steps run --index 100
+    """
     from gpuprobe.analysis.listing import build_listing, missing_rows, rows_of
     from gpuprobe.analysis.step_detail import describe_step
     from gpuprobe.analysis.step_detail.same_step import same_step_on_each_rank

@@ -27,7 +27,7 @@ def time(
     ],
     steps: Annotated[int, typer.Option(metavar="N", help="How many decode steps to time.")] = 20,
     timeout: Annotated[
-        float, typer.Option(metavar="S", help="Give up after so many seconds.")
+        float, typer.Option(metavar="S", help="Give up after this many seconds.")
     ] = 60,
     output_format: ReportFormatOption = None,
     output: OutputOption = None,
@@ -35,13 +35,22 @@ def time(
     floor: FloorOption = None,
     whole: AllOption = False,
 ) -> None:
-    """Time a live server's next decode steps, and report on them. Exits 3 if it is idle."""
+    """Time the next decode steps of a running server.
+
+    Prints a report on those steps. The server must be running under the recorder.
+
+    \b
+    Example:
+      gpuprobe time run --steps 50
+
+    Exits 3 if no step could be timed, such as when the server is idle.
+    """
     from gpuprobe.live.recording.timing_now import time_next_steps
 
     if not 1 <= steps <= _MOST_STEPS:
         raise GpuprobeError(f"--steps {steps}: give 1 to {_MOST_STEPS} decode steps")
     if not 0 < timeout < math.inf:
-        raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, as 60")
+        raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, such as 60")
     reporter = Reporter.checked([run], output_format, output, target, floor, whole)
     with ending_on_signals():
         try:

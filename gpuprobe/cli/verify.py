@@ -27,13 +27,18 @@ def verify(
         list[str] | None,
         typer.Option(
             metavar="KIND=PATH",
-            help="What must hold; may be repeated. KIND: decode, prefill, mixed, dummy, unknown, "
-            "draft or any. PATH: graph, full, piecewise, partial or eager.  "
-            "[default: decode=graph, or graph for each --kind]",
+            help=(
+                "The path that a kind of step must take. May be repeated. KIND: decode, prefill, "
+                "mixed, dummy, unknown, draft or any. PATH: graph, full, piecewise, partial or "
+                "eager.  [default: decode=graph, or graph for each --kind]"
+            ),
         ),
     ] = None,
     min_share: Annotated[
-        float, typer.Option(metavar="X", help="The share of steps that must meet it on every rank.")
+        float,
+        typer.Option(
+            metavar="X", help="The fraction of steps that must meet --require on every rank."
+        ),
     ] = DEFAULT_MIN_SHARE,
     step: StepOption = None,
     rank: RankOption = None,
@@ -44,7 +49,17 @@ def verify(
     until: UntilOption = None,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Were graphs replayed? Exits 0 proven, 1 failed, 3 cannot tell."""
+    """Check whether decode steps replay CUDA graphs.
+
+    The verdict comes from what was launched, not from what the engine claims.
+
+    \b
+    Examples:
+      gpuprobe verify run
+      gpuprobe verify run --require decode=full --last 5m
+
+    Exit codes: 0 proven, 1 failed, 3 cannot tell.
+    """
     from gpuprobe.analysis.report import build_verification
     from gpuprobe.analysis.requirement import Requirement
     from gpuprobe.analysis.verify import EXIT_CODES
@@ -52,7 +67,9 @@ def verify(
     from gpuprobe.render.text.verdict import render_verification
 
     if not 0 < min_share <= 1:
-        raise GpuprobeError(f"--min-share {min_share:g}: give a share above 0 and up to 1, as 0.95")
+        raise GpuprobeError(
+            f"--min-share {min_share:g}: give a fraction above 0 and up to 1, such as 0.95"
+        )
     requirements = [Requirement.parse(text) for text in require or ()]
     render = render_document if output_format == TextOrJson.JSON else render_verification
     with showing_progress() as write:

@@ -36,16 +36,25 @@ def wait(
     unit: UnitOption = None,
     user: UserOption = False,
     timeout: Annotated[
-        float, typer.Option(metavar="S", help="Seconds to wait at most; inf for no limit.")
+        float, typer.Option(metavar="S", help="Give up after this many seconds; inf for no limit.")
     ] = _DEFAULT_TIMEOUT_SECONDS,
     stall_after: StallOption = DEFAULT_STALL_SECONDS,
     output_format: FormatOption = TextOrJson.TEXT,
 ) -> None:
-    """Wait until a server takes requests. Exits 0 ready, 1 failed, 3 timed out, 4 stalled."""
+    """Wait until a server is ready for requests.
+
+    Returns early if the server fails or stalls.
+
+    \b
+    Example:
+      gpuprobe wait run --timeout 600 && ./send-traffic.sh
+
+    Exit codes: 0 ready, 1 failed, 3 timed out, 4 stalled.
+    """
     from gpuprobe.live.polling import TIMED_OUT, looks, outcome_of
 
     if math.isnan(timeout) or timeout <= 0:
-        raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, as 600")
+        raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, such as 600")
     watcher = watcher_of(target, pid, unit, user, stall_after, goes_on=True)
 
     def has_told_all() -> bool:

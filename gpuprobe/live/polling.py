@@ -86,7 +86,7 @@ def outcome_of(
     clock: Callable[[], float] = time.monotonic,
 ) -> tuple[int, Status]:
     """`wait`'s exit code. `is_final`: no more evidence can come."""
-    status = Status(1, False, "unknown", [], "The first look at it had not finished.")
+    status = Status(1, False, "unknown", [], "The first check had not finished.")
     ended_at, failed_starts, began = None, 0, clock()
 
     def answers(status: Status) -> bool:

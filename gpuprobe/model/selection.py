@@ -23,8 +23,8 @@ class Indexes(NamedTuple):
         match = re.fullmatch(r"([0-9]{1,18})(-([0-9]{1,18})?)?", text)
         if not match:
             raise GpuprobeError(
-                f"--index {text}: give one step, as 100, or a range with both ends included, "
-                "as 100-199 or 100-"
+                f"--index {text}: give one step, such as 100, or an inclusive range, such as "
+                "100-199 or 100-"
             )
         first = int(match[1])
         last = int(match[3]) if match[3] else None if match[2] else first
@@ -104,8 +104,8 @@ class Choice(NamedTuple):
             end = min(given := parse_time(f"{prefix}until", until), end or given)
         if begin is not None and end is not None and end <= begin:
             raise GpuprobeError(
-                f"no time lies from {time_text(begin)} until {time_text(end)}; make {prefix}since "
-                f"earlier, or {prefix}until later"
+                f"the range from {time_text(begin)} until {time_text(end)} is empty; make "
+                f"{prefix}since earlier, or {prefix}until later"
             )
         return self._replace(last=span, since=begin, until=end)
 
@@ -138,13 +138,13 @@ def checked_kinds(kinds: list[str]) -> tuple[str, ...]:
 
 def checked_slowest(count: int | None) -> int | None:
     if count is not None and count < 1:
-        raise GpuprobeError(f"--slowest {count}: give how many steps to list, as 5")
+        raise GpuprobeError(f"--slowest {count}: give how many steps to list, such as 5")
     return count
 
 
 def checked_target(target: float | None) -> float | None:
     if target is not None and not 0 < target < math.inf:
-        raise GpuprobeError(f"--target {target:g}: give tokens a second for one request, as 100")
+        raise GpuprobeError(f"--target {target:g}: give tokens/s for one request, such as 100")
     return target
 
 

@@ -83,7 +83,10 @@ class Claim:
         has_locks = self._take_lock()
         if previous := _previous_start(folder):
             if not (has_locks or previous.ended):
-                cause = "its file system has no locks to show whether its run has ended"
+                cause = (
+                    "its file system does not support locks, so gpuprobe cannot tell whether its "
+                    "run has ended"
+                )
                 raise InputError(folder, cause, _NEW_NAME)
             _wait_for_its_end(folder, previous)
             self._previous = previous
@@ -153,12 +156,14 @@ class Claim:
             self._lock = None
 
 
-def _foreign(folder: Path, what: str = "it exists and is no run of `record`") -> InputError:
+def _foreign(
+    folder: Path, what: str = "it exists and was not made by `gpuprobe record`"
+) -> InputError:
     return InputError(folder, f"{what}, so it is never overwritten", _NEW_NAME)
 
 
 def _live(folder: Path, sign: str) -> InputError:
-    return InputError(folder, f"its run has not ended: {sign}", f"stop that, or {_NEW_NAME}")
+    return InputError(folder, f"its run has not ended: {sign}", f"stop it, or {_NEW_NAME}")
 
 
 def _previous_start(folder: Path) -> Manifest | None:

@@ -32,7 +32,7 @@ def listen(host: str | None, port: int) -> socket.socket:
         )
         return socket.create_server(address[:2], family=family)
     except UnicodeError as error:
-        raise GpuprobeError(f"{where}: it is no host name; {_HOST_REMEDY}") from error
+        raise GpuprobeError(f"{where}: not a valid host name; {_HOST_REMEDY}") from error
     except OSError as error:
         number = error.errno or 0
         cause = os.strerror(number) if number > 0 else error.strerror

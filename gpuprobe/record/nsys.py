@@ -155,7 +155,9 @@ class NsysLaunch(Launch):
         alive = pid is not None and _is_alive(pid)
         if alive and not self._orphaned:
             self._orphaned = True
-            self._say("nsys has died and the command runs on; the exit code will be nsys's")
+            self._say(
+                "nsys has died but the command is still running; the exit code will be nsys's"
+            )
         return alive
 
     def next_signal(self, awaited: Collection[int]) -> int:
@@ -229,8 +231,8 @@ class NsysLaunch(Launch):
             if remove_environments(self._draft):
                 self._report.unlink()
                 self._say(
-                    "this nsys stored the environments of processes, so they were taken out of "
-                    f"its export, and {self._report.name} was deleted"
+                    "this nsys version stores environment variables, which may hold secrets, so "
+                    f"they were removed from its export and {self._report.name} was deleted"
                 )
         except sqlite3.Error as error:
             self._say(f"nsys's files could not be checked for secrets ({error}); do not share them")

@@ -34,7 +34,7 @@ def create_or_join(folder: Path, options: Options) -> None:
         _check_joinable(folder, wanted)
         (folder / PROCESSES).mkdir(mode=0o700, exist_ok=True)
     except FileExistsError:
-        raise InputError(folder, "a file is in the way", _NEW_NAME) from None
+        raise InputError(folder, "a file with that name exists", _NEW_NAME) from None
     except OSError as error:
         raise UnwritableFolderError(folder, error) from error
 
@@ -60,4 +60,6 @@ def _check_joinable(folder: Path, wanted: Manifest) -> None:
         raise InputError(folder, "it exists, and `gpuprobe env` did not make it", _NEW_NAME)
     if (found.timing, found.step) != (wanted.timing, wanted.step):
         given = f"--timing {found.timing}" + (f" --step {found.step}" if found.step else "")
-        raise InputError(folder, f"it was made with {given}", f"give the same, or {_NEW_NAME}")
+        raise InputError(
+            folder, f"it was made with {given}", f"give the same options, or {_NEW_NAME}"
+        )

@@ -53,7 +53,7 @@ class SecondRunError(InputError):
     def __init__(self, path: Path, earlier: Path, difference: str) -> None:
         super().__init__(
             path,
-            f"not another rank of {earlier}, but a second run or a copy ({difference})",
+            f"this is a second run or a copy, not another rank of {earlier} ({difference})",
             "give the files of one run at a time",
         )
 

@@ -47,7 +47,7 @@ def parse_span(option: str, given: str | timedelta) -> int:
         span = _span(given.strip()) if isinstance(given, str) else None
     if span is None or span <= 0:
         raise GpuprobeError(
-            f"{option} {given}: give a length of time above zero with its unit, as 90s, 5m, 1h30m "
+            f"{option} {given}: give a duration above zero with its unit, such as 90s, 5m, 1h30m "
             'or "2 days"'
         )
     return min(span, _MOST)

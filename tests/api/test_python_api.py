@@ -95,7 +95,7 @@ def test_an_input_with_no_gpu_work_has_empty_frames_with_their_columns(two_ranks
         ({"rank": []}, "`rank` is empty"),
         ({"kind": "mixed"}, "no mixed steps"),
         ({"index": -1}, "give a step from 0"),
-        ({"index": range(0, 9, 2)}, "neighbouring steps"),
+        ({"index": range(0, 9, 2)}, "consecutive steps"),
         ({"step": "("}, "not a regular expression"),
     ],
 )

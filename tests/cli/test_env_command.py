@@ -196,6 +196,6 @@ def test_only_its_own_folders_are_joined(tmp_path):
     (tmp_path / "file").touch()
     assert "`gpuprobe env` did not make it" in refused(tmp_path / "run")
     assert "`gpuprobe env` did not make it" in refused(tmp_path)
-    assert "a file is in the way" in refused(tmp_path / "file")
+    assert "a file with that name exists" in refused(tmp_path / "file")
     assert "cannot write there" in refused(tmp_path / "file/below")
     assert sorted(os.listdir(tmp_path)) == ["file", "run"]

@@ -192,7 +192,7 @@ def test_graphs_in_a_step_that_the_engine_ran_eager_prove_nothing(record):
         """)
     result = run("verify", folder)
     assert result.returncode == 3
-    assert "the engine chose eager and the driver saw full" in unwrapped(result.stdout)
+    assert "the engine chose eager but the driver saw full" in unwrapped(result.stdout)
 
 
 def test_cloned_updated_and_nested_graphs(record):
@@ -247,7 +247,7 @@ def test_a_smoke_test_in_the_first_window_does_not_pass_for_the_load(record, ste
         timed_requests,
     )
     assert decode["allreduce"]["bytes_each"]["median"] == 8 * timed_requests
-    warned = "MOST STEPS DIFFER" in unwrapped(run("report", folder).stdout)
+    warned = "NOT TYPICAL: most steps differ" in unwrapped(run("report", folder).stdout)
     assert decode["timed_steps_are_atypical"] == warned == (timed_requests == 1)
 
 

@@ -203,4 +203,4 @@ def test_a_step_that_hangs_is_seen_as_open(record):
                 time.sleep(0.02)
             os.kill(os.getpid(), 9)"""
     folder = record(decode_loop(3) + hang, exit_code=137)
-    assert len(steps_of(folder)) == 3 and "still open" in caveats(folder)
+    assert len(steps_of(folder)) == 3 and "still running" in caveats(folder)

@@ -241,7 +241,7 @@ def test_the_size_cap_holds_for_the_whole_folder_and_the_recording_goes_on(recor
     assert 700_000 < sum(f.stat().st_size for f in folder.rglob("*") if f.is_file()) <= 1 << 20
     verdict = as_json("verify", folder)
     assert verdict["verdict"] == "proven" and "70,000 of 70,000" in verdict["message"]
-    assert "Single steps are kept from" in " ".join(verdict["caveats"])
+    assert "Per-step records are kept from" in " ".join(verdict["caveats"])
 
 
 @pytest.mark.parametrize("size", ["0", "999K", "big", "-5G", "1e9", "9" * 18 + "T"])

@@ -85,6 +85,6 @@ def test_a_lost_launch_between_steps_is_not_shown_as_host_time(record):
 def test_under_nsys_cupti_is_left_alone(record):
     free = "assert gpu.driver.standin_start_other_profiler() == 0"
     folder = record(decode_loop(3) + free, env={"NSYS_PROFILING_SESSION_ID": "1"})
-    assert "stepping aside for nsys" in record.result.stderr
+    assert "nsys will trace the launches" in record.result.stderr
     assert "stepped aside for Nsight Systems" in unwrapped(record.result.stderr)
     assert as_json("report", folder)["kinds"]["decode"]["paths"] == {"unknown": 1}

@@ -194,5 +194,5 @@ def test_bad_options(options):
 
 
 def test_a_run_with_no_allreduce():
-    with pytest.raises(GpuprobeError, match="no step of it shows an allreduce"):
+    with pytest.raises(GpuprobeError, match="none of its steps shows an allreduce"):
         invoke("allreduce", "--from", real_trace("kineto/torch-graph.json"))

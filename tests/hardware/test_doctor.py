@@ -60,7 +60,7 @@ def test_two_sockets_with_idle_links_have_no_fault(doctor):
     assert seen.of_gpus("numa_node") == [0] * 4 + [1] * 4
     assert seen.of_gpus("link") == [{"generation": 1, "width": 16}] * 8
     assert [seen.of_pairs("path")[0, other] for other in (1, 2, 4)] == ["PHB", "NODE", "SYS"]
-    assert "An idle link slows to save power, which is no fault" in seen.text
+    assert "An idle link slows down to save power, which is normal" in seen.text
     assert "within GPUs 0-3 or GPUs 4-7" in seen.finding("across-sockets")["advice"]
     assert "all 28 pairs" in seen.finding("through-host-memory")["message"]
     assert "`gpuprobe allreduce --sweep`" in seen.text
@@ -79,11 +79,21 @@ def test_switches_keep_p2p_within_them(doctor):
 @pytest.mark.parametrize(
     ("card", "changes", "name", "words"),
     [
-        (None, {"width": 8}, "narrow-link", "x8, where the card can do x16. Try: Reseat"),
-        (IDLE, {"width": 8}, "narrow-link", "x8, where the card can do x16. Try: Reseat"),
+        (None, {"width": 8}, "narrow-link", "x8, but the card supports x16. Try: Reseat"),
+        (IDLE, {"width": 8}, "narrow-link", "x8, but the card supports x16. Try: Reseat"),
         (None, {"width": 8, "slot": (5, 8)}, "narrow-link", "The slot has no more lanes"),
-        (None, {"generation": 3}, "slow-link", "Gen3 under load, where card and slot allow Gen5"),
-        (IDLE, {"slot": (3, 16)}, "slow-slot", "allows Gen3, where others of its kind have Gen5"),
+        (
+            None,
+            {"generation": 3},
+            "slow-link",
+            "Gen3 under load, but the card and slot support Gen5",
+        ),
+        (
+            IDLE,
+            {"slot": (3, 16)},
+            "slow-slot",
+            "allows Gen3, but other GPUs of this model have Gen5",
+        ),
     ],
 )
 def test_one_bad_link_is_named(doctor, card, changes, name, words):

@@ -230,7 +230,7 @@ def test_what_shows_too_little(judge, inputs, verdict):
 def test_the_command_says_what_it_checked(tmp_path):
     seen = diagnose_saved(tmp_path, output() + ENDING)
     assert (seen.exit_code, seen["checked"]) == (0, [SUMS])
-    assert f"right sums in 3 rows. Checked: {SUMS}. Not checked: PCIe links," in seen.text
+    assert f"correct results in 3 rows. Checked: {SUMS}. Not checked: PCIe links," in seen.text
     assert diagnose_saved(tmp_path, output(("0", "1"))).exit_code == 1
     assert diagnose_saved(tmp_path, output()).exit_code == 3
 

@@ -77,7 +77,7 @@ def test_a_right_gpu_passes_all_that_can_run_and_the_rest_is_skipped(right):
     text = render_selftest(right)
     assert text.startswith("SYNTHETIC DATA") and max(map(len, text.splitlines()[:-1])) <= 100
     assert "skipped nsys nsys is not on PATH" in unwrapped(text)
-    assert f"{len(cupy)} checks skipped, as cupy cannot be used" in text
+    assert f"{len(cupy)} checks skipped, because cupy cannot be used" in text
 
 
 def test_overhead_is_what_the_imitation_charges_for_a_launch(
@@ -160,7 +160,7 @@ CHANGES = [
     ("full", change_step(9, host_end=0), "clocks", "after the host saw it end"),
     ("full", set_field("outcome", "laps_ns", [50_000_000]), "step-times", "host measured 50.00"),
     ("handover", set_field("profile", "kernels", 0), "steps-aside", "got 0 of"),
-    ("handover", set_field("profile", "spins_ns", [7]), "steps-aside", "with no recorder"),
+    ("handover", set_field("profile", "spins_ns", [7]), "steps-aside", "without the recorder"),
     ("handover", set_field("observed", "caveats", []), "steps-aside", "does not say"),
     ("nsys", change_step(3, kernel_launches=30), "nsys", "kernel_launches 30, not 31"),
     ("nsys", lambda run: run.observed.steps.pop(), "nsys", "nsys has 17"),

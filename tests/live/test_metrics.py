@@ -274,7 +274,7 @@ def test_a_port_in_use_or_a_bad_address_leaves_no_folder(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         refused("--metrics-port", port, words="already in use; choose another --metrics-port")
-    refused("--metrics-port", 0, "--metrics-host", "a..b", words="no host name; give")
+    refused("--metrics-port", 0, "--metrics-host", "a..b", words="not a valid host name; give")
     refused("--metrics-host", "127.0.0.1", words="add --metrics-port")
 
 

@@ -119,7 +119,7 @@ def test_a_log_alone_proves_neither_life_nor_a_stall(puppet, watch, log, act, ph
     look()
     status = look(1000)
     assert (status.phase, status.alive) == (phase, None) and not status.takes_requests
-    assert status.last_move_seconds > 86400 and "cannot show a stall" in status.caveats[0]
+    assert status.last_move_seconds > 86400 and "stalled without logging it" in status.caveats[0]
 
 
 def test_a_reused_pid_is_not_the_server(puppet, watch, log):

@@ -156,7 +156,7 @@ def test_what_tail_replays_is_no_sign_of_life(puppet, watch, start, log, tmp_pat
         start(["tail", "-n+1", "-F", finished_log(puppet, log, "come_up()")], "tail", stdout=pipe)
     look = watch(fifo)
     until(lambda: look().phase == "ready")
-    assert not look().takes_requests and "only earlier lines" in " ".join(look().caveats)
+    assert not look().takes_requests and "only old lines" in " ".join(look().caveats)
     puppet(log)("come_up()")
     until(lambda: look().takes_requests)
 

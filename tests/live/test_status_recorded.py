@@ -150,9 +150,12 @@ def test_gpus_that_spin_at_low_power_are_no_progress(recorded, watch, folder):
     server("burn()")
     status = look(2.5)
     assert (status.phase, [cause.id for cause in status.causes]) == ("stalled", ["gpus-spinning"])
-    assert "GPU 0: busy at no more than 15% of the power limit" in render_status(status)
+    assert "GPU 0: busy but drawing at most 15% of the power limit" in render_status(status)
     sample(watts=500, ahead=62)
-    assert (look(2).phase, look().last_move) == ("starting", "GPU 0 drew working power")
+    assert (look(2).phase, look().last_move) == (
+        "starting",
+        "GPU 0 drew enough power to be working",
+    )
 
     server("os._exit(7)")
     server.process.wait()
@@ -169,7 +172,7 @@ def test_a_server_that_outlives_a_killed_record(recorded, watch, folder):
     server.kill()
     status = until(lambda: (found := watch(folder)(10)).alive is False and found)
     assert (status.phase, status.exit_code) == ("failed", None)
-    assert "`record` noted no exit code" in " ".join(status.caveats)
+    assert "`gpuprobe record` saved no exit code" in " ".join(status.caveats)
 
 
 def test_another_hosts_open_step_may_be_a_stall_or_a_death(workers, watch, folder, monkeypatch):

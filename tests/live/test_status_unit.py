@@ -43,7 +43,7 @@ def test_a_unit_is_followed_through_a_restart(systemd, puppet, watch, user):
     first, look = puppet(name="server"), watch(unit="m.service")
     running = RUNNING | {"MainPID": first.pid, "InvocationID": "a"}
     systemd(running, user=user)
-    assert "has no lines of this start" in settled(look).caveats[0]
+    assert "has no lines from this start" in settled(look).caveats[0]
     journal = [("a", line.format(pid=first.pid)) for line in (LOADING, READY)]
     systemd(running, journal, user=user)
     assert until(lambda: look().takes_requests)
@@ -79,7 +79,7 @@ def test_wait_gives_up_on_a_unit_that_has_ended_for_good(systemd, ended, phase):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("other", "no such unit"), *((name, "not a unit's name") for name in ("m*", "-H", "a b", ""))],
+    [("other", "no such unit"), *((name, "not a unit name") for name in ("m*", "-H", "a b", ""))],
 )
 def test_a_unit_that_is_not_there(systemd, name, words):
     systemd(RUNNING)

@@ -136,7 +136,7 @@ def test_at_the_limit_the_oldest_steps_go_and_the_output_says_from_when(capped, 
     assert {*range(100), *range(EAGER_FROM - 5, EAGER_FROM + 5), *range(first, STEPS)} <= {*indexes}
     assert recording["single_steps_from"] == iso_time(int(truth.ranks[0].steps["time"][first]))
     for output in result.stderr, run("verify", capped).stdout, run("report", capped).stdout:
-        assert "Single steps are kept from 2026-09-" in unwrapped(output)
+        assert "Per-step records are kept from 2026-09-" in unwrapped(output)
 
 
 def test_ranks_keep_the_same_thinning_choice_of_windows(capped, whole):
@@ -190,7 +190,7 @@ def test_a_time_whose_steps_are_gone_is_counted_by_whole_slices_and_says_so(capp
     since, until = (iso_time(int(truth.ranks[0].steps["time"][index])) for index in (9001, 20_001))
     report = as_json("report", capped, "--since", since, "--until", until, "--rank", 0)
     assert 11_000 < report["ranks"][0]["steps"] < STEPS
-    (caveat,) = (text for text in report["caveats"] if "whole slices" in text)
+    (caveat,) = (text for text in report["caveats"] if "whole time slices" in text)
     assert "cover 2026-09-" in caveat
 
 
@@ -279,7 +279,7 @@ def test_a_lost_slice_is_made_again_from_its_steps_or_blocks_the_proof(whole, tr
     for file in folder.glob("processes/*.gpsteps"):
         file.unlink()
     result = run("verify", folder, "--index", f"0-{EAGER_FROM - 1}")
-    assert result.returncode == 3 and "nothing is known of" in unwrapped(result.stdout)
+    assert result.returncode == 3 and "nothing is known about" in unwrapped(result.stdout)
 
 
 def test_restarts_share_the_limit_and_the_oldest_starts_go(program, tmp_path):

@@ -208,7 +208,7 @@ def test_a_rank_that_restarted_alone_is_not_paired_by_number(node):
     folder = node("run", "alpha", [1], by="env", clock=HOUR + 55_000_000)
     assert len(steps_of(folder)) == 2 * STEPS
     assert "restarted while others went on" in caveats(folder)
-    assert as_json("verify", folder)["message"].startswith("rank 1 was started again")
+    assert as_json("verify", folder)["message"].startswith("rank 1 was restarted")
     assert_not_split(folder)
 
 

@@ -58,7 +58,7 @@ def test_each_gpu_is_sampled_and_what_it_does_not_support_is_null(nvml, tmp_path
 @pytest.mark.parametrize(
     ("index", "found", "words"),
     [
-        (0, "throttled", "GPU 0 (rank 0) was held back by heat in "),
+        (0, "throttled", "GPU 0 (rank 0) was throttled by heat in "),
         (1, "slow-link", "GPU 1 (rank 0) ran at PCIe Gen4 x8 in "),
     ],
 )

@@ -150,7 +150,7 @@ def test_a_large_run_is_not_read_before_record_exits(tmp_path):
     script = 'truncate -s 200M "$GPUPROBE_RUN/processes/1-1.gprec"; exit 7'
     result = run("record", "-o", tmp_path, "--", "sh", "-c", script)
     assert result.returncode == 7
-    assert "too large" in result.stderr and "Next: gpuprobe report" in result.stderr
+    assert "the run is large" in result.stderr and "Next: gpuprobe report" in result.stderr
 
 
 def test_a_closed_pipe_reaches_the_command(start):

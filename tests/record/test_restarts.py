@@ -192,7 +192,7 @@ def test_the_last_starts_ending_is_never_the_next_ones(serve, watch, folder, tmp
     # It has the command line of a `record` that is still importing.
     slow = [*python("input()"), "/bin/gpuprobe", "record", "--timing", "off", "-o", "run", "--"]
     with subprocess.Popen(slow, stdin=subprocess.PIPE, cwd=tmp_path) as starting:
-        until(lambda: look().summary == "It is being started again.")
+        until(lambda: look().summary == "It is being restarted.")
         assert watch(folder)().phase == "unknown"
         starting.communicate(b"\n")
 
@@ -223,4 +223,4 @@ def test_status_of_the_folder_finds_a_server_that_runs_unrecorded(puppet, watch,
     assert look().phase == "failed"
     puppet(env={"GPUPROBE_UNRECORDED_RUN": str(folder)})("come_up()")
     status = until(lambda: (found := look()).takes_requests and found)
-    assert "It runs unrecorded" in " ".join(status.caveats)
+    assert "It is not being recorded" in " ".join(status.caveats)

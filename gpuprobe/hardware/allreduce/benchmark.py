@@ -160,16 +160,19 @@ def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
         result.caveats += describe_own(result.environment, plan.rounds is not None)
     if result.ranks == 1:
         result.caveats.insert(
-            0, "One rank exchanges nothing: this checks the code, and is no floor."
+            0,
+            "A single rank transfers nothing: this only checks that the benchmark runs, and "
+            "is not a baseline.",
         )
 
 
 def _headline(plan: Plan, timing: Timing, result: Result) -> str:
     among = counted(result.ranks or 0, "GPU" if plan.backend == "nccl" else "CPU process")
     return (
-        f"An allreduce of {timing.bytes:,} bytes on {among} takes {timing.median_ns / 1e3:,.1f} µs"
-        f"{' in a graph' * (timing.mode == 'graph')}, or {duration(timing.ns_per_step or 0)} for "
-        f"the {plan.allreduces:g} of a decode step."
+        f"An allreduce of {timing.bytes:,} bytes on {among} takes "
+        f"{timing.median_ns / 1000.0:,.1f} µs{' in a graph' * (timing.mode == 'graph')}, or "
+        f"{duration(timing.ns_per_step or 0)} for the {plan.allreduces:g} allreduces of a decode "
+        "step."
     )
 
 
@@ -180,7 +183,7 @@ def _sweep_verdict(plan: Plan, sweep: Sweep) -> str:
     if best is None:
         if sweep.noise is None:
             return "The settings could not be compared."
-        doubt = "" if sweep.is_conclusive else " That could hide a gain: raise --rounds."
+        doubt = "" if sweep.is_conclusive else " That noise could hide a gain: raise --rounds."
         return (
             f"No setting beats the {DEFAULT} for decode by more than the noise, which is up to "
             f"{sweep.noise:.0%}.{doubt}"
@@ -191,6 +194,6 @@ def _sweep_verdict(plan: Plan, sweep: Sweep) -> str:
         return f"With `{best.name}` it works, at {takes} for {change.bytes:,} bytes."
     harms = any(other.effect == "slower" for other in best.changes)
     return (
-        f"`{best.name}` takes {percent(-change.change)} less, {takes}"
-        f"{', but is slower at a larger size' * harms}."
+        f"`{best.name}` takes {percent(-change.change)} less time, "
+        f"{takes}{', but is slower at a larger size' * harms}."
     )

@@ -43,8 +43,8 @@ class Torchrun(NamedTuple):
         values = [os.environ[name] for name in _TORCHRUN[:3]]
         if not all(map(str.isdecimal, values)) or int(values[0]) >= int(values[1]):
             raise GpuprobeError(
-                f"RANK, WORLD_SIZE and LOCAL_RANK are {', '.join(values)}, which is no rank of a "
-                "group; start this under torchrun, or unset them"
+                f"RANK, WORLD_SIZE and LOCAL_RANK are {', '.join(values)}, which is not a valid "
+                "rank; start this under torchrun, or unset them"
             )
         return cls(*map(int, values))
 

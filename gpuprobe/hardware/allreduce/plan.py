@@ -65,15 +65,16 @@ def choose_sizes(
     def whole(size: float) -> int:
         if size > _LARGEST_BYTES:
             raise GpuprobeError(
-                f"a message of {size:,.0f} bytes is over 4 GiB; give fewer tokens or less --hidden"
+                f"a message of {size:,.0f} bytes is over 4 GiB; give fewer tokens or a smaller "
+                "--hidden"
             )
         return max(round(size / element), 1) * element
 
     def of_tokens(phase: Phase, tokens: int) -> Size:
         if token_bytes is None:
             raise GpuprobeError(
-                "--from: the run does not give the size of a token's message; add --hidden N, "
-                "the hidden_size of the model's config.json"
+                "--from: the run does not show the message size per token; add --hidden N, the "
+                "hidden_size in the model's config.json"
             )
         return Size(phase, tokens, whole(tokens * token_bytes))
 

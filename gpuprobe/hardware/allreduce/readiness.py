@@ -36,10 +36,13 @@ def find_obstacle(plan: Plan, probes: Sequence[Ending], under_torchrun: bool) ->
             return Finding("too-few-gpus", message, "Lower torchrun's --nproc-per-node.")
         if not under_torchrun and probe.visible < (plan.ranks or 2):
             if probe.visible == 1:
-                message = f"Only {seen}, and an allreduce takes {plan.ranks or 'two or more'}."
-                advice = "Span nodes under torchrun. `--ranks 1` checks that NCCL and graphs run."
+                message = f"Only {seen}, and an allreduce needs {plan.ranks or 'two or more'}."
+                advice = (
+                    "Use torchrun to run across nodes. `--ranks 1` checks that NCCL and CUDA "
+                    "graphs work."
+                )
                 return Finding("one-gpu", message, advice)
-            advice = "Choose fewer with --ranks, or span nodes under torchrun."
+            advice = "Choose fewer with --ranks, or use torchrun to run across nodes."
             return Finding("too-few-gpus", f"It needs {plan.ranks} GPUs, and {seen}.", advice)
     return _memory_obstacle(plan, list_gpus(probes))
 
@@ -83,7 +86,7 @@ def gpu_caveats(probes: Sequence[Ending]) -> list[str]:
     probe = probes[0].probe
     if probe and 0 < probe.visible < len(listed) and listed[probe.visible]:
         caveats.append(
-            f"CUDA_VISIBLE_DEVICES names no GPU by {listed[probe.visible]!r}, so CUDA ignores the "
+            f"{listed[probe.visible]!r} in CUDA_VISIBLE_DEVICES is not a GPU, so CUDA ignores the "
             "list from there on."
         )
     return caveats

@@ -63,8 +63,8 @@ def describe_own(environment: Mapping[str, str], sweep: bool) -> list[str]:
     caveats = []
     if sweep and (own := {name: environment[name] for name in SWEPT if name in environment}):
         caveats.append(
-            f"Already set, and so part of the default: `{spelled(own)}`. A setting replaces those "
-            "of its kind and keeps the rest."
+            f"Already set, and so part of the default: `{spelled(own)}`. Each swept setting "
+            "overrides the variables of its kind and keeps the rest."
         )
     if re.search(r"(^|[;:])[^^;:]*LL128", environment.get("NCCL_PROTO", ""), re.IGNORECASE):
         caveats.append("Your NCCL_PROTO forces LL128, which can corrupt data over PCIe. Unset it.")
@@ -75,5 +75,7 @@ def describe_own(environment: Mapping[str, str], sweep: bool) -> list[str]:
         except OSError:
             continue
         if names:
-            caveats.append(f"{path} sets {', '.join(names)}, wherever the environment does not.")
+            caveats.append(
+                f"{path} sets {', '.join(names)}, unless the environment overrides that."
+            )
     return caveats

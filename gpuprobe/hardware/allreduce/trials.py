@@ -32,7 +32,7 @@ def find_fault(trial: Trial, seconds: float, backend: str, p2p_is_off: bool) -> 
     for ending in trial:
         if ending.wrong_sums:
             message = f"Rank {ending.rank} got wrong sums {ending.stage}: {ending.wrong_sums}."
-            return Finding("wrong-sums", message, f"Do not serve this way. {advice}")
+            return Finding("wrong-sums", message, f"Do not serve with this set-up. {advice}")
     if failed := [ending for ending in trial if ending.exit_code]:
         # A rank that died without a word is the cause of the errors of those that lost it.
         return _crash(min(failed, key=lambda ending: ending.error is not None), see_logs)
@@ -46,11 +46,11 @@ def find_fault(trial: Trial, seconds: float, backend: str, p2p_is_off: bool) -> 
     still = min(ending.still_seconds for ending in hung)
     if still < max(_QUIET_SECONDS[backend], min(seconds / 2, 30)):
         message = (
-            f"It was ended at the limit of {seconds:g} s, {still:.0f} s after its last progress, "
-            f"which is too soon to tell a hang: {where}."
+            f"It was stopped at the limit of {seconds:g} s, {still:.0f} s after its last "
+            f"progress, which is too soon to call it a hang: {where}."
         )
         return Finding("time-limit", message, "Raise --timeout, or lower --duration.")
-    message = f"It hung for {still:.0f} s, and was ended at the limit of {seconds:g} s: {where}."
+    message = f"It hung for {still:.0f} s, and was stopped at the limit of {seconds:g} s: {where}."
     return Finding("deadlock", message, advice)
 
 

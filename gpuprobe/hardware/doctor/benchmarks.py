@@ -30,7 +30,7 @@ def benchmark_findings(runs: Sequence[Run], log: NcclLog | None) -> Iterator[Fin
             "on each pair of GPUs to find the one at fault."
         )
         message = f"nccl-tests got wrong sums{_among(wrong, runs)}{where}."
-        yield Finding("wrong-sums", "warning", message, f"Do not serve this way. {advice}")
+        yield Finding("wrong-sums", "warning", message, f"Do not serve with this set-up. {advice}")
     if failed := [run for run in runs if run.failures]:
         said = list(dict.fromkeys(text for run in failed for text in run.failures))
         # The rest only trace the first one's way up the stack.
@@ -54,8 +54,8 @@ def benchmark_doubts(runs: Sequence[Run]) -> Iterator[str]:
         yield f"nccl-tests did not reach its end{_among(stopped, runs)}, so it may have hung."
     if alone := [run for run in runs if run.ranks() == 1]:
         yield (
-            f"nccl-tests had one rank{_among(alone, runs)}, which exchanges nothing. Run it with "
-            "-g for each GPU, or build it with MPI=1 for mpirun."
+            f"nccl-tests ran with one rank{_among(alone, runs)}, which transfers nothing. Run it "
+            "with -g for each GPU, or build it with MPI=1 for mpirun."
         )
     if unchecked := [run for run in runs if not run.checked_rows]:
         yield f"nccl-tests shows no check of its sums{_among(unchecked, runs)}. Run it with `-c 1`."

@@ -42,7 +42,9 @@ def diagnose_host(runner: Runner, seconds: float) -> Diagnosis:
     found.recorder, found.findings = check_recorder(runner)
     doubt = _add_host(found, host, os.environ)
     if found.topology and found.topology.pairs:
-        found.caveats.append("The variables are this shell's. A service may have others.")
+        found.caveats.append(
+            "These variables come from this shell. A service may have different ones."
+        )
     if not doubt and found.recorder.works is None:
         doubt = "No fault found in the interconnect, but whether recording will work is not known."
     _conclude(found, doubt, ["Recording will work."])
@@ -116,7 +118,7 @@ def _too_little(saved: Saved, topology: Topology | None) -> str | None:
     more = "the output of `all_reduce_perf`, or run `gpuprobe doctor` on that host"
     if topology.is_all_nvlink:
         more = "`nvidia-smi topo -p2p r`"
-    return f"{_layout(topology)} That is the layout, and not whether it works: add {more}."
+    return f"{_layout(topology)} That shows the layout, but not whether it works: add {more}."
 
 
 def _add_host(found: Diagnosis, host: Topology, environment: Mapping[str, str]) -> str | None:
@@ -143,7 +145,7 @@ def _add_host(found: Diagnosis, host: Topology, environment: Mapping[str, str]) 
     found.caveats += [*link_caveats(topology), *peer_caveats(topology)]
     if host.nvml_error:
         gpus = counted(len(host.gpus), "NVIDIA GPU")
-        return f"The bus has {gpus}, but the driver told nothing{cause}. Try `nvidia-smi`."
+        return f"The bus has {gpus}, but the driver reported none{cause}. Try `nvidia-smi`."
     if topology.pairs and not any(gpu.link.width for gpu in topology.gpus):
         return "Neither NVML nor sysfs gave the GPUs' links."
     return None
@@ -167,7 +169,9 @@ def _visibility_findings(visible: Visible, gpus: int) -> Iterator[Finding]:
         advice = f"Give indexes below {gpus}, or UUIDs from `nvidia-smi -L`, and not both."
         yield Finding("visible-devices", "warning", message, advice)
     if visible.order_is_unknown:
-        message = "The GPUs differ, so CUDA may number them otherwise than nvidia-smi does."
+        message = (
+            "The GPUs are different models, so CUDA and nvidia-smi may number them differently."
+        )
         yield Finding("device-order", "info", message, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID.")
 
 
@@ -219,7 +223,7 @@ def _conclude(found: Diagnosis, doubt: str | None, if_fine: Sequence[str] = ()) 
     else:
         sentences = [*if_fine, *_summary(found)]
         if rows := sum(run.checked_rows for run in found.nccl_tests):
-            sentences.append(f"nccl-tests ended, with right sums in {counted(rows, 'row')}.")
+            sentences.append(f"nccl-tests finished with correct results in {counted(rows, 'row')}.")
         if topology and topology.pairs and "ACS" in found.unchecked:
             sentences.append("ACS could not be checked.")
         found.verdict, found.message = "fine", " ".join(sentences)

@@ -13,7 +13,7 @@ _UNDER_LOAD = "Run `gpuprobe doctor` again while the GPUs work."
 
 def link_findings(topology: Topology) -> Iterator[Finding]:
     if lost := [gpu.index for gpu in topology.gpus if gpu.is_lost]:
-        message = f"{gpus_text(lost)}: counted by the driver, but out of reach."
+        message = f"{gpus_text(lost)}: counted by the driver, but not responding."
         advice = "Look for Xid errors in `dmesg`, and check the card's power cables."
         yield Finding("lost-gpu", "warning", message, advice, lost)
     yield from _slow_links(topology)
@@ -50,27 +50,30 @@ def _width(gpu: InstalledGpu, peers: list[InstalledGpu]) -> Finding | None:
     width, most = gpu.link.width, max(card.maximum.width or 0 for card in (gpu, *peers))
     if not _is_below(width, most):
         return None
-    message = f"the link is x{width}, where the card can do x{most}."
+    message = f"the link is x{width}, but the card supports x{most}."
     if width in (gpu.slot.width, gpu.maximum.width):
         advice = f"Use a slot that is wired for x{most}, or check its bifurcation in the BIOS."
         return Finding("narrow-link", "warning", f"{message} The slot has no more lanes.", advice)
     # Some cards drop lanes to save power, but then so do their like.
     if gpu.busy or any(not peer.busy and _is_below(width, peer.link.width) for peer in peers):
         return Finding("narrow-link", "warning", message, _RESEAT)
-    message += " Some cards drop lanes while idle, so this may be no fault."
+    message += " Some cards drop lanes while idle, so this may not be a fault."
     return Finding("idle-width", "info", message, _UNDER_LOAD)
 
 
 def _generation(gpu: InstalledGpu, peers: list[InstalledGpu]) -> Finding | None:
     now, slot, card = gpu.link.generation, gpu.slot.generation, gpu.maximum.generation
     if gpu.busy and _is_below(now, slot):
-        message = f"the link is Gen{now} under load, where card and slot allow Gen{slot}."
+        message = f"the link is Gen{now} under load, but the card and slot support Gen{slot}."
         return Finding("slow-link", "warning", message, _CHECK_BIOS)
     best = max((peer.slot.generation or 0 for peer in peers), default=0)
     if _is_below(slot, best):
-        message = f"the slot allows Gen{slot}, where others of its kind have Gen{best}."
+        message = f"the slot allows Gen{slot}, but other GPUs of this model have Gen{best}."
         return Finding(
-            "slow-slot", "warning", message, f"Move it to a slot like theirs. {_CHECK_BIOS}"
+            "slow-slot",
+            "warning",
+            message,
+            f"Move it to the same kind of slot as the others. {_CHECK_BIOS}",
         )
     if _is_below(slot, card):
         return Finding("slow-slot", "info", f"the slot allows Gen{slot}, and the card Gen{card}.")
@@ -100,8 +103,9 @@ def link_caveats(topology: Topology) -> Iterator[str]:
     slowed = [gpu for gpu in topology.gpus if not gpu.busy and _has_slowed(gpu)]
     if slowed:
         yield (
-            f"{gpus_text(gpu.index for gpu in slowed)}: not seen under load. An idle link slows to "
-            f"save power, which is no fault, so bridges are shown at their best. {_UNDER_LOAD}"
+            f"{gpus_text(gpu.index for gpu in slowed)}: not seen under load. An idle link slows "
+            "down to save power, which is normal, so bridges are shown at their maximum speed. "
+            f"{_UNDER_LOAD}"
         )
     unread = [gpu.index for gpu in topology.gpus if not (gpu.link.capacity and gpu.maximum.width)]
     if unread:

@@ -13,7 +13,7 @@ _P2P_REFUSALS = {
     "TNS": "the topology does not support it",
     "DR": "a driver setting turns it off",
 }
-_MEASURE_FIRST = f"See with {SWEEP} whether P2P hangs or is slow here. Only then"
+_MEASURE_FIRST = f"Use {SWEEP} to check whether P2P hangs or is slow here. Only then"
 
 
 def _gpus_of(pairs: list[Pair]) -> list[int]:
@@ -88,7 +88,10 @@ def _no_p2p(topology: Topology) -> Iterator[Finding]:
         + (", though NVLink joins some." if is_broken else ", so NCCL copies through host memory."),
         "Check `nvidia-smi nvlink --status`, and the fabric manager."
         if is_broken
-        else f"No NCCL variable can add P2P. {SWEEP} shows what protocol and channels can gain.",
+        else (
+            f"No NCCL variable can add P2P. {SWEEP} shows what tuning the protocol and channels "
+            "can gain."
+        ),
         _gpus_of(refused),
     )
 
@@ -183,4 +186,7 @@ def peer_caveats(topology: Topology) -> Iterator[str]:
     if any(pair.p2p is None for pair in topology.pairs):
         yield "NVML did not say whether every pair has P2P."
     elif any(pair.p2p == "OK" and not pair.nvlink for pair in topology.pairs):
-        yield "P2P is the driver's claim. `gpuprobe allreduce` tries it, and checks the sums."
+        yield (
+            "P2P support is only what the driver reports. `gpuprobe allreduce` tests it, and "
+            "checks the results."
+        )

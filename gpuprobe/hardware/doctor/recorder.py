@@ -40,11 +40,11 @@ def check_recorder(runner: Runner) -> tuple[Recorder, list[Finding]]:
         findings += _try(runner, recorder)
     except (RunError, OutOfTimeError) as error:
         cause = re.sub(r" \(see .*\)$", "", str(error))  # That file is temporary.
-        message = f"The trial of the recorder in {runner.python} failed: {cause}."
+        message = f"The recorder's test run in {runner.python} failed: {cause}."
         advice = "Check that it is Python 3.10 or later, and that `import torch` works in it."
         findings.append(Finding("trial-failed", "info", message, advice))
     except OSError as error:
-        message = f"The trial of the recorder could not write in {runner.folder}: {error.strerror}."
+        message = f"The recorder's test run could not write in {runner.folder}: {error.strerror}."
         findings.append(Finding("trial-failed", "info", message, "Set TMPDIR to another folder."))
     except GpuprobeError as error:
         findings.append(Finding("no-recorder", "warning", f"Recording will not work: {error}."))
@@ -59,7 +59,9 @@ def _other_profilers(recorder: Recorder) -> Iterator[Finding]:
     if environment.under_nsys(os.environ):
         recorder.other_profilers.insert(0, "Nsight Systems")
         message = "This shell runs under nsys, which gets the launches: CUPTI serves one tool."
-        yield Finding("other-profiler", "warning", message, "Leave it, or use `record --nsys`.")
+        yield Finding(
+            "other-profiler", "warning", message, "Exit that shell, or use `record --nsys`."
+        )
     elif taken:
         has_launches = environment.INJECTION_VARIABLES[0] in taken
         lost = "launches" if has_launches else "NVTX ranges, and NCCL's message sizes,"
@@ -90,7 +92,7 @@ def _try(runner: Runner, recorder: Recorder) -> Iterator[Finding]:
         recorder.works = True
         recorder.cupti_version = watched[0].cupti_version if watched[0] else None
     elif not environment.under_nsys(os.environ):
-        silent = "The driver started, and did not load the recorder."
+        silent = "The driver started, but did not load the recorder."
         advice = None if refusals else "Run `gpuprobe selftest`, and report what it prints."
         yield Finding("not-attached", "warning", next(iter(refusals), silent), advice)
 
@@ -108,12 +110,14 @@ def _obstacle(answer: _Answer, recorder: Recorder) -> Finding | None:
         return Finding("no-framework", "info", f"{framework} was built without CUDA.", _GIVE_PYTHON)
     needed, driver = answer.cuda_version, recorder.driver_cuda_version
     if needed and driver and int(needed.split(".")[0]) > int(driver.split(".")[0]):
-        message = f"{framework} needs CUDA {needed}, and the driver serves up to CUDA {driver}."
+        message = (
+            f"{framework} needs CUDA {needed}, but the driver supports only up to CUDA {driver}."
+        )
         return Finding("old-driver", "warning", message, "Upgrade the driver.")
     if not answer.cupti:
         advice = "Set GPUPROBE_CUPTI_LIBRARY to the libcupti of its CUDA version."
         if answer.spare_cupti:
             advice = f"Run `export GPUPROBE_CUPTI_LIBRARY={shlex.quote(answer.spare_cupti)}`."
-        message = f"{framework} loads no libcupti, and there is none beside it."
+        message = f"{framework} does not load libcupti, and none is installed with it."
         return Finding("no-cupti", "warning", message, advice)
     return None

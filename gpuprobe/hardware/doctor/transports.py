@@ -26,8 +26,9 @@ def suspect_p2p(log: NcclLog | None) -> str | None:
 
 def if_it_hung(log: NcclLog | None) -> str:
     return suspect_p2p(log) or (
-        "P2P is not in use, so ACS and the IOMMU are not the first suspects. Check that every rank "
-        "started, the room in /dev/shm, and between hosts NCCL_SOCKET_IFNAME and the firewall."
+        "P2P is not in use, so ACS and the IOMMU are unlikely causes. Check that every rank "
+        "started and that /dev/shm has free space. Between hosts, check NCCL_SOCKET_IFNAME and "
+        "the firewall."
     )
 
 
@@ -38,7 +39,7 @@ def nccl_advice(said: Sequence[str], log: NcclLog | None) -> str | None:
         return "Give all ranks one /dev/shm with room in it: for Docker, `--shm-size=8g`."
     if log and (log.warnings or log.transports):
         return None
-    return "Run it again under NCCL_DEBUG=INFO, for NCCL's own account."
+    return "Run it again with NCCL_DEBUG=INFO to get NCCL's own log."
 
 
 def log_findings(log: NcclLog, errors: Sequence[str]) -> Iterator[Finding]:
@@ -54,8 +55,8 @@ def log_findings(log: NcclLog, errors: Sequence[str]) -> Iterator[Finding]:
         yield Finding(
             "network-within-host",
             "warning",
-            f"Ranks on one host talk through {some_of(networks)}: neither P2P nor shared memory "
-            "was to be had.",
+            f"Ranks on one host communicate through {some_of(networks)}: neither P2P nor shared "
+            "memory was available.",
             "Unset NCCL_SHM_DISABLE, and give all ranks the same /dev/shm.",
         )
     elif any(name.startswith("NET/Socket") for name in networks):
@@ -75,8 +76,8 @@ def log_findings(log: NcclLog, errors: Sequence[str]) -> Iterator[Finding]:
         yield Finding(
             "unfinished-init",
             "info",
-            f"On {ranks_text(log.unfinished_ranks)}, a communicator's set-up begins and does not "
-            "end. It hung or failed, or the log is cut off.",
+            f"On {ranks_text(log.unfinished_ranks)}, a communicator's set-up starts but never "
+            "finishes. It hung or failed, or the log is cut off.",
             if_it_hung(log),
         )
     for words in log.custom_allreduce_off:
@@ -103,7 +104,7 @@ def log_caveats(log: NcclLog) -> Iterator[str]:
         )
     if not log.choices:
         yield (
-            "The log has no protocol, and a kernel's name does not give it. Add "
+            "The log does not show the protocol, and kernel names do not reveal it. Add "
             "NCCL_DEBUG_SUBSYS=INIT,ENV,GRAPH,TUNING."
         )
     if any(transport.kind == "P2P" for transport in log.transports) and not log.paths:

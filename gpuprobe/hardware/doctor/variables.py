@@ -70,12 +70,14 @@ def variable_findings(variables: list[Variable], over_pcie: bool | None) -> Iter
                 "Unset NCCL_PROTO, or list only LL and Simple.",
             )
         elif name == "NCCL_P2P_LEVEL" and value and p2p_level({name: value}) is None:
-            message = f"NCCL ignores NCCL_P2P_LEVEL={value}, and does not say so."
+            message = f"NCCL silently ignores NCCL_P2P_LEVEL={value}."
             advice = "Give LOC, NVL, PIX, PXB, PHB or SYS, in capitals, with no quotes."
             yield Finding("ignored-variable", "warning", message, advice)
         elif over_pcie is False and p2p_level({name: value}) == "LOC":
-            message = f"{name}={value} keeps NCCL off NVLink too."
+            message = f"{name}={value} also stops NCCL from using NVLink."
             yield Finding("nvlink-unused", "warning", message, "Unset it.")
         elif name == "NCCL_SHM_DISABLE" and over_pcie and value.strip() == "1":
             message = "NCCL_SHM_DISABLE=1 sends traffic that cannot use P2P through the network."
-            yield Finding("shm-disabled", "info", message, "Unset it, and give /dev/shm room.")
+            yield Finding(
+                "shm-disabled", "info", message, "Unset it, and give /dev/shm enough space."
+            )

@@ -8,7 +8,7 @@ from gpuprobe.hardware.harness.runner import Framework, OutOfTimeError, RunError
 from gpuprobe.hardware.workload.frameworks import FRAMEWORKS
 
 GET_A_DRIVER = "Install NVIDIA's driver. Start a container with `--gpus all`."
-GET_A_GPU = "Check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES leaves it in."
+GET_A_GPU = "Check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES does not hide it."
 _GET_A_FRAMEWORK = (
     "Give an interpreter that has torch or CuPy, such as vLLM's, with --python, or run "
     "`pip install '.[gpu]'` in gpuprobe's clone."
@@ -94,7 +94,7 @@ def _try_framework(runner: Runner, name: str) -> Framework | str:
     except OutOfTimeError as error:
         return str(error)
     except RunError as error:
-        return f"the workload fails with no recorder: {error}"
+        return f"the workload fails even without the recorder: {error}"
     if framework.cupti is None:
         major = framework.cuda_major
         wheel = "nvidia-cuda-cupti-cu12" if major == 12 else f"nvidia-cuda-cupti=={major}.*"

@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 
 
 RULES = (
-    Rule("unharmed", counts.unharmed, "The program ends, with right results, in every mode"),
+    Rule("unharmed", counts.unharmed, "The program finishes with correct results in every mode"),
     Rule("attached", counts.attached, "The recorder attaches and keeps every step"),
     Rule(
         "runtime-launches",
@@ -36,27 +36,43 @@ RULES = (
         "torch",
     ),
     Rule("cupy-launches", counts.framework_launches, "CuPy's launches are counted once", "cupy"),
-    Rule("driver-launches", counts.driver_launches, "Each launch call of the driver counts once"),
+    Rule(
+        "driver-launches",
+        counts.driver_launches,
+        "Every launch through the driver API is counted once",
+    ),
     Rule(
         "captured-launches",
         counts.captured_launches,
-        "Launches under capture, on a side stream too, are told from those that run",
+        "Captured launches, on side streams too, are told apart from real ones",
     ),
     Rule(
         "graph-contents",
         counts.graph_contents,
-        "Each graph has its kernels and replays, after another was destroyed too",
+        "Each graph's kernel and replay counts are right, even after another is destroyed",
     ),
-    Rule("paths", counts.paths, "Eager, piecewise and full steps have their paths and counts"),
-    Rule("kernel-names", counts.kernel_names, "A launch gives its kernel's name, with no tracing"),
+    Rule("paths", counts.paths, "Eager, piecewise and full steps get the right paths and counts"),
+    Rule(
+        "kernel-names",
+        counts.kernel_names,
+        "Kernel names are known from launches alone, without tracing",
+    ),
     Rule("copies", counts.copies, "Copies and sets belong to their step, and are not launches"),
-    Rule("kernel-records", times.kernel_records, "Every kernel's record joins its launch"),
+    Rule("kernel-records", times.kernel_records, "Every kernel record is matched to its launch"),
     Rule("nothing-lost", times.nothing_lost, "No record is dropped, and none lacks its launch"),
     Rule("windows", times.windows, "Tracing is on in the first window, and off between windows"),
-    Rule("later-windows", times.later_windows, "Records join their launches in later windows too"),
-    Rule("kernel-times", times.kernel_times, "A kernel of known duration reads so"),
-    Rule("window-times", times.window_times, "Opening and closing a window spoils no times"),
-    Rule("step-times", times.step_times, "Steps have their known compute, and the host's length"),
+    Rule(
+        "later-windows",
+        times.later_windows,
+        "Records are matched to their launches in later windows too",
+    ),
+    Rule("kernel-times", times.kernel_times, "A kernel of known duration is measured correctly"),
+    Rule("window-times", times.window_times, "Opening and closing a window does not distort times"),
+    Rule(
+        "step-times",
+        times.step_times,
+        "Steps have the expected compute time, and the length that the host measured",
+    ),
     Rule("clocks", times.clocks, "GPU times line up with the host's"),
     Rule(
         "torch-profiler",
@@ -67,7 +83,7 @@ RULES = (
     Rule(
         "steps-aside",
         profilers.steps_aside,
-        "A torch profiler started in a recorded process gets its kernels",
+        "A torch profiler started in a recorded process still sees its kernels",
         "torch",
     ),
     Rule("nsys", profilers.agrees_with_nsys, "`record --nsys` gives the same paths and counts"),

@@ -24,7 +24,7 @@ def check_outcome(run: Run) -> int:
     if found != expected:
         raise WrongError(
             f"{run.name} run: the GPU counted {found[0]:,} of the framework's kernels and "
-            f"{found[1]:,} of ours, not {expected[0]:,} and {expected[1]:,}"
+            f"{found[1]:,} of gpuprobe's, not {expected[0]:,} and {expected[1]:,}"
         )
     return sum(found)
 

@@ -50,7 +50,10 @@ def agrees_with_torch_profiler(evidence: Evidence) -> str:
         lambda step: {f: theirs.steps[step["index"]][f] for f in ("path", "graph_launches")},
     )
     ours, other = median(spins), median(theirs.spins_ns)
-    found = f"{kernels:,} kernels in both; {microseconds(ours)} against its {microseconds(other)}"
+    found = (
+        f"{kernels:,} kernels in both; {microseconds(ours)} here and {microseconds(other)} in the "
+        "torch profiler"
+    )
     if abs(ours - other) > AGREEMENT_NS:
         raise WrongError(found)
     return found
@@ -69,8 +72,8 @@ def steps_aside(evidence: Evidence) -> str:
     beside, without = median(run.profile.spins_ns), median(alone.spins_ns)
     if abs(beside - without) > AGREEMENT_NS:
         raise WrongError(
-            f"the torch profiler read {microseconds(beside)} for a kernel, and "
-            f"{microseconds(without)} with no recorder"
+            f"the torch profiler measured {microseconds(beside)} for a kernel, and "
+            f"{microseconds(without)} without the recorder"
         )
     compare_with_answers(run, run.steps()[:first], *LAUNCH_FIELDS)
     compare(run, run.steps()[first:], lambda _: {"path": "unknown", "wall_ns": None})

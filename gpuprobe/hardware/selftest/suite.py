@@ -127,7 +127,7 @@ def measure_overhead(
         if len(rounds) < 2:
             return Overhead(skipped=str(error)), []
     except (RunError, WrongError, GpuprobeError) as error:
-        claim = "The runs that measure overhead end, and are recorded to their end"
+        claim = "The overhead runs finish, and are recorded to the end"
         failure = Check("overhead-runs", framework.name, "failed", claim, str(error))
         return Overhead(skipped="one of its runs failed"), [failure]
     return Overhead(framework.name, len(rounds), summarise(rounds)), []

@@ -46,7 +46,7 @@ def _check_median(run: Run, steps: Sequence[Step], where: str) -> float:
     middle = median(spins)
     if not known - SHORTER_NS <= middle <= known + LONGER_NS:
         raise WrongError(
-            f"a kernel of {microseconds(known)} read {microseconds(middle)} in {where}"
+            f"a kernel of {microseconds(known)} was measured as {microseconds(middle)} in {where}"
         )
     return middle
 
@@ -92,7 +92,7 @@ def kernel_times(evidence: Evidence) -> str:
     run = evidence.watched("full")
     medians = [_check_median(run, run.steps(shape), f"{shape} steps") for shape in MODEL_SHAPES]
     found = ", ".join(f"{value / 1000:.1f}" for value in medians)
-    return f"{run.plan.spin_ns / 1000:g} µs read {found} ({', '.join(MODEL_SHAPES)})"
+    return f"{run.plan.spin_ns / 1000:g} µs measured as {found} ({', '.join(MODEL_SHAPES)})"
 
 
 def window_times(evidence: Evidence) -> str:
@@ -100,11 +100,13 @@ def window_times(evidence: Evidence) -> str:
     longest = max(spins_of(run.steps()), default=0)
     if longest > run.plan.spin_ns + SPOILED_NS:
         known = microseconds(run.plan.spin_ns)
-        raise WrongError(f"a kernel of {known} read {microseconds(longest)}; {_SHARED_GPU}")
+        raise WrongError(
+            f"a kernel of {known} was measured as {microseconds(longest)}; {_SHARED_GPU}"
+        )
     for window in WINDOWS:
         steps = [step for step in run.steps() if step["index"] in window]
         _check_median(run, steps, f"the window at step {window.start}")
-    return f"{run.plan.spin_ns / 1000:g} µs read {microseconds(longest)} at most"
+    return f"{run.plan.spin_ns / 1000:g} µs measured as {microseconds(longest)} at most"
 
 
 def _all_timed(evidence: Evidence) -> Run:

@@ -14,18 +14,18 @@ _JOINING_SECONDS = 30  # It takes a few as a rule.
 _JOINING = {
     "nccl": Cause(
         "nccl-start",
-        "Nothing has followed the start of NCCL, which is where a broken peer-to-peer path "
-        "between GPUs hangs. Start it once with `NCCL_P2P_DISABLE=1` and "
+        "Nothing has happened since NCCL started, which is where a broken peer-to-peer path "
+        "between GPUs hangs. Start the server once with `NCCL_P2P_DISABLE=1` and "
         "`--disable-custom-all-reduce`. If that works, run `gpuprobe doctor` to check ACS and the "
         "IOMMU. If not, `NCCL_DEBUG=INFO` shows where it stops; across nodes, check "
         "`NCCL_SOCKET_IFNAME`.",
     ),
     "peers": Cause(
         "joining-ranks",
-        "Nothing has followed the ranks' joining, which comes just before NCCL starts. Check that "
-        "every rank was started and can reach the first, and that `NCCL_SOCKET_IFNAME` and "
-        "`GLOO_SOCKET_IFNAME` name the right interface. On one host, try `NCCL_P2P_DISABLE=1`. "
-        "`NCCL_DEBUG=INFO` shows where it stops.",
+        "Nothing has happened since the ranks began their rendezvous, just before NCCL starts. "
+        "Check that every rank was started and can reach the first, and that `NCCL_SOCKET_IFNAME` "
+        "and `GLOO_SOCKET_IFNAME` name the right interface. On one host, try "
+        "`NCCL_P2P_DISABLE=1`. `NCCL_DEBUG=INFO` shows where it stops.",
     ),
 }
 
@@ -38,8 +38,8 @@ def causes_of(
     for proc in [p for p in seen.living if p.state == "stopped"] if is_stalled else seen.stopped:
         whose = "".join(f" of {r}" for r in ranks if r.proc == proc and r.number is not None)
         message = (
-            f"The {proc}{whose} is stopped, by a signal or a debugger. "
-            f"`kill -CONT {proc.pid}` undoes a signal."
+            f"The {proc}{whose} is stopped, by a signal or a debugger. If by a signal, `kill "
+            f"-CONT {proc.pid}` resumes it."
         )
         causes.append(Cause("stopped-process", message))
     is_explained = bool(causes)
@@ -59,23 +59,23 @@ def _of_a_stall(seen: Evidence, stall: OpenWork, is_explained: bool) -> Iterator
         names = some_of([str(gpu.gpu) for gpu in spinning], 8)
         power = percent(max(gpu.power_share or 0 for gpu in spinning))
         message = (
-            f"GPU {names}: busy at no more than {power} of the power limit, as when a collective "
-            "waits for a peer."
+            f"GPU {names}: busy but drawing at most {power} of the power limit, which is typical "
+            "of a collective waiting for a peer."
         )
         if len(spinning) == len(seen.gpus) > 1 and not stall.lagging:
-            message += " If every start ends so, try one with `NCCL_P2P_DISABLE=1`."
+            message += " If this happens on every start, try `NCCL_P2P_DISABLE=1`."
         yield Cause("gpus-spinning", message)
     if is_explained:
         return
     for lock in stall.locks:
         message = (
-            f"The build lock {lock.path} is {time_span(seen.now - lock.made)} old, and no compiler "
-            "is alive. If no other host builds there, remove it and start again."
+            f"The build lock {lock.path} is {time_span(seen.now - lock.made)} old, and no "
+            "compiler is running. If no other host builds there, remove it and restart the server."
         )
         yield Cause("build-lock", message)
     if seen.log.state.building and seen.alive and not seen.compilers and not stall.locks:
         message = (
-            f"Its log ends in a JIT build of {seen.log.state.building}, and no compiler is alive. "
-            "Look in `dmesg` for one that was killed, and in the build's cache for a stale lock."
+            f"The log ends in a JIT build of {seen.log.state.building}, and no compiler is "
+            "running. Check `dmesg` for a killed compiler, and the build cache for a stale lock."
         )
         yield Cause("jit-build", message)

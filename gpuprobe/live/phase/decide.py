@@ -28,9 +28,9 @@ _LAG_SECONDS = 1  # Ranks are read one after another, so a moving server's alway
 _MOVING_SECONDS = 3
 _UNSEEN_STEPS = Cause(
     "unseen-steps",
-    "Its log shows that it has answered requests, and its recordings show no step for them. So "
-    "the step counts and metrics stand still, and only the log can show a hang. "
-    "`gpuprobe report` on the run says what to try.",
+    "The log shows answered requests, but the recordings have no steps for them. Step counts and "
+    "metrics will not advance, and only the log can reveal a hang. Run `gpuprobe report` on the "
+    "run folder for what to try.",
 )
 
 
@@ -105,7 +105,7 @@ def _go_on(
     if work:
         move = work.move
         if stage.phase == "ready" and not seen.stopped:
-            stage = _Stage("serving", "It has work.")
+            stage = _Stage("serving", "It is processing requests.")
         if work.is_logged and stage.phase in UP_PHASES and not seen.log.state.building:
             stage = _Stage("unknown", f"{work.what}.")
         if work.quiet(seen.now) >= _LAG_SECONDS or stage.phase in START_UP_PHASES:
@@ -151,8 +151,8 @@ def _without_recordings(seen: Evidence, ranks: Sequence[Rank]) -> _Stage | None:
     if not blind or seen.stopped or log_stands_in(seen):
         return None
     if any(rank.move and seen.now - rank.move.time < _MOVING_SECONDS for rank in blind):
-        return _Stage("serving", "It has work.")
-    return _Stage("unknown", "Its recordings end early, so it may be idle or may have stalled.")
+        return _Stage("serving", "It is processing requests.")
+    return _Stage("unknown", "Its recordings end early, so it may be idle or stalled.")
 
 
 def _building_text(what: str) -> str:
@@ -167,33 +167,41 @@ def _after_silence(
     work: OpenWork,
     patience: Patience,
 ) -> _Stage:
-    verb = "this has lasted" if work.is_logged else "nothing has moved for"
+    verb = "this has lasted" if work.is_logged else "there has been no progress for"
     silence = f"{work.what}, and {verb} {time_span(work.quiet(seen.now))}."
     if not seen.alive:
         if work.logged_seconds >= patience.stall_after and not work.may_be_done:
             lasted = time_span(work.logged_seconds)
-            return _Stage("stalled", f"{work.what}, and by its log this has lasted {lasted}.")
+            return _Stage(
+                "stalled", f"{work.what}, and its log shows that this has lasted {lasted}."
+            )
         if stage.phase in START_UP_PHASES and not is_joining(seen, ranks):
             return stage
         if not work.is_logged and _is_cut_while_serving(seen):
             return stage
-        return _Stage("unknown", f"{silence} It may have stalled or ended.")
+        return _Stage("unknown", f"{silence} It may have stalled or exited.")
     watched = seen.activity.watched_seconds
     if watched < work.watch_for:
         # One look cannot tell, and `wait` must not pass on it.
-        return _Stage("unknown", f"{work.what}, and quiet.") if stage.phase in UP_PHASES else stage
+        return (
+            _Stage("unknown", f"{work.what}, with no recent progress.")
+            if stage.phase in UP_PHASES
+            else stage
+        )
     if work.may_be_done:
         return _Stage("unknown", f"{silence} It may be idle by now, or may have stalled.")
     if stage.phase in START_UP_PHASES and watched < work.quiet(seen.now) / 2:
         status.caveats.append(
-            f"Its processes were watched for {time_span(watched)} of that. Before then, only its "
-            "log and recordings are known to have been still."
+            f"Its processes were watched for only {time_span(watched)} of that time. Before then, "
+            "only its log and recordings are known to have been inactive."
         )
     if lagging := status.lagging_ranks:
         others = len(work.ranks) > len(lagging)
         silence += f" {'The others wait' if others else 'It waits'} for {ranks_text(lagging)}."
     if seen.run and (seen.run.world_size or 0) > len(seen.run.ranks) > 0:
-        status.caveats.append("Some ranks are not recorded here, and may be what these wait for.")
+        status.caveats.append(
+            "Some ranks are not recorded here, and the recorded ones may be waiting for them."
+        )
     return _Stage("stalled", silence, work.move and work.move.time)
 
 
@@ -233,7 +241,7 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     is_up = _is_announced(seen) or (has_stepped and not is_server and not slowest)
     if is_up and not any(rank.hook for rank in recorded):
         if seen.listening is False:
-            return _Stage("unknown", f"It said it was ready, but is not on {seen.place}.")
+            return _Stage("unknown", f"It said it was ready, but is not listening on {seen.place}.")
         return _up(seen, recorded)
     compilers = seen.compilers
     if building := log.state.building:
@@ -243,27 +251,31 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
     if slowest and (seen.engine or slowest.hook):
         if compilers:
             began = slowest.began if slowest.phase == "compiling" else None
-            return _Stage("compiling", "Compilers are at work.", began)
+            return _Stage("compiling", "Compilers are running.", began)
         summary = f"The workers are in {slowest.hook}." if slowest.hook else "It is starting up."
         return _Stage(slowest.phase, summary, slowest.began)
     is_told = log.state.is_server_log or log.state.phase in START_UP_PHASES
     if seen.place_is_unknown and not (is_told or compilers):
-        return _Stage("unknown", "No log says yet whether it is starting or up, or on which port.")
+        return _Stage(
+            "unknown", "No log shows yet whether it is starting or ready, or on which port."
+        )
     if recorded and seen.engine:
         began = max((rank.began or 0 for rank in recorded), default=0) or None
-        return _Stage("starting", "The workers are up; the front end has yet to say so.", began)
+        return _Stage(
+            "starting", "The workers are up, but the front end has not reported ready yet.", began
+        )
     if compilers and log.state.phase != "compiling":
-        return _Stage("compiling", "Compilers are at work.")
+        return _Stage("compiling", "Compilers are running.")
     if log.state.phase in START_UP_PHASES:
         return _Stage(log.state.phase, "It is starting up.", log.phase_began)
     if seen.listening is False and seen.run is None and log.written is None:
-        return _Stage("starting", f"It is not on {seen.place} yet.", seen.started)
+        return _Stage("starting", f"It is not listening on {seen.place} yet.", seen.started)
     if log.state.waits and seen.run is None:  # The end of a log, which may be of any phase.
         return _Stage("unknown", f"{wait_text(log.state.waits[0])}.")
     if seen.run is not None or seen.engine:
         if any(rank.phase == "unknown" for rank in ranks):
             return _Stage("unknown", "Its recordings end early.")
-        summary = "It is starting up." if seen.engine else "It has taken no step yet."
+        summary = "It is starting up." if seen.engine else "It has not run a step yet."
         return _Stage("starting", summary, seen.started)
     return _Stage("unknown", "No line of vLLM's or SGLang's has been seen.")
 
@@ -271,15 +283,18 @@ def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
 def _up(seen: Evidence, recorded: Sequence[Rank]) -> _Stage:
     log = seen.log
     if any(rank.phase == "serving" for rank in recorded):
-        return _Stage("serving", "It has work.")
+        return _Stage("serving", "It is processing requests.")
     if recorded:
         moments = [rank.began or 0 for rank in recorded]
         moments += [log.phase_began or 0] if log.state.phase == "ready" else []
-        return _Stage("ready", "It is up, and has no work.", max(moments) or None)
+        return _Stage("ready", "It is up and idle.", max(moments) or None)
     is_recent = log.moved is None or seen.now - log.moved < LOG_INTERVAL_SECONDS
     if log.state.phase == "serving" and (is_recent or not seen.alive):
-        return _Stage("serving", "Its log last showed work.", log.phase_began)
+        return _Stage("serving", "It was processing requests when it last logged.", log.phase_began)
     if not log.state.was_ready:
-        return _Stage("ready", f"It listens on {seen.place}. Whether it has work is not known.")
+        return _Stage(
+            "ready",
+            f"It is listening on {seen.place}. Whether it is processing requests is not known.",
+        )
     began = log.phase_began if log.state.phase == "ready" else log.moved
     return _Stage("ready", "It has said that it is ready, and its log shows no work.", began)

@@ -37,7 +37,7 @@ def _after_its_end(seen: Evidence) -> Ending:
     log, code = seen.log.state, seen.exit_code
     how = "It has ended" if code is None else _exit_text(code)
     if seen.supervisor_says:
-        return Ending("failed", f"{how}; systemd gives the result {seen.supervisor_says}.")
+        return Ending("failed", f"{how}; systemd reports the result {seen.supervisor_says}.")
     # SGLang ends an ordinary stop by killing itself.
     is_orderly = log.phase == "stopped" and code in (None, _KILLED)
     if is_orderly or code in _ASKED_TO_STOP or seen.supervisor_says is not None:
@@ -45,7 +45,7 @@ def _after_its_end(seen: Evidence) -> Ending:
     if code is not None:
         return Ending("failed", f"{how}.")
     if log.is_server_log:
-        when = "no word of a shutdown in its log" if log.was_ready else "its start-up unfinished"
+        when = "no shutdown message in its log" if log.was_ready else "its start-up unfinished"
         return Ending("failed", f"{how}, with {when}.")
     return Ending("stopped", "It has ended. Whether it failed is not known.")
 
@@ -66,11 +66,11 @@ def _dead_part(seen: Evidence, ranks: Sequence[Rank]) -> Ending | None:
         proc = dead[0].proc
         code = proc.exit_code if proc else None
         how = f" {_exit_text(code)}." if code else ""
-        summary = f"The process of {dead[0]} has died, while the server goes on.{how}"
+        summary = f"The process of {dead[0]} has died, but the server is still running.{how}"
         return Ending("failed", summary, [rank.number for rank in dead])
     log = seen.log.state
     if log.phase in UP_PHASES and log.pids and _is_gone(log.pids[0], seen):
-        return Ending("failed", "The front end has died, and has left its workers behind.")
+        return Ending("failed", "The front end has died, but its workers are still running.")
     return None
 
 

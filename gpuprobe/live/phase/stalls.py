@@ -72,7 +72,7 @@ def quietest_work(
 def log_move(seen: Evidence) -> Move | None:
     log = seen.log
     if log.state.is_server_log and log.moved:
-        return Move(log.moved, f"the log: {log.state.last_move or 'a line'}")
+        return Move(log.moved, f"{log.state.last_move or 'a line'} (from the log)")
     return Move(log.written, "the log grew") if log.written else None
 
 
@@ -136,7 +136,7 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
         if not pulses or any(pulse.ends_early for pulse in pulses):
             continue
         if any(pulse.step_open_since_ns is not None for pulse in pulses):
-            what = "A step is open"
+            what = "A step is unfinished"
         elif group[0].group is not None and len({pulse.steps_begun for pulse in pulses}) > 1:
             what = "A step has not reached every rank"
         elif awaits_an_empty_step and any(pulse.last_step_requests for pulse in pulses):
@@ -174,7 +174,7 @@ def _logged_waits(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
     log, workers = seen.log, {proc.pid for proc in seen.living if not proc.front_end_of}
     for wait in open_waits(seen):
         began = log.moment_of(wait.since)
-        moves = [Move(began, "the wait that its log reports began then") if began else None]
+        moves = [Move(began, "the wait reported in its log began") if began else None]
         # One part of a server may hang while another goes on, and even works for the checks.
         moves += [log_move(seen)] if log.state.moves and not wait.despite_progress else []
         moves += _work_of(seen, workers) if wait.kind == "broadcast" or seen.compilers else []

@@ -72,9 +72,9 @@ def _move_in(samples: list[Sample]) -> Move | None:
     move = None
     for earlier, sample in zip([samples[0], *samples], samples, strict=False):
         if (sample.power_share or 0) >= _WORKING_POWER:
-            move = Move(sample.time_ns / 1e9, f"GPU {sample.gpu} drew working power")
+            move = Move(sample.time_ns / 1e9, f"GPU {sample.gpu} drew enough power to be working")
         elif (sample.memory_used_bytes or 0) > (earlier.memory_used_bytes or 1 << 62):
-            move = Move(sample.time_ns / 1e9, f"GPU {sample.gpu} filled more memory")
+            move = Move(sample.time_ns / 1e9, f"GPU {sample.gpu} allocated more memory")
     return move
 
 

@@ -101,7 +101,7 @@ def leave(descriptor: int, feeder: Feeder) -> None:
             return
     with contextlib.suppress(OSError):
         print(
-            "gpuprobe: nothing reads the pipe from now on. If the server itself writes into it, "
-            "its next print may fail: send its output to a file, and give that.",
+            "gpuprobe: nothing reads the pipe from now on. If the server writes directly into it, "
+            "its next write may fail: send its output to a file, and give that file.",
             file=sys.stderr,
         )

@@ -40,7 +40,7 @@ class UnitState:
 class Unit:
     def __init__(self, name: str, user: bool) -> None:
         if not _NAME.fullmatch(name) or name.startswith("-"):
-            raise GpuprobeError(f"--unit {name}: not a unit's name; give one, as vllm.service")
+            raise GpuprobeError(f"--unit {name}: not a unit name; give one such as vllm.service")
         self.name, self.user = name, user
         self._found = False
 
@@ -168,8 +168,8 @@ class Journal(LogSource):
             return f"journalctl says: {complaint}"
         if self.written is None:
             return (
-                "The journal has no lines of this start: it has written none yet, its output goes "
-                "elsewhere, or you are not in the group systemd-journal."
+                "The journal has no lines from this start. Either the server has written none "
+                "yet, its output goes elsewhere, or you are not in the group systemd-journal."
             )
         return None
 

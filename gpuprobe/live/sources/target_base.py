@@ -186,7 +186,9 @@ class Target:
         names_others = fronts and log.state.pids and not own_pids.intersection(log.state.pids)
         if (log.state.is_server_log and (is_older or names_others)) or self._is_old_ending(seen):
             seen.log = LogView(LogState(phase="starting"), log.written, phase_began=writer)
-            seen.caveats.append("The log's last start is an earlier one, and is left out.")
+            seen.caveats.append(
+                "The last start in the log belongs to an earlier process, and is ignored."
+            )
         if seen.run and fronts:
             seen.run.ranks = [
                 pulse
@@ -245,7 +247,7 @@ class Target:
             find_listener(seen, fronts)
         elif log.was_ready and self._has_lost_its_announcer(seen):
             port = log.address[1] if log.address else None
-            seen.place = f"port {port}" if port else "any port that we know of"
+            seen.place = f"port {port}" if port else "any known port"
             seen.listening = bool(port and listens([*seen.living, *self.writers], port))
 
     def _has_lost_its_announcer(self, seen: Evidence) -> bool:

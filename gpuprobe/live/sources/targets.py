@@ -57,9 +57,8 @@ class LogTarget(Target):
             seen.alive = bool(seen.living)
         elif seen.log.state.phase not in ENDED_PHASES:
             seen.caveats.append(
-                "This is the log's last word. Its server is not among the processes here, so the "
-                "log cannot show a stall that it does not report, nor that the server is still "
-                "alive: give --pid or --unit."
+                "This is only the last state in the log. The server's process was not found here, "
+                "so it may have exited, or stalled without logging it: give --pid or --unit."
             )
 
     def _pipe_shows_life(self, seen: Evidence) -> bool:
@@ -72,7 +71,7 @@ class LogTarget(Target):
         may_be_dead = is_old or source.feeder is Feeder.TAIL
         if may_be_dead and log.was_ready:
             seen.caveats.append(
-                "The pipe has given only earlier lines, and may stay open for a dead server: "
+                "The pipe has delivered only old lines, and can stay open after the server dies: "
                 "give --pid."
             )
         return not may_be_dead
@@ -106,7 +105,7 @@ class FolderTarget(Target):
         new = self._manifest
         if old and (not new or (new.start, new.started) != (old.start, old.started)):
             self.replaced = True
-            return Evidence(now, "The run folder has a new start, or has been replaced.")
+            return Evidence(now, "The run was restarted, or its folder was replaced.")
         seen = super().gather(now)
         if seen.alive or self._is_open:
             return seen
@@ -114,7 +113,7 @@ class FolderTarget(Target):
         self.replaced = bool(locating.unrecorded_server(self._path, self._noted))
         is_restarting = self.replaced or locating.is_about_to_record(self._path, self._noted)
         if is_restarting or self._has_a_new_start():
-            return Evidence(now, "It is being started again.")
+            return Evidence(now, "It is being restarted.")
         return seen
 
     def _has_a_new_start(self) -> bool:
@@ -134,7 +133,7 @@ class FolderTarget(Target):
         self._was_seen |= bool(seen.procs)
         seen.shows_life |= (seen.log.changed or 0) >= self._since
         if manifest is None:
-            seen.caveats.append("The manifest is damaged, so an exit code is not known.")
+            seen.caveats.append("The manifest is damaged, so the exit code is not known.")
         elif not self._is_open:
             seen.started = _moment(manifest.started)
         if manifest and manifest.ended:
@@ -150,14 +149,19 @@ class FolderTarget(Target):
             seen.pending = "No process has recorded into this folder yet."
         elif self._is_out_of_sight(seen):
             seen.caveats.append(
-                "The run's processes are out of sight: on another host, in another pid namespace "
-                "or of another user. Whether they are alive is not known."
+                "The run's processes are not visible from here: they are on another host, in "
+                "another pid namespace or owned by another user. Whether they are alive is not "
+                "known."
             )
         elif ranks or self._is_open or seen.now > (seen.started or 0) + _LAUNCH_SECONDS:
             seen.alive = False
             seen.caveats.append(
                 "No process of the run is left on this host, and "
-                + ("`env` keeps no exit code." if self._is_open else "`record` noted no exit code.")
+                + (
+                    "`gpuprobe env` does not record an exit code."
+                    if self._is_open
+                    else "`gpuprobe record` saved no exit code."
+                )
             )
 
     def _is_out_of_sight(self, seen: Evidence) -> bool:
@@ -193,8 +197,8 @@ class PidTarget(Target):
 
     def _not_there(self) -> GpuprobeError:
         return GpuprobeError(
-            f"--pid {self._pid}: there is no such process; if it has ended give its log, and for "
-            "one in a container give its pid on this host"
+            f"--pid {self._pid}: there is no such process; if it has exited, give its log, and if "
+            "it is in a container, give its pid on this host"
         )
 
     def gather(self, now: float) -> Evidence:
@@ -227,7 +231,10 @@ class PidTarget(Target):
             seen.caveats.append(
                 f"{self._given_log} is not there yet."
                 if self._given_log
-                else "Its output goes to no file that we can read: give its log with --pid."
+                else (
+                    "Its output does not go to a file that gpuprobe can read: give its log with "
+                    "--pid."
+                )
             )
         _allow_for_clients(seen)
 
@@ -241,11 +248,11 @@ class UnrecordedTarget(PidTarget):
 
     def gather(self, now: float) -> Evidence:
         self.replaced = _last_noted(self._path) != self._noted
-        return Evidence(now, "It has been started again.") if self.replaced else super().gather(now)
+        return Evidence(now, "It has been restarted.") if self.replaced else super().gather(now)
 
     def conclude(self, seen: Evidence) -> None:
         super().conclude(seen)
-        seen.caveats.append("It runs unrecorded, since the disk was full when it was started.")
+        seen.caveats.append("It is not being recorded, because the disk was full when it started.")
 
 
 class UnitTarget(Target):
@@ -263,7 +270,7 @@ class UnitTarget(Target):
         has_new_pid = state.pid is not None and state.pid != self._first.pid
         if has_new_pid or state.invocation not in ("", self._first.invocation):
             self.replaced = True
-            return Evidence(now, "The unit has been started again.")
+            return Evidence(now, "The unit has been restarted.")
         return super().gather(now)
 
     def conclude(self, seen: Evidence) -> None:
@@ -282,7 +289,7 @@ class UnitTarget(Target):
             seen.alive = True
             _allow_for_clients(seen)
         else:
-            seen.caveats.append(f"Its main process, {state.pid}, is out of sight.")
+            seen.caveats.append(f"Its main process, {state.pid}, is not visible from here.")
             seen.shows_life = not seen.procs and state.active == "active"
 
 

@@ -44,7 +44,9 @@ def started_with(**settings):
 def test_decode_lines_without_a_graph_are_a_warning(tmp_path, lines, found):
     findings = findings_of(SGLANG_READY + lines, tmp_path)
     assert {f["id"]: f["evidence"]["eager_batches"] for f in findings} == found
-    assert all(f["severity"] == "warning" and "engine's word" in f["message"] for f in findings)
+    assert all(
+        f["severity"] == "warning" and ("the engine (not proven)") in f["message"] for f in findings
+    )
     assert state_of(SGLANG_READY + lines, 40) == state_of(SGLANG_READY + lines)
 
 

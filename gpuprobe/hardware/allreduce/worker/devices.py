@@ -69,7 +69,7 @@ def probe(backend: str, first: int, wanted: int | None) -> dict[str, Any]:
     if backend == "gloo":
         return {}
     if not (torch.version.cuda or torch.version.hip):
-        return {"no_cuda": "it is a build for CPUs"}
+        return {"no_cuda": "it is a CPU-only build"}
     if not torch.distributed.is_nccl_available():
         return {"no_cuda": "it was built without NCCL"}
     try:

@@ -6,7 +6,12 @@ from gpuprobe.engines.manual import draft, step
 __all__ = ["GpuprobeError", "Profile", "Report", "draft", "load", "step"]
 
 # Workers import this package for `step`, so all else, even `typing`, waits until it is used.
-_HOMES = {"GpuprobeError": "errors", "Profile": "api", "Report": "analysis.report", "load": "api"}
+_HOMES = {
+    "GpuprobeError": "util.errors",
+    "Profile": "api",
+    "Report": "analysis.report",
+    "load": "api",
+}
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuprobe.analysis.report import Report

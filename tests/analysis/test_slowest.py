@@ -30,7 +30,7 @@ def trace(monkeypatch):
     made = trace_of([first, run.process(1)])
     for process in made.processes:
         process.wall_clock = [(0, NOW)]
-    monkeypatch.setattr(loading, "open_inputs", lambda _: made)
+    monkeypatch.setattr(loading, "open_inputs", lambda *_: made)
     return made
 
 

@@ -25,5 +25,5 @@ def json_of(*arguments):
 def give_input(monkeypatch, *timelines, **facts):
     """Every path then reads as these."""
     monkeypatch.setattr(
-        loading, "open_inputs", lambda _: Trace([line.build() for line in timelines], **facts)
+        loading, "open_inputs", lambda *_: Trace([line.build() for line in timelines], **facts)
     )

@@ -2,25 +2,34 @@
 
 import contextlib
 import re
+import socket
+import struct
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
+from gpuprobe.engines.known import traits_of
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc, link_of, open_files
 
-_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000}
 _HANDSHAKE_PORT = 29550  # vLLM's front end waits there for data-parallel engines
 _TCP_LISTENING, _UNIX_LISTENING = "0A", "00010000"
 _TCP_ESTABLISHED = "01"
 
 
+class Listener(NamedTuple):
+    host: str  # or the path of a Unix socket
+    port: int | None
+    link: str  # as among a process's open files
+
+
 def find_listener(seen: Evidence, fronts: Sequence[Proc]) -> None:
     log = seen.log.state
-    files = re.findall(r" --uds[ =](\S+)", " ".join(w for proc in fronts for w in proc.command))
+    files = socket_files(fronts)
     if log.was_ready and (files or not log.address):
         return
     port = log.address[1] if log.address else next((p.port for p in fronts if p.port), None)
     if files:
-        seen.place, seen.listening = files[-1], _listens_on_file(fronts, files[-1])
+        seen.place, seen.listening = files[-1], listens(fronts, files[-1])
     elif port:
         seen.place, seen.listening = f"port {port}", listens(seen.living, port)
     elif port := _port_held(fronts):
@@ -29,11 +38,35 @@ def find_listener(seen: Evidence, fronts: Sequence[Proc]) -> None:
         seen.place_is_unknown = True
 
 
-def listens(procs: Iterable[Proc], port: int) -> bool | None:
+def socket_files(procs: Iterable[Proc]) -> list[str]:
+    """Those that their command lines name."""
+    return re.findall(r" --uds[ =](\S+)", " ".join(w for proc in procs for w in proc.command))
+
+
+def listens(procs: Iterable[Proc], place: int | str) -> bool | None:
+    """On a port, or on a Unix socket's path."""
     pids = [proc.pid for proc in procs if proc.state != "zombie"]
-    if (ports := _ports(pids)) is None:
+    if (found := listeners(pids, on_files=isinstance(place, str))) is None:
         return None
-    return _holds(pids, {socket for socket, its_port in ports.items() if its_port == port})
+    return _holds(pids, {one.link for one in found if place in (one.host, one.port)})
+
+
+def listeners(pids: Sequence[int], on_files: bool = False) -> list[Listener] | None:
+    """Anyone's, in the network namespaces of `pids`. None if no table can be read."""
+    if (rows := _rows(pids, "unix") if on_files else _rows(pids, "tcp", "tcp6")) is None:
+        return None
+    if on_files:
+        named = (row for row in rows if row[3] == _UNIX_LISTENING and row[7:])
+        return [Listener(row[7], None, f"socket:[{row[6]}]") for row in named]
+    return [
+        Listener(_host(row[1][:-5]), int(row[1][-4:], 16), f"socket:[{row[9]}]")
+        for row in rows
+        if row[3] == _TCP_LISTENING
+    ]
+
+
+def links_of(pids: Iterable[int]) -> set[str]:
+    return {link for pid in pids for link in (open_files(pid) or {}).values()}
 
 
 def connections(seen: Evidence) -> int:
@@ -43,34 +76,25 @@ def connections(seen: Evidence) -> int:
     pids = [proc.pid for proc in seen.living]
     rows = (row for row in _rows(pids, "tcp", "tcp6") or () if row[3] == _TCP_ESTABLISHED)
     sockets = {f"socket:[{row[9]}]" for row in rows if int(row[1][-4:], 16) == address[1]}
-    held = (open_files(pid) or {} for pid in (pids if sockets else ()))
-    return len(sockets.intersection(link for files in held for link in files.values()))
+    return len(sockets & links_of(pids)) if sockets else 0
 
 
 def _port_held(fronts: Sequence[Proc]) -> int | None:
     """Its default port, or else its only one: of several, any may be for its own workers."""
     pids = [proc.pid for proc in fronts]
-    if listens(fronts, default := _DEFAULT_PORTS[fronts[0].front_end_of or ""]):
+    if (default := traits_of(fronts[0].front_end_of).default_port) and listens(fronts, default):
         return default
-    links = {link for pid in pids for link in (open_files(pid) or {}).values()}
-    held = {port for socket, port in (_ports(pids) or {}).items() if socket in links}
+    links = links_of(pids)
+    held = {one.port for one in listeners(pids) or () if one.link in links}
     held.discard(_HANDSHAKE_PORT)
     return held.pop() if len(held) == 1 else None
 
 
-def _listens_on_file(fronts: Sequence[Proc], path: str) -> bool | None:
-    pids = [proc.pid for proc in fronts]
-    if (rows := _rows(pids, "unix")) is None:
-        return None
-    listening = [row for row in rows if row[3] == _UNIX_LISTENING and row[7:8] == [path]]
-    return _holds(pids, {f"socket:[{row[6]}]" for row in listening})
-
-
-def _ports(pids: Sequence[int]) -> dict[str, int] | None:
-    """By listening socket."""
-    if (rows := _rows(pids, "tcp", "tcp6")) is None:
-        return None
-    return {f"socket:[{row[9]}]": int(row[1][-4:], 16) for row in rows if row[3] == _TCP_LISTENING}
+def _host(digits: str) -> str:
+    """The kernel prints an address as 32-bit words in its own byte order."""
+    words = (int(digits[at : at + 8], 16) for at in range(0, len(digits), 8))
+    packed = b"".join(struct.pack("=I", word) for word in words)
+    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
 
 
 def _rows(pids: Sequence[int], *tables: str) -> list[list[str]] | None:

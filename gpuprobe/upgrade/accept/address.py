@@ -1,15 +1,15 @@
 """Where the server that we started listens. No request goes to a port that another may answer."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
-
+from gpuprobe.engines.known import ENGINES
+from gpuprobe.live.sources.listening import links_of, listeners, socket_files
 from gpuprobe.live.sources.processes import describe
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_DEFAULT_PORTS = (8000, 30000)
 
 
 class Address(NamedTuple):
@@ -20,21 +20,20 @@ class Address(NamedTuple):
 
 def find_address(pids: Sequence[int], announced_port: int | None) -> Address | None:
     """None until one of `pids` listens where its command line or its log says."""
-    line = " ".join(word for proc in map(describe, pids) if proc for word in proc.command)
-    if files := re.findall(r" --uds[ =](\S+)", line):
-        held = {c.laddr for c in psutil.net_connections("unix") if c.pid in pids}
+    procs, links = list(filter(None, map(describe, pids))), links_of(pids)
+    line, files = " ".join(word for proc in procs for word in proc.command), socket_files(procs)
+    # Our own network namespace is the one in which we will connect.
+    found = listeners([os.getpid()], on_files=bool(files)) or []
+    ours = [one for one in found if one.link in links]
+    if files:
+        held = {one.host for one in ours}
         return next((Address("http://localhost", file) for file in files if file in held), None)
     given = [int(port) for port in re.findall(r" --port[ =](\d{1,5})\b", line)]
     named = list(filter(None, (announced_port, *reversed(given))))
-    listening = [
-        (c.laddr[0], c.laddr[1], c.pid in pids)
-        for c in psutil.net_connections("tcp")
-        if c.status == psutil.CONN_LISTEN and c.laddr
-    ]
-    for port in named or _DEFAULT_PORTS:
-        for host in sorted(host for host, its_port, ours in listening if its_port == port and ours):
+    for port in named or filter(None, (engine.default_port for engine in ENGINES.values())):
+        for host in sorted(one.host for one in ours if one.port == port):
             target = _LOOPBACK_OF.get(host, host)
-            others = {h for h, its_port, ours in listening if its_port == port and not ours}
+            others = {one.host for one in found if one.port == port and one not in ours}
             scheme = "https" if re.search(r" --ssl[-_]certfile\b", line) else "http"
             name = f"[{target}]" if ":" in target else target
             return Address(f"{scheme}://{name}:{port}", is_shared=bool(others & {host, target}))

@@ -37,6 +37,10 @@ class StepPath(Named):
     EMPTY = 6
 
 
+#: PARTIAL is not among them: most of such a step ran eager.
+REPLAYED_PATHS = (StepPath.FULL, StepPath.PIECEWISE, StepPath.GRAPH)
+
+
 class WindowCause(Named):
     """Why a step was in a timing window. These numbers are part of the recording format."""
 

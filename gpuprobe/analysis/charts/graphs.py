@@ -6,12 +6,11 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.model.step_fields import StepPath
+from gpuprobe.model.step_fields import REPLAYED_PATHS, StepPath
 from gpuprobe.model.trace import Graph
 from gpuprobe.util.columns import UNKNOWN, sum_by
 
 _MOST_ROWS = 120
-_REPLAYED = (StepPath.FULL, StepPath.PIECEWISE, StepPath.GRAPH)
 
 
 class SizeUse(msgspec.Struct):
@@ -53,7 +52,7 @@ def captured_graphs(ranks: Sequence[Rank], captured_sizes: Sequence[int]) -> Gra
         return None
     rank = max(ranks, key=lambda rank: (len(_graphs_of(rank)), rank.step_count)).counted
     path, tokens, padded = (rank.steps[name] for name in ("path", "tokens", "padded_tokens"))
-    replayed = np.isin(path, _REPLAYED)
+    replayed = np.isin(path, REPLAYED_PATHS)
     sized = replayed & (padded > 0) & (tokens != UNKNOWN)
     unsized = rank.count(replayed & ~sized | (path == StepPath.UNKNOWN))
     tokens, padded = np.minimum(tokens[sized], padded[sized]), padded[sized]

@@ -8,7 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Severity
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.kinds import Selection
-from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, StepPath
+from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, REPLAYED_PATHS, StepPath
 from gpuprobe.util.columns import Bools, Ints
 from gpuprobe.util.words import counted, ranks_text
 
@@ -27,8 +27,7 @@ def ran_eager(rank: Rank) -> Bools:
 
 
 def replayed(rank: Rank) -> Bools:
-    path = path_of(rank)
-    return (path == StepPath.FULL) | (path == StepPath.PIECEWISE) | (path == StepPath.GRAPH)
+    return np.isin(path_of(rank), REPLAYED_PATHS)
 
 
 def stands_alone(rank: Rank) -> Bools:

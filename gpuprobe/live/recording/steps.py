@@ -6,14 +6,13 @@ import numpy as np
 
 from gpuprobe.live.recording.rank_state import RecentDecode
 from gpuprobe.model.recording_format import Records
-from gpuprobe.model.step_fields import StepKind, StepPath
+from gpuprobe.model.step_fields import REPLAYED_PATHS, StepKind, StepPath
 from gpuprobe.readers.recording.sealed import records
 from gpuprobe.util.columns import Bools, Ints
 
 RECENT_NS = 10_000_000_000
 LATEST_DECODE_STEPS = 100
 _MOST_STEPS = 4096
-_REPLAYED = (StepPath.FULL, StepPath.PIECEWISE, StepPath.GRAPH)
 
 
 def had_work(steps: Records) -> Bools:
@@ -67,7 +66,7 @@ class RecentSteps:
     def replayed_share(self) -> float | None:
         paths = self._steps["path"][self._decoding[-LATEST_DECODE_STEPS:]]
         paths = paths[paths != StepPath.UNKNOWN]
-        return float(np.isin(paths, _REPLAYED).mean()) if len(paths) else None
+        return float(np.isin(paths, REPLAYED_PATHS).mean()) if len(paths) else None
 
     def decode(self, now: int) -> RecentDecode | None:
         rows = self._decoding

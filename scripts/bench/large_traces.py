@@ -10,7 +10,7 @@ from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.record.nsys import nsys_command
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.synthetic.torch_writer import write_torch
+from tests.support.torch_writer import write_torch
 
 # Values as wide as those of real kernels, since a reader has to step over them.
 _OTHER_COLUMNS = {

@@ -75,6 +75,7 @@ class Bench:
 
 
 def _write(file: Path, *arguments: object) -> None:
+    sys.path.append(str(Path(__file__).parents[2]))  # It writes JSON with tests/support.
     import large_traces
 
     writer: Callable[..., None]

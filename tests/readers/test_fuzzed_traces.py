@@ -13,9 +13,9 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.synthetic.torch_writer import write_torch
 from gpuprobe.util.errors import InputError
 from tests.support.common import analysed, rows_of
+from tests.support.torch_writer import write_torch
 
 ROUNDS = int(os.environ.get("GPUPROBE_FUZZ_ROUNDS", 60))
 SCHEDULE = build_schedule(Scenario(path="piecewise", ranks=2, steps=4, allreduces=2))

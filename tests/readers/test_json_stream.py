@@ -9,7 +9,6 @@ from gpuprobe.analysis.report import build_report
 from gpuprobe.readers.torch import json_events
 from gpuprobe.readers.torch.json_events import EventStream
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from gpuprobe.synthetic.torch_writer import write_torch
 from gpuprobe.util import files
 from gpuprobe.util.errors import InputError
 from tests.support.common import (
@@ -22,6 +21,7 @@ from tests.support.common import (
     steps_of,
     unwrapped,
 )
+from tests.support.torch_writer import write_torch
 
 # Each holds something that looks like the place between two events.
 EVENTS = [

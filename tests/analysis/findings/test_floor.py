@@ -19,12 +19,12 @@ from gpuprobe.model.floor import Floor, Point, bus_bandwidth
 from gpuprobe.model.manifest import describe_run
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
-from gpuprobe.synthetic.torch_writer import write_torch
 from gpuprobe.util.errors import InputError
 from tests.support.commands import invoke, json_of, text_of
 from tests.support.common import analysed, real_trace, unwrapped
 from tests.support.served_steps import in_lockstep
 from tests.support.timelines import analysis_of
+from tests.support.torch_writer import write_torch
 
 TIMES = {8192: 25.0, 16384: 27.0, 1 << 24: 1200.0}
 

@@ -93,3 +93,8 @@ def test_a_block_that_cannot_be_checked_is_refused(block):
 )
 def test_every_omission_is_marked_and_the_order_is_kept(shown, true):
     assert excerpt(["a", "b", "c"], shown) == true
+
+
+def test_a_reworded_sentence_is_shown_whole():
+    printed = ["Heading.", "Quite other words come first, and", "  the end stays.", "More."]
+    assert excerpt(printed, ["...", "So the end stays.", "..."]) == ["...", *printed[1:3], "..."]

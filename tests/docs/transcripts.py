@@ -66,15 +66,21 @@ def _most_like(stretch, printed, earliest):
         if printed[first : first + len(stretch)] == stretch:
             return first, first + len(stretch)
     words = " ".join(stretch).split()
+    cuts = {i for i in range(1, len(printed)) if _is_mid_sentence(printed[i - 1], printed[i])}
     return max(
         (
             (first, end)
             for first in range(earliest, len(printed))
             for end in range(first + 1, min(first + 2 * len(stretch) + 2, len(printed)) + 1)
-            if printed[first] and printed[end - 1]
+            if printed[first] and printed[end - 1] and first not in cuts and end not in cuts
         ),
         key=lambda span: SequenceMatcher(
             None, words, " ".join(printed[slice(*span)]).split(), autojunk=False
         ).ratio(),
         default=(earliest, earliest),
     )
+
+
+def _is_mid_sentence(above, below):
+    is_wrapped_prose = below.startswith(" ") and "  " not in below.strip()
+    return is_wrapped_prose and above != "" and not above.endswith(".")

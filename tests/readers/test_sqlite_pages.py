@@ -61,21 +61,32 @@ def varied_rows(count, longest):
 
 
 @pytest.mark.parametrize(
-    ("key", "options", "pragma", "count", "longest"),
+    ("pragma", "count", "longest"),
     [
-        ("", "", "page_size = 512", 9000, 1500),
-        ("", "", "page_size = 4096", 2000, 13000),
-        ("", "", "page_size = 65536", 300, 200_000),
-        ("", "", "auto_vacuum = FULL", 2000, 5000),
-        ("", "", "encoding = 'UTF-16'", 200, 50),
-        ("PRIMARY KEY", "", "page_size = 4096", 200, 50),
-        ("PRIMARY KEY", "WITHOUT ROWID", "page_size = 4096", 200, 50),
+        ("page_size = 512", 9000, 1500),
+        ("page_size = 4096", 2000, 13000),
+        ("page_size = 65536", 300, 200_000),
+        ("auto_vacuum = FULL", 2000, 5000),
     ],
 )
-def test_columns_equal_sqlites(tmp_path, key, options, pragma, count, longest):
-    definition = f"(id INTEGER {key}, skipped BLOB, text TEXT, number INTEGER) {options}"
+def test_columns_equal_sqlites(tmp_path, pragma, count, longest):
+    definition = "(id INTEGER, skipped BLOB, text TEXT, number INTEGER)"
     fill(tmp_path / "t", definition, varied_rows(count, longest), pragma)
     assert_read_as_sqlite_does(tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    ("column", "pragma"),
+    [
+        ("", "encoding = 'UTF-16'"),
+        ("PRIMARY KEY", "page_size = 512"),
+        ("DEFAULT 1", "page_size = 512"),
+    ],
+)
+def test_a_layout_that_nsys_does_not_write_is_refused(tmp_path, column, pragma):
+    fill(tmp_path / "t", f"(id INTEGER {column}, skipped, text, number)", [(1, 0, "a", 3)], pragma)
+    with open_database(tmp_path / "t") as database, pytest.raises(sqlite3.Error, match="laid out"):
+        database.read("t", id=Wanted(0))
 
 
 def test_a_float_is_a_number_and_a_text_is_not(tmp_path):

@@ -3,11 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gpuprobe.readers.nsys.sqlite_pages import Pages, Wanted
 from gpuprobe.util.columns import Ints, constant
@@ -63,13 +60,10 @@ class Database:
         if names and (absent := [name for name in required.split() if name not in names]):
             raise sqlite3.DatabaseError(f"{table} has no column {absent[0]}")
         present = {name: want for name, want in wanted.items() if name in names}
-        if not present:
-            columns = []
-        elif self._is_plain(table):
-            by_position = {names.index(name): want for name, want in present.items()}
-            columns = self._pages.read(self._roots[table], by_position)
-        else:
-            columns = self._query(table, present)
+        if present and not self._is_plain(table):
+            raise sqlite3.DatabaseError(f"{table} is not laid out as nsys writes it")
+        by_position = {names.index(name): want for name, want in present.items()}
+        columns = self._pages.read(self._roots[table], by_position) if present else []
         length = len(columns[0]) if columns else 0
         nulls = {name: constant(want.if_null, length) for name, want in wanted.items()}
         return nulls | dict(zip(present, columns, strict=True))
@@ -81,15 +75,3 @@ class Database:
             default is not None or key or generated
             for *_, default, key, generated in self._describe(table)
         )
-
-    def _query(self, table: str, wanted: dict[str, Wanted]) -> list[Ints]:
-        def number(value: Any, want: Wanted) -> int:
-            if value is None:
-                return want.if_null
-            if want.number_of:
-                return want.number_of(value if isinstance(value, bytes) else str(value).encode())
-            return int(value)
-
-        rows = self._connection.execute(f"SELECT {', '.join(wanted)} FROM {table}")
-        numbers = chain.from_iterable(map(number, row, wanted.values()) for row in rows)
-        return list(np.fromiter(numbers, np.int64).reshape(-1, len(wanted)).T.copy())

@@ -8,7 +8,6 @@ from typing import Literal
 
 import msgspec
 
-from gpuprobe.analysis.caveats import lost_steps_text
 from gpuprobe.analysis.coverage import (
     LATEST_OF_ALL_KINDS,
     OTHER_DECODING_KINDS,
@@ -17,7 +16,6 @@ from gpuprobe.analysis.coverage import (
     decodes_mostly_in,
     latest_steps,
 )
-from gpuprobe.analysis.dropouts import dropouts_text
 from gpuprobe.analysis.findings.unseen_steps import unseen_steps_text
 from gpuprobe.analysis.lapses import (
     LATEST_STEPS,
@@ -27,6 +25,7 @@ from gpuprobe.analysis.lapses import (
     missed_at_the_end,
 )
 from gpuprobe.analysis.log import why_a_log_is_no_proof
+from gpuprobe.analysis.missing import find_missing
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.inference.wording import Inference, why_none_match
@@ -104,10 +103,10 @@ def verify(
     if by_default and checks[0].kind == "decode":
         checks = [_with_other_decoding(checks[0], analysis, min_share)]
         requirements = [*requirements, Requirement(checks[0].kind, "graph")]
-    gap = _what_is_lacking(analysis, missing)
+    gap = find_missing(analysis)
     for check in checks:
         if gap and check.verdict == "proven":
-            check.verdict, check.message = "unknown", f"{gap} {check.message}"
+            check.verdict, check.message = "unknown", f"{gap.preface} {check.message}"
         check.message += note
     outcome = worst_outcome([check.verdict for check in checks])
     return Verdict(
@@ -141,24 +140,6 @@ def _with_other_decoding(decode: Check, analysis: Analysis, min_share: float) ->
                     other.message += f" Apart from those, {decode.message}"
                 return other
     return decode
-
-
-def _what_is_lacking(analysis: Analysis, missing: list[int]) -> str | None:
-    """Why good steps prove too little, as the start of a message."""
-    if missing:
-        return (
-            f"the input lacks {ranks_text(missing)}. Give every rank's file, or choose with "
-            "--rank. Of what is here,"
-        )
-    if analysis.lacks_processes and not analysis.ranks_were_chosen:
-        return "a process's recording is missing. Of what is here,"
-    if cut_short := [rank.number for rank in analysis.ranks if rank.process.ends_early]:
-        return f"the recording of {ranks_text(cut_short)} ends early. Until then,"
-    if lost := lost_steps_text(analysis):
-        return f"nothing is known about {lost}. Of the others,"
-    if dropouts := dropouts_text(analysis):
-        return f"{dropouts}. Of the steps that ran,"
-    return None
 
 
 def worst_outcome(outcomes: Sequence[Outcome]) -> Outcome:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuprobe.analysis.caveats import list_caveats
+from gpuprobe.analysis.missing import find_missing
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.analysis.verify import Verdict, verify
@@ -11,7 +12,6 @@ from gpuprobe.upgrade.accept.options import Options
 from gpuprobe.upgrade.accept.passes import pooled
 from gpuprobe.upgrade.accept.shapes import confirm, narrowed
 from gpuprobe.upgrade.accept.trial import Trial, Workload
-from gpuprobe.upgrade.diff.sides import what_is_missing
 from gpuprobe.upgrade.results.agreement import compare_answers
 from gpuprobe.upgrade.results.result import Acceptance, Agreement, Answer, Outcome, Row
 from gpuprobe.util.words import counted, percent, some_of
@@ -64,7 +64,7 @@ def conclude(
         answers=answers,
         agreements=agreements,
         required=required,
-        lacks=what_is_missing(analysis) if analysis else None,
+        lacks=missing.what if analysis and (missing := find_missing(analysis)) else None,
         setup=describe_setup(analysis) if analysis else Setup(),
         caveats=list(dict.fromkeys(caveats)),
     )

@@ -9,11 +9,10 @@ import msgspec
 from gpuprobe.analysis.caveats import (
     SYNTHETIC,
     list_caveats,
-    lost_steps_text,
     waits_for_other_ranks,
 )
-from gpuprobe.analysis.dropouts import find_dropouts
 from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.missing import find_missing
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
@@ -24,7 +23,6 @@ from gpuprobe.upgrade.diff.batches import LIKE_TOKENS
 from gpuprobe.upgrade.results.latency import Latency
 from gpuprobe.upgrade.results.result import KIND_OF_ROW, Acceptance, Answer, Load, Outcome
 from gpuprobe.upgrade.results.sample import StepSample, sample_steps
-from gpuprobe.util.words import ranks_text
 
 # The one row of an input with no steps.
 WHOLE_RUN = "run"
@@ -81,7 +79,7 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
             rows.append(SideRow(kind, kind, sample_steps(steps)))
     setup = describe_setup(analysis)
     setup.engine.name = Case(analysis).engine.name
-    lacks = what_is_missing(analysis)
+    lacks = missing.what if (missing := find_missing(analysis)) else None
     if any(
         rank.process.folded and rank.process.folded.unchosen_steps > _STRAY_SHARE * rank.step_count
         for rank in analysis.ranks
@@ -109,25 +107,6 @@ def _covered(analysis: Analysis) -> tuple[int, int] | None:
     if not times:
         return None
     return min(int(own.min()) for own in times), max(int(own.max()) for own in times)
-
-
-def what_is_missing(analysis: Analysis) -> str | None:
-    if not analysis.ranks_were_chosen:
-        if analysis.missing_ranks:
-            return ranks_text(analysis.missing_ranks)
-        if analysis.lacks_processes:
-            return "a process's recording"
-    if lost := lost_steps_text(analysis):
-        return lost
-    cut_short = [rank.number for rank in analysis.ranks if rank.process.ends_early]
-    if cut_short:
-        return f"the end of {ranks_text(cut_short)}"
-    stopped = [dropout.rank for dropout in find_dropouts(analysis)]
-    return (
-        f"steps of {ranks_text(stopped)}, which stopped while other ranks kept running"
-        if stopped
-        else None
-    )
 
 
 def side_of_result(name: str, result: Acceptance, kinds: Collection[str] = ()) -> Side:

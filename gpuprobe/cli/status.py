@@ -123,7 +123,7 @@ def refuse_other_files(path: Path, watcher: "Watcher", result: "Status") -> None
     if watcher.target is None:
         raise InputError(path, "not a run folder" if path.exists() else "no such file", remedy)
     if result.phase == "unknown" and not result.sources and watcher.target.folder is None:
-        raise InputError(path, "no line of it is vLLM's or SGLang's", remedy)
+        raise InputError(path, "it has no line from vLLM or SGLang", remedy)
 
 
 def renderer(output_format: str) -> "Callable[[Status], str]":

@@ -68,7 +68,7 @@ def wait(
         is_final = has_told_all()
     if exit_code == TIMED_OUT:
         if is_final and target and not result.sources:
-            raise InputError(target, "no line of it is vLLM's or SGLang's", "give a server's log")
+            raise InputError(target, "it has no line from vLLM or SGLang", "give a server's log")
         _say(f"gpuprobe: {'the log ended' if is_final else f'timed out after {timeout:g} s'}, ")
         was_up = result.phase in ("ready", "serving")
         _say("with no sign that it answers now\n" if was_up else "before it was ready\n")

@@ -46,14 +46,18 @@ _OTHER_FORMS = (
     (rb"PK\x03\x04.*(\[Content_Types\]|xl/|opendocument)", "a spreadsheet", "save it as CSV"),
     (rb"PK\x03\x04", "a zip archive", "unpack it and give the folder"),
     (rb".{257}ustar", "a tar archive", "unpack it and give the folder"),
-    (rb"\xfd7zXZ|BZh\d|7z\xbc\xaf|\x04\x22\x4d\x18", "not gzip or zstd", "decompress it first"),
+    (
+        rb"\xfd7zXZ|BZh\d|7z\xbc\xaf|\x04\x22\x4d\x18",
+        "compressed, but not with gzip or zstd",
+        "decompress it first",
+    ),
 )
 
 
 def identify(path: Path) -> Form:
     path.stat()  # A missing file is reported as such.
     if not path.is_file():
-        raise ForeignFileError(path, "not a regular file", "save the trace to a file first")
+        raise ForeignFileError(path, "it is not a regular file", "save the trace to a file first")
     content = Content(path)
     searched = content.head(_SEARCHED_BYTES)
     head = searched[:_HEAD_BYTES]
@@ -81,8 +85,8 @@ def identify(path: Path) -> Form:
     if headers.has_a_table(text, path):
         return Form.NSYS_CSV
     if content.compression:
-        raise _unreadable(path, f"a {content.compression} file that holds no trace")
-    raise _unreadable(path, "not a trace that gpuprobe reads")
+        raise _unreadable(path, f"it is a {content.compression} file that holds no trace")
+    raise _unreadable(path, "it is not a trace that gpuprobe reads")
 
 
 def _unreadable(path: Path, cause: str, remedy: str = "") -> InputError:
@@ -104,15 +108,15 @@ def _absent(path: Path, cause: str, remedy: str) -> InputError:
 
 def _refuse_other_forms(path: Path, head: bytes) -> None:
     if _LFS_POINTER.match(head):
-        raise _absent(path, "a Git LFS pointer, not the file itself", "run `git lfs pull`")
+        raise _absent(path, "it is a Git LFS pointer, not the file itself", "run `git lfs pull`")
     if _STREAM.match(head) or ".qdstrm" in path.suffixes:
         raise AbsentTraceError(
             path,
-            "a .qdstrm, the raw stream that nsys leaves when it cannot finish its report",
+            "it is a .qdstrm, the raw stream that nsys leaves when it cannot finish its report",
             "run `QdstrmImporter -i` on it, from the host folder of the same nsys release",
         )
     if compression_of(head):
         raise _absent(path, "it is compressed twice", "decompress it once")
     for pattern, cause, remedy in _OTHER_FORMS:
         if re.match(pattern, head, re.DOTALL):
-            raise _unreadable(path, cause, remedy)
+            raise _unreadable(path, f"it is {cause}", remedy)

@@ -53,12 +53,13 @@ def adopt(
     if len(chosen) == 1:
         _fill(trace, chosen[0].name, fitting.pop(chosen[0]), is_sure=bool(sure))
     if fitting:
-        why = "as further logs" if len(chosen) == 1 else "as logs of which any may be of this run"
-        notes.append(f"Passed over, {why}: {some_of([path.name for path in fitting])}.")
+        why = "only one is used" if len(chosen) == 1 else "any of them may be this run's"
+        names = some_of([path.name for path in fitting])
+        notes.append(f"These logs were skipped because {why}: {names}.")
     if strays:
         notes.append(
-            f"Passed over, since the trace does not show it to be of this run: {some_of(strays)}. "
-            "To use a log, name it beside the trace."
+            "These logs were skipped because nothing in the trace ties them to this run: "
+            f"{some_of(strays)}. To use a log, name it beside the trace."
         )
     trace.caveats += notes
 

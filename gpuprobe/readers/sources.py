@@ -84,7 +84,7 @@ class Sources:
         for entry, failure in failures.items():
             if read and not isinstance(failure, ForeignFileError):
                 self._caveats.append(
-                    f"{read[0].path.name} was read, and not {entry.path.name}: {failure.cause}."
+                    f"{read[0].path.name} was read instead of {entry.path.name}: {failure.cause}."
                 )
             elif isinstance(failure, (ForeignFileError, AbsentTraceError)) and (
                 read or not entry.is_named
@@ -107,7 +107,9 @@ class Sources:
                 self._caveats.append(f"{entry.path.name} was not read: {error.cause}.")
                 return
             if _fingerprint(other) != _fingerprint(self._traces[read.path]):
-                raise SecondRunError(entry.path, read.path, "they share a name and nothing more")
+                raise SecondRunError(
+                    entry.path, read.path, "they have the same name but different events"
+                )
             if entry.form == Form.NSYS_REPORT:  # Its export has NCCL's sizes too.
                 self._traces[read.path] = other
         self._repeats.append(entry.path)
@@ -167,9 +169,13 @@ class Sources:
         merged.caveats += self._caveats
         if self._repeats:
             names = some_of([path.name for path in self._repeats])
-            merged.caveats.append(f"Passed over, as other forms of what was read: {names}.")
+            merged.caveats.append(
+                f"These files were skipped because they repeat a trace that was read: {names}."
+            )
         if foreign:
-            merged.caveats.append(f"Passed over, as not traces: {some_of(foreign)}.")
+            merged.caveats.append(
+                f"These files were skipped because they are not traces: {some_of(foreign)}."
+            )
         return merged
 
     def _drop_reports_of_exports(self) -> None:
@@ -194,8 +200,8 @@ class Sources:
             if not any(convert.may_repeat(table, trace) for trace in richer.values()):
                 raise InputError(
                     table.path,
-                    f"a second run, or another part of {next(iter(richer))}'s: a CSV has no host "
-                    "or date to tell which",
+                    f"it does not match {next(iter(richer))}, and a CSV has no host or date to "
+                    "show whether it is a second run or another part of the same one",
                     "give it alone, or give the report that it was made from",
                 )
         self._repeats += dict.fromkeys(table.path for table in self._tables)

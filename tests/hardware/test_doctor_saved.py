@@ -73,8 +73,8 @@ def test_a_matrix_that_is_cut_off_says_so(doctor):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("", "no GPU matrix and no line of NCCL's"),
-        ("Set NCCL INFO logging, then look at GPU0", "no GPU matrix and no line of NCCL's"),
+        ("", "no GPU matrix and no NCCL output"),
+        ("Set NCCL INFO logging, then look at GPU0", "no GPU matrix and no NCCL output"),
         (MATRIX + OLD_MATRIX, "matrices that differ"),
         (MATRIX.replace("GPU2\tSYS\t", "GPU2\t"), "the row of GPU2 does not fit"),
         (MATRIX.replace("GPU2\tSYS\t", "GPU2\tPHB\t"), "GPU0 and GPU2 disagree"),

@@ -190,7 +190,7 @@ def test_a_warning_needs_no_host(judge, before):
 )
 def test_prose_is_no_fault(judge, prose):
     assert judge(f"{LOG}{prose}\n").verdict == "fine"
-    with pytest.raises(GpuprobeError, match="no line of NCCL's"):
+    with pytest.raises(GpuprobeError, match="no NCCL output"):
         judge(prose)
 
 

@@ -215,7 +215,7 @@ def test_wait_refuses_an_old_file_of_another_kind(watch, log, monkeypatch):
     log.write_text("host:1:1 [0] NCCL INFO Init COMPLETE\n")
     assert invoke("wait", log, "--timeout", 0.7).exit_code == 3
     os.utime(log, (time.time() - 600,) * 2)
-    with pytest.raises(InputError, match="no line of it"):
+    with pytest.raises(InputError, match="no line from vLLM"):
         invoke("wait", log, "--timeout", 60)
     assert "is not a run folder yet" in watch(log.parent)().summary
 

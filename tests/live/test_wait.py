@@ -137,7 +137,7 @@ def test_real_logs(name, phase, exit_code):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["status", ROOT / "pyproject.toml"], "no line of it is vLLM's"),
+        (["status", ROOT / "pyproject.toml"], "no line from vLLM"),
         (["status", ROOT / "docs"], "not a run folder"),
         (["status", ROOT / "nothing"], "no such file"),
         (["status", os.devnull], "not a file or a pipe"),

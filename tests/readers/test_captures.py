@@ -107,11 +107,11 @@ def test_one_input_is_not_scanned_for_its_times(tmp_path, monkeypatch):
         ("rank1.pt.trace.json.gz", POINTER, "unknown", "git lfs pull"),
         ("rank1.pt.trace.json", "", "unknown", "the file is empty"),
         ("rank1.qdstrm", "U3w[END]NVIDIA Nsight Systems Stream 2026.1", "unknown", "Qdstrm"),
-        ("model.safetensors", POINTER, "proven", "as not traces"),
-        ("profiler_out_0.txt", "Name   Self CPU %\n", "proven", "as not traces"),
-        ("bench.csv", "batch,tokens,latency (ms)\n1,2,3.5\n", "proven", "as not traces"),
-        ("verdict.json", "", "proven", "as not traces"),
-        ("rank0.json.gz", gzip.compress(torch_trace()), "proven", "as other forms"),
+        ("model.safetensors", POINTER, "proven", "are not traces"),
+        ("profiler_out_0.txt", "Name   Self CPU %\n", "proven", "are not traces"),
+        ("bench.csv", "batch,tokens,latency (ms)\n1,2,3.5\n", "proven", "are not traces"),
+        ("verdict.json", "", "proven", "are not traces"),
+        ("rank0.json.gz", gzip.compress(torch_trace()), "proven", "repeat a trace"),
     ],
 )
 def test_what_else_lies_in_a_folder(tmp_path, name, data, verdict, words):

@@ -15,7 +15,7 @@ from tests.support.common import analysed
 from tests.support.gpu_samples import SECOND, gpu, lines_of
 
 HEAD, *BODY = lines_of(gpu(), gpu(pcie_width=8, temperature_c=None), seconds=range(4))
-DAMAGED = ["Left out, as damaged: 1 line of samples."]
+DAMAGED = ["The checks skip 1 damaged line of samples."]
 
 
 @pytest.fixture
@@ -161,4 +161,4 @@ def test_damage_never_fails_a_report_and_verify_reads_no_sample(record):
         analysis = analysed(folder)
         assert build_report(analysis).kinds["decode"].steps == 50
         caveats.update(sample_caveats(analysis))
-    assert "Left out, as damaged: 1 line of gpu-samples.jsonl." in caveats
+    assert "The checks skip 1 damaged line of gpu-samples.jsonl." in caveats

@@ -184,13 +184,13 @@ def test_the_forms_of_one_capture_count_once_and_need_no_nsys(tool, tmp_path):
     files = [*pair(tmp_path), report, write(tmp_path / "r.sqlite", tool.export())]
     assert (replays(tmp_path), tool.pids) == (3, [])
     assert replays(*files) == 3
-    assert "as other forms of what was read: r.nsys-rep" in caveats_of(tmp_path)
+    assert "repeat a trace that was read: r.nsys-rep" in caveats_of(tmp_path)
     write(tmp_path / "r.sqlite", POINTER)
     assert replays(tmp_path) == 3
     write(report, tool.report(4))
     tool.script.unlink()
     assert totals_of(tmp_path) == TOTALS
-    assert "not r.nsys-rep: only nsys can read" in caveats_of(tmp_path)
+    assert "instead of r.nsys-rep: only nsys can read" in caveats_of(tmp_path)
 
 
 def test_an_export_older_than_its_report_is_not_trusted(tool, tmp_path):

@@ -206,9 +206,9 @@ def test_degenerate_text_is_told_from_text_that_has_a_pattern():
         (b'{"contains": "b"}', "either `prompt` or `messages`"),
         (b'{"prompt": "a", "contains": "b", "contains": "c"}', "given twice"),
         (b'{"prompt": "a", "contains": ""}', "length >= 1"),
-        (b'{"prompt": "a", "matches": "("}', "no regular expression"),
+        (b'{"prompt": "a", "matches": "("}', "not a regular expression"),
         (b'{"prompt": "a", "body": {"stream": true}}', "`stream` cannot be set"),
-        (b'{"prompt": "a", "name": "first"}', "an earlier line has its name"),
+        (b'{"prompt": "a", "name": "first"}', "an earlier line has the same name"),
         (b'{"prompt": "\xe9"}', "UTF-8"),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_cut_csv_gives_its_complete_rows(tmp_path):
 def test_a_compressed_log_in_a_folder_is_passed_over(tmp_path, compress):
     write(tmp_path / "trace", torch_trace())
     write(tmp_path / "server.log.1", compress(b"INFO started\n"))
-    assert "as not traces: server.log.1" in caveats_of(tmp_path)
+    assert "are not traces: server.log.1" in caveats_of(tmp_path)
 
 
 @each_codec

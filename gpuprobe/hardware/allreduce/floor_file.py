@@ -26,12 +26,18 @@ def _from_result(path: Path, text: str) -> Floor:
     try:
         result = msgspec.json.decode(text, type=Result)
     except (msgspec.DecodeError, RecursionError) as error:
-        cause = f"not a whole result of `gpuprobe allreduce` ({error})"
+        cause = f"it is not a whole result of `gpuprobe allreduce` ({error})"
         raise InputError(path, cause, ACCEPTED) from error
     if result.schema != 1:
-        raise InputError(path, f"it has schema {result.schema}", "upgrade gpuprobe")
+        raise InputError(
+            path,
+            f"it has schema {result.schema}, and this gpuprobe reads schema 1",
+            "upgrade gpuprobe",
+        )
     if result.device != "gpu" or result.backend != "nccl":
-        raise InputError(path, "it holds CPU figures (gloo), which are no floor for GPUs", _AGAIN)
+        raise InputError(
+            path, "it holds CPU figures (gloo), which say nothing about the speed of GPUs", _AGAIN
+        )
     series: dict[str | None, list[Timing]] = {None: result.timings}
     settings = result.sweep.settings if result.sweep else []
     best = next((one for one in settings if result.sweep and one.name == result.sweep.best), None)
@@ -47,9 +53,9 @@ def _from_result(path: Path, text: str) -> Floor:
     if not points:
         raise InputError(path, f"it holds no timing ({result.message.rstrip('.')})", _AGAIN)
     if (result.ranks or 0) < 2:
-        raise InputError(path, "it timed one rank, which exchanges nothing", _AGAIN)
+        raise InputError(path, "it timed one rank, and an allreduce needs two or more", _AGAIN)
     if not all(0 < point.ns < 1e15 and 0 < point.bytes < 2**50 for point in points):
-        raise InputError(path, "it holds a time or a size that cannot be", _AGAIN)
+        raise InputError(path, "it holds an impossible time or size", _AGAIN)
     lacking = [f"{one.name} ({one.note or one.status})" for one in settings if _was_lost(one)]
     notes = [f"That sweep has no timing for: {some_of(lacking)}."] if lacking else []
     notes += shared_gpu_caveats(result.gpus)

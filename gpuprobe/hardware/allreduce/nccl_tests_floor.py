@@ -19,17 +19,18 @@ def read_nccl_tests(path: Path, text: str) -> Floor:
     if not (good := [run for run, objection in judged if not objection]):
         raise InputError(path, *objections[0])
     notes = [
-        f"Left out, {counted(objections.count(objection), 'run')} of {len(runs)}: {objection[0]}."
+        f"The floor skips {counted(objections.count(objection), 'run')} of {len(runs)}: "
+        f"{objection[0]}."
         for objection in dict.fromkeys(objections)
     ]
     if damaged := sum(run.damaged_rows for run in good):
-        notes.append(f"Left out as damaged: {counted(damaged, 'row')}.")
+        notes.append(f"The floor skips {counted(damaged, 'damaged row')}.")
     if not all(run.has_ended for run in good):
         notes.append("The benchmark's output has no end, so it may have hung at a larger size.")
     if not all(run.checked_rows for run in good):
         notes.append("The benchmark did not check its sums.")
     if any(run.ranks() == 2 and not run.program for run in good):
-        notes.append("It names no program, and with two ranks `sendrecv_perf` looks the same.")
+        notes.append("The output names no program, so with two ranks it may be `sendrecv_perf`'s.")
     points = [
         Point(ranks, row.bytes, "graph" if run.option("graph") else "eager", row.ns)
         for run in good
@@ -40,16 +41,22 @@ def read_nccl_tests(path: Path, text: str) -> Floor:
 
 
 def _objection(run: Run) -> tuple[str, str] | None:
-    """Why it is no floor, and the remedy."""
+    """Why it cannot serve as a floor, and the remedy."""
     allreduce = "run `all_reduce_perf`"
     if run.program and "all_reduce" not in run.program:
         return f"it is the output of {run.program}, another collective", allreduce
     if run.wrong_sums:
-        return "its sums were wrong, so its times mean nothing", "see `gpuprobe doctor`"
+        return (
+            "its sums were wrong, so its times mean nothing",
+            "give the file to `gpuprobe doctor`",
+        )
     if run.failures:
-        return "the benchmark failed", "see `gpuprobe doctor`"
+        return "the benchmark failed", "give the file to `gpuprobe doctor`"
     if not run.has_rows:
-        return "the benchmark hung or was cut off before its first row", "see `gpuprobe doctor`"
+        return (
+            "the benchmark hung or was cut off before its first row",
+            "give the file to `gpuprobe doctor`",
+        )
     if run.other_collective and not run.rows:
         return "its rows are not those of an allreduce that sums", allreduce
     if "cputime" in run.columns or (run.option("agg iters") or 0) > 1:
@@ -59,7 +66,7 @@ def _objection(run: Run) -> tuple[str, str] | None:
     if (ranks := run.ranks()) is None:
         return "it does not say how many ranks ran", "give the whole output, with its # lines"
     if ranks == 1:
-        return "it lists one rank, which exchanges nothing", "run it with -g for each GPU"
+        return "it lists one rank, and an allreduce needs two", "run it with -g and the GPU count"
     if not all(row.fits(ranks) for row in run.rows):
         return f"its bus bandwidth is not that of an allreduce of {ranks} ranks", allreduce
     return None

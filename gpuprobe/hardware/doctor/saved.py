@@ -67,9 +67,11 @@ def read_saved(paths: Sequence[Path]) -> Saved:
             raise InputError(path, f"cannot read it ({error.strerror})", _ACCEPTED) from error
         last_matrix = path if matrices.rows_read > rows_before else last_matrix
         if len(unread) == len(files):
-            raise InputError(path, "it has no GPU matrix and no line of NCCL's", _ACCEPTED)
+            raise InputError(path, "it has no GPU matrix and no NCCL output", _ACCEPTED)
         if unread:
-            saved.caveats.append(f"Passed over, as folders or not NCCL's: {some_of(unread)}.")
+            saved.caveats.append(
+                f"These were skipped as folders or files with no NCCL output: {some_of(unread)}."
+            )
     saved.matrix = matrices.result(last_matrix) if matrices.rows_read else None
     saved.log = log.result() if log.messages_read else None
     saved.errors = list(log.errors)
@@ -114,7 +116,7 @@ def _read_file(path: Path, saved: Saved, matrices: MatrixReader, log: NcclLogRea
 
 def _manifest(folder: Path, earlier: Manifest | None) -> Manifest:
     if earlier:
-        raise InputError(folder, "a second run folder", "give one at a time")
+        raise InputError(folder, "it is a second run folder", "give one at a time")
     if run := read_manifest(folder):
         return run
     raise InputError(folder, "its manifest is damaged", "copy the run folder again")

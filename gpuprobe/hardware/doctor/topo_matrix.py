@@ -88,7 +88,7 @@ class MatrixReader:
         if missing := [f"GPU{i}" for i in columns if i not in first.rows]:
             self.caveats.append(f"The matrix is cut off: it has no row for {some_of(missing)}.")
         if "unnamed" in by_kind:
-            self.caveats.append("A P2P matrix has no command above it, and was taken as `-p2p r`.")
+            self.caveats.append("A P2P matrix has no command above it, so `-p2p r` is assumed.")
         if "other" in by_kind:
             self.caveats.append("`-p2p a` and `-p2p p` do not say whether NCCL can use P2P.")
         access = by_kind.get("access") or by_kind.get("unnamed", [])

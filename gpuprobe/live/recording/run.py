@@ -35,7 +35,9 @@ class RecordedRun:
             return self._poll(self._manifest())
         except PermissionError as error:
             raise InputError(
-                self.folder, "its recordings may not be read", "run this as the folder's owner"
+                self.folder,
+                "you have no permission to read its recordings",
+                "run this as the folder's owner",
             ) from error
 
     def _poll(self, manifest: Manifest | None) -> RunPulse:

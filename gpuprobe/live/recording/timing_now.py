@@ -94,7 +94,9 @@ def time_next_steps(folder: Path, decode_steps: int, seconds: float) -> Timed:
 def _ready_workers(folder: Path, deadline: float, seconds: float) -> list[ProcessFile]:
     folder.stat()
     if not run_folder.recognises(folder):
-        raise InputError(folder, "not a run folder", "give the one that a server is recorded into")
+        raise InputError(
+            folder, "it is not a run folder", "give the one that a server is recorded into"
+        )
     if (manifest := read_manifest(folder)) and manifest.timing == "off" and not manifest.ended:
         raise InputError(folder, *_TIMING_IS_OFF)
     while (workers := living_workers(folder)) is not None:
@@ -191,7 +193,7 @@ def _why_nothing(folder: Path, request: TimingRequest, seconds: float) -> Gpupro
         return _stopped(folder)
     why = "the server is idle; send it requests meanwhile, or give a longer --timeout"
     if not request.has_turn:
-        why = "another `gpuprobe time` or `accept` is at work on it; try again when that has ended"
+        why = "another `gpuprobe time` or `accept` is timing it; try again when that has ended"
     elif request.is_unanswered:
         why = f"not every rank answered; ask `gpuprobe status {shlex.quote(str(folder))}` why"
     return NotTimedError(f"no step was timed in {seconds:g} s: {why}")

@@ -250,12 +250,14 @@ def source_of(path: Path) -> LogSource:
             return PipedLog(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         raise unreadable(path, error) from error
-    raise InputError(path, "not a file or a pipe", "give a server's log, or pipe one into `-`")
+    raise InputError(
+        path, "it is not a file or a pipe", "give a server's log, or pipe one into `-`"
+    )
 
 
 def _file(path: Path) -> LogFile:
     if not Content(path).compression:
         return LogFile(path)
     if not server_log.recognises(path):  # Else all of a large trace would be unpacked first.
-        raise InputError(path, "no line of it is vLLM's or SGLang's", "give a server's log")
+        raise InputError(path, "it has no line from vLLM or SGLang", "give a server's log")
     return CompressedLog(path)

@@ -56,7 +56,7 @@ def trace_of(logs: Mapping[Path, LogState]) -> Trace:
     if others:
         raise InputError(
             others[0],
-            f"a second server log, beside {path}",
+            f"it is a second server log, beside {path}",
             "give one at a time, or join rotated files with `cat`, oldest first",
         )
     state = logs[path]
@@ -71,10 +71,10 @@ def trace_of(logs: Mapping[Path, LogState]) -> Trace:
         "A log holds no launches, steps or GPU times, and a line that is missing from it does not "
         "show that anything ran eager."
     )
-    for is_headless, why in (True, "logs of headless nodes"), (False, "logs that show no server"):
+    for is_headless, why in (True, "are from headless nodes"), (False, "show no server"):
         unread = [p.name for p, log in logs.items() if p != path and log.headless == is_headless]
         if unread:
-            trace.caveats.append(f"Passed over, as {why}: {some_of(unread)}.")
+            trace.caveats.append(f"These logs were skipped because they {why}: {some_of(unread)}.")
     return trace
 
 

@@ -25,7 +25,7 @@ from gpuprobe.util.words import counted
 SYNTHETIC_KEY = "GPUPROBE_SYNTHETIC"
 
 _MAGIC = b"SQLite format 3\0"
-_FOREIGN = "a SQLite file that nsys did not export"
+_FOREIGN = "it is a SQLite file that nsys did not export"
 _REEXPORT = "copy it again, or run `nsys export -t sqlite` on the report again"
 
 

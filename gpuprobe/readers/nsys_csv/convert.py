@@ -54,7 +54,9 @@ def convert(found: Sequence[Table]) -> Trace:
             "the rest of its name gives away is not counted. `--format csv` cuts nothing."
         )
     if used and (unused := {t.path.name for t in found} - {t.path.name for t in used}):
-        trace.caveats.append(f"Passed over, as adding nothing: {some_of(sorted(unused))}.")
+        trace.caveats.append(
+            f"These files were skipped because they add nothing: {some_of(sorted(unused))}."
+        )
     trace.silence.append("The CSV holds no launch and no kernel.")
     return trace
 
@@ -88,8 +90,8 @@ def _one_of_each(found: Sequence[Table]) -> dict[Kind, Table]:
         if first.family != table.family or _size(first) != _size(table):
             raise InputError(
                 table.path,
-                f"a second run, capture or copy of the same table as in {first.path}: a CSV has "
-                "no host or date to join them by",
+                f"it is a second run, capture or copy of the table in {first.path}, and a CSV has "
+                "no host or date by which to join them",
                 "give the CSVs of one report at a time, or the reports themselves",
             )
         # cuda_api_gpu_sum holds all that cuda_gpu_sum does.
@@ -199,7 +201,7 @@ def _check_join(gpu: Table, api: Table, owners: Owners) -> Iterator[str]:
     if 2 * owners.explained < owned and not api.is_cut_off:
         raise InputError(
             api.path,
-            f"a second run: its calls did not launch the GPU rows of {gpu.path}",
+            f"it is from a second run, since its calls did not launch the GPU rows of {gpu.path}",
             "give the CSVs of one report at a time",
         )
     if owners.are_mixed:

@@ -74,7 +74,7 @@ def read_tables(path: Path, family: Path) -> list[Table]:
         cause = f"nsys wrote no rows ({scanner.skipped})"
         raise ForeignFileError(path, cause, "give the report that it was made from")
     if tables:
-        raise ForeignFileError(path, "a CSV with no rows of CUDA's", _HOW_TO_WRITE)
+        raise ForeignFileError(path, "the CSV has no rows of CUDA calls or kernels", _HOW_TO_WRITE)
     raise _no_table(path)
 
 

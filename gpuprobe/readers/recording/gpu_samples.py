@@ -114,7 +114,7 @@ def _read_samples(path: Path, gpus: Sequence[SampledGpu], start: int) -> Sampled
             f"{_NEWEST_BYTES / 1e6:.0f} MB were read, and {_STRETCHES} even stretches of the rest."
         )
     if tables.damaged:
-        caveats.append(f"Left out, as damaged: {counted(tables.damaged, 'line')} of {path.name}.")
+        caveats.append(f"The checks skip {counted(tables.damaged, 'damaged line')} of {path.name}.")
     return Sampled(tables.by_gpu(), tables.pid_lists(), caveats)
 
 

@@ -23,7 +23,7 @@ from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError
 from gpuprobe.util.files import Content
 
 _MOST_RANKS = 1 << 20
-_OTHER_PROFILER = "a Chrome trace that the torch profiler did not write"
+_OTHER_PROFILER = "it is a Chrome trace that the torch profiler did not write"
 _REEXPORT = "copy it again, or stop the profiler before the server so that it can finish writing"
 
 
@@ -64,10 +64,10 @@ def read(path: Path) -> Trace:
         if b'"schemaVersion"' in error.start and b'"deviceProperties"' in error.start:
             cause = "the JSON trace is truncated or damaged before its first event"
             raise InputError(path, cause, _REEXPORT) from error
-        raise _not_a_trace(path, "JSON that is not a torch profiler trace") from error
+        raise _not_a_trace(path, "the JSON is not a torch profiler trace") from error
     except (DamagedError, TypeError, ValueError, OverflowError) as error:
         if not stream.fields:
-            raise _not_a_trace(path, f"not a torch profiler trace ({error})") from error
+            raise _not_a_trace(path, f"it is not a torch profiler trace ({error})") from error
         raise InputError(path, f"the JSON trace is damaged ({error})", _REEXPORT) from error
     if head.schema_version is None and not any(p.used_gpu for p in trace.processes):
         raise ForeignFileError(path, _OTHER_PROFILER)

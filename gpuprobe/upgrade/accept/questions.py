@@ -17,8 +17,8 @@ _Text = Annotated[str, msgspec.Meta(min_length=1)]
 _NOT_EMPTY = msgspec.Meta(min_length=1)
 _OURS_TO_SET = ("prompt", "messages", "max_tokens", "temperature", "stream", "stream_options", "n")
 _REMEDY = (
-    'write one object to a line, as {"prompt": "2 + 2 =", "contains": "4"}, with the fields name, '
-    "prompt or messages, max_tokens, temperature, contains, matches, parses_as and body"
+    'write one object per line, such as {"prompt": "2 + 2 =", "contains": "4"}, with the fields '
+    "name, prompt or messages, max_tokens, temperature, contains, matches, parses_as and body"
 )
 
 
@@ -42,7 +42,7 @@ class Question(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         try:
             re.compile(self.matches or "")
         except (re.error, OverflowError) as error:
-            raise ValueError(f"`matches` is no regular expression: {error}") from error
+            raise ValueError(f"`matches` is not a regular expression: {error}") from error
 
     @property
     def path(self) -> str:
@@ -107,7 +107,7 @@ def read_questions(path: Path) -> tuple[Question, ...]:
             raise InputError(path, f"line {number}: {error}", _REMEDY) from None
         question.name = question.name or f"line {number}"
         if questions.setdefault(question.name, question) is not question:
-            raise InputError(path, f"line {number}: an earlier line has its name", "rename it")
+            raise InputError(path, f"line {number}: an earlier line has the same name", "rename it")
     if not questions:
         raise InputError(path, "it holds no request", _REMEDY)
     return tuple(questions.values())

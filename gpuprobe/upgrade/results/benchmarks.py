@@ -109,7 +109,8 @@ def as_acceptance(path: Path, results: Sequence[Benchmark]) -> Acceptance:
     failure = next((row.reason for row in rows if row.status == "failed"), None)
     return Acceptance(
         verdict="failed" if failure else "unknown",
-        message=failure or "A benchmark's result holds latency, and neither paths nor answers.",
+        message=failure
+        or "A benchmark's result holds only latency, so graph replay and answers were not checked.",
         warm=True,
         rows=rows,
         correctness="unknown",

@@ -41,7 +41,9 @@ def read_result(path: Path) -> Acceptance | None:
         result = as_acceptance(path, [one for file in found for one in _benchmarks(file)])
         if others := [file for file in files if file not in found]:
             names = some_of([os.fsencode(file.name).decode(errors="replace") for file in others])
-            result.caveats.append(f"Passed over, beside the benchmark's results: {names}.")
+            result.caveats.append(
+                f"These files were skipped because they are not results: {names}."
+            )
         return result
     except OSError as error:
         raise unreadable(path, error) from error

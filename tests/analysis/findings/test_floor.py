@@ -147,7 +147,7 @@ def test_a_row_with_a_damaged_byte_is_read_right_or_said_to_be_left_out(saved, o
     for at in range(*re.search(r"  16384 .*", text).span()):
         floor = read_floor(saved(f"{text[:at]}\0{text[at + 1 :]}"))
         assert all(point in whole for point in floor.points)
-        assert floor.points == whole or "Left out as damaged: 1 row." in floor.notes, text[at:]
+        assert floor.points == whole or "The floor skips 1 damaged row." in floor.notes, text[at:]
 
 
 def test_it_shows_in_every_form(run, saved):

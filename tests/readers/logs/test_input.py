@@ -95,7 +95,7 @@ def test_files_that_are_no_server_log(tmp_path):
             read_inputs([path])
         assert refusal.value.exit_code == 2
     saved(tmp_path, VLLM_READY)
-    assert "as not traces: blob, notes.txt, other.log." in read_inputs([tmp_path]).caveats[-1]
+    assert "are not traces: blob, notes.txt, other.log." in read_inputs([tmp_path]).caveats[-1]
 
 
 def test_two_logs_are_not_mixed(tmp_path):

@@ -35,6 +35,7 @@ _OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
 _NAME_OF_A_RANK = re.compile(
     r"\.(trace\.json|sqlite3?|nsys-rep|qdrep|gprec)(\.(gz|zstd?|xz|bz2|lz4))?$"
 )
+_PASTED_JSON = re.compile(r"(```|//).*\n\s*\{")
 _MAKERS = {"acceptance": "`gpuprobe accept`", "benchmark": "a serving benchmark"}
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
 _OTHER_FORMS = (
@@ -84,6 +85,9 @@ def identify(path: Path) -> Form:
         return Form.SERVER_LOG
     if headers.has_a_table(text, path):
         return Form.NSYS_CSV
+    if _PASTED_JSON.match(text):
+        cause = "a code fence or a comment comes before its JSON"
+        raise _unreadable(path, cause, "remove all that is not JSON")
     if content.compression:
         raise _unreadable(path, f"it is a {content.compression} file that holds no trace")
     raise _unreadable(path, "it is not a trace that gpuprobe reads")

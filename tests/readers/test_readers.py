@@ -114,6 +114,7 @@ def foreign_database(_):
         (lambda _: torch_trace().replace(b'"dur": 2,', b""), "damaged"),
         (lambda _: torch_trace().replace(b'"dur": 2,', b'"dur": [],'), "damaged"),
         (lambda _: gzip.compress(b"a log"), "holds no trace"),
+        (lambda _: b"```json\n{}\n```", "a code fence"),
         (lambda _: b'{"model": "m"}', "not a torch profiler trace"),
         (lambda _: b'{"traceEvents": []}', "did not write"),
         (lambda _: torch_trace(extra=[event("Runtime", "cuLaunch", 1, 1, 9)]), "several processes"),

@@ -10,7 +10,7 @@ from gpuprobe.readers.nsys import export as nsys_sqlite
 from gpuprobe.readers.nsys_csv import headers
 from gpuprobe.readers.recording import process
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
-from gpuprobe.util.files import Content, TextDecoder, compression_of
+from gpuprobe.util.files import Content, compression_of, text_decoder
 
 
 class Form(Enum):
@@ -74,7 +74,7 @@ def identify(path: Path) -> Form:
     if head.startswith(_REPORT_MAGIC):
         return Form.NSYS_REPORT
     _refuse_other_forms(path, head)
-    text = TextDecoder().decode(searched)
+    text = text_decoder().decode(searched)
     if result := result_form(path, text):
         raise ResultFileError(path, _MAKERS[result])
     if text.lstrip().startswith("{") and not server_log.may_be_json_lines(text):

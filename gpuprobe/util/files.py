@@ -3,7 +3,6 @@
 Text is UTF-8 unless a byte-order mark says UTF-16, as Windows PowerShell's `>` writes.
 """
 
-import codecs
 import gzip
 import zlib
 from collections import deque
@@ -12,6 +11,8 @@ from contextlib import closing
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
+
+import webencodings
 
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.progress import stage
@@ -40,19 +41,9 @@ def compression_of(head: bytes) -> str | None:
     return "zstd" if head.startswith(_ZSTD_MAGIC) or is_skippable else None
 
 
-class TextDecoder:
+def text_decoder(errors: str = "replace") -> webencodings.IncrementalDecoder:
     """For text that comes in pieces. `errors` is as in `bytes.decode`."""
-
-    def __init__(self, errors: str = "replace") -> None:
-        self._errors = errors
-        self._decoder: codecs.IncrementalDecoder | None = None
-
-    def decode(self, data: bytes, final: bool = False) -> str:
-        if self._decoder is None and data:
-            is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            encoding = "utf-16" if is_utf16 else "utf-8-sig"
-            self._decoder = codecs.getincrementaldecoder(encoding)(self._errors)
-        return self._decoder.decode(data, final) if self._decoder else ""
+    return webencodings.IncrementalDecoder(webencodings.UTF8, errors)
 
 
 class Content:
@@ -78,7 +69,7 @@ class Content:
         self, errors: str = "replace", size: int = BLOCK_BYTES, is_search: bool = False
     ) -> Iterator[bytes]:
         """Its text, in blocks. A search stops early, so what lies further on is not checked."""
-        decoder = TextDecoder(errors)
+        decoder = text_decoder(errors)
         for block in self._blocks(size, looks_ahead=not is_search):
             yield decoder.decode(block).encode()
         yield decoder.decode(b"", final=True).encode()

@@ -8,7 +8,7 @@ from gpuprobe.live.sources.log_sources import LogSource
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs import ServerLog
-from gpuprobe.util.files import TextDecoder
+from gpuprobe.util.files import text_decoder
 
 _TURN_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
@@ -42,7 +42,7 @@ class FollowedLog:
         self._log = ServerLog()
         self._view = LogView(LogState())
         self._held = [b""] * len(sources)
-        self._decoders = [TextDecoder("ignore") for _ in sources]
+        self._decoders = [text_decoder("ignore") for _ in sources]
 
     @property
     def behind(self) -> bool:
@@ -59,7 +59,7 @@ class FollowedLog:
                 if isinstance(piece, bytes):
                     self._feed(index, piece)
                     continue
-                self._decoders[index] = TextDecoder("ignore")
+                self._decoders[index] = text_decoder("ignore")
                 if piece is not None:
                     self._log, self.bytes_read = piece, source.bytes_passed
                 elif self._log.state().phase in ENDED_PHASES:

@@ -15,7 +15,7 @@ from gpuprobe.readers.forms import Form, identify
 from gpuprobe.upgrade.results.benchmarks import Benchmark, as_acceptance
 from gpuprobe.upgrade.results.result import Acceptance
 from gpuprobe.util.errors import ForeignFileError, InputError, ResultFileError
-from gpuprobe.util.files import Content, TextDecoder, read_text, unreadable
+from gpuprobe.util.files import Content, read_text, text_decoder, unreadable
 from gpuprobe.util.words import some_of
 
 _SEARCHED_BYTES = 1 << 20
@@ -72,7 +72,7 @@ def _may_hold_a_run(path: Path) -> bool:
 def _form(path: Path) -> ResultForm | None:
     if not path.is_file():
         return None
-    return result_form(path, TextDecoder().decode(Content(path).head(_SEARCHED_BYTES)))
+    return result_form(path, text_decoder().decode(Content(path).head(_SEARCHED_BYTES)))
 
 
 def _documents(path: Path) -> Iterator[tuple[int, Any]]:

@@ -110,7 +110,7 @@ def diff(
 
     Exit codes: 0 no regression, 1 a regression, 3 cannot tell.
     """
-    from gpuprobe.upgrade.diff.allowing import Allow
+    from gpuprobe.upgrade.diff.allowances import Allow
     from gpuprobe.upgrade.diff.document import EXIT_CODES, compare
     from gpuprobe.upgrade.results.read import read_result
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.snapshot import RankSnapshot
 from gpuprobe.model.log_state import Failure
 from gpuprobe.model.phases import ServerPhase
 
@@ -12,7 +12,7 @@ EXIT_CODES: dict[ServerPhase, int] = {"failed": 1, "unknown": 3, "stalled": 4}
 class RankStatus(msgspec.Struct):
     rank: int | None
     phase: ServerPhase
-    recorded: Pulse | None
+    recorded: RankSnapshot | None
     pid: int | None = None  # as the rank knows it
     process: str | None = None  # running, stopped, zombie or gone
     graphs_captured: int | None = None

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpuprobe.readers.common.result_forms import result_form
 from gpuprobe.readers.logs import server_log
-from gpuprobe.readers.nsys import export as nsys_sqlite
-from gpuprobe.readers.nsys_csv import headers
-from gpuprobe.readers.recording import process
+from gpuprobe.readers.nsys import export as nsys_export
+from gpuprobe.readers.nsys_csv import headers as csv_headers
+from gpuprobe.readers.recording import process as recording
 from gpuprobe.util.errors import AbsentTraceError, ForeignFileError, InputError, ResultFileError
 from gpuprobe.util.files import Content, compression_of, text_decoder
 
@@ -67,9 +67,9 @@ def identify(path: Path) -> Form:
     if not head:
         error = ForeignFileError if _OUTPUT_NAME.search(path.name) else _absent
         raise error(path, "the file is empty", "export or copy the trace again")
-    if process.recognises(head):
+    if recording.recognises(head):
         return Form.RECORDING
-    if nsys_sqlite.recognises(head):
+    if nsys_export.recognises(head):
         return Form.NSYS_EXPORT
     if head.startswith(_REPORT_MAGIC):
         return Form.NSYS_REPORT
@@ -79,11 +79,11 @@ def identify(path: Path) -> Form:
         raise ResultFileError(path, _MAKERS[result])
     if text.lstrip().startswith("{") and not server_log.may_be_json_lines(text):
         return Form.TORCH_JSON
-    if headers.recognises(text, path):
+    if csv_headers.recognises(text, path):
         return Form.NSYS_CSV
     if server_log.recognises(path, text[:_HEAD_BYTES]):
         return Form.SERVER_LOG
-    if headers.has_a_table(text, path):
+    if csv_headers.has_a_table(text, path):
         return Form.NSYS_CSV
     if _PASTED_JSON.match(text):
         cause = "a code fence or a comment comes before its JSON"

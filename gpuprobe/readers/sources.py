@@ -12,9 +12,10 @@ from gpuprobe.readers.common.workers import event_times
 from gpuprobe.readers.forms import Form
 from gpuprobe.readers.listing import Entry, identity, is_outdated
 from gpuprobe.readers.logs import server_log
-from gpuprobe.readers.nsys import export
-from gpuprobe.readers.recording import process, run_folder
-from gpuprobe.readers.torch import convert
+from gpuprobe.readers.nsys import export as nsys_export
+from gpuprobe.readers.recording import process as recording
+from gpuprobe.readers.recording import run_folder
+from gpuprobe.readers.torch import convert as torch_trace
 from gpuprobe.util.errors import (
     AbsentTraceError,
     ForeignFileError,
@@ -35,17 +36,17 @@ def read_file(path: Path, form: Form) -> Trace:
     if form == Form.RUN_FOLDER:
         return run_folder.read(path)
     if form == Form.TORCH_JSON:
-        return convert.read(path)
+        return torch_trace.read(path)
     if form == Form.NSYS_REPORT:
         from gpuprobe.readers.nsys import report
 
         return report.read(path)
-    read = process.read if form == Form.RECORDING else export.read
+    read = recording.read if form == Form.RECORDING else nsys_export.read
     content = Content(path)
     if not content.compression:
         return read(path)
     if form == Form.NSYS_EXPORT:
-        export.refuse_other_database(content)
+        nsys_export.refuse_other_database(content)
     with cache.scratch() as folder:
         decompress(content, folder / path.name)
         try:

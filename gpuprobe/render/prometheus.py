@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, Pulse, StepTimes
+from gpuprobe.live.recording.snapshot import STEP_TIME_BOUNDS, RankSnapshot, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.model.phases import PHASES
 from gpuprobe.model.step_fields import StepKind, StepPath
@@ -108,47 +108,47 @@ def _of_rank(rank: RankStatus, status: Status) -> Iterator[_Sample]:
         yield from _of_recording(rank.recorded)
 
 
-def _of_recording(pulse: Pulse) -> Iterator[_Sample]:
+def _of_recording(snapshot: RankSnapshot) -> Iterator[_Sample]:
     def age(time_ns: int | None) -> float | None:
         # A recording that has ended early knows nothing of later steps.
-        if time_ns is None or pulse.ends_early:
+        if time_ns is None or snapshot.ends_early:
             return None
-        return round(max(0, pulse.polled_ns - time_ns) / 1e9, 3)
+        return round(max(0, snapshot.polled_ns - time_ns) / 1e9, 3)
 
-    allreduce_ns = pulse.allreduce_ns_per_step
+    allreduce_ns = snapshot.allreduce_ns_per_step
     gauges = {
-        "recording_intact": not pulse.ends_early,
-        "launches_watched": pulse.watched,
-        "graph_launches_total": pulse.graph_launches,
-        "kernel_launches_total": pulse.kernel_launches,
-        "process_graph_launches_total": pulse.all_graph_launches,
-        "process_kernel_launches_total": pulse.all_kernel_launches,
+        "recording_intact": not snapshot.ends_early,
+        "launches_watched": snapshot.watched,
+        "graph_launches_total": snapshot.graph_launches,
+        "kernel_launches_total": snapshot.kernel_launches,
+        "process_graph_launches_total": snapshot.all_graph_launches,
+        "process_kernel_launches_total": snapshot.all_kernel_launches,
         "step_allreduce_seconds": None if allreduce_ns is None else allreduce_ns / 1e9,
-        "step_allreduce_age_seconds": age(pulse.allreduce_timed_ns),
-        "last_step_age_seconds": age(pulse.last_step_ns),
-        "open_step_age_seconds": age(pulse.step_open_since_ns),
+        "step_allreduce_age_seconds": age(snapshot.allreduce_timed_ns),
+        "last_step_age_seconds": age(snapshot.last_step_ns),
+        "open_step_age_seconds": age(snapshot.step_open_since_ns),
     }
     yield from (_Sample(metric, value, {}) for metric, value in gauges.items())
     zeros = {
         (kind.label, path.label): 0
         for kind in _KINDS_FROM_THE_START
         for path in _PATHS_FROM_THE_START
-        if pulse.watched and pulse.graph_launches is not None
+        if snapshot.watched and snapshot.graph_launches is not None
     }
     for metric, counts in (
-        ("steps_total", zeros | _flat(pulse.steps)),
-        ("declared_steps_total", _flat(pulse.declared_steps)),
+        ("steps_total", zeros | _flat(snapshot.steps)),
+        ("declared_steps_total", _flat(snapshot.declared_steps)),
     ):
         for (kind, path), count in counts.items():
             yield _Sample(metric, count, {"kind": kind, "path": path})
-    yield from _step_times(pulse)
+    yield from _step_times(snapshot)
 
 
-def _step_times(pulse: Pulse) -> Iterator[_Sample]:
+def _step_times(snapshot: RankSnapshot) -> Iterator[_Sample]:
     none_yet = StepTimes(0, 0, dict.fromkeys(STEP_TIME_BOUNDS, 0))
-    counts_steps = pulse.steps_begun or pulse.graph_launches is not None
+    counts_steps = snapshot.steps_begun or snapshot.graph_launches is not None
     zeros = {kind.label: none_yet for kind in _KINDS_FROM_THE_START if counts_steps}
-    for kind, times in (zeros | pulse.step_times).items():
+    for kind, times in (zeros | snapshot.step_times).items():
         for bound, steps in (times.at_most | {"+Inf": times.steps}).items():
             yield _Sample(_HISTOGRAM, steps, {"kind": kind, "le": bound}, "_bucket")
         yield _Sample(_HISTOGRAM, times.total_ns / 1e9, {"kind": kind}, "_sum")

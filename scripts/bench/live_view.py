@@ -58,7 +58,7 @@ def main(steps: int = 1_000_000, ranks: int = 8) -> None:
             run = RecordedRun(folder)
             first = poll_milliseconds(run)
             later = statistics.median(poll_milliseconds(run) for _ in range(ROUNDS))
-            assert [pulse.steps_begun for pulse in run.poll().ranks] == [length] * ranks
+            assert [snapshot.steps_begun for snapshot in run.poll().ranks] == [length] * ranks
             print(
                 f"{length:,} steps: status {seconds:.2f} s and {peak:.0f} MiB; "
                 f"first poll {first:.0f} ms, a later one {later:.0f} ms"

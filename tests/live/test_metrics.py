@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuprobe.cli.metrics_server import MOST_CLIENTS
-from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, Pulse, StepTimes
+from gpuprobe.live.recording.snapshot import STEP_TIME_BOUNDS, RankSnapshot, StepTimes
 from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from gpuprobe.util.errors import GpuprobeError
@@ -28,8 +28,8 @@ from tests.support.live_servers import until
 from tests.support.real_servers import NO_PROXY
 
 MANUAL = (ROOT / "docs/monitoring.md").read_text()
-NOTHING_KNOWN = Pulse(
-    **dict.fromkeys(Pulse.__struct_fields__)
+NOTHING_KNOWN = RankSnapshot(
+    **dict.fromkeys(RankSnapshot.__struct_fields__)
     | {"rank": 0, "pid": 7, "steps": {}, "declared_steps": {}, "rank_is_given": True}
     | {"ends_early": False, "watched": False, "step_times": {}, "polled_ns": 9 * 10**9}
 )
@@ -73,8 +73,8 @@ def values(samples, name, **labels):
     return [s.value for s in own if labels.items() <= s.labels.items()]
 
 
-def rendered(*pulses, **fields):
-    ranks = [RankStatus(pulse.rank, "ready", pulse) for pulse in pulses]
+def rendered(*snapshots, **fields):
+    ranks = [RankStatus(snapshot.rank, "ready", snapshot) for snapshot in snapshots]
     return samples_in(render_prometheus(Status(1, False, "ready", ranks, **fields)))
 
 
@@ -89,17 +89,17 @@ def test_what_is_not_known_has_no_series():
 
 
 def test_times_are_in_seconds_and_a_damaged_recording_claims_no_silence():
-    pulse = replace(NOTHING_KNOWN, last_step_ns=6_500_000_000, allreduce_ns_per_step=2.5e6)
-    assert values(rendered(pulse), "last_step_age_seconds") == [2.5]
-    assert values(rendered(pulse), "step_allreduce_seconds") == [0.0025]
-    full = rendered(replace(pulse, ends_early=True))
+    snapshot = replace(NOTHING_KNOWN, last_step_ns=6_500_000_000, allreduce_ns_per_step=2.5e6)
+    assert values(rendered(snapshot), "last_step_age_seconds") == [2.5]
+    assert values(rendered(snapshot), "step_allreduce_seconds") == [0.0025]
+    full = rendered(replace(snapshot, ends_early=True))
     assert (values(full, "last_step_age_seconds"), values(full, "recording_intact")) == ([], [0])
 
 
 def test_step_times_are_a_histogram():
     at_most = {bound: 3 * (float(bound) >= 0.02) for bound in STEP_TIME_BOUNDS}
-    pulse = replace(NOTHING_KNOWN, step_times={"decode": StepTimes(4, 60_050_000_000, at_most)})
-    text = render_prometheus(Status(1, False, "ready", [RankStatus(0, "ready", pulse)]))
+    snapshot = replace(NOTHING_KNOWN, step_times={"decode": StepTimes(4, 60_050_000_000, at_most)})
+    text = render_prometheus(Status(1, False, "ready", [RankStatus(0, "ready", snapshot)]))
     (family,) = (f for f in text_string_to_metric_families(text) if f.type == "histogram")
     *buckets, total, count = family.samples
     bounds = [float(bucket.labels["le"]) for bucket in buckets]
@@ -122,8 +122,8 @@ def test_a_status_with_no_recording():
 
 def test_labels_stay_text_and_tell_unnumbered_ranks_apart():
     awkward = 'a"} 1\nup{b="\\n é'
-    pulses = [replace(NOTHING_KNOWN, rank=None, pid=pid, host=awkward) for pid in (7, 8)]
-    samples = rendered(*pulses, engine="vllm", engine_version=awkward)
+    snapshots = [replace(NOTHING_KNOWN, rank=None, pid=pid, host=awkward) for pid in (7, 8)]
+    samples = rendered(*snapshots, engine="vllm", engine_version=awkward)
     assert values(samples, "engine_info", version=awkward) == [1]
     assert values(samples, "recording_intact", host=awkward, pid="8") == [1]
 

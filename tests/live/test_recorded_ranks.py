@@ -21,11 +21,11 @@ from tests.support.live_servers import until
 from gpuprobe.live.recording.run import RecordedRun
 own = RecordedRun(pathlib.Path(os.environ["GPUPROBE_RUN"]))
 def look():
-    (pulse,) = own.poll().ranks
-    return pulse
+    (snapshot,) = own.poll().ranks
+    return snapshot
 def seen_when(condition):
     # Only a step's end is written at once.
-    return until(lambda: condition(pulse := own.poll().ranks) and pulse[0])
+    return until(lambda: condition(snapshot := own.poll().ranks) and snapshot[0])
 def progress():
     return look().graphs_captured, look().graphs_planned
 """
@@ -62,10 +62,10 @@ def test_a_failed_capture_of_the_v1_runner_is_not_counted(record, site):
         Runner.cudagraph_dispatcher = Fields(cudagraph_keys={Mode.FULL: {8, 4, 0}})
         Worker.determine_available_memory = lambda self: None
         """)
-    (pulse,) = (
+    (snapshot,) = (
         RecordedRun(record(WORKER + "Worker().start()", env=site(change), exit_code=1)).poll().ranks
     )
-    assert (pulse.graphs_captured, pulse.graphs_planned) == (2, 3)
+    assert (snapshot.graphs_captured, snapshot.graphs_planned) == (2, 3)
 
 
 def test_sglangs_capture_counts_each_size_once(record):
@@ -94,12 +94,12 @@ def test_a_program_with_no_markers(record, timing):
         graph = gpu.graph_of(3)
         for turn in range(1, 4):
             gpu.replay(graph), gpu.kernel(), gpu.kernel()
-            pulse = seen_when(lambda ranks: ranks and ranks[0].all_kernel_launches == 2 * turn)
-            assert pulse.all_graph_launches == turn
-            assert pulse.moves == 4 + 3 * turn, "the capture, its launches, and those since"
-        assert pulse.last_move == "launched GPU work"
-        assert (pulse.rank, pulse.rank_is_given, pulse.steps) == (0, False, {})
-        assert progress() == (1, None) and pulse.graph_launches is pulse.last_step_ns is None
+            snapshot = seen_when(lambda ranks: ranks and ranks[0].all_kernel_launches == 2 * turn)
+            assert snapshot.all_graph_launches == turn
+            assert snapshot.moves == 4 + 3 * turn, "the capture, its launches, and those since"
+        assert snapshot.last_move == "launched GPU work"
+        assert (snapshot.rank, snapshot.rank_is_given, snapshot.steps) == (0, False, {})
+        assert progress() == (1, None) and snapshot.graph_launches is snapshot.last_step_ns is None
         """
     record(LOOK + textwrap.dedent(program), "--timing", timing)
 
@@ -124,8 +124,8 @@ def test_the_last_of_an_engines_labels_gains_its_samplers_launches(record):
         ended = look().last_step_ns
         for launches in 2, 3:
             gpu.kernel()
-            pulse = seen_when(lambda ranks: ranks[0].kernel_launches == launches)
-            assert pulse.steps == {"decode": {"eager": 1}}
+            snapshot = seen_when(lambda ranks: ranks[0].kernel_launches == launches)
+            assert snapshot.steps == {"decode": {"eager": 1}}
         assert ended == look().last_step_ns < gpu.time and look().last_step_requests == 2
         """
     record(LOOK + textwrap.dedent(program), "--step", "step")
@@ -134,14 +134,22 @@ def test_the_last_of_an_engines_labels_gains_its_samplers_launches(record):
 def test_with_no_cuda_nothing_is_known_of_launches(record):
     folder = record([sys.executable, "tests/support/programs/marked_ranks.py", "12"], exit_code=3)
     found = RecordedRun(folder).poll()
-    assert [pulse.rank for pulse in found.ranks] == [0, 1] and found.engine.name == "made up"
-    for pulse in found.ranks:
+    assert [snapshot.rank for snapshot in found.ranks] == [0, 1] and found.engine.name == "made up"
+    for snapshot in found.ranks:
         counts = {"prefill": 1, "decode": 11, "empty": 2}
-        assert pulse.steps == {kind: {"unknown": count} for kind, count in counts.items()}
-        assert pulse.declared_steps == {"prefill": {"eager": 1}, "decode": {"full": 8, "eager": 3}}
-        assert pulse.graph_launches is pulse.all_kernel_launches is pulse.replayed_share is None
-        assert pulse.allreduce_ns_per_step is None and not pulse.watched
-        assert (pulse.steps_begun, pulse.last_step_requests) == (14, 12)
+        assert snapshot.steps == {kind: {"unknown": count} for kind, count in counts.items()}
+        assert snapshot.declared_steps == {
+            "prefill": {"eager": 1},
+            "decode": {"full": 8, "eager": 3},
+        }
+        assert (
+            snapshot.graph_launches
+            is snapshot.all_kernel_launches
+            is snapshot.replayed_share
+            is None
+        )
+        assert snapshot.allreduce_ns_per_step is None and not snapshot.watched
+        assert (snapshot.steps_begun, snapshot.last_step_requests) == (14, 12)
 
 
 def test_the_rate_is_of_the_last_ten_seconds_and_an_empty_step_is_no_work(record, monkeypatch):
@@ -156,9 +164,9 @@ def test_the_rate_is_of_the_last_ten_seconds_and_an_empty_step_is_no_work(record
         monkeypatch.setattr(
             "gpuprobe.live.recording.run.time", Mock(time_ns=lambda t=now: int(t * 1e9))
         )
-        (pulse,) = recorded.poll().ranks
-        assert pulse.steps_per_second == rate
-    assert (pulse.last_step_ns // 10**9, pulse.last_step_requests) == (28, 0)
+        (snapshot,) = recorded.poll().ranks
+        assert snapshot.steps_per_second == rate
+    assert (snapshot.last_step_ns // 10**9, snapshot.last_step_requests) == (28, 0)
 
 
 @pytest.mark.parametrize(("steps", "p99"), [(99, None), (200, 30e6)])
@@ -175,9 +183,9 @@ def test_step_times_leave_out_the_wait_for_a_request(record, steps, p99):
             gpu.set_time(now)
             native.end_step()
         """
-    (pulse,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
-    recent, times = pulse.recent_decode, pulse.step_times["decode"]
-    assert (recent.steps, recent.requests, pulse.breakdown) == (min(steps, 100), 7, None)
+    (snapshot,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
+    recent, times = snapshot.recent_decode, snapshot.step_times["decode"]
+    assert (recent.steps, recent.requests, snapshot.breakdown) == (min(steps, 100), 7, None)
     assert recent.p50_ns == pytest.approx(12e6) and recent.p99_ns == (p99 and pytest.approx(p99))
     slow = len(range(10, steps - 1, 20))
     assert [times.at_most[bound] for bound in ("0.01", "0.015", "0.04")] == [
@@ -192,9 +200,13 @@ def test_the_last_work_is_known_behind_any_number_of_dummy_steps(record):
             with step(kind, requests=2):
                 gpu.kernel()
         """
-    (pulse,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
-    assert (pulse.recent_decode.steps, pulse.replayed_share, pulse.last_step_requests) == (3, 0, 0)
-    assert pulse.last_step_ns < pulse.last_move_ns
+    (snapshot,) = RecordedRun(record(program, "--timing", "off")).poll().ranks
+    assert (snapshot.recent_decode.steps, snapshot.replayed_share, snapshot.last_step_requests) == (
+        3,
+        0,
+        0,
+    )
+    assert snapshot.last_step_ns < snapshot.last_move_ns
 
 
 @pytest.fixture
@@ -226,7 +238,7 @@ def test_a_restart_replaces_the_ranks_from_when_its_front_end_begins(service, tm
         worker = service(steps, engine=engine, rank=0, group=0)
         for found in recorded.poll(), RecordedRun(tmp_path / "run").poll():
             assert found.pids == [front_end, worker]
-            assert [pulse.steps_begun for pulse in found.ranks] == [steps]
+            assert [snapshot.steps_begun for snapshot in found.ranks] == [steps]
 
 
 def test_an_earlier_start_is_read_once(service, tmp_path, monkeypatch):
@@ -240,5 +252,5 @@ def test_an_earlier_start_is_read_once(service, tmp_path, monkeypatch):
 def test_of_unnumbered_processes_that_ran_in_turn_the_latest_is_shown(service, tmp_path):
     service(5)
     latest, found = service(2), RecordedRun(tmp_path / "run").poll()
-    assert [(pulse.pid, pulse.steps_begun) for pulse in found.ranks] == [(latest, 2)]
+    assert [(snapshot.pid, snapshot.steps_begun) for snapshot in found.ranks] == [(latest, 2)]
     assert "may be several starts" in found.caveats[0]

@@ -59,8 +59,8 @@ def finished(standin, tmp_path_factory):
     return folder
 
 
-def counts_of(pulse):
-    return {name: getattr(pulse, name) for name in COUNTED}
+def counts_of(snapshot):
+    return {name: getattr(snapshot, name) for name in COUNTED}
 
 
 def counts_in(rows):
@@ -87,14 +87,14 @@ def allreduce_of_last_window(rows):
 
 
 def assert_agrees(run):
-    (pulse,), analysis = run.poll().ranks, analysed(run.folder)
+    (snapshot,), analysis = run.poll().ranks, analysed(run.folder)
     rows, totals = rows_of(analysis), build_report(analysis).totals
-    assert counts_of(pulse) == counts_in(rows)
-    assert pulse.allreduce_ns_per_step == allreduce_of_last_window(rows)
-    assert pulse.all_graph_launches == totals.graph_launches
-    assert pulse.all_kernel_launches == totals.kernel_launches
-    assert not pulse.ends_early
-    return pulse, rows
+    assert counts_of(snapshot) == counts_in(rows)
+    assert snapshot.allreduce_ns_per_step == allreduce_of_last_window(rows)
+    assert snapshot.all_graph_launches == totals.graph_launches
+    assert snapshot.all_kernel_launches == totals.kernel_launches
+    assert not snapshot.ends_early
+    return snapshot, rows
 
 
 def test_at_each_pause_of_a_writer(start):
@@ -102,16 +102,16 @@ def test_at_each_pause_of_a_writer(start):
     run, seen = RecordedRun(folder), []
     while writer.stdout.readline():
         time.sleep(0.15)  # For the recorder to show an open step. All holds if it is late, too.
-        (pulse,), rows = run.poll().ranks, steps_of(folder)
-        assert counts_of(pulse) == counts_in(rows)
-        assert pulse.steps_begun == len(rows) + (pulse.step_open_since_ns is not None)
-        seen.append(pulse)
+        (snapshot,), rows = run.poll().ranks, steps_of(folder)
+        assert counts_of(snapshot) == counts_in(rows)
+        assert snapshot.steps_begun == len(rows) + (snapshot.step_open_since_ns is not None)
+        seen.append(snapshot)
         writer.stdin.write(b"\n")
     writer.wait()
     assert len(seen) > 30 and {p.step_open_since_ns is None for p in seen} == {True, False}
     assert [p.moves for p in seen] == sorted(p.moves for p in seen)
-    pulse, rows = assert_agrees(run)
-    assert {*pulse.steps["decode"]} == {"full", "piecewise", "eager", "partial"}
+    snapshot, rows = assert_agrees(run)
+    assert {*snapshot.steps["decode"]} == {"full", "piecewise", "eager", "partial"}
     assert any(row["traced"] and row["index"] > 2000 for row in rows), "a second window"
 
 
@@ -137,10 +137,10 @@ def test_while_a_writer_runs_freely(start, monkeypatch, options, by_ranges):
     monkeypatch.setattr("gpuprobe.live.recording.process._SAMPLER_NS", -(10**15))
     _, rows = assert_agrees(run)
     assert_agrees(RecordedRun(folder))
-    lengths = [sum(sum(paths.values()) for paths in pulse.steps.values()) for pulse in seen]
+    lengths = [sum(sum(paths.values()) for paths in snapshot.steps.values()) for snapshot in seen]
     assert lengths == sorted(lengths) and len(set(lengths)) > 10
-    for pulse, length in zip(seen, lengths, strict=True):
-        assert counts_of(pulse) == counts_in(rows[:length]) and not pulse.ends_early
+    for snapshot, length in zip(seen, lengths, strict=True):
+        assert counts_of(snapshot) == counts_in(rows[:length]) and not snapshot.ends_early
 
 
 @pytest.fixture(scope="module")
@@ -155,18 +155,23 @@ def long_run(standin, tmp_path_factory):
 
 def test_counts_are_exact_long_after_the_first_steps_were_dropped(long_run):
     found = RecordedRun(long_run).poll()
-    (pulse,), report = (
+    (snapshot,), report = (
         found.ranks,
         json.loads(invoke("report", long_run, "--format", "json").stdout),
     )
     assert not list(long_run.glob("processes/*-0.gpsteps"))
-    totals = {kind: sum(paths.values()) for kind, paths in pulse.steps.items()}
+    totals = {kind: sum(paths.values()) for kind, paths in snapshot.steps.items()}
     assert totals == {kind: summary["steps"] for kind, summary in report["kinds"].items()}
-    assert sum(totals.values()) == pulse.steps_begun == 150_000
-    assert pulse.steps == pulse.declared_steps and 9000 < pulse.steps["decode"]["eager"] < 10_000
-    assert pulse.graph_launches == pulse.steps["decode"]["full"] and pulse.replayed_share == 0
-    assert sum(times.steps for times in pulse.step_times.values()) == 150_000 - 1
-    assert not (pulse.ends_early or found.caveats)
+    assert sum(totals.values()) == snapshot.steps_begun == 150_000
+    assert (
+        snapshot.steps == snapshot.declared_steps
+        and 9000 < snapshot.steps["decode"]["eager"] < 10_000
+    )
+    assert (
+        snapshot.graph_launches == snapshot.steps["decode"]["full"] and snapshot.replayed_share == 0
+    )
+    assert sum(times.steps for times in snapshot.step_times.values()) == 150_000 - 1
+    assert not (snapshot.ends_early or found.caveats)
 
 
 def test_a_poll_reads_only_the_latest_steps_and_a_later_one_nothing_old(long_run, monkeypatch):
@@ -188,17 +193,17 @@ def test_a_poll_reads_only_the_latest_steps_and_a_later_one_nothing_old(long_run
 
 
 def test_the_histogram_holds_each_step_whose_successor_has_begun(finished):
-    (pulse,), (file,) = RecordedRun(finished).poll().ranks, finished.glob("processes/*.gprec")
+    (snapshot,), (file,) = RecordedRun(finished).poll().ranks, finished.glob("processes/*.gprec")
     rows = [row for row in steps_of(finished)[:-1] if row["kind"] != "empty"]
     assert ProcessFile(file).slices and len(ProcessFile(file).unsealed) > 1
-    counts = {kind: times.steps for kind, times in pulse.step_times.items()}
+    counts = {kind: times.steps for kind, times in snapshot.step_times.items()}
     assert counts == Counter(row["kind"] for row in rows)
 
 
 def test_the_latest_decode_steps_give_the_share_replayed(finished):
-    pulse, rows = assert_agrees(RecordedRun(finished))
+    snapshot, rows = assert_agrees(RecordedRun(finished))
     latest = [row["path"] for row in rows if row["kind"] == "decode"][-100:]
-    assert pulse.replayed_share == (latest.count("full") + latest.count("piecewise")) / 100
+    assert snapshot.replayed_share == (latest.count("full") + latest.count("piecewise")) / 100
 
 
 def test_steps_lost_in_the_middle_are_told_and_do_not_end_the_recording(long_run, tmp_path):
@@ -254,8 +259,8 @@ def test_recordings_of_each_format(tmp_path, version):
         archive.extractall(tmp_path, filter="data")
     folder = next(tmp_path.rglob("manifest.json")).parent
     ranks, rows = RecordedRun(folder).poll().ranks, steps_of(folder)
-    assert [pulse.rank for pulse in ranks] == sorted({row["rank"] for row in rows}) != []
-    for pulse in ranks:
-        own = [row for row in rows if row["rank"] == pulse.rank]
-        assert counts_of(pulse) == counts_in(own)
-        assert pulse.allreduce_ns_per_step == allreduce_of_last_window(own)
+    assert [snapshot.rank for snapshot in ranks] == sorted({row["rank"] for row in rows}) != []
+    for snapshot in ranks:
+        own = [row for row in rows if row["rank"] == snapshot.rank]
+        assert counts_of(snapshot) == counts_in(own)
+        assert snapshot.allreduce_ns_per_step == allreduce_of_last_window(own)

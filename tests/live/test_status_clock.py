@@ -73,8 +73,8 @@ def test_a_hung_step(server, step_clocks, watch, folder, whose, seconds):
     later()
     for look in earlier, later:
         status = assert_stalls_on_time(look, "serving")
-        pulse = status.ranks[0].recorded
-        assert 0 <= pulse.polled_ns - pulse.step_open_since_ns < 30e9
+        snapshot = status.ranks[0].recorded
+        assert 0 <= snapshot.polled_ns - snapshot.step_open_since_ns < 30e9
         assert "log" in status.sources, "it is not taken for an earlier start's"
 
 
@@ -112,8 +112,8 @@ def test_a_dead_workers_times_follow_our_clock_unless_it_was_of_another_boot(
     server, step_clocks, folder, monkeypatch
 ):
     def age():
-        (pulse,) = RecordedRun(folder).poll().ranks
-        return (pulse.polled_ns - pulse.last_step_ns) / 1e9
+        (snapshot,) = RecordedRun(folder).poll().ranks
+        return (snapshot.polled_ns - snapshot.last_step_ns) / 1e9
 
     server(f"be_rank(0), {STEP}")
     step_clocks("both", HOUR)

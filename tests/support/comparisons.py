@@ -6,7 +6,7 @@ import numpy as np
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.trace import CallKind, Calls, Operations, Process, Ranges, Trace
-from gpuprobe.upgrade.diff.allowing import Allow
+from gpuprobe.upgrade.diff.allowances import Allow
 from gpuprobe.upgrade.diff.document import compare
 from gpuprobe.upgrade.diff.sides import Side, side_of_analysis, side_of_result
 from gpuprobe.upgrade.results.latency import Distribution, Latency

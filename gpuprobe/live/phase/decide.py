@@ -73,7 +73,7 @@ def judge(seen: Evidence, patience: Patience) -> Status:
         moved = (rank.move.what, ago(rank.move.time)) if rank.move else (None, None)
         status.ranks.append(
             RankStatus(
-                rank.number, rank.phase, rank.pulse, rank.pid, rank.process, *rank.graphs, *moved
+                rank.number, rank.phase, rank.snapshot, rank.pid, rank.process, *rank.graphs, *moved
             )
         )
         status.ranks[-1].comparable = not ending and is_comparable(rank, ranks, seen.engine)
@@ -123,7 +123,7 @@ def _go_on(
         if stall and rank in stall.ranks:
             rank.phase = "stalled"
         elif stage.phase in UP_PHASES and not rank.hook and rank.phase != "unknown":
-            is_own = rank.pulse and rank.phase in UP_PHASES
+            is_own = rank.snapshot and rank.phase in UP_PHASES
             rank.phase = rank.phase if is_own and not (work and rank in work.ranks) else stage.phase
     status.takes_requests = _takes_requests(seen, stage.phase, work)
     warms_up_later = seen.engine and not seen.traits.listens_only_when_ready
@@ -147,7 +147,7 @@ def _takes_requests(seen: Evidence, phase: ServerPhase, work: OpenWork | None) -
 
 def _without_recordings(seen: Evidence, ranks: Sequence[Rank]) -> _Stage | None:
     """Silence is no sign of rest in a recording that is full, or cannot be written."""
-    blind = [rank for rank in ranks if rank.pulse and rank.pulse.ends_early]
+    blind = [rank for rank in ranks if rank.snapshot and rank.snapshot.ends_early]
     if not blind or seen.stopped or log_stands_in(seen):
         return None
     if any(rank.move and seen.now - rank.move.time < _MOVING_SECONDS for rank in blind):
@@ -233,10 +233,10 @@ def _is_announced(seen: Evidence) -> bool:
 
 
 def _stage(seen: Evidence, ranks: Sequence[Rank]) -> _Stage:
-    log, recorded = seen.log, [rank for rank in ranks if rank.pulse and rank.phase != "unknown"]
+    log, recorded = seen.log, [rank for rank in ranks if rank.snapshot and rank.phase != "unknown"]
     slowest = earliest(recorded)
     is_server = log.state.address or any(proc.front_end_of for proc in seen.living)
-    has_stepped = any(rank.pulse and rank.pulse.steps_begun for rank in ranks)
+    has_stepped = any(rank.snapshot and rank.snapshot.steps_begun for rank in ranks)
     # A server that has no front end here, or a program that uses an engine as a library.
     is_up = _is_announced(seen) or (has_stepped and not is_server and not slowest)
     if is_up and not any(rank.hook for rank in recorded):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuprobe.engines.known import traits_of
-from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.snapshot import RankSnapshot
 from gpuprobe.live.sources.activity import Move
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc
@@ -29,7 +29,7 @@ class Rank:
     phase: ServerPhase
     progress: tuple[int, ...]  # less for a rank that is behind
     graphs: tuple[int | None, int | None]  # captured and planned
-    pulse: Pulse | None = None
+    snapshot: RankSnapshot | None = None
     move: Move | None = None
     began: float | None = None  # its phase
     hook: str | None = None  # the start-up phase that is open, as the recording names it
@@ -38,7 +38,7 @@ class Rank:
 
     @property
     def group(self) -> int | None:
-        return self.pulse.group if self.pulse else None
+        return self.snapshot.group if self.snapshot else None
 
     def __str__(self) -> str:
         return f"process {self.pid}" if self.number is None else f"rank {self.number}"
@@ -46,7 +46,7 @@ class Rank:
 
 def ranks_of(seen: Evidence) -> list[Rank]:
     if seen.run and seen.run.ranks:
-        ranks = [_recorded(pulse, seen.run.engine, seen) for pulse in seen.run.ranks]
+        ranks = [_recorded(snapshot, seen.run.engine, seen) for snapshot in seen.run.ranks]
     else:
         ranks = [_logged(rank, seen.engine) for rank in seen.log.state.ranks]
     for rank in ranks:
@@ -63,19 +63,28 @@ def _logged(rank: RankLog, engine: str | None) -> Rank:
     return Rank(rank.rank, rank.pid, rank.phase, progress, graphs)
 
 
-def _recorded(pulse: Pulse, engine: Engine, seen: Evidence) -> Rank:
-    graphs = pulse.graphs_captured, pulse.graphs_planned
-    move = seen.rank_moves[pulse.host, pulse.pid]
-    rank = Rank(pulse.rank, pulse.pid, "starting", (), graphs, pulse, move, pulse.created_ns / 1e9)
-    phases = sorted(pulse.phases, key=lambda phase: phase.start_ns)
+def _recorded(snapshot: RankSnapshot, engine: Engine, seen: Evidence) -> Rank:
+    graphs = snapshot.graphs_captured, snapshot.graphs_planned
+    move = seen.rank_moves[snapshot.host, snapshot.pid]
+    rank = Rank(
+        snapshot.rank,
+        snapshot.pid,
+        "starting",
+        (),
+        graphs,
+        snapshot,
+        move,
+        snapshot.created_ns / 1e9,
+    )
+    phases = sorted(snapshot.phases, key=lambda phase: phase.start_ns)
     opened = [phase for phase in phases if phase.duration_ns is None]
     finished = len(phases) - len(opened)
-    is_between_steps = pulse.step_open_since_ns is None
-    rank.progress = pulse.steps_begun, is_between_steps, len(phases), finished, graphs[0] or 0
-    if pulse.ends_early:
+    is_between_steps = snapshot.step_open_since_ns is None
+    rank.progress = snapshot.steps_begun, is_between_steps, len(phases), finished, graphs[0] or 0
+    if snapshot.ends_early:
         rank.phase = "unknown"
-    elif pulse.steps_begun or (not opened and any(phase.name == "warm_up" for phase in phases)):
-        last_step = (pulse.last_step_ns or 0) / 1e9
+    elif snapshot.steps_begun or (not opened and any(phase.name == "warm_up" for phase in phases)):
+        last_step = (snapshot.last_step_ns or 0) / 1e9
         is_busy = not is_between_steps or seen.now - last_step < _BETWEEN_STEPS_SECONDS
         rank.phase = "serving" if is_busy else "ready"
         rank.began = None if is_busy else last_step or move.time
@@ -117,13 +126,13 @@ def behind(ranks: Sequence[Rank]) -> list[Rank]:
 
 def is_comparable(rank: Rank, ranks: Sequence[Rank], engine: str | None) -> bool:
     """We would know if the others waited for it."""
-    if rank.pulse is None:
+    if rank.snapshot is None:
         return traits_of(engine).every_rank_logs and all(
             other.phase in START_UP_PHASES for other in ranks
         )
-    mates = [other.pulse for other in ranks if other.pulse and other.group == rank.group]
+    mates = [other.snapshot for other in ranks if other.snapshot and other.group == rank.group]
     keeps_pace = rank.group is not None or len(ranks) == 1
-    return keeps_pace and not any(pulse.ends_early for pulse in mates)
+    return keeps_pace and not any(snapshot.ends_early for snapshot in mates)
 
 
 def groups_of(ranks: Sequence[Rank]) -> list[list[Rank]]:

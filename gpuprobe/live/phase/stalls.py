@@ -42,7 +42,7 @@ class OpenWork:
     @property
     def lagging(self) -> list[Rank]:
         """Ranks of no group need not keep pace with each other."""
-        if all(rank.group is not None or not rank.pulse for rank in self.ranks):
+        if all(rank.group is not None or not rank.snapshot for rank in self.ranks):
             return behind(self.ranks)
         return [rank for rank in self.ranks if rank.process == "stopped"]
 
@@ -122,7 +122,7 @@ def _start_up(
 def is_joining(seen: Evidence, ranks: Sequence[Rank]) -> str | None:
     """`nccl` or `peers`, if setting that up is the last that the server has done."""
     if seen.log.state.is_server_log:
-        has_gone_on = ranks and all(rank.pulse and rank.phase != "starting" for rank in ranks)
+        has_gone_on = ranks and all(rank.snapshot and rank.phase != "starting" for rank in ranks)
         return None if has_gone_on else seen.log.state.joining
     has_peers = bool(seen.run and (seen.run.world_size or 0) > 1)
     return "peers" if has_peers and any(rank.hook == "init_device" for rank in ranks) else None
@@ -132,14 +132,16 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
     """CPU time is never progress here: a rank that waits for another spins."""
     awaits_an_empty_step = seen.traits.ends_requests_with_an_empty_step and is_announced
     for group in groups_of(ranks):
-        pulses = [rank.pulse for rank in group if rank.pulse]
-        if not pulses or any(pulse.ends_early for pulse in pulses):
+        snapshots = [rank.snapshot for rank in group if rank.snapshot]
+        if not snapshots or any(snapshot.ends_early for snapshot in snapshots):
             continue
-        if any(pulse.step_open_since_ns is not None for pulse in pulses):
+        if any(snapshot.step_open_since_ns is not None for snapshot in snapshots):
             what = "A step is unfinished"
-        elif group[0].group is not None and len({pulse.steps_begun for pulse in pulses}) > 1:
+        elif (
+            group[0].group is not None and len({snapshot.steps_begun for snapshot in snapshots}) > 1
+        ):
             what = "A step has not reached every rank"
-        elif awaits_an_empty_step and any(pulse.last_step_requests for pulse in pulses):
+        elif awaits_an_empty_step and any(snapshot.last_step_requests for snapshot in snapshots):
             what = "A request is between two steps"
         else:
             continue
@@ -149,19 +151,23 @@ def _steps(seen: Evidence, ranks: Sequence[Rank], is_announced: bool) -> Iterato
 
 
 def _logged_requests(seen: Evidence, ranks: Sequence[Rank]) -> Iterator[OpenWork]:
-    pulses = [rank.pulse for rank in ranks if rank.pulse]
+    snapshots = [rank.snapshot for rank in ranks if rank.snapshot]
     workers = [proc for proc in seen.living if not proc.front_end_of]
     moves = [log_move(seen), *_work_of(seen, {proc.pid for proc in workers})]
     dialect = seen.traits.dialect
     if dialect and dialect.logs_each_batch:
         requests = requests_by_batches(seen, ranks, dialect)
         moves += map(rank_move, ranks)
-    elif pulses and not any(pulse.ends_early for pulse in pulses) and not steps_are_unseen(seen):
+    elif (
+        snapshots
+        and not any(snapshot.ends_early for snapshot in snapshots)
+        and not steps_are_unseen(seen)
+    ):
         # Its scheduler goes on with empty steps while it holds requests that it cannot run.
         is_stepping = any(r.move and seen.now - r.move.time < _STEP_PAUSE_SECONDS for r in ranks)
         is_stuck = is_stepping and seen.log.state.requests.queued
         requests = Requests.OPEN if is_stuck else Requests.DONE
-        moves += (Move((p.last_step_ns or 0) / 1e9, "a step that had work") for p in pulses)
+        moves += (Move((p.last_step_ns or 0) / 1e9, "a step that had work") for p in snapshots)
     else:
         requests = requests_by_timer(seen, workers or seen.living)
         moves += map(rank_move, ranks)

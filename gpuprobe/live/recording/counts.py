@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpuprobe.live.recording.rank_state import STEP_TIME_BOUNDS, StepTimes
+from gpuprobe.live.recording.snapshot import STEP_TIME_BOUNDS, StepTimes
 from gpuprobe.live.recording.steps import had_work
 from gpuprobe.model.recording_format import MEASURES, Records
 from gpuprobe.model.step_fields import StepKind, StepPath

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank, analyse
 from gpuprobe.analysis.summary.kinds import KindSteps, headlines_of
-from gpuprobe.live.recording.rank_state import Breakdown
+from gpuprobe.live.recording.snapshot import Breakdown
 from gpuprobe.live.recording.steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import StepKind

@@ -11,7 +11,7 @@ from gpuprobe.analysis.steps.labels import any_label
 from gpuprobe.live.recording.counts import LifeCounts
 from gpuprobe.live.recording.last_window import LastWindow
 from gpuprobe.live.recording.old_recording import OldRecording
-from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.snapshot import RankSnapshot
 from gpuprobe.live.recording.steps import RecentSteps, had_work
 from gpuprobe.live.sources.clocks import offset_of
 from gpuprobe.model import recording_format as layout
@@ -66,7 +66,7 @@ class RecordedProcess:
         self._outline = replace(trace, processes=[replace(trace.processes[0], source=None)])
 
     def follow(self) -> bool:
-        """Whether it can give a pulse."""
+        """Whether it can give a snapshot."""
         if not self._is_followed:
             self._is_followed = True
             self.read()
@@ -87,7 +87,7 @@ class RecordedProcess:
         process = replace(process, ends_early=process.ends_early or bool(self.lost))
         return replace(trace, processes=[process], caveats=caveats)
 
-    def pulse(self, process: Process, side: SideFiles, now: int) -> Pulse:
+    def snapshot(self, process: Process, side: SideFiles, now: int) -> RankSnapshot:
         file, counts, recent, window = self._file, self._counts, self._recent, self._window
         assert file
         offset = self._offset = offset_of(file.header, file.wall_clock[-1][1])
@@ -124,7 +124,7 @@ class RecordedProcess:
             key=lambda move: (move[0], move[1] != _LAUNCHED),
             default=(None, None),
         )
-        return Pulse(
+        return RankSnapshot(
             rank=facts.rank,
             pid=int(file.header["pid"]),
             host=process.host,

@@ -10,7 +10,7 @@ import psutil
 
 from gpuprobe.analysis.steps import rank_numbers
 from gpuprobe.live.recording.process import RecordedProcess
-from gpuprobe.live.recording.rank_state import Pulse, RunPulse
+from gpuprobe.live.recording.snapshot import RankSnapshot, RunSnapshot
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.manifest import PROCESSES, Manifest, read_manifest
 from gpuprobe.model.trace import Process, Trace
@@ -30,7 +30,7 @@ class RecordedRun:
         self._processes: dict[Path, RecordedProcess] = {}
         self._of_earlier_starts: set[Path] = set()
 
-    def poll(self) -> RunPulse:
+    def poll(self) -> RunSnapshot:
         try:
             return self._poll(self._manifest())
         except PermissionError as error:
@@ -40,7 +40,7 @@ class RecordedRun:
                 "run this as the folder's owner",
             ) from error
 
-    def _poll(self, manifest: Manifest | None) -> RunPulse:
+    def _poll(self, manifest: Manifest | None) -> RunSnapshot:
         files = self._outlines(manifest)
         trace = self._latest_start(files, made_by_env=bool(manifest and not manifest.command))
         kept = {id(process) for process in trace.processes}
@@ -53,9 +53,9 @@ class RecordedRun:
         for path in self._of_earlier_starts:
             self._processes[path].let_go()
         workers = self._workers(latest, trace.engine.name is not None)
-        ranks = self._pulses(workers, trace.engine.name is not None)
+        ranks = self._snapshots(workers, trace.engine.name is not None)
         followed = [self._processes[path] for path in workers]
-        return RunPulse(
+        return RunSnapshot(
             engine=trace.engine,
             world_size=trace.world_size,
             synthetic=trace.synthetic,
@@ -141,17 +141,19 @@ class RecordedRun:
             if path in workers and self._processes[path].follow()
         }
 
-    def _pulses(self, workers: Mapping[Path, Process], is_engine: bool) -> list[Pulse]:
+    def _snapshots(self, workers: Mapping[Path, Process], is_engine: bool) -> list[RankSnapshot]:
         now, sides = time.time_ns(), side_files_in(self.folder / PROCESSES)
         numbers, renumbered = rank_numbers(list(workers.values()))
-        pulses = []
+        snapshots = []
         for number, (path, process) in zip(numbers, workers.items(), strict=True):
-            pulse = self._processes[path].pulse(process, sides[path.stem], now)
-            pulse.rank_is_given = process.rank is not None and not renumbered
-            if process.rank is not None or pulse.steps_begun or not is_engine:
-                pulse.rank = number
-            pulses.append(pulse)
-        return sorted(pulses, key=lambda pulse: (pulse.rank is None, pulse.rank, pulse.pid))
+            snapshot = self._processes[path].snapshot(process, sides[path.stem], now)
+            snapshot.rank_is_given = process.rank is not None and not renumbered
+            if process.rank is not None or snapshot.steps_begun or not is_engine:
+                snapshot.rank = number
+            snapshots.append(snapshot)
+        return sorted(
+            snapshots, key=lambda snapshot: (snapshot.rank is None, snapshot.rank, snapshot.pid)
+        )
 
 
 def _made_since(time_ns: int, files: Mapping[Path, Trace]) -> dict[Path, Trace]:

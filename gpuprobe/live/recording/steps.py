@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuprobe.live.recording.rank_state import RecentDecode
+from gpuprobe.live.recording.snapshot import RecentDecode
 from gpuprobe.model.recording_format import Records
 from gpuprobe.model.step_fields import REPLAYED_PATHS, StepKind, StepPath
 from gpuprobe.readers.recording.sealed import records

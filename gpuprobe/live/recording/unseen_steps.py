@@ -13,8 +13,10 @@ _LEAST_ROOM_BYTES = 1 << 16
 
 def steps_are_unseen(seen: Evidence) -> bool:
     """Its log shows work, and no step does."""
-    log, pulses = seen.log, seen.run.ranks if seen.run else []
-    if not (seen.run and seen.folder) or any(p.ends_early or p.step_open_since_ns for p in pulses):
+    log, snapshots = seen.log, seen.run.ranks if seen.run else []
+    if not (seen.run and seen.folder) or any(
+        p.ends_early or p.step_open_since_ns for p in snapshots
+    ):
         return False
     manifest = None
     with contextlib.suppress(OSError):
@@ -26,7 +28,7 @@ def steps_are_unseen(seen: Evidence) -> bool:
         return False
     if seen.alive and log.written and log.state.ends_in_answer:
         after = max(after, log.written - _ANSWER_SECONDS)
-    return all((pulse.last_step_ns or 0) / 1e9 <= after for pulse in pulses)
+    return all((snapshot.last_step_ns or 0) / 1e9 <= after for snapshot in snapshots)
 
 
 def log_stands_in(seen: Evidence) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpuprobe.engines.known import ENGINES, traits_of
 from gpuprobe.engines.traits import Traits
-from gpuprobe.live.recording.rank_state import RunPulse
+from gpuprobe.live.recording.snapshot import RunSnapshot
 from gpuprobe.live.sources.activity import Activity, Move
 from gpuprobe.live.sources.followed_log import LogView
 from gpuprobe.live.sources.processes import Proc, with_descendants
@@ -18,7 +18,7 @@ class Evidence:
     now: float
     pending: str | None = None  # why nothing can be said yet
     log: LogView = field(default_factory=lambda: LogView(LogState()))
-    run: RunPulse | None = None
+    run: RunSnapshot | None = None
     rank_moves: dict[tuple[str | None, int], Move] = field(default_factory=dict)  # by host and pid
     procs: dict[int, Proc] = field(default_factory=dict)
     # By the pid that the log or the recording gives. None: it is gone. Absent: that is not known.

@@ -35,7 +35,9 @@ def requests_by_timer(seen: Evidence, workers: Sequence[Proc]) -> Requests:
 def requests_by_batches(seen: Evidence, ranks: Sequence[Rank], dialect: Dialect) -> Requests:
     """For an engine that logs each batch. When its last request ends, it looks frozen."""
     said, settings = seen.log.state.requests, " ".join(seen.log.state.setting_lines)
-    batch = max((rank.pulse.last_step_requests or 0 for rank in ranks if rank.pulse), default=0)
+    batch = max(
+        (rank.snapshot.last_step_requests or 0 for rank in ranks if rank.snapshot), default=0
+    )
     has_counted = said.tokens_time is not None
     unfinished = said.unfinished if has_counted else max(batch - said.answers, 0)
     if not unfinished:

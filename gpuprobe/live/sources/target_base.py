@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuprobe.live.recording.rank_state import Pulse
 from gpuprobe.live.recording.run import RecordedRun
+from gpuprobe.live.recording.snapshot import RankSnapshot
 from gpuprobe.live.sources.activity import Activity, Move
 from gpuprobe.live.sources.clocks import Stamps
 from gpuprobe.live.sources.evidence import Evidence
@@ -157,23 +157,23 @@ class Target:
         self._run = self._run or RecordedRun(self.folder)
         seen.run = self._run.poll()
         self._stamps.learn(seen.run.clock_settings)
-        if new := {*seen.run.pids, *(pulse.pid for pulse in seen.run.ranks)} - self._sought:
+        if new := {*seen.run.pids, *(snapshot.pid for snapshot in seen.run.ranks)} - self._sought:
             self._sought |= new
             self._recorders |= recording_processes(self.folder, new)
             self._adopt([pid for own in new if (pid := self._recorders.get(own))], seen)
-        for pulse in seen.run.ranks:
-            seen.rank_moves[pulse.host, pulse.pid] = self._move_of(pulse, seen)
+        for snapshot in seen.run.ranks:
+            seen.rank_moves[snapshot.host, snapshot.pid] = self._move_of(snapshot, seen)
 
-    def _move_of(self, pulse: Pulse, seen: Evidence) -> Move:
+    def _move_of(self, snapshot: RankSnapshot, seen: Evidence) -> Move:
         """Another host's clock may differ from ours, so what we saw ourselves bounds its time."""
-        count, move = self._moves.get((pulse.host, pulse.pid), (None, None))
-        if move is None or count != pulse.moves:
-            moment = min((pulse.last_move_ns or pulse.created_ns) / 1e9, seen.now)
+        count, move = self._moves.get((snapshot.host, snapshot.pid), (None, None))
+        if move is None or count != snapshot.moves:
+            moment = min((snapshot.last_move_ns or snapshot.created_ns) / 1e9, seen.now)
             if move and self._last_look:
                 moment = max(moment, self._last_look)
                 seen.shows_life = True
-            move = Move(moment, pulse.last_move or "started")
-            self._moves[pulse.host, pulse.pid] = pulse.moves, move
+            move = Move(moment, snapshot.last_move or "started")
+            self._moves[snapshot.host, snapshot.pid] = snapshot.moves, move
         return move
 
     def _drop_earlier_starts(self, seen: Evidence) -> None:
@@ -191,11 +191,11 @@ class Target:
             )
         if seen.run and fronts:
             seen.run.ranks = [
-                pulse
-                for pulse in seen.run.ranks
-                if pulse.host != platform.node()
-                or self._recorders.get(pulse.pid) in seen.procs
-                or pulse.created_ns / 1e9 > min(fronts)
+                snapshot
+                for snapshot in seen.run.ranks
+                if snapshot.host != platform.node()
+                or self._recorders.get(snapshot.pid) in seen.procs
+                or snapshot.created_ns / 1e9 > min(fronts)
             ]
 
     def _is_old_ending(self, seen: Evidence) -> bool:
@@ -217,18 +217,18 @@ class Target:
             if pid in by_own_pid or pid in self._seen:
                 seen.named[pid] = by_own_pid.get(pid)
                 self._seen.add(pid)
-        for pulse in seen.run.ranks if seen.run else ():
-            if found := self._recorders.get(pulse.pid):
-                seen.named[pulse.pid] = seen.procs.get(found)
-            elif pulse.pid in by_own_pid or self._surely_gone(pulse):
-                seen.named[pulse.pid] = by_own_pid.get(pulse.pid)
+        for snapshot in seen.run.ranks if seen.run else ():
+            if found := self._recorders.get(snapshot.pid):
+                seen.named[snapshot.pid] = seen.procs.get(found)
+            elif snapshot.pid in by_own_pid or self._surely_gone(snapshot):
+                seen.named[snapshot.pid] = by_own_pid.get(snapshot.pid)
 
-    def _surely_gone(self, pulse: Pulse) -> bool:
-        if pulse.pid not in self._recorders and pulse.host == platform.node():
-            moved = self._moves[pulse.host, pulse.pid][1].time
+    def _surely_gone(self, snapshot: RankSnapshot) -> bool:
+        if snapshot.pid not in self._recorders and snapshot.host == platform.node():
+            moved = self._moves[snapshot.host, snapshot.pid][1].time
             if self._last_look is None or moved < self._last_look:
                 return True
-            self._recorders[pulse.pid] = None  # It moves, so it is in a namespace that we lack.
+            self._recorders[snapshot.pid] = None  # It moves, so it is in a namespace that we lack.
         return False
 
     def _miss_front_end(self, seen: Evidence) -> None:

@@ -166,7 +166,7 @@ class FolderTarget(Target):
 
     def _is_out_of_sight(self, seen: Evidence) -> bool:
         if seen.run and seen.run.ranks:
-            return any(pulse.pid not in seen.named for pulse in seen.run.ranks)
+            return any(snapshot.pid not in seen.named for snapshot in seen.run.ranks)
         if self._manifest is None or self._manifest.host != platform.node():
             return not self._was_seen
         is_anothers = os.geteuid() not in (0, self._path.stat().st_uid)

@@ -16,11 +16,11 @@ from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import UP_PHASES
 from gpuprobe.readers.logs.access import count_answers
 from gpuprobe.readers.logs.decoding import LONGEST_LINE
-from gpuprobe.readers.logs.describing import describe
 from gpuprobe.readers.logs.failures import TRACEBACK
 from gpuprobe.readers.logs.reading import RULES, Reader, rule_for
 from gpuprobe.readers.logs.records import begins_a_record, clean, split
 from gpuprobe.readers.logs.statistics import Statistics, line_at, records_from_end
+from gpuprobe.readers.logs.summary import describe
 
 _MOST_TRIES = 200
 _LINES_KEPT = 8  # The program's first frame is this close to the head of a traceback.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuprobe.model.trace import Trace
 from gpuprobe.readers.common import cache
-from gpuprobe.readers.nsys import export as nsys_sqlite
+from gpuprobe.readers.nsys import export
 from gpuprobe.record.environment import INJECTION_VARIABLES
 from gpuprobe.record.nsys import EXPORT_FLAGS, nsys_command
 from gpuprobe.util.errors import InputError
@@ -37,7 +37,7 @@ def read(path: Path) -> Trace:
     key = _key(path)
     with cache.entry(key) as kept, suppress(InputError):  # A damaged one is made again.
         if kept:
-            return nsys_sqlite.read(kept)
+            return export.read(kept)
     nsys = shutil.which(nsys_command())
     if nsys is None:
         raise InputError(
@@ -50,7 +50,7 @@ def read(path: Path) -> Trace:
         if _state(path) != state:
             raise InputError(path, "it changed while it was read", "wait until nsys has finished")
         try:
-            trace = nsys_sqlite.read(folder / _EXPORT)
+            trace = export.read(folder / _EXPORT)
         except InputError as error:
             error.path = path
             raise

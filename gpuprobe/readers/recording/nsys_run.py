@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.model.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
 from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.common.merging import FolderTrace
-from gpuprobe.readers.nsys import export as nsys_sqlite
+from gpuprobe.readers.nsys import export as nsys_export
 from gpuprobe.util.words import counted
 
 _NO_CUDA = "nsys saw no CUDA call. There may be no GPU here, or nsys is older than the driver."
@@ -19,7 +19,7 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
     if not (folder / NSYS_EXPORT).exists():
         trace.silence = [_why_no_export(folder, trace)]
         return
-    capture = nsys_sqlite.read(folder / NSYS_EXPORT)
+    capture = nsys_export.read(folder / NSYS_EXPORT)
     ran = {process.pid: _steps_run(process) for process in trace.processes}
     if max(trace.starts.values(), default=1) > 1:
         capture.processes = [process for process in capture.processes if process.pid in ran]

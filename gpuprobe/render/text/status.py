@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from gpuprobe.live.recording.rank_state import Pulse
+from gpuprobe.live.recording.snapshot import RankSnapshot
 from gpuprobe.live.status import GpuLoad, RankStatus, Status, Usage
 from gpuprobe.live.words import compilers_text, time_span
 from gpuprobe.model.phases import ENDED_PHASES
@@ -141,14 +141,14 @@ def _rank_text(rank: RankStatus) -> str | None:
 
 
 def _state_cells(rank: RankStatus) -> dict[str, str | None]:
-    pulse, moved = rank.recorded, rank.last_move_seconds
+    snapshot, moved = rank.recorded, rank.last_move_seconds
     return {
         "Rank": _rank_text(rank),
         "phase": rank.phase,
         "pid": None if rank.pid is None else str(rank.pid),
         "process": rank.process,
         "graphs": _graphs(rank),
-        "steps": number(pulse.steps_begun) if pulse else None,
+        "steps": number(snapshot.steps_begun) if snapshot else None,
         "last progress": None if moved is None else f"{time_span(moved)} ago",
     }
 
@@ -159,8 +159,8 @@ def _pace_table(ranks: list[RankStatus]) -> list[str]:
     return [title, *_table(rows, always=rows[0])] if rows else []
 
 
-def _pace_cells(rank: RankStatus, pulse: Pulse) -> dict[str, str | None]:
-    rate, share, decode = pulse.steps_per_second, pulse.replayed_share, pulse.recent_decode
+def _pace_cells(rank: RankStatus, snapshot: RankSnapshot) -> dict[str, str | None]:
+    rate, share, decode = snapshot.steps_per_second, snapshot.replayed_share, snapshot.recent_decode
     return {
         "Rank": _rank_text(rank),
         "steps/s": None if rate is None else f"{rate:,.1f}",

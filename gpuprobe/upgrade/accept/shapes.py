@@ -39,11 +39,11 @@ class Ledger:
             spans.append((before, self._counts()))
 
     def _counts(self) -> _Counts:
-        pulses = self._run.poll().ranks if self._run else []
+        snapshots = self._run.poll().ranks if self._run else []
         self.sees_launches = any(
-            pulse.all_graph_launches or pulse.all_kernel_launches for pulse in pulses
+            snapshot.all_graph_launches or snapshot.all_kernel_launches for snapshot in snapshots
         )
-        return {(pulse.host, pulse.pid): pulse.steps_begun for pulse in pulses}
+        return {(snapshot.host, snapshot.pid): snapshot.steps_begun for snapshot in snapshots}
 
 
 def _within(rank: Rank, spans: Sequence[Span]) -> Bools:

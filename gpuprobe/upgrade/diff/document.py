@@ -8,7 +8,7 @@ from gpuprobe.analysis.report import SCHEMA
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup
 from gpuprobe.analysis.setup_differences import Difference, list_differences
-from gpuprobe.upgrade.diff.allowing import Allow, most_lenient
+from gpuprobe.upgrade.diff.allowances import Allow, most_lenient
 from gpuprobe.upgrade.diff.noise import CONFIDENCE
 from gpuprobe.upgrade.diff.rows import Gate, Judgement, Row, compare_row
 from gpuprobe.upgrade.diff.sides import Pair, Side, pair_rows, worst

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.upgrade.diff import wording
-from gpuprobe.upgrade.diff.allowing import Allow, Allowance
+from gpuprobe.upgrade.diff.allowances import Allow, Allowance
 from gpuprobe.upgrade.diff.latency import LatencyChange, compare_latency
 from gpuprobe.upgrade.diff.measure import Measure
 from gpuprobe.upgrade.diff.noise import Change

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuprobe.upgrade.diff.allowing import Allowance
+from gpuprobe.upgrade.diff.allowances import Allowance
 from gpuprobe.upgrade.diff.measure import Measure
 from gpuprobe.upgrade.diff.noise import FEWEST_STEPS, Change
 from gpuprobe.upgrade.diff.paths import Fallback, PathChange

@@ -39,7 +39,7 @@ class Breakdown(msgspec.Struct):
     headlines: dict[str, Headline]
 
 
-class Pulse(msgspec.Struct):
+class RankSnapshot(msgspec.Struct):
     """One rank of the latest start. What is not known is null.
 
     Times are on the wall clock as it is set at this poll.
@@ -84,11 +84,11 @@ class Pulse(msgspec.Struct):
     step_times: dict[str, StepTimes] = {}  # by kind
 
 
-class RunPulse(msgspec.Struct):
+class RunSnapshot(msgspec.Struct):
     engine: Engine
     world_size: int | None
     synthetic: bool
     pids: list[int]  # of all of the latest start's recorded processes, its front end included
-    ranks: list[Pulse]
+    ranks: list[RankSnapshot]
     caveats: list[str]
     clock_settings: list[tuple[float, float]] = []  # that its ranks have known, for Stamps

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from .logs.dialect import Dialect
 
 ENGINES: Mapping[str, Traits] = {traits.name: traits for traits in (Vllm(), Sglang())}
+SPAWN_SETTINGS = " and ".join(
+    f"for {one.title} {one.spawn_setting}" for one in ENGINES.values() if one.spawn_setting
+)
 _ANY_OTHER = Traits()
 _PROGRAM = r"(?:\S*/)?(?:python[\d.]*(?: -[a-zA-Z]+)*? (?:-m |\S*/)?)?"
 

@@ -24,6 +24,7 @@ class Traits:
     eager_flag_stops_compiling = False  # and overrules the graph mode
     eager_flag_warning: str | None = None  # for a comparison in which only one side is eager
     mixed_steps_flag: str | None = None  # if it mixes prefill with decode only when asked to
+    spawn_setting: str | None = None  # keeps it from forking workers, which nsys can miss
     key_variable: str | None = None  # from which it takes its API key
 
     # A running server.

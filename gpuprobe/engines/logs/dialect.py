@@ -49,6 +49,9 @@ class Dialect(ABC):
     # The functions that catch an exception only to log it and end the server, and their frames.
     fatal_functions: str | None = None
     fatal_frame: re.Pattern[str] | None = None
+    # Signs that a traceback is of one of its clients, or of a failed capture.
+    client_frame: str | None = None
+    in_capture: str | None = None
 
     # A line of statistics: the group `engine`, and then the number of running requests.
     statistics: re.Pattern[str]

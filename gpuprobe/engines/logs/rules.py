@@ -66,6 +66,16 @@ def moves(words: str, phase: StartUpPhase = "starting") -> Action:
     return lambda start, record: start.move(words, phase)
 
 
+def loads(words: str) -> Action:
+    def action(start: Start, record: Record) -> None:
+        worker = start.worker(record, "loading", "load_model")
+        if not worker.open_span("load_model"):
+            worker.begin("load_model", start.now)
+        start.move(words, "loading")
+
+    return action
+
+
 def setting(text: str, name: str, value: str = r"[\w.:-]+") -> str | None:
     """From `name=value` or `'name': value`. Without what ends it, it may have been cut short."""
     found = re.search(rf"""{name}(?<!\w{name})(?:=|['"]: ?)['"]?({value})['"]?[,)}}]""", text)

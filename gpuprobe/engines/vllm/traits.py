@@ -51,6 +51,7 @@ class Vllm(Traits):
         "vLLM's --enforce-eager also turns off compilation, so a run with it lacks fused "
         f"kernels as well as graphs. {graph_mode('NONE')} drops the graphs alone."
     )
+    spawn_setting = "VLLM_WORKER_MULTIPROC_METHOD=spawn"
     key_variable = "VLLM_API_KEY"
 
     default_port = 8000

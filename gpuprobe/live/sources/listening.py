@@ -11,7 +11,6 @@ from gpuprobe.engines.known import traits_of
 from gpuprobe.live.sources.evidence import Evidence
 from gpuprobe.live.sources.processes import Proc, link_of, open_files
 
-_HANDSHAKE_PORT = 29550  # vLLM's front end waits there for data-parallel engines
 _TCP_LISTENING, _UNIX_LISTENING = "0A", "00010000"
 _TCP_ESTABLISHED = "01"
 
@@ -82,11 +81,12 @@ def connections(seen: Evidence) -> int:
 def _port_held(fronts: Sequence[Proc]) -> int | None:
     """Its default port, or else its only one: of several, any may be for its own workers."""
     pids = [proc.pid for proc in fronts]
-    if (default := traits_of(fronts[0].front_end_of).default_port) and listens(fronts, default):
+    traits = traits_of(fronts[0].front_end_of)
+    if (default := traits.default_port) and listens(fronts, default):
         return default
     links = links_of(pids)
     held = {one.port for one in listeners(pids) or () if one.link in links}
-    held.discard(_HANDSHAKE_PORT)
+    held -= set(traits.other_ports)
     return held.pop() if len(held) == 1 else None
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from gpuprobe.engines.known import ENGINES
+
 # The first that fits is taken, since it brings the later ones about.
 CAUSES = {
     "build": re.compile(
@@ -23,7 +25,7 @@ KILLED = re.compile(r"\bKilled\b|code=137|status 137|signal 9\b|SIGKILL|cc1plus:
 # Any error in a capture makes the calls after it fail in this way.
 _AFTERMATH = re.compile(r"(?i)previous error during capture|capture_?invalidated")
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w.])/[^\s"':,]+""")
-_INSTALL_FOLDER = re.compile(r".*(?:site|dist)-packages/|.*/(?:vllm|sglang)/|/(?:.*/)?")
+_INSTALL_FOLDER = re.compile(rf".*(?:site|dist)-packages/|.*/(?:{'|'.join(ENGINES)})/|/(?:.*/)?")
 
 
 def causes_in(message: str, file: str) -> list[str]:

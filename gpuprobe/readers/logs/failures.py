@@ -14,8 +14,8 @@ from gpuprobe.util.masking import secrets_in_text
 
 _LINES_BEFORE = 4
 TRACEBACK = "Traceback (most recent call last):"
-# `vllm bench`, `chat` and `complete`. A server imports these files too, and calls no `cmd` of them.
-_CLIENT_FRAME = re.compile(r'entrypoints/cli/(?:benchmark/\w+|openai)\.py", line \d+, in cmd\b')
+_CLIENT_FRAME = re.compile("|".join(filter(None, (d.client_frame for d in dialects().values()))))
+_IN_CAPTURE = re.compile("|".join(filter(None, (d.in_capture for d in dialects().values()))))
 _LINES_AFTER = 3
 _LONGEST_TRACEBACK = 2000
 _MOST_SPEAKERS = 64
@@ -24,10 +24,6 @@ _CHAINED = ("During handling of the above", "The above exception was")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?:: |:$)|[\w.]*(?:Error|Exception|Interrupt|Exit)$")
 _SECOND_HAND = re.compile(
     r"(?i)root cause|died|is dead|sigquit|crashed with|terminated with|exited unexpectedly|EOFError"
-)
-_IN_CAPTURE = re.compile(
-    r"in (?:capture_model|_capture_cudagraphs|profile_cudagraph_memory|capture_one_\w+)$"
-    r"|Capture (?:\w+ )?(?i:cuda|npu) graph failed"
 )
 
 

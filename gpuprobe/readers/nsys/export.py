@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.engines.known import SPAWN_SETTINGS
 from gpuprobe.model.kernels.columns import collective_kinds
 from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.model.wall_clock import adopt_wall_clock
@@ -88,8 +89,8 @@ def _trace(database: Database) -> Trace:
         add_process(trace, process, ran["device"])
     _describe(trace, database)
     trace.silence.append(
-        "nsys may have missed the workers (add --trace-fork-before-exec=true, and for vLLM "
-        "VLLM_WORKER_MULTIPROC_METHOD=spawn), run without -t cuda, or captured while the "
+        "nsys may have missed the workers (add --trace-fork-before-exec=true, and "
+        f"{SPAWN_SETTINGS}), run without -t cuda, or captured while the "
         "server was idle."
     )
     return trace

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprobe.engines.known import SPAWN_SETTINGS
 from gpuprobe.model.manifest import NSYS_EXPORT, NSYS_LOG, NSYS_REPORT
 from gpuprobe.model.trace import Process, Trace
 from gpuprobe.readers.common.merging import FolderTrace
@@ -37,7 +38,7 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
         trace.lacks_processes = True
         trace.caveats.append(
             f"The nsys capture has no step of {counted(len(absent), 'process')} that ran steps. "
-            "nsys can miss forked workers; for vLLM set VLLM_WORKER_MULTIPROC_METHOD=spawn."
+            f"nsys can miss forked workers, so set {SPAWN_SETTINGS}."
         )
     most_ran, most_captured = (max(steps.values(), default=0) for steps in (ran, captured))
     if most_captured < most_ran:

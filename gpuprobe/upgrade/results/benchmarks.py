@@ -127,7 +127,8 @@ def _setup(result: Benchmark, models: Sequence[str]) -> Setup:
     )
     if "model_path" not in said or not isinstance(version := said.get("version"), str):
         return Setup(settings=settings or None)
-    return Setup(engine=Engine("sglang", version), versions={"sglang": version}, settings=settings)
+    name = SglangDialect.name
+    return Setup(engine=Engine(name, version), versions={name: version}, settings=settings)
 
 
 def _caveats(results: Sequence[Benchmark]) -> Iterator[str]:

@@ -32,6 +32,7 @@ class SglangDialect(Dialect):
     # Early releases log nothing else of a failure.
     fatal_functions = r"run_(?:scheduler|detokenizer|data_parallel_controller)_process"
     fatal_frame = re.compile(rf' *File "[^"]*sglang/srt/[^"]*", line \d+, in {fatal_functions}')
+    in_capture = r"in capture_one_\w+$|Capture (?:\w+ )?(?i:cuda|npu) graph failed"
 
     statistics = re.compile(r"(?P<engine>)(?:Decode|Prefill) batch\b.*?#running-req: (\d{1,9}),")
     running_sign = b"#running-req: "

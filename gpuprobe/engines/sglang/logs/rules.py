@@ -9,6 +9,7 @@ from ...logs.rules import (
     Rule,
     bar_in,
     fail,
+    loads,
     moves,
     number_in,
     read_nccl_version,
@@ -40,13 +41,6 @@ def _joins(start: Start, record: Record) -> None:
         start.join("a worker is joining its group", "peers")
     else:
         start.move("a worker is setting up its device")
-
-
-def _loads(start: Start, record: Record) -> None:
-    worker = start.worker(record, "loading", "load_model")
-    if not worker.open_span("load_model"):
-        worker.begin("load_model", start.now)
-    start.move("began to load weights", "loading")
 
 
 def _loaded(start: Start, record: Record) -> None:
@@ -169,7 +163,7 @@ RULES = (
     _rule(_TURNED_OFF, read_mode_change, Stage.ANY, comes_early=True, precedes_opening=True),
     _rule(_TURNED_OFF, read_mode_change, lead=".*?"),
     _rule(r"Init (?:torch distributed|parallel) (?:begin|end)", _joins),
-    _rule(r"Load weight begin", _loads),
+    _rule(r"Load weight begin", loads("began to load weights")),
     _rule(r"Load weight end", _loaded),
     _rule(r"Memory pool end", moves("allocated the KV cache")),
     _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda|NPU|npu) graph begin", _captures),

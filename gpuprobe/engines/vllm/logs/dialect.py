@@ -38,6 +38,9 @@ class VllmDialect(Dialect):
     entry_frame = re.compile(
         r' *File "[^"]*(?:bin/vllm|vllm/entrypoints/[\w/]+\.py)", line \d+, in <module>'
     )
+    # `vllm bench`, `chat` and `complete`. A server imports these files too, and calls no `cmd`.
+    client_frame = r'entrypoints/cli/(?:benchmark/\w+|openai)\.py", line \d+, in cmd\b'
+    in_capture = r"in (?:capture_model|_capture_cudagraphs|profile_cudagraph_memory)$"
 
     statistics = re.compile(
         r"(?P<engine>[\w ]*(?:: )?)Avg prompt throughput: .*?, Running: (\d{1,9}) "

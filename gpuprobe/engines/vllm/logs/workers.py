@@ -39,13 +39,6 @@ def names_rank(start: Start, record: Record) -> None:
         start.move("a worker joined its group")
 
 
-def loads(start: Start, record: Record) -> None:
-    worker = start.worker(record, "loading", "load_model")
-    if not worker.open_span("load_model"):
-        worker.begin("load_model", start.now)
-    start.move("began to load the model", "loading")
-
-
 def loaded(start: Start, record: Record) -> None:
     worker, resources = start.worker(record, "loading", "load_model"), start.resources
     seconds = number_in("and N seconds", record.message)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,8 +15,11 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 FLAGS = [
-    *("-std=c++17", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-shared", "-pthread"),
-    *("-fvisibility=hidden", "-Wl,-z,defs"),
+    *("-std=c++17", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fPIC", "-pthread"),
+    "-fvisibility=hidden",
+]
+LINK_FLAGS = [
+    *("-shared", "-Wl,-z,defs"),
     # CUPTI keeps calling a library that has been unloaded.
     "-Wl,-z,nodelete",
     # Unused parts of libstdc++ would ask for a newer glibc than a container may have.
@@ -62,17 +66,21 @@ class BuildLibraries(build_ext):
         write_collective_patterns(Path(self.build_temp))
         output = Path(self.get_ext_fullpath(ext.name))
         output.parent.mkdir(parents=True, exist_ok=True)
-        command = [
-            *compiler,
-            *FLAGS,
+        command = [*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        headers = ["-isystem", nvidia_headers(), "-I", self.build_temp]
+        objects = {cpp: Path(self.build_temp, f"{Path(cpp).stem}.o") for cpp in ext.sources}
+        compiling = [[*command, *headers, "-c", cpp, "-o", objects[cpp]] for cpp in objects]
+        linking = [
+            *command,
+            *LINK_FLAGS,
             f"-Wl,--version-script={(ext.depends or ['csrc/exports.map'])[0]}",
             *static_runtime_flags(compiler),
-            *shlex.split(os.environ.get("CXXFLAGS", "")),
-            *("-isystem", nvidia_headers(), "-I", self.build_temp),
-            *map(str, ext.sources),
+            *objects.values(),
             *("-o", str(output), "-ldl"),
         ]
-        if subprocess.call(command):
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            failed = any(pool.map(subprocess.call, compiling))
+        if failed or subprocess.call(linking):
             raise CompileError(f"{ext.name} did not compile. It needs a C++17 compiler on Linux.")
 
 

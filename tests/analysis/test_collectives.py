@@ -3,9 +3,11 @@ import pytest
 from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.model.engine import Engine
 from tests.support.common import column
+from tests.support.served_steps import Served
 from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, steps
 
 ALLGATHER = "ncclDevKernel_AllGather_RING_LL"
+COLLECTIVES = ["AllReduce", "AllGather", "ReduceScatter", "Broadcast"]
 
 
 def rank(pid, *durations, first=0, name=ALLREDUCE, **process):
@@ -73,3 +75,50 @@ def test_groups_that_the_engine_names_are_kept_apart():
 def test_a_generic_kernel_is_a_collective_and_leaves_allreduces_unknown():
     (row,) = steps(rank(1, 10, name="ncclDevKernel_Generic"))
     assert (row["collectives"], row["allreduces"], row["allreduce_ns"]) == (1, None, None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "split"),
+    [
+        ({"data_parallel": 1, "pipeline_parallel": 1}, COLLECTIVES),
+        ({"pipeline_parallel": 2}, ["AllReduce", "AllGather", "ReduceScatter"]),
+        ({"data_parallel": 2}, ["AllReduce"]),
+    ],
+)
+def test_only_what_cannot_span_groups_is_split(sizes, split):
+    def transfer(name):
+        ranks = [rank(pid, 10 * pid, name=f"ncclDevKernel_{name}", group=0) for pid in (1, 2)]
+        return steps(*ranks, engine=Engine(**sizes))[0]["comm_transfer_ns"]
+
+    assert [name for name in COLLECTIVES if transfer(name)] == split
+
+
+@pytest.mark.parametrize(("communicator", "transfer"), [(7, 10), (8, 0)])
+def test_an_allreduce_is_split_only_if_all_name_one_communicator(communicator, transfer):
+    ranks = rank(1, 10), rank(2, 20)
+    ranks[0].calls[0]["communicator"], ranks[1].calls[0]["communicator"] = 7, communicator
+    assert column(steps(*ranks), "comm_transfer_ns") == [transfer] * 2
+
+
+def test_another_sequence_of_the_same_length_stays_unsplit():
+    rows = steps(rank(1, 10, group=0), rank(2, 20, name=ALLGATHER, group=0))
+    assert column(rows, "comm_unsplit_ns") == [10, 20]
+
+
+def test_of_equally_short_kernels_none_came_last():
+    assert column(steps(rank(1, 10), rank(2, 10), rank(3, 20)), "allreduces_last") == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("start", "transfer"), [(899, 10), (900, 0)])
+def test_unnumbered_steps_are_paired_only_if_their_collectives_overlap(start, transfer):
+    later = Timeline(pid=2).label(0).call(1).ran(start, 950, ALLREDUCE)
+    assert column(steps(rank(1, 10), later), "comm_transfer_ns") == [transfer] * 2
+
+
+def test_the_hooks_numbers_pair_steps_on_hosts_whose_clocks_differ():
+    ranks = [Served(number, host=f"node{number}", group=0) for number in range(2)]
+    ranks[1].now *= 2
+    for run, duration in zip(ranks, (10, 30), strict=True):
+        start = run.now
+        run.steps(1, "empty").call(start).ran(start, start + duration, ALLREDUCE)
+    assert column(steps(*ranks), "comm_wait_ns") == [0, 20]

@@ -83,10 +83,28 @@ def test_a_rank_that_was_left_behind_withholds_the_proof(ranks, drops_out):
 
 
 @pytest.mark.parametrize(
+    ("steps", "may_lack", "run", "peer"),
+    [
+        (1000, 3, {}, {"exited": True}),
+        (1000, 20, {}, {}),
+        (3000, 50, {}, {}),
+        (300, 50, LIVE, {}),
+        (1000, 100, LIVE, {}),
+        (3000, 201, LIVE, {}),
+    ],
+    ids=["killed alone", "2%", "50 steps", "live: 50 steps", "live: a tenth", "live: 2 s"],
+)
+def test_each_limit_on_how_far_a_rank_may_be_behind_its_group(steps, may_lack, run, peer):
+    ahead = rank(0, steps, group=0, **run, **peer)
+    behind = (rank(1, steps - lacks, group=0, **run) for lacks in (may_lack, may_lack + 1))
+    assert [verdict_of(ahead, one).verdict for one in behind] == ["proven", "unknown"]
+
+
+@pytest.mark.parametrize(
     ("kind", "seconds", "run", "expected"),
     [
-        ("decode", 200, LIVE, "unknown"),
-        ("decode", 9, LIVE, "proven"),
+        ("decode", 121, LIVE, "unknown"),
+        ("decode", 120, LIVE, "proven"),
         ("decode", 9, {}, "unknown"),
         ("prefill", 9, {}, "proven"),
     ],

@@ -29,6 +29,10 @@ def verified(*ranks, require=(), min_share=0.99):
 GOOD = (12_000, "full")
 
 
+def flapping(missed, since):
+    return [(missed - 1, "eager"), (30, "full"), (1, "eager"), (since, "full")]
+
+
 @pytest.mark.parametrize(
     ("ending", "expected"),
     [
@@ -47,6 +51,23 @@ GOOD = (12_000, "full")
 )
 def test_the_latest_steps_decide_however_long_it_replayed_before(ending, expected):
     assert verified(served(GOOD, *ending)).verdict == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "fails", "passes"),
+    [
+        ("decode", [(51, "eager"), (49, "full")], [(51, "eager"), (50, "full")]),
+        ("decode", [(51, "eager"), (10, "full")], [(50, "eager"), (49, "full")]),
+        ("decode", flapping(20, since=9), flapping(19, since=9)),
+        ("decode", flapping(20, since=9), flapping(20, since=10)),
+        ("any", [(50, "eager")], [(49, "eager")]),
+    ],
+    ids=["of the latest 100", "over half", "twenty", "among the last ten", "fifty of any kind"],
+)
+def test_each_limit_on_the_latest_steps(kind, fails, passes):
+    runs = (served((5200, "full"), *ending) for ending in (fails, passes))
+    verdicts = [verified(run, require=[f"{kind}=graph"]).verdict for run in runs]
+    assert verdicts == ["failed", "proven"]
 
 
 def test_one_rank_that_fell_is_named_with_the_time():
@@ -105,10 +126,10 @@ def test_a_long_recording_shows_both_from_its_counts(record):
         ([(990, "eager", "mixed")], "failed"),
         ([(101, "eager", "mixed")], "failed"),
         ([(990, "eager", "unknown")], "failed"),
-        ([(600, "eager", "mixed"), (300, "piecewise", "mixed")], "failed"),
+        ([(101, "eager", "mixed"), (99, "piecewise", "mixed")], "failed"),
         ([(990, "empty", "mixed")], "unknown"),
-        ([(300, "eager", "mixed"), (600, "piecewise", "mixed")], "proven"),
-        ([(90, "eager", "mixed")], "proven"),
+        ([(100, "eager", "mixed"), (100, "piecewise", "mixed")], "proven"),
+        ([(100, "eager", "mixed")], "proven"),
         ([(990, "eager", "prefill")], "proven"),
     ],
 )
@@ -118,7 +139,7 @@ def test_the_steps_that_do_most_of_the_decoding_must_replay(others, expected):
     assert ("PROVEN" in render_verification(result)) == (expected == "proven")
 
 
-@pytest.mark.parametrize(("mixed", "expected"), [(600, "failed"), (300, "proven")])
+@pytest.mark.parametrize(("mixed", "expected"), [(501, "failed"), (500, "proven")])
 def test_a_server_may_have_become_saturated_after_long(mixed, expected):
     assert verified(served((3000, "full"), (mixed, "eager", "mixed"))).verdict == expected
 

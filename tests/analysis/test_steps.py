@@ -7,6 +7,7 @@ import pytest
 from gpuprobe.analysis.caveats import list_caveats
 from gpuprobe.model.trace import CallKind, OperationKind
 from tests.support.common import column
+from tests.support.served_steps import Served
 from tests.support.timelines import DECODE, Timeline, analysis_of, steps
 
 
@@ -22,6 +23,7 @@ from tests.support.timelines import DECODE, Timeline, analysis_of, steps
         ("execute_context_2(8)_generation_3(12)", ("decode", 5, 20)),
         ("execute_4_context_1(sq1sk90sqsq1)_generation_3(sq3sk99)", ("decode", 4, 4)),
         ("execute_4_context_1(sq1sk1sqsq1)_generation_3(sq3sk99)", ("mixed", 4, 4)),
+        ("execute_4_context_1(sq1sk2sqsq1)_generation_3(sq3sk99)", ("decode", 4, 4)),
         ("execute_context_2(3)_generation_3(3)", ("mixed", 5, 6)),
         ("execute_context_1(1)_generation_0(0)", ("prefill", 1, 1)),
         ("execute_new_0_cached_0", ("empty", 0, None)),
@@ -53,6 +55,13 @@ def test_sources_are_preferred_in_order():
     assert analysis_of(timeline.label(1, 9, "step[DECODE bs=1]")).step_source == "sglang"
     assert analysis_of(timeline.label(1, 9, DECODE)).step_source == "vllm"
     assert analysis_of(timeline, pattern=re.compile("mi")).step_source == "step_option"
+
+
+def test_the_hooks_come_before_labels_and_after_the_step_option():
+    run = Served().steps(1, kind="mixed")
+    run.label(run.now - 9, name=DECODE)
+    assert column(steps(run), "kind") == ["mixed"]
+    assert column(steps(run, pattern=re.compile("execute")), "kind") == ["decode"]
 
 
 def test_a_range_inside_a_step_is_part_of_it():
@@ -93,6 +102,20 @@ def test_path_by_time_where_kernels_are_hidden(graph_time, path):
     assert column(steps(timeline), "path") == [path]
 
 
+def test_copies_are_not_launches_and_do_not_weigh_in_the_path():
+    line = Timeline().label(0).call(1, kind=CallKind.GRAPH)
+    line.ran(10, 20, kind=OperationKind.OPAQUE_GRAPH)
+    line.call(2, kind=CallKind.MEMORY).ran(20, 90, kind=OperationKind.MEMORY)
+    (row,) = steps(line.call(3, kind=CallKind.MEMORY))
+    assert (row["path"], row["evidence"]) == ("full", "executed")
+    assert (row["graph_launches"], row["kernel_launches"]) == (1, 0)
+
+
+def test_what_only_the_engine_says_is_declared():
+    (row,) = steps(Served(watched=False).steps(1, "empty", declared_path="full"))
+    assert (row["path"], row["declared_path"], row["evidence"]) == ("unknown", "full", "declared")
+
+
 def test_a_replay_in_which_the_gpu_records_stop_has_no_known_size():
     timeline = Timeline().label(0).kernels(1, 8).graph(20, 2).kernels(40, 8, recorded=False)
     assert column(steps(timeline), "path") == ["graph"]
@@ -107,6 +130,12 @@ def test_ranks_are_numbered_by_host_and_pid_around_those_that_are_given():
     places = [{"host": "b", "pid": 1}, {"host": "a", "pid": 9}, {"host": "c", "rank": 1}]
     ranks = analysis_of(*(Timeline(**place).call(0) for place in places), Timeline(pid=5)).ranks
     assert [(rank.number, rank.process.host) for rank in ranks] == [(0, "a"), (1, "c"), (2, "b")]
+
+
+def test_within_a_host_ranks_are_numbered_by_pid_and_then_device():
+    lines = (Timeline(pid=pid, device=device).call(0) for pid, device in [(2, 0), (1, 2), (1, 1)])
+    ranks = analysis_of(*lines).ranks
+    assert [(rank.process.pid, rank.process.device) for rank in ranks] == [(1, 1), (1, 2), (2, 0)]
 
 
 def test_a_worker_whose_cuda_tracing_failed_is_still_a_rank():

@@ -2,7 +2,10 @@
 
 import pytest
 
+from gpuprobe.analysis.summary.timing_cost import measure_distortion
 from tests.support.common import as_json, pick, run, unwrapped
+from tests.support.served_steps import Served
+from tests.support.timelines import analysis_of
 
 
 def serve(requests, steps=2100):
@@ -51,3 +54,48 @@ def test_with_nothing_to_compare_the_cost_is_unknown_and_not_zero(record, reques
     assert found["ratio"] is found["closing_ns"] is None
     assert why in found["why_unknown"]
     assert "Profiler overhead: not known" in run("report", folder).stdout
+
+
+def with_a_window(periods=(12,) * 5, peers=3, apart=1, rank=0, **inside):
+    """Untraced steps of 10 µs, `apart` unlike ones, and a window with these periods."""
+    like = {"draft": "full", "tokens": 1}
+    served = Served(rank).steps(peers, period=10, **like).steps(apart, requests=9)
+    for period in periods:
+        served.steps(1, period=period, traced=1, **like | inside)
+    return served.steps(1, requests=9)
+
+
+def cost_of(*ranks):
+    return measure_distortion(analysis_of(*ranks).ranks)
+
+
+@pytest.mark.parametrize(
+    ("change", "ratio"),
+    [
+        ({}, 1.2),
+        ({"peers": 2}, None),
+        # The window's first and last steps are left out, so these hold two, three and three.
+        ({"periods": [12] * 4}, None),
+        ({"periods": [90, 11, 12, 40, 90]}, 1.2),
+        # The last of the three is then 200 steps after the first peer, or 201.
+        ({"apart": 194}, 1.2),
+        ({"apart": 195}, None),
+        ({"requests": 2}, None),
+        ({"tokens": 2}, None),
+        ({"path": "piecewise"}, None),
+        ({"draft": "eager"}, None),
+    ],
+    ids=str,
+)
+def test_it_takes_three_steps_each_with_three_like_ones_nearby(change, ratio):
+    assert cost_of(with_a_window(**change)).ratio == ratio
+
+
+def test_it_is_the_median_ranks():
+    ranks = (with_a_window([period] * 5, rank=rank) for rank, period in enumerate((30, 11, 12)))
+    assert cost_of(*ranks).ratio == 1.2
+
+
+@pytest.mark.parametrize(("last", "closing"), [(15, 3000), (12, None), (11, None)])
+def test_closing_a_window_is_given_only_if_it_stands_out(last, closing):
+    assert cost_of(with_a_window([12] * 4 + [last])).closing_ns == closing

@@ -18,7 +18,7 @@ def rank(full=0, eager=0, unsized=0, loose=1, **process):
     ("timeline", "expected"),
     [
         (rank(full=99, eager=1), "proven"),
-        (rank(full=98, eager=2), "failed"),
+        (rank(full=98, eager=1), "failed"),
         (rank(unsized=1, loose=200), "proven"),
         (rank(unsized=1, loose=201), "unknown"),
         (rank(unsized=9, eager=1, loose=201), "failed"),

@@ -105,15 +105,21 @@ def test_wrong_sums_of_any_collective_or_run(judge, text):
     assert faults(judge(text)) == ["wrong-sums"]
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("end", ["   4096  1024", "    10.00  0.41", "   8192  2048", "# Out"])
+@pytest.mark.parametrize(
+    ("form", "end"),
+    [
+        (form, end)
+        for form in FORMS
+        for end in ("   4096  1024", "    10.00  0.41", "   8192  2048", "# Out")
+        if (form, end) != ("rows-alone", "   4096  1024")  # That leaves an empty file.
+    ],
+)
 def test_a_run_that_stops(judge, form, end):
     text = FORMS[form]((output() + ENDING).partition(end)[0] + "\n")
-    if text.strip():
-        found = judge(text)
-        assert found.verdict == "unknown" and SUMS in found.unchecked
-        assert "NCCL_P2P_DISABLE=1" in found.findings[0].advice
-        assert judge(output() + ENDING, text, MATRIX).verdict == "unknown"
+    found = judge(text)
+    assert found.verdict == "unknown" and SUMS in found.unchecked
+    assert "NCCL_P2P_DISABLE=1" in found.findings[0].advice
+    assert judge(output() + ENDING, text, MATRIX).verdict == "unknown"
 
 
 def test_a_hang_without_p2p_is_not_laid_on_it(judge):

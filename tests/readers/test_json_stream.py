@@ -143,7 +143,9 @@ def test_a_cut_among_batches_in_no_order_shows_no_short_step(tmp_path, name, cut
     data, whole = b"".join(files.Content(trace)), steps_of(trace)
     for cut in cuts:
         (tmp_path / "cut.json").write_bytes(data[:cut])
-        for row in steps_of(tmp_path / "cut.json"):
+        rows = steps_of(tmp_path / "cut.json")
+        assert rows, cut
+        for row in rows:
             assert row["kernel_launches"] in (None, whole[row["index"]]["kernel_launches"])
 
 

@@ -3,7 +3,8 @@
 import gzip
 import random
 import subprocess
-from contextlib import contextmanager, suppress
+from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,7 +14,7 @@ from gpuprobe.readers.torch import events
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util import files, progress
-from gpuprobe.util.errors import GpuprobeError, InputError
+from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import Content
 from tests.support.common import ROOT, python
 from tests.support.stats_csv import GPU, PLAIN, caveats_of, refusal, totals_of, write, zstd
@@ -107,15 +108,29 @@ def test_progress_counts_the_files_own_bytes(tmp_path, compress):
 
 
 @each_codec
-def test_damage_gives_the_data_or_a_cut_or_a_message(tmp_path, compress):
-    generator, plain = random.Random(4), DATA[:3000]
-    packed = compress(plain[:1000]) + compress(plain[1000:])
+def test_damage_is_refused_unless_it_is_harmless_or_reads_as_a_cut(tmp_path, compress):
+    generator, plain, path = random.Random(4), DATA[:3000], tmp_path / "a"
+    packed, outcomes = compress(plain[:1000]) + compress(plain[1000:]), Counter()
+    assert b"".join(Content(write(path, packed))) == plain
     for _ in range(400):
         at = generator.randrange(4, len(packed))
+        before_the_damage = b"".join(Content(write(path, packed[:at])))
+        assert plain.startswith(before_the_damage)
         damaged = packed[:at] + generator.randbytes(2) + packed[at + generator.choice((0, 2, 99)) :]
-        content = Content(write(tmp_path / "a", damaged))
-        with suppress(GpuprobeError):
-            assert b"".join(content) == plain or content.is_cut_off
+        content = Content(write(path, damaged))
+        try:
+            read = b"".join(content)
+        except InputError as error:
+            assert str(error).startswith(f"{path}: ") and "file is damaged" in str(error), at
+            outcomes["refused"] += 1
+            continue
+        if not content.is_cut_off:
+            assert read == plain, at
+        # gzip's checksum is lost with its end, so only what precedes the damage can be vouched for.
+        assert read.startswith(before_the_damage), at
+        assert compress is gzip.compress or plain.startswith(read), at
+        outcomes["cut" if content.is_cut_off else "whole"] += 1
+    assert outcomes["refused"] > 300 and outcomes["cut"], outcomes
 
 
 def test_an_export_needs_neither_pandas_nor_zstandard(export):

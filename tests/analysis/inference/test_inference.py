@@ -36,6 +36,11 @@ def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, al
     write_nsys(schedule, tmp_path / "trace", markers=False)
     rows = rows_of(analysed(tmp_path / "trace"))
     assert column(rows, "index") == [*range(steps)] * 8
+    # Graphs of three layers hold less than half of a step's kernels.
+    expected_path = "partial" if allreduces == 3 and path != "eager" else path
+    graphs = {"full": 1, "piecewise": allreduces + 1, "eager": 0}[path]
+    assert {(row["path"], row["graph_launches"]) for row in rows} == {(expected_path, graphs)}
+    assert column(rows, "edge") == [True, *[False] * (steps - 1)] * 8
     for row in (row for row in rows if not row["edge"]):
         known = {name: at[row["index"], row["rank"]] for name, at in schedule.answers.items()}
         # A step is seen to begin only at its first call, about 9 µs after its marker.
@@ -45,7 +50,6 @@ def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, al
         known["dispatch_ns"] -= unseen
         assert pick(row, known) == known
         assert (row["kind"], row["comm_unsplit_ns"]) == ("unknown", 0)
-        assert row["path"] == path or allreduces == 3
 
 
 @pytest.mark.parametrize("path", ["full", "piecewise"])

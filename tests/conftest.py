@@ -1,23 +1,56 @@
+import fcntl
+import gc
 import os
+import sys
+import tempfile
 import textwrap
+from functools import partial
+from pathlib import Path
 
 import pytest
 
+# The tests start hundreds of interpreters, which would each compile the same modules.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+pytest_plugins = ["tests.support.skips"]
 pytest.register_assert_rewrite("tests.support")
-from tests.standin.build import build_standin, compile_library, nvidia_folder  # noqa: E402
+from tests.standin.build import build_long_run, build_standin, compile_library, nvidia_folder  # noqa: E402
 from tests.support.common import PRELUDE, ROOT, python, real_part, run  # noqa: E402
+from tests.support.imitation import build_interpreter  # noqa: E402
 
 
-def pytest_addoption(parser):
-    parser.addoption("--old-vllm", action="store_true", help="also serve with vLLM 0.16 and 0.33")
-    parser.addoption("--sanitizers", action="store_true", help="also build with sanitizers")
-    parser.addoption("--packaging", action="store_true", help="also build, install and run it")
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection of garbage would look through all the tests and modules.
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    """A folder of their own, since `mktemp` lists all the earlier folders each time."""
+    return tmp_path_factory.mktemp("caches")
+
+
+@pytest.fixture(scope="session")
+def built_once(request, tmp_path_factory):
+    """Has one worker call `build` with a new folder, which all the workers then share."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if hasattr(request.config, "workerinput") else base
+
+    def built_once(name, build):
+        with (shared / f"{name}.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not lock.seek(0, os.SEEK_END):
+                (shared / name).mkdir(exist_ok=True)
+                build(shared / name)
+                lock.write("built")
+        return shared / name
+
+    return built_once
 
 
 @pytest.fixture(autouse=True)
-def private_cache(request, tmp_path_factory, monkeypatch):
+def private_cache(request, caches, monkeypatch):
     """Keeps every test out of the home folder, and away from an nsys that it did not ask for."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(dir=caches))
     monkeypatch.setenv("GPUPROBE_CACHE", str(folder))
     if "nsys" not in request.fixturenames:
         monkeypatch.setenv("GPUPROBE_NSYS", "no-such-nsys")
@@ -37,12 +70,30 @@ def nsys():
 
 
 @pytest.fixture(scope="session")
-def standin(tmp_path_factory):
-    return build_standin(tmp_path_factory.mktemp("standin"))
+def standin(built_once):
+    return built_once("standin", build_standin)
+
+
+@pytest.fixture(scope="session")
+def long_run_program(standin, built_once):
+    return built_once("long_run", partial(build_long_run, standin)) / "long_run"
+
+
+@pytest.fixture(scope="session")
+def imitation(standin, built_once):
+    """A Python with the imitations of torch and CuPy."""
+    return built_once("imitation", partial(build_interpreter, standin)) / "python"
+
+
+@pytest.fixture(scope="session")
+def wall_clock(built_once):
+    """A library to preload, through which a test steps the time of day."""
+    folder = built_once("clock", lambda new: compile_library("wall_clock.cpp", new / "clock.so"))
+    return folder / "clock.so"
 
 
 @pytest.fixture
-def record(standin, tmp_path):
+def record(request, standin, tmp_path):
     """Records a command, or a snippet that has `gpu` and `step`, and returns the run folder."""
 
     def record(program, *options, env=None, exit_code=0):
@@ -51,6 +102,8 @@ def record(standin, tmp_path):
         )
         folder = tmp_path / "run"
         variables = {"STANDIN": str(standin)} | (env or {})
+        if "LD_LIBRARY_PATH" not in variables and "enter" not in request.fixturenames:
+            options = ("--nvml-interval", 0, *options)  # There is no NVML for a sampler to read.
         record.result = run("record", "-o", folder, *options, "--", *command, env=variables)
         assert record.result.returncode == exit_code, record.result.stderr
         return folder
@@ -59,8 +112,8 @@ def record(standin, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def nvml_folder(tmp_path_factory):
-    return compile_library("nvml.cpp", tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1").parent
+def nvml_folder(built_once):
+    return built_once("nvml", lambda new: compile_library("nvml.cpp", new / "libnvidia-ml.so.1"))
 
 
 @pytest.fixture
@@ -81,7 +134,7 @@ def enter(nvml_folder, tmp_path, monkeypatch):
 def vllm(request):
     def environment_of(version):
         if version != "0.35" and not request.config.getoption("--old-vllm"):
-            pytest.skip("older releases run with --old-vllm")
+            pytest.skip("vLLM 0.16 and 0.33: add --old-vllm")
         return real_part(f"vllm-{version}")
 
     return environment_of

@@ -4,7 +4,7 @@ import pytest
 
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.model.trace import CallKind, OperationKind
-from tests.support.common import column, pick
+from tests.support.common import pick, seeds
 from tests.support.timelines import ALLREDUCE, DECODE, EMPTY, PREFILL, Timeline, steps
 
 
@@ -49,11 +49,25 @@ def test_idle_time_before_a_prefill_is_not_its_own(name, wall):
     ] == (wall)
 
 
-def test_a_step_of_unknown_kind_after_a_long_pause_begins_at_its_marker():
-    timeline = Timeline()
-    for start in (0, 100, 200, 300, 9000):
-        timeline.label(start, start + 50, "ProfilerStep#1").call(start).ran(start + 10, start + 90)
-    assert column(steps(timeline), "wall_ns") == [90, 100, 100, 100, 90]
+@pytest.mark.parametrize(("returns", "name"), [(100, "queued_gap_ns"), (101, "launch_ns")])
+def test_a_gap_is_the_gpus_own_if_the_call_had_returned_when_it_began(returns, name):
+    row = steps(after_one_step().label(20).call(30, returns).ran(105, 200))[1]
+    assert nonzero(row) == {name: 5, "compute_ns": 95}
+
+
+def test_time_on_several_streams_goes_to_the_first_column_that_fits():
+    line = Timeline().label(0).call(0).ran(0, 1, stream=1).call(0).ran(0, 3, ALLREDUCE, stream=2)
+    line.call(0, kind=CallKind.MEMORY).ran(0, 7, stream=3, kind=OperationKind.MEMORY)
+    line.call(0, kind=CallKind.GRAPH).ran(0, 15, stream=4, kind=OperationKind.OPAQUE_GRAPH)
+    expected = {"compute_ns": 1, "comm_unsplit_ns": 2, "memory_ns": 4, "graph_opaque_ns": 8}
+    assert nonzero(steps(line)[0]) == expected
+
+
+def test_the_transfer_is_the_end_of_a_collective_and_compute_may_hide_it():
+    first = Timeline(pid=1).label(0).call(0).ran(0, 100, ALLREDUCE).call(1).ran(90, 100, stream=8)
+    second = Timeline(pid=2).label(0).call(0).ran(70, 100, ALLREDUCE)
+    expected = {"comm_wait_ns": 70, "comm_transfer_ns": 20, "compute_ns": 10}
+    assert nonzero(steps(first, second)[0]) == expected
 
 
 def test_an_untimed_step_has_null_times_and_makes_the_next_an_edge():
@@ -95,7 +109,7 @@ def random_rank(generator, pid, collectives):
 
 def test_the_budget_always_sums_to_the_step_whatever_the_row_order():
     seen = dict.fromkeys(BUDGET_COLUMNS, 0)
-    for seed in range(400):
+    for seed in seeds(400, lambda: min(seen.values()) >= 10):
         generator = random.Random(seed)
         collectives = [generator.randrange(3) for _ in range(generator.randrange(1, 8))]
         ranks = [random_rank(generator, pid, collectives) for pid in range(generator.randint(1, 3))]

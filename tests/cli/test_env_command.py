@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import socketserver
 import stat
 import subprocess
@@ -13,7 +12,16 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from gpuprobe.record.environment import LIBRARY
-from tests.support.common import GPUPROBE, ROOT, as_json, column, python, run, steps_of
+from tests.support.common import (
+    GPUPROBE,
+    ROOT,
+    as_json,
+    column,
+    python,
+    real_program,
+    run,
+    steps_of,
+)
 from tests.support.recordings import AWKWARD, BOOTSTRAP
 
 STEP = r'step\[\d+ "%n"\]$'
@@ -37,10 +45,6 @@ def refused(folder, *options):
 def in_shell(script, command, **variables):
     shell = ["sh", "-uc", script + 'exec "$@"', "sh", *command]
     return subprocess.check_output(shell, env=variables, cwd=ROOT)
-
-
-def installed(program):
-    return shutil.which(program) or pytest.skip(f"needs {program}, whose parser it checks against")
 
 
 def test_a_service_is_recorded_and_is_not_said_to_be_killed(tmp_path):
@@ -83,7 +87,7 @@ def test_systemd_reads_the_values_back(tmp_path):
     drop_in = printed(folder, "--step", STEP, "--format", "systemd").stdout
     (tmp_path / "served.service.d/gpuprobe.conf").write_text(drop_in)
     dump = subprocess.run(
-        [installed("systemd-analyze"), "verify", "--man=no", unit],
+        [real_program("systemd-analyze"), "verify", "--man=no", unit],
         env=os.environ | {"SYSTEMD_LOG_LEVEL": "debug"},
         capture_output=True,
         text=True,
@@ -109,7 +113,7 @@ class EngineThatOnlyListens(BaseHTTPRequestHandler):
 
 
 def test_dockers_client_reads_the_values_and_the_mounts_back(tmp_path, monkeypatch):
-    docker = installed("docker")
+    docker = real_program("docker")
     monkeypatch.chdir(tmp_path)  # A socket's path must be short.
     folder = tmp_path / (AWKWARD + "$HOME")
     result = printed(folder, "--step", STEP, "--format", "docker")

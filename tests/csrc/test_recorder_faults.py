@@ -119,6 +119,7 @@ def test_a_forked_child_writes_a_file_of_its_own(record):
     assert rows == {"decode": 2, "prefill": None}
 
 
+@pytest.mark.slow
 def test_a_hung_flush_does_not_hold_the_steps_up(record):
     wait = "import time\n        while not gpu.driver.standin_flush_is_hanging(): time.sleep(0.02)"
     folder = record(decode_loop(2) + wait + decode_loop(50), env={"STANDIN_FLUSH_HANGS": "1"})
@@ -126,6 +127,7 @@ def test_a_hung_flush_does_not_hold_the_steps_up(record):
     assert "flush did not return" in caveats(folder)
 
 
+@pytest.mark.slow
 def test_the_budget_ends_tracing_though_a_capture_never_ends(record):
     program = """
         import time

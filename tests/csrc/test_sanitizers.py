@@ -9,13 +9,12 @@ import pytest
 
 from gpuprobe.record.environment import INJECTION_VARIABLES, Options, recording_environment
 from tests.standin.build import build_standin, compile_program
-from tests.support.common import ROOT, steps_of
+from tests.support.common import ROOT, only_in_a_full_run, steps_of
 
 
 @pytest.fixture(scope="module", params=["address,undefined", "thread"])
 def built(request, tmp_path_factory):
-    if not request.config.getoption("--sanitizers"):
-        pytest.skip("runs with --sanitizers")
+    only_in_a_full_run("builds with sanitizers")
     folder = tmp_path_factory.mktemp("sanitized")
     flags = [f"-fsanitize={request.param}", "-fno-sanitize-recover=all", "-O1", "-g1"]
     build = [sys.executable, "setup.py", "-q", "build_ext", "-b", folder, "-t", folder]

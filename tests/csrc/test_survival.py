@@ -39,6 +39,7 @@ def assert_whole_steps(rank):
         assert (steps[name] == count).all()
 
 
+@pytest.mark.slow
 def test_sigkill_at_200_random_points_loses_no_completed_step(record):
     folder = record([sys.executable, "-m", "tests.support.programs.killed_workers", 200])
     completed = {int(pid): steps for pid, steps in json.loads(record.result.stdout).items()}
@@ -53,6 +54,7 @@ def test_sigkill_at_200_random_points_loses_no_completed_step(record):
 
 
 @pytest.mark.parametrize("timing", ["sampled", "full"])
+@pytest.mark.slow
 def test_a_run_can_be_read_while_it_is_written(standin, tmp_path, timing):
     program = python("""
         import select, sys
@@ -126,6 +128,7 @@ def test_a_reused_pid_gets_a_file_of_its_own(record):
 
 
 @pytest.mark.parametrize("timing", ["off", "full"])
+@pytest.mark.slow
 def test_16_threads_launching_at_once_lose_no_count(record, tmp_path, timing):
     # The loops are native and run without the GIL.
     program = python("""
@@ -170,8 +173,7 @@ def test_a_launch_outside_windows_takes_no_lock_allocation_or_system_call(record
 
 
 @pytest.mark.parametrize("seconds", [-3600, 3600])
-def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, tmp_path, seconds):
-    clock = compile_library("wall_clock.cpp", tmp_path / "clock.so")
+def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, wall_clock, seconds):
     program = f"""
         import ctypes, time
         for index in range(30):
@@ -183,7 +185,7 @@ def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, tmp_path, se
                 gpu.driver.standin_wait_for_gpu()
             time.sleep(0.4 * (index == 5))
         """
-    folder = record(program, env={"LD_PRELOAD": str(clock), "STANDIN_WALL_CLOCK": "1"})
+    folder = record(program, env={"LD_PRELOAD": str(wall_clock), "STANDIN_WALL_CLOCK": "1"})
     rows = steps_of(folder)
     assert column(rows, "kernel_launches") == list(range(1, 31))
     assert all(0 < period < 100e9 for period in column(rows, "period_ns")[:-1])
@@ -196,8 +198,7 @@ def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, tmp_path, se
     assert len(as_json("steps", folder, "--last", "10m")["steps"]) == 30
 
 
-def test_a_start_after_the_clock_was_set_back_is_still_the_latest(record, tmp_path):
-    clock = compile_library("wall_clock.cpp", tmp_path / "clock.so")
+def test_a_start_after_the_clock_was_set_back_is_still_the_latest(record, wall_clock):
     start = f"""
         import ctypes, sys
         ctypes.CDLL(None).step_wall_clock(ctypes.c_long(int(sys.argv[1])))
@@ -207,7 +208,7 @@ def test_a_start_after_the_clock_was_set_back_is_still_the_latest(record, tmp_pa
             gpu.kernel()
         """
     both = ["sh", "-c", '"$@" 3600 1 && "$@" 0 2', "sh", *python(start)]
-    folder = record(["env", f"LD_PRELOAD={clock}", *both], env={"STANDIN_WALL_CLOCK": "1"})
+    folder = record(["env", f"LD_PRELOAD={wall_clock}", *both], env={"STANDIN_WALL_CLOCK": "1"})
     (row,) = steps_of(folder)
     assert row["requests"] == 2
     assert datetime.fromisoformat(row["time"]).timestamp() == pytest.approx(time.time(), abs=600)
@@ -225,6 +226,7 @@ def test_a_recording_that_is_truncated_or_deleted_harms_nothing_and_is_mended(re
     assert report["synthetic"] and len(report["ranks"][0]["recording"]["graphs"]) == 2
 
 
+@pytest.mark.slow
 def test_the_size_cap_holds_for_the_whole_folder_and_the_recording_goes_on(record):
     steps = """
         import random

@@ -15,15 +15,14 @@ from tests.standin.build import compile_program
 from tests.support.common import ROOT, python, run, unwrapped
 from tests.support.doctor_output import Seen
 from tests.support.hosts import Card, Host
-from tests.support.imitation import build_interpreter
 
 
 @pytest.fixture
-def doctor(enter, standin, nvidia):
+def doctor(enter, standin, imitation):
     enter(Host([Card()]))
 
     def doctor(interpreter=None, **variables):
-        interpreter = interpreter or build_interpreter(standin, nvidia)
+        interpreter = interpreter or imitation
         result = run("doctor", "--python", interpreter, "--format", "json", env=variables)
         seen = Seen(json.loads(result.stdout))
         seen.exit_code = result.returncode
@@ -32,12 +31,12 @@ def doctor(enter, standin, nvidia):
     return doctor
 
 
-def test_the_recorder_is_really_attached(doctor, standin, nvidia):
+def test_the_recorder_is_really_attached(doctor, standin, imitation):
     seen = doctor(GPUPROBE_NSYS=sys.executable)
     recorder = seen["recorder"]
     assert (seen.exit_code, recorder["works"], recorder["cupti_version"]) == (0, True, 130001)
     assert (recorder["cupti"], recorder["nsys"]) == (f"{standin}/libcupti.so.13", sys.executable)
-    text = unwrapped(run("doctor", "--python", build_interpreter(standin, nvidia)).stdout)
+    text = unwrapped(run("doctor", "--python", imitation).stdout)
     assert text.startswith("NO FAULT FOUND: Recording will work.") and "torch 0.imitation" in text
 
 

@@ -26,14 +26,8 @@ from gpuprobe.hardware.selftest.result import Result
 from gpuprobe.hardware.selftest.suite import make_run, read_run
 from gpuprobe.render.text.selftest import render_selftest
 from tests.support.common import ROOT, run, unwrapped
-from tests.support.imitation import build_interpreter
 
 TORCH = Framework("torch", "0", 13, None, None)
-
-
-@pytest.fixture(scope="module")
-def imitation(standin, nvidia):
-    return build_interpreter(standin, nvidia)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +74,7 @@ def test_a_right_gpu_passes_all_that_can_run_and_the_rest_is_skipped(right):
     assert f"{len(cupy)} checks skipped, because cupy cannot be used" in text
 
 
+@pytest.mark.slow
 def test_overhead_is_what_the_imitation_charges_for_a_launch(
     right, imitation, tmp_path, monkeypatch
 ):
@@ -130,6 +125,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("fault", "name", "failing"), FAULTS, ids=[row[0] for row in FAULTS])
+@pytest.mark.slow
 def test_a_false_belief_fails_its_checks(
     imitation, right_runs, tmp_path, monkeypatch, fault, name, failing
 ):

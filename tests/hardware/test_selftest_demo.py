@@ -8,11 +8,10 @@ import pytest
 from gpuprobe.cli import demo
 from gpuprobe.hardware.harness import machine
 from tests.support.common import run, unwrapped
-from tests.support.imitation import build_interpreter
 
 
-def test_demo_says_why_it_falls_back_to_synthetic_traces(standin, nvidia, tmp_path):
-    options = ("--python", build_interpreter(standin, nvidia), "-o", tmp_path, "--format", "json")
+def test_demo_says_why_it_falls_back_to_synthetic_traces(standin, imitation, tmp_path):
+    options = ("--python", imitation, "-o", tmp_path, "--format", "json")
     result = run("demo", *options, env={"STANDIN_TAKEN": "1"})
     assert result.returncode == 0
     assert "showing synthetic data" in result.stderr and "holds CUPTI" in unwrapped(result.stderr)

@@ -4,13 +4,11 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import urllib.error
-from pathlib import Path
 
 import psutil
 import pytest
@@ -23,7 +21,7 @@ from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import invoke
-from tests.support.common import GPUPROBE, PRELUDE, ROOT, need, python
+from tests.support.common import GPUPROBE, PRELUDE, ROOT, python, real_program
 from tests.support.live_servers import until
 from tests.support.real_servers import NO_PROXY
 
@@ -279,7 +277,7 @@ def test_a_port_in_use_or_a_bad_address_leaves_no_folder(tmp_path):
 
 
 def test_systemd_accepts_the_manuals_unit(tmp_path):
-    analyse = need(Path(shutil.which("systemd-analyze") or "systemd-analyze"), "install systemd")
+    analyse = real_program("systemd-analyze")
     (program := tmp_path / "gpuprobe").symlink_to(sys.executable)
     text = re.search(r"```ini\n(.*?)```", MANUAL, re.DOTALL)[1]
     text = text.replace("/opt/vllm/bin/gpuprobe", str(program))

@@ -19,7 +19,6 @@ from gpuprobe.model import recording_format as layout
 from gpuprobe.readers.recording.sealed.frames import Content
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
 from gpuprobe.util.errors import InputError
-from tests.standin.build import build_long_run
 from tests.support.commands import invoke
 from tests.support.common import GPUPROBE, ROOT, analysed, rows_of, steps_of
 
@@ -97,6 +96,7 @@ def assert_agrees(run):
     return snapshot, rows
 
 
+@pytest.mark.slow
 def test_at_each_pause_of_a_writer(start):
     writer, folder = start(2400, 8)
     run, seen = RecordedRun(folder), []
@@ -119,8 +119,8 @@ def test_at_each_pause_of_a_writer(start):
     ("options", "by_ranges"),
     [
         ((), ()),
-        (("--timing", "full"), ()),
-        (("--step", "step"), ("ranges",)),
+        pytest.param(("--timing", "full"), (), marks=pytest.mark.slow),
+        pytest.param(("--step", "step"), ("ranges",), marks=pytest.mark.slow),
     ],
     ids=["sampled", "full", "ranges"],
 )
@@ -144,10 +144,10 @@ def test_while_a_writer_runs_freely(start, monkeypatch, options, by_ranges):
 
 
 @pytest.fixture(scope="module")
-def long_run(standin, tmp_path_factory):
+def long_run(long_run_program, tmp_path_factory):
     """It passes its --max-size several times, and runs eager for its last 10,000 steps."""
     folder = tmp_path_factory.mktemp("long") / "run"
-    program = [build_long_run(standin), 0, 1, 150_000, time.time_ns() - 10**13, 140_000]
+    program = [long_run_program, 0, 1, 150_000, time.time_ns() - 10**13, 140_000]
     command = [*GPUPROBE, "record", "-o", folder, "--max-size", "2M", "--", *map(str, program)]
     subprocess.run(command, check=True)
     return folder

@@ -8,7 +8,6 @@ import pytest
 from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.manifest import OUTPUT
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
-from tests.standin.build import compile_library
 from tests.support.common import GPUPROBE
 from tests.support.live_servers import (  # noqa: F401
     BEGIN,
@@ -23,20 +22,15 @@ from tests.support.live_servers import (  # noqa: F401
 HOUR = 3600
 
 
-@pytest.fixture(scope="module")
-def preloaded(tmp_path_factory):
-    return compile_library("wall_clock.cpp", tmp_path_factory.mktemp("clock") / "wall_clock.so")
-
-
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "run"
 
 
 @pytest.fixture
-def server(puppet, preloaded, folder):
+def server(puppet, wall_clock, folder):
     record = [*GPUPROBE, "record", "-o", folder, "--nvml-interval", "0", "--"]
-    return puppet(before=[*record, "env", f"LD_PRELOAD={preloaded}"])
+    return puppet(before=[*record, "env", f"LD_PRELOAD={wall_clock}"])
 
 
 @pytest.fixture

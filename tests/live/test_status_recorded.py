@@ -223,6 +223,7 @@ def test_the_view_has_each_ranks_pace_and_the_breakdown_that_report_gives(record
     assert max(map(len, pace + breakdown)) <= 100
 
 
+@pytest.mark.slow
 def test_a_hang_after_max_size_was_passed_is_a_stall(puppet, watch, folder):
     server = puppet(before=[*GPUPROBE, "record", "-o", folder, "--max-size", "1M", "--"], name="w")
     server(f"be_rank(0), len([({STEP}) for _ in range(200_000)]), {BEGIN}")

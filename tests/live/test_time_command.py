@@ -137,6 +137,7 @@ def test_bad_arguments(tmp_path):
 
 
 @pytest.mark.parametrize(("change", "what"), [("eager", "path"), ("slow", "step_time")])
+@pytest.mark.slow
 def test_a_change_is_timed_unasked_on_all_ranks_and_only_once(server, change, what):
     folder = server.start(2)
     server.switch_on("load", for_steps=350)

@@ -14,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpuprobe.live import polling
 from gpuprobe.live.status import Status
 from gpuprobe.util.errors import GpuprobeError
-from tests.standin.build import compile_library
 from tests.support.commands import invoke
 from tests.support.common import GPUPROBE, ROOT, real_trace, run
 from tests.support.live_servers import finished_log, puppet_fixture, watch_fixture  # noqa: F401
@@ -64,10 +63,9 @@ def waiting(*arguments, **options):
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes, **options)
 
 
-def test_wait_tells_each_change_and_is_not_held_up_by_nvml(puppet, tmp_path):
+def test_wait_tells_each_change_and_is_not_held_up_by_nvml(puppet, nvml_folder, tmp_path):
     log = tmp_path / "server.log"
-    compile_library("nvml.cpp", tmp_path / "libnvidia-ml.so.1")
-    hung = {"LD_LIBRARY_PATH": str(tmp_path), "STANDIN_NVML_HANGS": "1"}
+    hung = {"LD_LIBRARY_PATH": str(nvml_folder), "STANDIN_NVML_HANGS": "1"}
     with waiting(log, "--format", "json", "--timeout", 100, env=os.environ | hung) as wait:
         assert "is not there yet" in wait.stderr.readline()
         server = puppet(log)
@@ -78,7 +76,7 @@ def test_wait_tells_each_change_and_is_not_held_up_by_nvml(puppet, tmp_path):
     assert (wait.returncode, document["schema"], document["phase"]) == (0, 1, "ready")
 
     (tmp_path / "0").write_text(str(server.pid))
-    sampled = {"LD_LIBRARY_PATH": str(tmp_path), "STANDIN_NVML_PIDS": str(tmp_path)}
+    sampled = {"LD_LIBRARY_PATH": str(nvml_folder), "STANDIN_NVML_PIDS": str(tmp_path)}
     command = [*GPUPROBE, "status", log, "--watch", "--format", "json"]
     with subprocess.Popen(command, env=os.environ | sampled, stdout=subprocess.PIPE) as watch:
         documents = map(json.loads, itertools.islice(watch.stdout, 100))

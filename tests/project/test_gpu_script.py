@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import ROOT
-from tests.support.imitation import build_interpreter
 
 SCRIPT = ROOT / "scripts/gpu-checks"
 INSTALLED = str(Path(sys.executable).with_name("gpuprobe"))
@@ -27,10 +26,13 @@ def gpu_checks(*arguments, script=SCRIPT, cwd=None, **variables):
     )
 
 
-def test_it_runs_the_checks_and_keeps_the_recordings(standin, nvidia, tmp_path, tmp_path_factory):
+@pytest.mark.slow
+def test_it_runs_the_checks_and_keeps_the_recordings(
+    standin, imitation, tmp_path, tmp_path_factory
+):
     unbuilt_checkout = tmp_path_factory.mktemp("checkout")
     (unbuilt_checkout / "gpuprobe.py").write_text("raise SystemExit('not the installed gpuprobe')")
-    python = str(build_interpreter(standin, nvidia))
+    python = str(imitation)
     # The imitation has no interconnect for `doctor` to read.
     program = unbuilt_checkout / "all-but-doctor"
     program.write_text(f'#!/bin/sh\n[ "$1" = doctor ] && exit 3\nexec "{INSTALLED}" "$@"\n')

@@ -1,4 +1,4 @@
-"""gpuprobe as a user installs it, away from the checkout. Runs with --packaging."""
+"""gpuprobe as a user installs it, away from the checkout."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from gpuprobe import __version__
-from tests.support.common import ROOT, column
+from tests.support.common import ROOT, column, only_in_a_full_run
 
 # A worker that has nothing of ours installed. The hooks must find it through the variables alone.
 WORKER = """
@@ -52,9 +52,8 @@ def new_environment(folder, *packages, python=sys.executable):
 
 
 @pytest.fixture(scope="module")
-def work(request, tmp_path_factory):
-    if not request.config.getoption("--packaging"):
-        pytest.skip("builds and installs from the package index: run with --packaging")
+def work(tmp_path_factory):
+    only_in_a_full_run("packages built and installed from the index")
     return tmp_path_factory.mktemp("packaging")
 
 
@@ -97,7 +96,7 @@ def other_pythons():
             if subprocess.run([python, "-c", "import venv"], capture_output=True).returncode == 0:
                 found[minor] = python
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a second Python, from 3.10")
+        pytest.skip("needs a second Python, from 3.10")
     return {minor: found[minor] for minor in (min(found), max(found))}
 
 

@@ -97,6 +97,7 @@ def test_a_flattered_mode_has_no_figure_and_the_run_cannot_pass(timing, goal):
         ("off", {}, 200, 2, "1 of the 2 ranks"),
     ],
 )
+@pytest.mark.slow
 def test_a_recorder_that_did_less_than_its_mode_is_found(record, timing, env, tokens, tp, reason):
     # The recorder's own thread looks at the budget ten times a second.
     pause = "import time; time.sleep(1.5)" if env else ""
@@ -105,6 +106,7 @@ def test_a_recorder_that_did_less_than_its_mode_is_found(record, timing, env, to
     assert reason in why if reason else why is None
 
 
+@pytest.mark.slow
 def test_verdicts_are_right_only_on_the_server_of_their_path(record, tmp_path):
     runs = {}
     for path, work in STEP_OF_PATH.items():
@@ -117,6 +119,7 @@ def test_verdicts_are_right_only_on_the_server_of_their_path(record, tmp_path):
     assert bench.judge_verdicts({"full": runs["full"]}, tp=1, gpu=False).outcome == "missed"
 
 
+@pytest.mark.slow
 def test_with_no_cuda_the_verdicts_must_be_unknown_and_are_no_pass(record):
     program = "import gpuprobe\nfor _ in range(5):\n  with gpuprobe.step('decode'): pass"
     runs = {"full": record([sys.executable, "-c", program])}

@@ -12,7 +12,7 @@ from gpuprobe.model.selection import Choice
 from gpuprobe.render.json_text import render_document
 from gpuprobe.render.text.report import render_report
 from gpuprobe.util.errors import InputError
-from tests.support.common import analysed, as_json, rows_of, run, steps_of
+from tests.support.common import analysed, as_json, rows_of, run, seeds, steps_of
 from tests.support.recordings import caveats, decode_loop, unpack_sample
 
 LAUNCHES = ["kind", "requests", "path", "draft_path", "graph_launches", "kernel_launches"]
@@ -75,7 +75,7 @@ def flip_bits(data, choose, count=1):
 def test_what_is_read_is_true_and_what_is_lost_blocks_the_proof(recording, damage):
     data, whole = recording.read_bytes(), launches(analysed(recording))
     verdicts = set()
-    for seed in range(60):
+    for seed in seeds(60, lambda: ("unknown", True) in verdicts):
         recording.write_bytes(damage(data, random.Random(seed)))
         analysis = load_analysis([recording], None, Choice())
         found, report = launches(analysis), build_report(analysis)
@@ -104,7 +104,7 @@ def test_format_2_gives_the_steps_before_the_damage(tmp_path, damage):
     file = min(unpack_sample(2, tmp_path).glob("processes/*.gprec"))
     data, whole = file.read_bytes(), launches(analysed(file))
     lengths = set()
-    for seed in range(150):
+    for seed in seeds(150, lambda: len(lengths) > 1):
         file.write_bytes(damage(data, random.Random(seed)))
         analysis = analysed(file)
         found = launches(analysis)
@@ -122,8 +122,8 @@ def test_format_2_gives_the_steps_before_the_damage(tmp_path, damage):
 def test_flipped_bits_give_a_report_or_a_clear_error(tmp_path, version):
     folder = unpack_sample(version, tmp_path)
     files = {file: file.read_bytes() for file in folder.glob("processes/*.gp*")}
-    outcomes = set()
-    for seed in range(100):
+    outcomes, expected = set(), {"unknown", "copy the run folder again"}
+    for seed in seeds(100, lambda: expected <= outcomes):
         choose = random.Random(seed)
         for file, data in files.items():
             file.write_bytes(flip_bits(data, choose, choose.choice([0, 1, 10, 300])))
@@ -134,7 +134,7 @@ def test_flipped_bits_give_a_report_or_a_clear_error(tmp_path, version):
             continue
         outcomes.add(report.verdict.verdict)
         assert render_report(report) and render_document(report)
-    assert {"unknown", "copy the run folder again"} <= outcomes
+    assert expected <= outcomes
 
 
 def test_one_unreadable_file_leaves_the_others_and_blocks_the_proof(recording):

@@ -14,7 +14,7 @@ from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError
-from tests.support.common import analysed, rows_of
+from tests.support.common import analysed, rows_of, seeds
 from tests.support.torch_writer import write_torch
 
 ROUNDS = int(os.environ.get("GPUPROBE_FUZZ_ROUNDS", 60))
@@ -66,7 +66,7 @@ def test_damage(tmp_path, form, damage):
     path, outcomes = tmp_path / "trace", Counter()
     WRITERS[form](path)
     whole = path.read_bytes()
-    for seed in range(ROUNDS):
+    for seed in seeds(ROUNDS, lambda: len(outcomes) == 2):
         path.write_bytes(whole)
         damage(path, random.Random(seed))
         try:

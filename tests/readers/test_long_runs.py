@@ -22,11 +22,11 @@ from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.upgrade.diff.sides import side_of_analysis
 from gpuprobe.util.time_of_day import iso_time
-from tests.standin.build import build_long_run
 from tests.support.common import PRELUDE, analysed, as_json, column, python, run, unwrapped
 
 STEPS, SLOW_FROM, EAGER_FROM = 90_000, 25_000, 50_000
 SMALL = 1 << 20
+KILLS = 500
 START_NS = 1_790_000_000 * 10**9
 
 
@@ -39,7 +39,7 @@ def folder_bytes(folder):
 
 
 def serve(program, folder, max_size, steps=STEPS, start=START_NS):
-    """As under `gpuprobe env`, with no launcher. Returns the largest size that the folder had."""
+    """As under `gpuprobe env`, with no launcher. Returns the largest size that a SMALL one had."""
     options = Options("sampled", None, max_size)
     create_or_join(folder, options)
     variables = recording_environment(os.environ, folder, options)
@@ -48,27 +48,22 @@ def serve(program, folder, max_size, steps=STEPS, start=START_NS):
         subprocess.Popen([program, *map(str, [rank, *arguments])], env=variables) for rank in (0, 1)
     ]
     sizes = [0]
-    while any(rank.poll() is None for rank in ranks):
+    while max_size == SMALL and any(rank.poll() is None for rank in ranks):
         sizes.append(folder_bytes(folder))
-    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert [rank.wait() for rank in ranks] == [0, 0]
     return max(sizes)
 
 
 @pytest.fixture(scope="module")
-def program(standin):
-    return build_long_run(standin)
-
-
-@pytest.fixture(scope="module")
-def whole(program, tmp_path_factory):
-    serve(program, folder := tmp_path_factory.mktemp("whole") / "run", 1 << 30)
+def whole(long_run_program, tmp_path_factory):
+    serve(long_run_program, folder := tmp_path_factory.mktemp("whole") / "run", 1 << 30)
     return folder
 
 
 @pytest.fixture(scope="module")
-def capped(program, tmp_path_factory):
+def capped(long_run_program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("capped") / "run"
-    assert serve(program, folder, SMALL) <= SMALL
+    assert serve(long_run_program, folder, SMALL) <= SMALL
     return folder
 
 
@@ -89,7 +84,7 @@ def counts(report):
     return kinds, report.verdict.checks[0].ranks, [rank.steps for rank in report.ranks]
 
 
-@pytest.mark.parametrize("kept", ["whole", "capped"])
+@pytest.mark.parametrize("kept", ["whole", pytest.param("capped", marks=pytest.mark.slow)])
 def test_counts_are_exact_and_percentiles_within_one_percent(request, truth, kept):
     analysis = summary(request.getfixturevalue(kept))
     assert all(len(rank.places) < STEPS / 8 for rank in analysis.ranks), "few are read singly"
@@ -117,6 +112,7 @@ def test_a_step_takes_under_32_bytes(whole):
     assert folder_bytes(whole) / (2 * STEPS) < 32
 
 
+@pytest.mark.slow
 def test_the_charts_count_every_step(capped, truth):
     found, known = (build_charts(analysis).timeline for analysis in (summary(capped), truth))
     assert [(lane.kind, lane.path, lane.steps, lane.first_index) for lane in found.lanes] == [
@@ -126,6 +122,7 @@ def test_the_charts_count_every_step(capped, truth):
     assert (found.lines[0].steps == np.diff(found.edges)).all()
 
 
+@pytest.mark.slow
 def test_at_the_limit_the_oldest_steps_go_and_the_output_says_from_when(capped, truth):
     result = run("steps", capped, "--format", "csv", "--rank", 0)
     indexes = [int(line.split(",")[1]) for line in result.stdout.splitlines()[1:]]
@@ -139,6 +136,7 @@ def test_at_the_limit_the_oldest_steps_go_and_the_output_says_from_when(capped, 
         assert "Per-step records are kept from 2026-09-" in unwrapped(output)
 
 
+@pytest.mark.slow
 def test_ranks_keep_the_same_thinning_choice_of_windows(capped, whole):
     def windows(folder):
         found = {}
@@ -154,7 +152,12 @@ def test_ranks_keep_the_same_thinning_choice_of_windows(capped, whole):
 
 @pytest.mark.parametrize(
     ("kept", "count", "kinds"),
-    [("whole", 5, ()), ("whole", 3000, ("decode",)), ("capped", 5, ()), ("capped", 9, ("decode",))],
+    [
+        ("whole", 5, ()),
+        ("whole", 3000, ("decode",)),
+        pytest.param("capped", 5, (), marks=pytest.mark.slow),
+        pytest.param("capped", 9, ("decode",), marks=pytest.mark.slow),
+    ],
 )
 def test_the_slowest_steps_of_the_whole_life(request, truth, kept, count, kinds):
     analysis = summary(request.getfixturevalue(kept), slowest=count, kinds=kinds, ranks=(1,))
@@ -166,6 +169,7 @@ def test_the_slowest_steps_of_the_whole_life(request, truth, kept, count, kinds)
     assert len(found) == count
 
 
+@pytest.mark.slow
 def test_a_list_that_may_lack_a_dropped_step_says_so(capped):
     assert "may be missing" in run("steps", capped, "--slowest", 3000).stderr
     assert "may be missing" not in run("steps", capped, "--slowest", 3).stderr
@@ -186,6 +190,7 @@ def test_a_choice_by_index_or_time_counts_just_those(whole, truth, first, last):
         assert report.kinds["decode"].steps == known[StepKind.DECODE]
 
 
+@pytest.mark.slow
 def test_a_time_whose_steps_are_gone_is_counted_by_whole_slices_and_says_so(capped, truth):
     since, until = (iso_time(int(truth.ranks[0].steps["time"][index])) for index in (9001, 20_001))
     report = as_json("report", capped, "--since", since, "--until", until, "--rank", 0)
@@ -282,18 +287,22 @@ def test_a_lost_slice_is_made_again_from_its_steps_or_blocks_the_proof(whole, tr
     assert result.returncode == 3 and "nothing is known about" in unwrapped(result.stdout)
 
 
-def test_restarts_share_the_limit_and_the_oldest_starts_go(program, tmp_path):
+@pytest.mark.slow
+def test_restarts_share_the_limit_and_the_oldest_starts_go(long_run_program, tmp_path):
     folder = tmp_path / "run"
     for start in range(9):
-        assert serve(program, folder, SMALL, 4000, START_NS + start * 3600 * 10**9) <= SMALL
+        assert (
+            serve(long_run_program, folder, SMALL, 4000, START_NS + start * 3600 * 10**9) <= SMALL
+        )
     result = run("verify", folder, "--format", "json")
     document = json.loads(result.stdout)
     assert (result.returncode, len(document["checks"][0]["ranks"])) == (0, 2)
     assert "were removed, to stay within --max-size" in " ".join(document["caveats"])
 
 
-def test_500_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
-    command = [sys.executable, "-m", "tests.support.programs.killed_sealers", tmp_path, "500"]
+@pytest.mark.slow
+def test_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
+    command = [sys.executable, "-m", "tests.support.programs.killed_sealers", tmp_path, str(KILLS)]
     completed = json.loads(
         subprocess.check_output(command, env=os.environ | {"STANDIN": str(standin)})
     )
@@ -308,7 +317,7 @@ def test_500_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
         assert not (rank.process.ends_early or rank.process.lost_steps), name
         assert "damaged" not in " ".join(analysis.trace.caveats), name
         dropped += bool(rank.process.recording.single_steps_from_index)
-    assert len(completed) == 500 and dropped > 100
+    assert len(completed) == KILLS and dropped > KILLS / 5
 
 
 def test_a_verdict_on_dropped_steps_must_hold_whichever_were_chosen(record):
@@ -332,13 +341,14 @@ def test_a_verdict_on_dropped_steps_must_hold_whichever_were_chosen(record):
         assert bool(side_of_analysis("run", summary(folder, indexes=indexes)).lacks) == is_blurred
 
 
-def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(program, tmp_path):
+@pytest.mark.slow
+def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(long_run_program, tmp_path):
     folder, options = tmp_path / "run", Options("sampled", None, SMALL)
     create_or_join(folder, options)
     variables = recording_environment(os.environ, folder, options)
     ranks = [
         subprocess.Popen(
-            [program, *map(str, [rank, 8, 4000 + 500 * rank, START_NS])], env=variables
+            [long_run_program, *map(str, [rank, 8, 4000 + 500 * rank, START_NS])], env=variables
         )
         for rank in range(8)
     ]
@@ -346,6 +356,7 @@ def test_ranks_that_end_first_are_not_taken_for_an_earlier_start(program, tmp_pa
     assert [rank.step_count for rank in summary(folder).ranks] == list(range(4000, 8000, 500))
 
 
+@pytest.mark.slow
 def test_a_process_that_was_removed_whole_blocks_the_proof(record):
     steps = f"""{PRELUDE}if True:
         import random, sys

@@ -11,7 +11,7 @@ import pytest
 
 from gpuprobe.readers.nsys.sqlite_file import open_database
 from gpuprobe.readers.nsys.sqlite_pages import Wanted
-from tests.support.common import ROOT
+from tests.support.common import ROOT, only_in_a_full_run
 
 NULL = -7
 EVERY_WIDTH = [
@@ -105,8 +105,7 @@ def test_a_view_is_never_run(tmp_path):
 
 
 def test_the_sanitizers_find_nothing_on_damaged_pages(request, tmp_path):
-    if not request.config.getoption("--sanitizers"):
-        pytest.skip("runs with --sanitizers")
+    only_in_a_full_run("builds with sanitizers")
     library = tmp_path / "pages.so"
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
     source = ROOT / "csrc/reader/sqlite_pages.cpp"

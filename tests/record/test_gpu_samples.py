@@ -4,15 +4,12 @@ import json
 
 import pytest
 
-from tests.standin.build import compile_library
 from tests.support.common import as_json, pick, python, run
 
 
 @pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
-    compile_library("nvml.cpp", folder / "libnvidia-ml.so.1")
-    return {"LD_LIBRARY_PATH": str(folder)}
+def nvml(nvml_folder):
+    return {"LD_LIBRARY_PATH": str(nvml_folder)}
 
 
 def sampled(folder, lines, env):

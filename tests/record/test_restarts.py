@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from gpuprobe.model.manifest import describe_run, read_manifest
@@ -34,6 +35,12 @@ def serve(puppet, folder):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def is_surveyed(folder):
+    """`env` leaves a process that adds the topology to the manifest, a part at a time."""
+    commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
+    return any(str(folder) in command for command in commands)
 
 
 def assert_refused(folder, words):
@@ -78,6 +85,7 @@ def test_a_folder_of_the_last_release_from_a_container_that_died(folder):
     assert (earlier.command, earlier.host, earlier.exit_code) == (["vllm"], "0c1d2e3f", None)
 
 
+@pytest.mark.slow
 def test_a_live_run_is_refused_until_its_server_has_ended_too(serve, folder):
     server = serve()
     assert_refused(folder, "another `record` is using it")
@@ -120,17 +128,17 @@ def test_what_record_did_not_make_is_left_as_it_is(folder, tmp_path, kind):
         (folder / "manifest.json").write_text('{"name": "an app"}')
     elif kind == "env":
         run("env", "-o", folder)
-        until(lambda: (topology := read_manifest(folder).topology) and topology.taken)
+        until(lambda: not is_surveyed(folder))
     else:
         run("record", "-o", folder, "true")
         (folder / "accept.json").write_text("{}")
     before = contents(tmp_path)
     assert_refused(folder, "never overwritten")
-    assert kind == "env" or contents(tmp_path) == before
-    assert not (folder / "output.log").exists() or kind == "accept"
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.slow
 def test_of_racing_starts_one_wins(folder, earlier):
     if earlier:
         run("record", "-o", folder, "true")

@@ -147,6 +147,7 @@ def test_it_goes_on_when_a_full_disk_has_room_again(run, monkeypatch):
     assert run.state().phase == "ready"
 
 
+@pytest.mark.slow
 def test_on_a_disk_smaller_than_its_share_the_newest_lines_are_kept(tmp_path):
     script = """mount -t tmpfs -o size=14m none "$0" || exit
         "$@" -o "$0/run" seq 3000000 >/dev/null 2>&1; sed -n '1p;$p' "$0/run/output.log" """

@@ -96,6 +96,7 @@ def test_an_input_s_text_stays_text():
     assert "SYNTHETIC DATA" in sections.text[None]
 
 
+@pytest.mark.slow
 def test_the_page_stays_small_when_nothing_repeats_and_keeps_one_rank_s_rare_steps():
     """Its series are folded long before a million steps, and then grow no more."""
     runs = [LongRun.erratic(40_000, seed=rank) for rank in range(8)]

@@ -1,9 +1,5 @@
 """`report --format perfetto`, read back with Perfetto's schema."""
 
-import csv
-import os
-import shutil
-import subprocess
 from collections import Counter
 
 import numpy as np
@@ -19,8 +15,8 @@ from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util import columns
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import give_input, invoke
-from tests.support.common import analysed, real_trace, run
-from tests.support.perfetto_file import parse
+from tests.support.common import analysed, real_part, real_trace, run
+from tests.support.perfetto_file import parse, query
 from tests.support.served_steps import Served
 from tests.support.timelines import ALLREDUCE, PREFILL, Timeline, analysis_of
 
@@ -228,25 +224,21 @@ def test_times_too_far_apart_for_the_format_are_an_error():
 
 
 @pytest.mark.parametrize("name", [None, *REAL])
-def test_the_trace_processor_reads_the_same(tmp_path, name):
-    # Not `trace_processor`, which is a script that downloads it.
-    shell = os.environ.get("GPUPROBE_TRACE_PROCESSOR") or shutil.which("trace_processor_shell")
-    if not shell:
-        pytest.skip(
-            "needs Perfetto's trace_processor_shell, on PATH or in GPUPROBE_TRACE_PROCESSOR"
-        )
+def test_the_trace_processor_reads_the_same(name):
+    real_part("perfetto")
     analysis = analysed(real_trace(name)) if name else analysis_of(overlapping_calls())
-    (trace := tmp_path / "trace").write_bytes(b"".join(render_perfetto(analysis)))
-    (query := tmp_path / "query").write_text("""
+    trace = b"".join(render_perfetto(analysis))
+    rows = query(
+        trace,
+        """
         SELECT category AS what, count(*) AS count, sum(dur) AS ns, max(dur) AS most
             FROM slice GROUP BY category
         UNION ALL SELECT 'flows', count(*), 0, 0 FROM flow
-        UNION ALL SELECT name, value, 0, 0 FROM stats WHERE value > 0 AND severity != 'info'""")
-    output = subprocess.check_output([shell, "-q", query, trace], text=True)
-    _, *rows = csv.reader(output.strip().splitlines())
-    file = parse(trace.read_bytes())
+        UNION ALL SELECT name, value, 0, 0 FROM stats WHERE value > 0 AND severity != 'info'""",
+    )
+    file = parse(trace)
     expected = {"flows": [len(file.flows), 0, 0]}
     for category in {s.category for s in file.slices}:
         times = [s.end - s.start for s in file.of(category)]
         expected[category] = [len(times), sum(times), max(times)]
-    assert {what: list(map(int, numbers)) for what, *numbers in rows} == expected
+    assert {row.what: [row.count, row.ns, row.most] for row in rows} == expected

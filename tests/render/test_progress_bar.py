@@ -13,12 +13,13 @@ from tests.support.common import ROOT, python
 ERASE = "\r\x1b[K"
 PROGRAM = """
     import sys
-    from gpuprobe import cli, errors, loading, progress
-    from gpuprobe.render import progress_bar
+    from gpuprobe import cli, loading
     from gpuprobe.model.trace import Trace
+    from gpuprobe.render.text import progress_bar
+    from gpuprobe.util import errors, progress
     from tests.support.timelines import Timeline
 
-    def read(paths):
+    def read(*_):
         with progress.stage("Reading \\x1b]big" + "g" * 200, 4) as advance:
             advance(1)
             if sys.stdin.readline() == "fail\\n":

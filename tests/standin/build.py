@@ -34,9 +34,7 @@ def build_standin(folder, *flags):
     return folder
 
 
-def build_long_run(standin):
-    """tests/support/programs/long_run.cpp, beside the stand-in."""
+def build_long_run(standin, folder):
     linked = [LIBRARY, standin / "libcuda.so.1", f"-Wl,-rpath,{standin}", "-O2"]
-    return compile_program(
-        HERE.parent / "support/programs/long_run.cpp", standin / "long_run", *linked
-    )
+    source = HERE.parent / "support/programs/long_run.cpp"
+    return compile_program(source, folder / "long_run", *linked)

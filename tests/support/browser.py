@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
-from tests.support.common import need
+from tests.support.common import only_in_a_full_run, real_program
 
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -18,20 +17,16 @@ _FLAGS = (
 )
 
 
-def _program(*names):
-    found = next(filter(None, map(shutil.which, names)), None)
-    return str(need(Path(found or names[0]), "install chromium and chromium-driver"))
-
-
 @contextmanager
 def chromium():
+    only_in_a_full_run("pages in a browser")
     os.environ.update(SE_AVOID_STATS="true", SE_OFFLINE="true")
     options = webdriver.ChromeOptions()
-    options.binary_location = _program("chromium", "chromium-browser", "google-chrome")
+    options.binary_location = real_program("chromium", "chromium-browser", "google-chrome")
     for flag in (*_FLAGS, *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(_program("chromedriver"))) as driver:
+    with webdriver.Chrome(options, webdriver.ChromeService(real_program("chromedriver"))) as driver:
         yield Browser(driver)
 
 

@@ -1,11 +1,16 @@
 """Runs gpuprobe, finds the real components, and picks values out of the answers."""
 
+import atexit
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import textwrap
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,40 +18,103 @@ from gpuprobe.analysis.steps import analyse
 from gpuprobe.readers import read_inputs
 
 ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
 GPUPROBE = [sys.executable, "-m", "gpuprobe"]
 # Where .ci/install-real-parts puts vLLM, NCCL and the driver library.
 REAL_PARTS = Path(os.environ.get("GPUPROBE_REAL_PARTS", Path.home() / ".cache/gpuprobe-tests"))
 PRELUDE = "from gpuprobe import step\nfrom tests.standin.gpu import *\ngpu = Gpu()\n"
+RUN = SimpleNamespace(is_full=False)
+_FIRST_VARIABLES = dict(os.environ)
 
 
 def need(path, remedy):
-    """Skips for a user who lacks `path`, and fails in CI."""
+    """Skips if `path` is not there. Under --require-all, as in CI, a skip that "needs" fails."""
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {path}: {remedy}")
+        pytest.skip(f"needs {path}: {remedy}")
     return path
+
+
+def only_in_a_full_run(what):
+    if not RUN.is_full:
+        pytest.skip(f"{what}: add --full")
+
+
+def seeds(count, has_seen_enough):
+    """All with --full. Otherwise a tenth, and then more only until the test has seen enough."""
+    for seed in range(count):
+        if not RUN.is_full and seed >= count / 10 and has_seen_enough():
+            return
+        yield seed
 
 
 def in_own_namespaces(*kinds):
     """The start of a command that runs the rest as root of new namespaces."""
     command = ["unshare", "--map-root-user", *kinds]
     if subprocess.run(["env", *command, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs user namespaces")
+        pytest.skip("needs user namespaces")
     return command
 
 
 def real_part(relative):
-    return need(REAL_PARTS / relative, "run .ci/install-real-parts")
+    only_in_a_full_run("real servers, NVIDIA's tools and libraries, and Perfetto")
+    part = REAL_PARTS / Path(relative).parts[0]
+    if not (part / ".installed").exists():
+        pytest.skip(f"needs {part}: run .ci/install-real-parts")
+    return REAL_PARTS / relative
+
+
+def real_program(*names):
+    """The first of them that is on PATH."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    return found or pytest.skip(f"needs {names[0]} on PATH")
 
 
 def real_trace(name):
-    folder = Path(os.environ.get("GPUPROBE_REAL_TRACES", ROOT.parent / "shared/traces"))
-    return need(folder, "the real traces are not distributed with the project") / name
+    given = os.environ.get("GPUPROBE_REAL_TRACES")
+    if not (given or SHARED.exists()):
+        pytest.skip("real traces: they are in ../shared, which is not distributed")
+    return need(Path(given or SHARED / "traces"), "it holds the real traces") / name
 
 
-def run(*arguments, env=None, **options):
+def _read_at_start_up(variables):
+    names = ("LD_", "PYTHON", "LC_", "LANG")
+    found = {name: value for name, value in variables.items() if name.startswith(names)}
+    # A folder that holds only the imitation of an engine means nothing to gpuprobe itself.
+    if {path.name for path in Path(found.get("PYTHONPATH") or ROOT).glob("*")} == {"vllm"}:
+        del found["PYTHONPATH"]
+    return found
+
+
+@cache
+def _warm_gpuprobe():
+    """A socket to a process that forks a gpuprobe for each request, and ends when we do."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-m", "tests.support.programs.warm_gpuprobe"]
+        server = subprocess.Popen(
+            [*command, str(theirs.fileno())],
+            env=_FIRST_VARIABLES,
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+        )
+    atexit.register(lambda: (ours.close(), server.wait()))
+    return ours
+
+
+def run(*arguments, env=None, fresh=False, **options):
+    """Runs gpuprobe as a process. `fresh` is for a test of how it starts, or what it imports."""
+    variables = os.environ | (env or {})
+    starts_alike = _read_at_start_up(variables) == _read_at_start_up(_FIRST_VARIABLES)
+    program = GPUPROBE
+    if arguments and starts_alike and not fresh and "preexec_fn" not in options:
+        options["pass_fds"] = [server := _warm_gpuprobe().fileno()]
+        client = ROOT / "tests/support/programs/warm_gpuprobe.py"
+        program = [sys.executable, "-I", "-S", client, str(server)]
     return subprocess.run(
-        [*GPUPROBE, *map(str, arguments)],
-        env=os.environ | (env or {}),
+        [*program, *map(str, arguments)],
+        env=variables,
         capture_output=True,
         text=True,
         timeout=options.pop("timeout", 120),

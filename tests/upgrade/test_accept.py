@@ -86,6 +86,7 @@ def test_an_eager_server_fails_the_default_and_an_unmixed_row_is_not_exercised(g
     assert batch["load"]["input_tokens"] + batch["load"]["output_tokens"] == 40 - 8
 
 
+@pytest.mark.slow
 def test_a_warm_server_is_judged_by_this_run_s_steps_and_is_left_running(gpu, tmp_path):
     live, port = tmp_path / "live", free_port()
     record = [*GPUPROBE, "record", "-o", live, "--", *mock_command(port, max_requests=1)]
@@ -161,6 +162,7 @@ def test_a_port_that_another_process_shares_gets_no_request(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_leaves_no_process_and_keeps_the_result(gpu, tmp_path, number):
     folder, pids = tmp_path / "new", tmp_path / "pids"
     is_deaf = number == signal.SIGINT  # to SIGTERM, so that it takes a second Ctrl-C

@@ -16,6 +16,7 @@ def noisy(seed, **options):
     return side(*noisy_ranks(seed, **options))
 
 
+@pytest.mark.slow
 def test_equal_runs_are_seldom_called_changed_and_a_slower_allreduce_is_found():
     changed = failed = found = 0
     for seed in range(PAIRS):

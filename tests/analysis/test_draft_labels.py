@@ -106,6 +106,11 @@ def test_a_programs_own_range_named_draft_is_a_step_like_any_other(record):
     assert counts(steps_of(record(program, "--step", "."))) == [("unknown", None, None)] * 3
 
 
+def test_a_drafts_label_owns_the_launches_until_the_next_label():
+    line = timeline_of([DRAFT, VERIFY]).call(50)  # Its sampler, after the range has closed.
+    assert counts(steps(line)) == [("decode", 1, 2)]
+
+
 def test_drafts_whose_verification_was_cut_off_are_left_out():
     timeline = timeline_of([DRAFT, VERIFY, DRAFT, DRAFT])
     assert counts(steps(timeline)) == [("decode", 1, 1)]

@@ -132,6 +132,7 @@ def test_diff_does_not_pass_it_either():
     assert diff(old, new).message == "an input is incomplete."
 
 
+@pytest.mark.slow
 def test_a_recording_tells_a_killed_replica_from_an_idle_one(record):
     folder = record(
         python("""

@@ -36,6 +36,7 @@ def test_without_timing_replay_is_still_proven(record, env, reason):
     assert reason in caveats(folder)
 
 
+@pytest.mark.slow
 def test_timing_stops_at_its_budget_of_records(record):
     program = decode_loop(10) + "import time; time.sleep(1.5)" + decode_loop(10)
     program += "import os; assert gpu.driver.standin_disabled_by_thread() == os.getpid()"
@@ -61,6 +62,7 @@ def test_when_cupti_refuses_record_says_why(record, env, reason):
     assert run("verify", folder).returncode == 3
 
 
+@pytest.mark.slow
 def test_a_cupy_program_gets_the_cupti_wheel_beside_it(record, tmp_path):
     wheel, extension = tmp_path / "nvidia/cu13/lib", tmp_path / "cupy_backends/runtime.so"
     wheel.mkdir(parents=True), extension.parent.mkdir()

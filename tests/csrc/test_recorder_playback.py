@@ -44,14 +44,8 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
     ]
 
 
-@pytest.mark.parametrize(
-    ("timing", "timed_steps"),
-    [
-        ("sampled", 21),
-        pytest.param("full", 30, marks=pytest.mark.slow),
-        pytest.param("off", 0, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("timing", "timed_steps"), [("sampled", 21), ("full", 30), ("off", 0)])
+@pytest.mark.slow_after_first
 def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     folder = record(play(steps=30), "--timing", timing)
     assert "PROVEN: 30 of 30 decode steps" in record.result.stderr
@@ -96,6 +90,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
 
 
 @pytest.mark.parametrize(("path", "exit_code"), [("piecewise", 0), ("eager", 1)])
+@pytest.mark.slow_after_first
 def test_other_paths_are_told_apart_in_and_out_of_windows(record, path, exit_code):
     scenario = {"path": path, "ranks": 2, "steps": 24, "allreduces": 9, "slow_rank": 1}
     folder = record(play(**scenario))

@@ -173,6 +173,7 @@ def test_a_launch_outside_windows_takes_no_lock_allocation_or_system_call(record
 
 
 @pytest.mark.parametrize("seconds", [-3600, 3600])
+@pytest.mark.slow_after_first
 def test_a_stepped_wall_clock_moves_no_launch_and_no_period(record, wall_clock, seconds):
     program = f"""
         import ctypes, time
@@ -274,6 +275,7 @@ def on_a_small_disk(standin, tmp_path, source, before=":"):
 FILL = "import os; os.system('head -c {} /dev/zero 2>/dev/null >$DISK/filler')"
 
 
+@pytest.mark.slow
 def test_the_recording_leaves_the_last_of_a_disk_to_the_program(standin, tmp_path):
     mine = "print(open(os.environ['DISK'] + '/mine', 'wb', 0).write(bytes(40_000)))"
     loop = decode_loop(40_000).replace("gpu.kernel()", "gpu.advance(os.urandom(1)[0] ** 3)")

@@ -16,6 +16,7 @@ def with_torch(tmp_path):
 
 
 @pytest.mark.parametrize("before", [0, 5, 30])
+@pytest.mark.slow_after_first
 def test_the_torch_profiler_gets_cupti_and_earlier_steps_are_kept(record, with_torch, before):
     start = "import torch.autograd.profiler as p; assert p._prepare_profiler(gpu.driver) == 0"
     folder = record(decode_loop(before) + start + decode_loop(10), env=with_torch)

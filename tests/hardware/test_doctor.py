@@ -265,6 +265,7 @@ def test_sysfs_may_be_named_from_the_current_folder(doctor, tmp_path, monkeypatc
         ({f"Handle {index}": "denied" for index in range(8)}, (), "Insufficient Permissions"),
     ],
 )
+@pytest.mark.slow
 def test_when_nvml_fails_sysfs_is_still_told(doctor, answers, options, words):
     seen = doctor(switches(answers=answers), *options)
     assert seen.exit_code == 3 and words in seen["message"]

@@ -50,6 +50,7 @@ def test_the_recorder_is_really_attached(doctor, standin, imitation):
         ({"IMITATION_FAULT": "no-driver"}, "no-driver", "No CUDA driver"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_what_would_stop_a_recording_is_a_fault(doctor, variables, name, words):
     seen = doctor(**variables)
     assert (seen.exit_code, seen["recorder"]["works"], seen.ids()) == (1, False, [name])
@@ -64,6 +65,7 @@ def test_what_would_stop_a_recording_is_a_fault(doctor, variables, name, words):
         ("false", {}, "trial-failed"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_another_interpreter_than_the_servers_proves_nothing(doctor, interpreter, variables, name):
     seen = doctor(interpreter, **variables)
     assert (seen.exit_code, seen["recorder"]["works"], seen.ids()) == (3, None, [name])

@@ -148,7 +148,7 @@ def set_field(part, name, value):
 
 # What the imitation cannot be made to do: the run, the change, the one check, and its words.
 CHANGES = [
-    ("sampled", change_step(2003, spins_ns=[5_100_000]), "window-times", "read 5,100.0 µs"),
+    ("sampled", change_step(2003, spins_ns=[5_100_000]), "window-times", "measured as 5,100.0 µs"),
     ("sampled", change_step(1000, kernels=31), "windows", "is in no window"),
     ("sampled", change_step(7, kernels=0), "windows", "has no GPU records"),
     ("sampled", change_step(3005, path="graph"), "paths", "step 3005 has path graph, not full"),
@@ -197,6 +197,7 @@ def test_a_recorder_that_stopped_timing_has_no_overhead_figure(right_runs):
         check_recorder_worked(right_runs["off"], "full")
 
 
+@pytest.mark.slow
 def test_cupti_refusing_fails_with_its_reason_and_measures_nothing(imitation, tmp_path):
     variables = {"IMITATION_HAS": "cupy", "STANDIN_TAKEN": "1", "PATH": "/nowhere"}
     result = run("selftest", "--python", imitation, "-o", tmp_path, env=variables)

@@ -20,6 +20,7 @@ from tests.support.hosts import (
 )
 
 
+@pytest.mark.slow
 def test_a_running_servers_manifest_has_the_topology(enter, tmp_path):
     enter(with_card(two_sockets(), 5, width=8, name="Synthetic <b>"))
     server = python("""
@@ -86,6 +87,7 @@ def surveys_of(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_hung_nvml_holds_up_no_server_and_leaves_no_process(enter, tmp_path):
     enter(switches(answers={"Init": "hang"}))
     server = 'until grep -q PIX "$GPUPROBE_RUN/manifest.json"; do sleep 0.05; done; exit 5'

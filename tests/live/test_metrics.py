@@ -222,6 +222,7 @@ def test_all_that_the_manual_uses_is_served(recorded):
     assert recorded.finish() == 5 and recorded.helper_has_ended()
 
 
+@pytest.mark.slow
 def test_bad_clients_and_its_own_death_leave_the_command_alone(recorded):
     recorded.scrape_with("graphs_planned")
     assert recorded.sockets == 0 and recorded.helper.nice() == min(os.nice(0) + 10, 19)

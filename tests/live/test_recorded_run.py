@@ -119,11 +119,12 @@ def test_at_each_pause_of_a_writer(start):
     ("options", "by_ranges"),
     [
         ((), ()),
-        pytest.param(("--timing", "full"), (), marks=pytest.mark.slow),
-        pytest.param(("--step", "step"), ("ranges",), marks=pytest.mark.slow),
+        (("--timing", "full"), ()),
+        (("--step", "step"), ("ranges",)),
     ],
     ids=["sampled", "full", "ranges"],
 )
+@pytest.mark.slow_after_first
 def test_while_a_writer_runs_freely(start, monkeypatch, options, by_ranges):
     monkeypatch.setattr("gpuprobe.live.recording.last_window._REST_PER_WORK", 0)
     # However slow the test, no step gets old.
@@ -153,6 +154,7 @@ def long_run(long_run_program, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_counts_are_exact_long_after_the_first_steps_were_dropped(long_run):
     found = RecordedRun(long_run).poll()
     (snapshot,), report = (
@@ -174,6 +176,7 @@ def test_counts_are_exact_long_after_the_first_steps_were_dropped(long_run):
     assert not (snapshot.ends_early or found.caveats)
 
 
+@pytest.mark.slow
 def test_a_poll_reads_only_the_latest_steps_and_a_later_one_nothing_old(long_run, monkeypatch):
     decoded, table = Counter(), Content.table
 
@@ -206,6 +209,7 @@ def test_the_latest_decode_steps_give_the_share_replayed(finished):
     assert snapshot.replayed_share == (latest.count("full") + latest.count("piecewise")) / 100
 
 
+@pytest.mark.slow
 def test_steps_lost_in_the_middle_are_told_and_do_not_end_the_recording(long_run, tmp_path):
     folder = shutil.copytree(long_run, tmp_path / "run")
     (file,), run = folder.glob("processes/*.gprec"), RecordedRun(folder)

@@ -56,6 +56,7 @@ def assert_stalls_on_time(look, phase):
 
 @pytest.mark.parametrize("seconds", [HOUR, -HOUR])
 @pytest.mark.parametrize("whose", ["worker", "reader", "both"])
+@pytest.mark.slow_after_first
 def test_a_hung_step(server, step_clocks, watch, folder, whose, seconds):
     server(f"come_up(), be_rank(0), {VLLM}, {STEP}")
     until(lambda: "startup complete" in (folder / OUTPUT).read_text())

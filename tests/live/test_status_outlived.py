@@ -63,7 +63,9 @@ def test_a_wrapper_that_outlives_the_server_is_no_sign_of_life(puppet, watch, lo
     until(lambda: not psutil.pid_exists(server.pid))
     look = watch(log)
     for status in look(), watch(pid=server.process.pid)():
-        assert not status.takes_requests and f"is not on port {server.port}" in status.summary
+        assert (
+            not status.takes_requests and f"not listening on port {server.port}" in status.summary
+        )
     server.kill()
     assert not look().takes_requests
 

@@ -64,6 +64,7 @@ def workers(puppet, variables):
         ("0", "0", 0, [0]),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_stall_names_the_rank_that_the_others_wait_for(
     workers, watch, folder, first, second, stopped, lagging
 ):

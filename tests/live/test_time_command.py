@@ -81,6 +81,7 @@ def test_eight_ranks_under_load_time_the_same_steps(server):
     assert decode["allreduce"]["transfer_ns_each"], "collectives were matched between the ranks"
 
 
+@pytest.mark.slow
 def test_replicas_with_dummy_and_empty_steps_time_the_same_steps(server):
     report = as_json("time", server.start(4, "data"), "--steps", 10)
     server.stop()
@@ -89,6 +90,7 @@ def test_replicas_with_dummy_and_empty_steps_time_the_same_steps(server):
     assert report["kinds"]["dummy"]["timed_steps"] == len(first) - 1
 
 
+@pytest.mark.slow
 def test_it_prints_the_formats_of_report_and_callers_take_turns(server, tmp_path):
     folder = server.start(1)
     commands = [["-o", tmp_path / name] for name in ("now.html", "now.pftrace", "now.txt")]
@@ -99,6 +101,7 @@ def test_it_prints_the_formats_of_report_and_callers_take_turns(server, tmp_path
     assert b"gemm" in (tmp_path / "now.pftrace").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_idle_server_cannot_tell_and_a_stopped_one_is_bad_input(server):
     folder = server.start(2, load=False)
     result = run("time", folder, "--timeout", 3)
@@ -120,6 +123,7 @@ def test_an_idle_server_cannot_tell_and_a_stopped_one_is_bad_input(server):
         ([], {"STANDIN_VERSION": "130000"}, "13.0.0 can deadlock"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_server_that_cannot_be_timed_gives_the_remedy(server, options, env, words):
     result = run("time", server.start(1, "tensor", *options, **env))
     assert (result.returncode, result.stdout) == (2, "") and words in result.stderr

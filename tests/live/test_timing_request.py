@@ -101,6 +101,7 @@ def test_an_interrupted_caller_withdraws_its_request(server):
     assert not (server.folder / REQUEST).exists()
 
 
+@pytest.mark.slow
 def test_an_older_request_and_garbage_open_no_window(server):
     path = server.folder / REQUEST
     path.write_text("7 1000 0\n* 0 30\n")
@@ -125,6 +126,7 @@ def test_an_older_request_and_garbage_open_no_window(server):
     assert server.timed() == [*FIRST_WINDOW, 38]
 
 
+@pytest.mark.slow
 def test_unasked_windows_leave_half_of_the_budget_to_requests(server):
     server.start(GPUPROBE_RECORD_BUDGET="40")
     server.serve(300)
@@ -135,6 +137,7 @@ def test_unasked_windows_leave_half_of_the_budget_to_requests(server):
 
 
 @pytest.mark.parametrize(("timing", "timed"), [("off", []), ("full", list(range(34)))])
+@pytest.mark.slow_after_first
 def test_other_modes_ignore_it(server, timing, timed):
     server.start(timing=timing)
     server.serve(30)

@@ -63,6 +63,7 @@ def waiting(*arguments, **options):
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes, **options)
 
 
+@pytest.mark.slow
 def test_wait_tells_each_change_and_is_not_held_up_by_nvml(puppet, nvml_folder, tmp_path):
     log = tmp_path / "server.log"
     hung = {"LD_LIBRARY_PATH": str(nvml_folder), "STANDIN_NVML_HANGS": "1"}

@@ -15,6 +15,10 @@ from tests.support.common import real_part
 @pytest.mark.slow
 def test_long(): pass
 
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("_", range(3))
+def test_cases(_): pass
+
 @pytest.mark.parametrize("_", range(2))
 def test_real(_): real_part("nsys/bin")
 """
@@ -23,11 +27,12 @@ def test_real(_): real_part("nsys/bin")
 @pytest.mark.parametrize(
     ("options", "said", "outcome"),
     [
-        ([], "1  stress loops and long waits: add --full", "3 skipped"),
-        (["--full"], "2  needs /nowhere/nsys: run .ci/install-real-parts", "1 passed, 2 skipped"),
-        (["--full", "--require-all"], "needs /nowhere/nsys", "2 failed, 1 passed"),
+        ([], "3  stress loops, waits and further slow cases: add --full", "1 passed, 5 skipped"),
+        (["--full"], "2  needs /nowhere/nsys: run .ci/install-real-parts", "4 passed, 2 skipped"),
+        (["--full", "--require-all"], "needs /nowhere/nsys", "2 failed, 4 passed"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_missing_component_is_listed_or_fails(tmp_path, options, said, outcome):
     (tmp_path / "test_some.py").write_text(TESTS)
     plugin = ["-q", "-c", os.devnull, "--rootdir", tmp_path, "-p", "tests.support.skips"]

@@ -72,6 +72,7 @@ def flip_bits(data, choose, count=1):
 
 
 @pytest.mark.parametrize("damage", [truncate, zero_page, garble_page, flip_bits])
+@pytest.mark.slow_after_first
 def test_what_is_read_is_true_and_what_is_lost_blocks_the_proof(recording, damage):
     data, whole = recording.read_bytes(), launches(analysed(recording))
     verdicts = set()

@@ -135,6 +135,7 @@ def test_no_samples_are_no_fault(tmp_path):
         assert gpu_samples.read(path, {}) == []
 
 
+@pytest.mark.slow
 def test_damage_never_fails_a_report_and_verify_reads_no_sample(record):
     program = """
         for _ in range(50):

@@ -256,6 +256,7 @@ def test_counts_outlast_deleted_files(whole, truth, tmp_path):
     assert counts(build_report(summary(folder))) == counts(build_report(truth))
 
 
+@pytest.mark.slow
 def test_a_changed_bit_in_a_stretch_is_reported_and_the_rest_is_read(whole, truth, tmp_path):
     folder = shutil.copytree(whole, tmp_path / "run")
     file = max(folder.glob("processes/*.gpsteps"), key=lambda file: file.stat().st_size)
@@ -320,6 +321,7 @@ def test_kills_with_a_small_limit_lose_no_completed_step(standin, tmp_path):
     assert len(completed) == KILLS and dropped > KILLS / 5
 
 
+@pytest.mark.slow
 def test_a_verdict_on_dropped_steps_must_hold_whichever_were_chosen(record):
     program = """
         import random

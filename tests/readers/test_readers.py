@@ -93,6 +93,16 @@ def test_an_export_with_no_kernel_table_proves_launches_alone(nsys_trace):
     assert as_json("report", nsys_trace)["totals"]["gpu_busy_ns"] is None
 
 
+def test_a_call_that_failed_is_no_launch(nsys_trace):
+    assert set(column(steps_of(nsys_trace), "graph_launches")) == {1}
+    with sqlite3.connect(nsys_trace) as db:
+        db.execute(
+            "UPDATE CUPTI_ACTIVITY_KIND_RUNTIME SET returnValue = 700 WHERE nameId IN "
+            "(SELECT id FROM StringIds WHERE value LIKE 'cudaGraphLaunch%')"
+        )
+    assert set(column(steps_of(nsys_trace), "graph_launches")) == {0}
+
+
 def foreign_database(_):
     with sqlite3.connect(":memory:") as db:
         db.execute("CREATE TABLE t (a)")

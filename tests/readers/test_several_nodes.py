@@ -71,6 +71,7 @@ def caveats(*folders):
     [{}, {"numbers": "own"}, {"numbers": None}, {"ranges": True}],
     ids=["engine", "own numbers", "no numbers", "ranges"],
 )
+@pytest.mark.slow_after_first
 def test_hosts_whose_clocks_differ_by_hours_give_the_known_answers(node, tmp_path, how):
     a = node("a", "alpha", [0, 1], of=4, hour=9, **how)
     b = node("b", "beta", [2, 3], of=4, hour=2, **how)

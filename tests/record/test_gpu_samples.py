@@ -59,6 +59,7 @@ def test_each_gpu_is_sampled_and_what_it_does_not_support_is_null(nvml, tmp_path
         (1, "slow-link", "GPU 1 (rank 0) ran at PCIe Gen4 x8 in "),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_report_has_the_fault_of_its_own_gpu_only(nvml, record, tmp_path, index, found, words):
     program = f"""
         import os, pathlib, time
@@ -97,6 +98,7 @@ def test_no_driver_is_not_an_error(nvml, tmp_path):
     assert (host["gpus"], host["unavailable"]) == (None, "Driver Not Loaded")
 
 
+@pytest.mark.slow
 def test_a_hung_nvml_call_holds_up_nothing(nvml, tmp_path):
     assert len(sampled(tmp_path, 1, nvml | {"STANDIN_NVML_HANGS": "1"})) == 1
 

@@ -94,6 +94,7 @@ def server(tmp_path):
     ],
     ids="/".join,
 )
+@pytest.mark.slow_after_first
 def test_the_output_flows_and_is_saved_whichever_of_ours_die(server, rounds):
     for number, names in enumerate(rounds):
         server.kill(names.split())
@@ -125,6 +126,7 @@ def test_a_signal_to_the_group_arrives_once_after_the_witness_was_killed(server)
     assert (server.record.stdout.read(), server.record.wait()) == ("", 0)
 
 
+@pytest.mark.slow
 def test_no_print_waits_for_masking_or_the_disk(server):
     (saver,) = until(lambda: server.find("saver"))
     saver.suspend()

@@ -68,6 +68,7 @@ def test_arguments_streams_and_exit_code_pass_through(tmp_path):
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+@pytest.mark.slow_after_first
 def test_closed_streams_do_not_stop_the_command(tmp_path, closed):
     command = [*GPUPROBE, "record", "-o", tmp_path, "sh", "-c", "echo out; exit 5"]
     assert subprocess.call(["sh", "-c", f'"$@" {closed}', "sh", *command]) == 5
@@ -80,6 +81,7 @@ def test_death_by_signal_is_128_plus_its_number(tmp_path):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow_after_first
 def test_a_signal_arrives_exactly_once(start, send, number):
     process = start(COUNT_SIGNALS)
     assert process.stdout.readline().startswith("ready")
@@ -123,6 +125,7 @@ def test_the_server_and_its_output_outlive_a_killed_recorder(start):
     assert process.stdout.read() == "still here\n"
 
 
+@pytest.mark.slow
 def test_signals_to_every_process_of_a_service_leave_the_output_flowing(start):
     recorder = start(["sh", "-c", "trap '' USR1 QUIT; echo ready; sleep 2; echo still here"])
     assert recorder.stdout.readline() == "ready\n"
@@ -160,6 +163,7 @@ def test_a_closed_pipe_reaches_the_command(start):
     assert process.wait(30) == 128 + signal.SIGPIPE
 
 
+@pytest.mark.slow
 def test_a_child_left_behind_does_not_hold_record_up(start):
     process = start(["sh", "-c", "sleep 300 & echo $!"])
     left_behind = int(process.stdout.readline())

@@ -99,6 +99,7 @@ def test_a_live_run_is_refused_until_its_server_has_ended_too(serve, folder):
     assert run("record", "-o", folder, "true").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_worker_that_outlives_the_command_keeps_the_folder(puppet, folder):
     run("record", "-o", folder, "true")
     worker = puppet()
@@ -107,6 +108,7 @@ def test_a_worker_that_outlives_the_command_keeps_the_folder(puppet, folder):
     assert_refused(folder, "still records into processes/1-1.gprec")
 
 
+@pytest.mark.slow
 def test_a_stray_child_neither_keeps_the_folder_nor_writes_into_the_next_start(folder, tmp_path):
     os.mkfifo(cue := tmp_path / "cue")
     first = [*GPUPROBE, "record", "-o", folder, "sh", "-c", f"cat {cue} & echo first"]
@@ -212,6 +214,7 @@ def test_the_last_starts_ending_is_never_the_next_ones(serve, watch, folder, tmp
 
 
 @pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.slow_after_first
 def test_on_a_full_disk_the_server_runs_unrecorded_and_the_name_works_later(tmp_path, earlier):
     script = f"""mount -t tmpfs -o size=1m none "$0" && cd "$0" || exit
         {'"$@" record -o run true 2>/dev/null' * earlier}

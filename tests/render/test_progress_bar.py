@@ -70,6 +70,7 @@ class Terminal:
         ("report", "interrupt", 130, ""),
     ],
 )
+@pytest.mark.slow_after_first
 def test_the_bar_is_erased_before_anything_else_is_written(command, ending, exit_code, first_words):
     terminal = Terminal(command)
     terminal.read_until("25%")

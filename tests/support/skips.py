@@ -17,14 +17,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: a stress loop or a long wait, which needs --full")
+    config.addinivalue_line("markers", "slow: takes seconds, and so runs only with --full")
+    config.addinivalue_line("markers", "slow_after_first: only its first case runs without --full")
     RUN.is_full = config.getoption("--full") or config.getoption("--old-vllm")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow"):
-        only_in_a_full_run("stress loops and long waits")
+    is_a_later_slow_case = item.get_closest_marker("slow_after_first") and any(
+        item.callspec.indices.values()
+    )
+    if is_a_later_slow_case or item.get_closest_marker("slow"):
+        only_in_a_full_run("stress loops, waits and further slow cases")
 
 
 def _reason(report):

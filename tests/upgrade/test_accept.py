@@ -71,6 +71,7 @@ def test_a_sound_server_passes_with_proven_paths_and_leaves_nothing_behind(gpu, 
     )
 
 
+@pytest.mark.slow
 def test_an_eager_server_fails_the_default_and_an_unmixed_row_is_not_exercised(gpu, tmp_path):
     server = mock_command(paths={}, mixes=False, max_requests=3, context=40)
     one_of_two = gpu | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}
@@ -119,6 +120,7 @@ def test_a_warm_server_is_judged_by_this_run_s_steps_and_is_left_running(gpu, tm
     assert ended.returncode == 2 and "its server has stopped" in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_fails_its_row_and_what_came_before_is_kept(gpu, tmp_path):
     folder, pids = tmp_path / "new", tmp_path / "pids"
     server = mock_command(fault="die", from_stream=4 * 2 + 5 + 4, stray=str(pids))
@@ -139,6 +141,7 @@ def test_a_server_that_dies_fails_its_row_and_what_came_before_is_kept(gpu, tmp_
         ("import time; time.sleep(600)", "not taking requests after 3 s"),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_server_that_never_comes_up_fails_every_row(tmp_path, program, reason):
     timeout = "3" if "sleep" in program else "60"
     with serving() as other:
@@ -206,6 +209,7 @@ def test_a_signal_leaves_no_process_and_keeps_the_result(gpu, tmp_path, number):
     assert column(found["rows"], "status") == ["exercised", "not-exercised", "not-exercised"]
 
 
+@pytest.mark.slow
 def test_prompts_never_repeat_and_no_proxy_is_used(tmp_path):
     with serving() as server, serving() as proxy:
         env = dict.fromkeys(("http_proxy", "HTTP_PROXY", "ALL_PROXY"), proxy.url)
@@ -227,7 +231,7 @@ def test_an_answer_that_leaves_the_baseline_fails_with_its_first_token(tmp_path)
         options = [*quick, "--baseline", tmp_path / "old/accept.json", "--url", server.url]
         result, found = accept(tmp_path / "new", *options)
     assert (result.returncode, found["correctness"]) == (1, "failed")
-    assert "months: differs: first differs at token 1, ' July' then" in unwrapped(result.stdout)
+    assert "months: differs: first differs at token 1, ' July' before" in unwrapped(result.stdout)
     assert "\x1b" not in result.stdout
 
 
@@ -239,6 +243,7 @@ def test_an_answer_that_leaves_the_baseline_fails_with_its_first_token(tmp_path)
         ({"fault": "error"}, "no room for Bearer ***", True),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_failed_request_fails_its_row_with_the_reason(tmp_path, behaviour, reason, goes_on):
     with serving(**behaviour) as server:
         options = ["--request-timeout", "2" if "within" in reason else "60", "--url", server.url]

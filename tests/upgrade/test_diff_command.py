@@ -58,6 +58,7 @@ def test_a_run_against_itself_or_its_copy_passes(tmp_path):
         assert (result.returncode, "the same run" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_what_accept_wrote_is_compared_row_by_row(standin, tmp_path):
     def measured(mixed):
         server = mock_command(paths={"decode": "full", "mixed": mixed})

@@ -1,6 +1,7 @@
 """`mode-downgraded`, and the log messages that give its cause."""
 
 import logging
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -135,5 +136,5 @@ def test_watching_the_log_changes_nothing_in_it(caplog):
         for _ in range(50):
             logging.getLogger("engine").warning("Cuda graph is disabled because of %s", "x")
     assert logging.getLogRecordFactory() is factory
-    assert len(caplog.records) == 50 and caplog.records[0].filename == "test_mode_finding.py"
+    assert len(caplog.records) == 50 and caplog.records[0].filename == Path(__file__).name
     assert [found["message"] for found in facts] == ["Cuda graph is disabled because of x"] * 8

@@ -70,3 +70,7 @@ def test_the_verdict_names_work_outside_the_steps_over_a_tenth(load, is_said):
 @pytest.mark.parametrize(("passes", "steps"), [(2, 0), (3, 3)])
 def test_a_pattern_takes_three_steps(passes, steps):
     assert steps_in(Server().step("full", passes)) == steps
+    loop = Server()
+    for _ in range(passes):
+        loop.pause(5).kernels([(f"kernel_{number}", 9) for number in range(40)])
+    assert steps_in(loop) == steps

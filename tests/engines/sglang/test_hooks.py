@@ -63,6 +63,7 @@ def test_a_served_session(serve, old):
         ({"prefill": "disabled"}, ["not-uniform-decode", "graph-matches"], False),
     ],
 )
+@pytest.mark.slow_after_first
 def test_graphs_that_are_off_by_flag_or_by_the_engine(serve, old, options, reasons, enforce_eager):
     folder = serve("scheduler.serve(prefill(4)); scheduler.serve(decode(1))", old=old, **options)
     assert column(steps_of(folder), "reason") == reasons
@@ -274,6 +275,7 @@ def test_attention_groups_of_several_ranks_bring_a_caveat(serve):
         ("del ModelRunner.decode_attention_backend_str", "the attention backend", []),
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_moved_hook_point_is_reported_and_the_rest_works(serve, change, missing, lost_fields):
     folder = serve(SESSION, change)
     rows = steps_of(folder)

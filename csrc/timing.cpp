@@ -195,7 +195,7 @@ void Timing::check_budget() {
                  " GPU records; launches were still counted.");
   } else if (mode_ == TimingMode::Sampled && !given_up_ && unasked_budget_is_spent()) {
     log_.problem(
-        "Steps are no longer timed unasked: that has taken half of the budget of GPU records. "
+        "Automatic timing stopped, because it has used half of the budget of GPU records. "
         "`gpuprobe time` can use the rest.");
   }
 }

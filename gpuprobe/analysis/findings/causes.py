@@ -31,10 +31,19 @@ _REASONS = {
         "Capture those batch sizes, and the adapter counts if you serve LoRA.",
     ),
     "encoder-input": ("the batch has encoder input", "Compare with requests that have none."),
-    "no-encoder-input": ("a request has no encoder input", "Serve such requests apart."),
-    "input-embeddings": ("the batch has input embeddings", "Serve such requests apart."),
-    "hidden-states": ("a request asks for hidden states", "Serve such requests apart."),
-    "kv-scales": ("it was calculating KV scales", "Nothing is needed: that happens once."),
+    "no-encoder-input": (
+        "a request has no encoder input",
+        "Serve such requests on a separate server.",
+    ),
+    "input-embeddings": (
+        "the batch has input embeddings",
+        "Serve such requests on a separate server.",
+    ),
+    "hidden-states": (
+        "a request asks for hidden states",
+        "Serve such requests on a separate server.",
+    ),
+    "kv-scales": ("it was calculating KV scales", "No action is needed: this happens only once."),
 }
 
 
@@ -78,7 +87,7 @@ def _candidates(case: Case, steps: Selection) -> Iterator[tuple[float, Cause]]:
             yield share, Cause(f"the engine's reason is {reason}", _OTHER_VERSION)
     if len(reasons) > 1:
         text = f"the engine's reasons are {shares_text(reasons)}"
-        yield 1, Cause(text, "Look at each kind in the `reason` of `gpuprobe steps INPUT`.")
+        yield 1, Cause(text, "See each step's `reason` in `gpuprobe steps INPUT`.")
     yield 1, Cause(None, _how_to_learn_why(case))
 
 
@@ -93,7 +102,7 @@ def _eager_flag(case: Case) -> Cause:
     )
     if commands and not any(map(_EAGER_FLAG.search, commands)):
         return Cause(
-            f"{flag} is in force, though the recorded command does not have it",
+            f"{flag} is in effect, though the recorded command does not have it",
             f"Remove it from the wrapper or config file that sets it.{also}",
         )
     return Cause(f"{flag} is set", f"Remove it.{also}")
@@ -112,7 +121,7 @@ def _how_to_learn_why(case: Case) -> str:
     if case.engine.effective_mode:
         return _OTHER_VERSION
     if flag := case.engine.advice.eager_flag():
-        return f"Run the server under `gpuprobe record`, which shows why, as when {flag} is set."
+        return f"Run the server under `gpuprobe record`, which shows the cause, such as {flag}."
     return (
         "Capture the whole step in one CUDA graph. For vLLM or SGLang, `gpuprobe record` says why."
     )

@@ -54,7 +54,7 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
     name = case.engine.traits.title
     message = f"{name} says that it runs {effective} in place of {requested}{_why(downgrade)}"
     if decode_graphs(effective) == Graphs.FULL:
-        message += " By its word, decode has full graphs."
+        message += " According to the engine, decode has full graphs."
     elif lost and not harms_decode:
         message += f" Yet every {case.noun} replayed a full graph."
     if steps.parts:

@@ -34,9 +34,10 @@ def unseen_steps(case: Case) -> Iterator[Finding]:
         message=f"T{text[1:]}. Whether they replayed graphs is not known.",
         evidence={"last_step_time": None if last is None else iso_time(round(last * 1e9))},
         advice=(
-            "Workers that Ray, Docker or another node starts need the variables of `gpuprobe env`, "
-            "and their folder given too. If they have them, this engine version or executor runs "
-            "its steps past the hooks: try another, as vLLM's `--distributed-executor-backend mp`."
+            "Workers that Ray, Docker or another node starts need the variables of `gpuprobe "
+            "env`, and their run folder must be given too. If they have the variables, this "
+            "engine version or executor bypasses gpuprobe's hooks: try another, such as vLLM's "
+            "`--distributed-executor-backend mp`."
         ),
         cost=Cost(""),
     )

@@ -19,7 +19,7 @@ class SglangAdvice(Advice):
         "watchdog": WaitWords(
             "Its watchdog has timed out",
             "watchdog",
-            "SGLang's soft watchdog has timed out {}, which does not end the server.",
+            "SGLang's soft watchdog has timed out {}, which does not stop the server.",
             "The log has a dump of the stuck process before that line.",
         ),
     }

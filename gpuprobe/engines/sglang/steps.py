@@ -147,7 +147,7 @@ class StepHooks:
             elif path:
                 reason = "graph-matches" if path == "full" else "piecewise-mode"
         elif result.can_run_graph:
-            self.patcher.missing(DECISION, "a graph was replayed by a runner that is not known")
+            self.patcher.missing(DECISION, "a graph was replayed by an unknown runner")
         else:
             path, padded = "eager", tokens_in(batch)
             reason = self.patcher.attempt(_REASON, self.why_no_graph, runner, batch, shape)

@@ -32,13 +32,13 @@ class VllmAdvice(Advice):
             "The engine is waiting for its workers",
             "waiting-for-workers",
             "vLLM has logged {} that no shared memory broadcast block is available: a worker has "
-            "not answered, since it hangs or is busy for long.",
-            "`py-spy dump --pid N` on each worker shows where it is.",
+            "not answered, so it is hung or busy with something slow.",
+            "`py-spy dump --pid N` on each worker shows what it is doing.",
         ),
         "engines": WaitWords(
             "It is waiting for its other nodes",
             "waiting-for-engines",
-            "vLLM has logged {} that it waits for an engine or a front end to connect.",
+            "vLLM has logged {} that it is waiting for an engine or a front end to connect.",
             "Check that every node was started, with the same `--data-parallel-address` and port.",
         ),
         "placement": WaitWords(

@@ -17,19 +17,19 @@ _WORDS: dict[str, WaitWords] = {
         "Its health checks are failing",
         "health-checks-failing",
         "Its health check has failed {}, and has not passed since.",
-        "A very long prefill can do that. Otherwise `py-spy dump --pid N` on the scheduler and the "
-        "detokenizer, or on vLLM's engine core, shows where it is.",
+        "A very long prefill can do that. Otherwise `py-spy dump --pid N` on the scheduler and "
+        "the detokenizer, or on vLLM's engine core, shows what it is doing.",
     ),
     "lock": WaitWords(
         "It is waiting for a lock",
         "waiting-for-lock",
-        "The log says {} that it waits for a lock on a download or a build.",
+        "The log says {} that it is waiting for a lock on a download or a build.",
         "If no other process holds the lock that the line names, remove it and start again.",
     ),
     "peers": WaitWords(
         "It is waiting for its other ranks",
         "waiting-for-ranks",
-        "The log says {} that it waits for another rank, or cannot reach it.",
+        "The log says {} that it is waiting for another rank, or cannot reach it.",
         "Check that every node was started, and the first node's address, port and firewall.",
     ),
 }

@@ -64,6 +64,10 @@ class Advice:
     def triton_attention(self) -> str | None:
         return None
 
+    def hooked_executor(self) -> str | None:
+        """Starts the workers in the way that the hooks are best tested with."""
+        return None
+
     def avoid_downgrade(self, cause: str) -> str | None:
         """Completes "Compare one run"."""
         return None

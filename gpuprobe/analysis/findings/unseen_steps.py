@@ -26,7 +26,7 @@ def unseen_steps(case: Case) -> Iterator[Finding]:
     trace = case.analysis.trace
     if not (text := unseen_steps_text(case.analysis)):
         return
-    last = trace.last_step_time
+    last, executor = trace.last_step_time, case.engine.advice.hooked_executor()
     yield Finding(
         id="unseen-steps",
         severity="warning",
@@ -36,8 +36,8 @@ def unseen_steps(case: Case) -> Iterator[Finding]:
         advice=(
             "Workers that Ray, Docker or another node starts need the variables of `gpuprobe "
             "env`, and their run folder must be given too. If they have the variables, this "
-            "engine version or executor bypasses gpuprobe's hooks: try another, such as vLLM's "
-            "`--distributed-executor-backend mp`."
+            "engine version or executor bypasses gpuprobe's hooks: try another"
+            + (f", such as {executor}." if executor else ".")
         ),
         cost=Cost(""),
     )

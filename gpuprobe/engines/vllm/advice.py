@@ -88,6 +88,9 @@ class VllmAdvice(Advice):
     def triton_attention(self) -> str:
         return "`--attention-backend TRITON_ATTN`"
 
+    def hooked_executor(self) -> str:
+        return "`--distributed-executor-backend mp`"
+
     def avoid_downgrade(self, cause: str) -> str | None:
         return _AVOIDED.get(cause)
 

@@ -235,5 +235,6 @@ def _where(names: Sequence[str], rows: Sequence[Row], is_failure: bool) -> str:
     names = list(dict.fromkeys(filter(None, names)))
     if not names or (len(rows) == 1 and rows[0].kind in (None, "unknown")):
         return ""
-    alone = " alone" if is_failure and len(names) == 1 else ""
-    return f" in the {some_of(names)} row{'s' * (len(names) > 1)}{alone * (len(rows) > 1)}"
+    if len(names) > 1:
+        return f" in {len(names)} rows ({some_of(names)})"
+    return f" in the {names[0]} row" + " alone" * (is_failure and len(rows) > 1)

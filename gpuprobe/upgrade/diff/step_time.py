@@ -121,8 +121,8 @@ def compare_step_time(
         candidates["timed"] = timed
     either = [side.untraced or next(iter(side.timed), None) for side in (old, new)]
     if not (either[0] and either[1]):
-        lacking = " and ".join(n for n, s in zip(("old", "new"), either, strict=True) if not s)
-        return StepTime(why_unknown=f"no step in the {lacking} run has a measured duration")
+        lacking = "the new run" if either[0] else "the old run" if either[1] else "either run"
+        return StepTime(why_unknown=f"no step in {lacking} has a measured duration")
     candidates = candidates or {"unlike": (either[0], either[1])}
     matches = {basis: _Matched(*pair, kind, among) for basis, pair in candidates.items()}
     matches = {basis: match for basis, match in matches.items() if not match.is_empty}

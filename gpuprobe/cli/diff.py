@@ -135,8 +135,7 @@ def diff(
                 raise InputError(path, cause, "leave out the times, or give a run folder")
         before = _side(old, results[0], step, old_choice)
         after = _side(new, results[1], step, new_choice)
-        same_input = old.samefile(new) and before.shares_time_with(after)
-        comparison = compare(before, after, limit, allows, same_input)
+        comparison = compare(before, after, limit, allows, old.samefile(new))
         write([_render(comparison, form, whole)])
     raise typer.Exit(EXIT_CODES[comparison.verdict])
 

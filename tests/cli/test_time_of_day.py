@@ -156,7 +156,15 @@ def test_a_run_is_compared_with_its_own_past(monkeypatch, tmp_path):
     apart = json_of("diff", tmp_path, tmp_path, "--old-until", moment, "--new-since", moment)
     assert (apart["same_run"], apart["verdict"]) == (False, "failed")
     assert apart["old"]["name"].endswith("until 2026-12-31 07:30:19.02")
-    assert json_of("diff", tmp_path, tmp_path, "--old-until", moment)["same_run"]
+    assert json_of("diff", tmp_path, tmp_path, "--until", moment)["same_run"]
+
+
+@pytest.mark.parametrize("later", [[10, 10.1], [15, 15.1]])
+def test_times_that_overlap_never_pass(monkeypatch, tmp_path, later):
+    give_input(monkeypatch, serving([10, 10.1] * 200 + later * 20))
+    found = json_of("diff", tmp_path, tmp_path, "--old-until", iso_time(NOW + 4020 * MS))
+    assert (found["same_run"], found["verdict"]) == (False, "unknown")
+    assert "the two times overlap" in found["message"]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def compare(
         *_ending(old, new, rows, pairs, allows),
         *_wholeness(old, new),
     ]
-    same_run = same_input or old.holds_the_run_of(new)
+    same_run = (same_input and old.covered == new.covered) or old.holds_the_run_of(new)
+    if same_input and not same_run and old.shares_time_with(new):
+        judgements.append(Judgement("overlap", "unknown", _OVERLAP))
     verdict, message = _decide(pairs, rows, judgements, same_run)
     differences = list_differences(old.setup, new.setup)
     unused = [
@@ -228,7 +230,12 @@ _SUMMARIES = {
         "the new run's own requirement is not proven",
     ),
     "input": ("", "an input is incomplete"),
+    "overlap": ("", "the two times overlap"),
 }
+_OVERLAP = (
+    "Some steps are on both sides, which hides a change. "
+    "Give --old-until and --new-since the same time."
+)
 
 
 def _where(names: Sequence[str], rows: Sequence[Row], is_failure: bool) -> str:

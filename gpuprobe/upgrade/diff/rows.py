@@ -34,7 +34,7 @@ class Cell(msgspec.Struct):
 
 
 class Judgement(msgspec.Struct):
-    subject: str  # workload, path, draft-path, time, answers, requirement or input
+    subject: str  # workload, path, draft-path, time, answers, requirement, input or overlap
     verdict: Outcome
     message: str
 

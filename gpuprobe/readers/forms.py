@@ -35,7 +35,9 @@ _OUTPUT_NAME = re.compile(r"(?<!\.trace)\.json$|\.[ct]sv$")
 _NAME_OF_A_RANK = re.compile(
     r"\.(trace\.json|sqlite3?|nsys-rep|qdrep|gprec)(\.(gz|zstd?|xz|bz2|lz4))?$"
 )
+_JSON_START = re.compile(r"\s*\{(?!\0)")
 _PASTED_JSON = re.compile(r"(```|//).*\n\s*\{")
+_UNMARKED_UTF16 = re.compile(rb"\0?([\s!-~]\0){8}")
 _MAKERS = {"acceptance": "`gpuprobe accept`", "benchmark": "a serving benchmark"}
 _AS_SQLITE = "if nsys made it, give the report, or run `nsys export -t sqlite`"
 _OTHER_FORMS = (
@@ -77,7 +79,7 @@ def identify(path: Path) -> Form:
     text = text_decoder().decode(searched)
     if result := result_form(path, text):
         raise ResultFileError(path, _MAKERS[result])
-    if text.lstrip().startswith("{") and not server_log.may_be_json_lines(text):
+    if _JSON_START.match(text) and not server_log.may_be_json_lines(text):
         return Form.TORCH_JSON
     if csv_headers.recognises(text, path):
         return Form.NSYS_CSV
@@ -88,6 +90,8 @@ def identify(path: Path) -> Form:
     if _PASTED_JSON.match(text):
         cause = "a code fence or a comment comes before its JSON"
         raise _unreadable(path, cause, "remove all that is not JSON")
+    if _UNMARKED_UTF16.match(head):
+        raise _unreadable(path, "it is UTF-16 with no byte-order mark", "save it as UTF-8")
     if content.compression:
         raise _unreadable(path, f"it is a {content.compression} file that holds no trace")
     raise _unreadable(path, "it is not a trace that gpuprobe reads")

@@ -49,7 +49,7 @@ READERS = {
     "wait": (FAILED, lambda path: "OSError: né" in invoke("wait", path, "--timeout=0.1").output),
     "doctor": (MATRIX + LOG, lambda path: read_saved([path])),
     "--floor": (TIMINGS, read_floor),
-    "--prompts": ('{"prompt": "né"}\n', read_questions),
+    "--requests": ('{"prompt": "né"}\n', read_questions),
     "diff": (msgspec.json.encode(acceptance()).decode(), read_result),
 }
 
@@ -69,6 +69,14 @@ def test_every_reader_refuses_a_wrong_checksum(tmp_path, reader):
         read(write(tmp_path / "file", SAVED["gzip"](text)[:-8] + bytes(8)))
 
 
+@pytest.mark.parametrize("reader", ["report of a trace", "report of a CSV"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_mark_is_named_as_the_cause(tmp_path, reader, encoding):
+    text, read = READERS[reader]
+    with pytest.raises(InputError, match="UTF-16 with no byte-order mark"):
+        read(write(tmp_path / "file", text.encode(encoding)))
+
+
 @pytest.mark.parametrize("form", ["gzip", "zstd"])
 def test_a_log_that_is_cut_off_says_so(tmp_path, form):
     path = write(tmp_path / "file", SAVED[form](FAILED) + SAVED[form]("more\n")[:-2])
@@ -85,7 +93,7 @@ def test_a_compressed_log_is_read_again_when_it_changes(tmp_path):
     assert (state.phase, state.starts) == ("ready", 1)
 
 
-@pytest.mark.parametrize("reader", ["doctor", "--floor", "--prompts"])
+@pytest.mark.parametrize("reader", ["doctor", "--floor", "--requests"])
 def test_a_pipe_reads_as_a_file_does(tmp_path, reader):
     text, read = READERS[reader]
     os.mkfifo(pipe := tmp_path / "pipe")

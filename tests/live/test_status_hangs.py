@@ -187,10 +187,10 @@ def test_requests_that_no_step_shows_are_reported(recorded, watch, steps):
     def reported():
         verdict = json.loads(invoke("verify", folder, "--format", "json").stdout)
         causes = [cause.id for cause in watch(folder)(40).causes]
-        findings = [finding["id"] for finding in verdict["findings"]]
+        advice = {finding["id"]: finding["advice"] for finding in verdict["findings"]}
         return (
             "unseen-steps" in causes,
-            "unseen-steps" in findings,
+            "--distributed-executor-backend mp" in advice.get("unseen-steps", ""),
             "no step was seen" in verdict["message"],
         )
 

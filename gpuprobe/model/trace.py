@@ -12,6 +12,7 @@ from gpuprobe.model.engine import Engine, Phase
 from gpuprobe.model.gpu_readings import GpuReadings
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.manifest import Manifest
+from gpuprobe.model.weights import Peak, Weights
 from gpuprobe.util.columns import Bools, Columns, Ints
 
 
@@ -64,6 +65,9 @@ class Operations(Columns):
     correlation: Ints
     name: Ints  # index into Process.names
     message_bytes: Ints  # of a collective
+    # Only where the hooks' marks or the trace's own module ranges tell.
+    layer: Ints  # its number in the whole model
+    operator: Ints
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Markers(Columns):
     requests: Ints
     tokens: Ints
     padded_tokens: Ints
+    context_tokens: Ints  # over all its requests, with the step's own tokens
     declared_path: Ints
     reason: Ints  # index into Process.names
     request_waiting: Ints  # 1 if one waited ever since the previous step
@@ -200,6 +205,8 @@ class Process:
     host: str | None = None
     device: int | None = None
     gpu_name: str | None = None
+    peak: Peak | None = None
+    weights: Weights | None = None
     rank: int | None = None
     group: int | None = None  # ranks that share collectives
     # From this time on its time line, add this to get Unix time. They ascend, and the first also

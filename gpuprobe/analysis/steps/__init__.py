@@ -299,7 +299,8 @@ def _finish_rank(
     periods = np.append(np.where(resumes[1:], UNKNOWN, np.diff(markers.start)), UNKNOWN)
     bounds = step_bounds(markers, work, replay.timed & closed, empty, resumes)
     copied = (
-        *("kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"),
+        *("kind", "requests", "tokens", "padded_tokens", "context_tokens"),
+        *("declared_path", "reason"),
         *("traced", "traced_for", "number", "start", "request_waiting"),
     )
     columns = {

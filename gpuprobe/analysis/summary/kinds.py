@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.analysis.roofline.result import Model
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.analysis.steps.folded import percentiles
@@ -93,6 +94,7 @@ class KindSummary(msgspec.Struct):
     headlines: dict[str, Headline] | None
     allreduce: Allreduce | None
     compute: Compute | None
+    model: Model | None = None
 
 
 def spread(per_rank: Sequence[NDArray[Any]]) -> Spread | None:

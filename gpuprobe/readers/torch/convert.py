@@ -112,7 +112,7 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         table["start"], table["end"] = table["start"] + base, table["end"] + base
 
     devices = ran.pop("device")[finished]
-    operations = Operations(**ran).take(finished)
+    operations = Operations.of(len(finished), **ran).take(finished)
     distributed = head.distributed_info or _Distributed()
     pid = next(iter(tables.pids), None)
     process = Process(

@@ -1,0 +1,1 @@
+"""How far each operator is from the memory roofline."""

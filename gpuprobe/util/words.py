@@ -31,6 +31,13 @@ def duration(ns: float) -> str:
     return f"{ns / size:,.{2 if ns < size and unit == 'ms' else 1}f} {unit}"
 
 
+def byte_size(count: float) -> str:
+    """In powers of ten, as bandwidths are: "184 KB" or "1.16 GB"."""
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3))
+    unit, size = next((pair for pair in units if count >= 0.9995 * pair[1]), ("bytes", 1))
+    return f"{float(f'{count / size:.3g}'):g} {unit}"
+
+
 def some_of(items: Sequence[str], most: int = 4) -> str:
     rest = len(items) - most
     return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")

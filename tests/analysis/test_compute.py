@@ -7,6 +7,7 @@ import pytest
 
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.summary.kinds import kind_steps, summarise_kinds
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from tests.support.common import analysed, real_trace, unwrapped
@@ -57,9 +58,8 @@ def test_narrow_columns_do_not_overflow():
     narrow = {name: getattr(operations, name).astype(np.int8) for name in ("name", "kind")}
     steps = rank.work.step_of_operation.astype(np.int8)
     work = replace(rank.work, operations=replace(operations, **narrow), step_of_operation=steps)
-    assert summarise_kinds(kind_steps([replace(rank, work=work)])) == summarise_kinds(
-        kind_steps([rank])
-    )
+    narrowed, wide = (kind_steps([one]) for one in (replace(rank, work=work), rank))
+    assert summarise_kinds(narrowed, Engine()) == summarise_kinds(wide, Engine())
 
 
 @pytest.mark.parametrize("kind", [OperationKind.OPAQUE_GRAPH, OperationKind.KERNEL])

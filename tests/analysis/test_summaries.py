@@ -14,7 +14,7 @@ from tests.support.timelines import analysis_of
 
 
 def decode_of(analysis):
-    return summarise_kinds(kind_steps(analysis.ranks))["decode"]
+    return summarise_kinds(kind_steps(analysis.ranks), analysis.trace.engine)["decode"]
 
 
 def batches(sizes, rank=0):

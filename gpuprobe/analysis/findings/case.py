@@ -51,7 +51,7 @@ class Case:
 
     @cached_property
     def kinds(self) -> dict[str, KindSummary]:
-        return summarise_kinds(self.steps_by_kind)
+        return summarise_kinds(self.steps_by_kind, self.engine)
 
     @cached_property
     def main_kind(self) -> str | None:

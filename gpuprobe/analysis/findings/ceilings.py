@@ -28,6 +28,7 @@ class Ceilings(msgspec.Struct):
     tokens_per_step: float  # at most, for each request
     assumption: str | None  # as in "if each step gives a request one token"
     without: dict[str, Ceiling]  # by headline, and `launches_and_communication`
+    floor_tokens_per_second: float | None = None  # at peak bandwidth; no bound is above it
 
 
 class Target(msgspec.Struct):
@@ -43,7 +44,8 @@ def find_ceilings(case: Case) -> Ceilings | None:
     step = _Step(case)
     without = {name: step.ceiling((name,)) for name in HEADLINES if name != "not_visible"}
     without["launches_and_communication"] = step.ceiling(_LAUNCHES_AND_COMMUNICATION)
-    return Ceilings(step.tokens * 1e9 / step.ns, step.tokens, step.assumption, without)
+    at_floor = step.tokens * 1e9 / step.floor_ns if step.floor_ns else None
+    return Ceilings(step.tokens * 1e9 / step.ns, step.tokens, step.assumption, without, at_floor)
 
 
 def judge_target(case: Case, wanted: float) -> Target:
@@ -85,6 +87,7 @@ class _Step:
         assert self.kind.wall_ns and self.kind.headlines and self.kind.budget
         self.ns, self.headlines = self.kind.wall_ns.median, self.kind.headlines
         self.budget = self.kind.budget
+        self.floor_ns = (self.kind.model and self.kind.model.floor_ns) or 0
         # What timing added may be in any share, and is gone from an untraced step anyway.
         self.overhead = case.overhead_ns
         self.interrupted = (case.time_in(_holds_up_decode) or 0) / (case.serving_ns or 1)
@@ -111,7 +114,7 @@ class _Step:
         )
 
     def least_ns(self, names: tuple[str, ...]) -> float:
-        return self.ns - self.seen(names) - self.unseen(names) - self.overhead
+        return max(self.ns - self.seen(names) - self.unseen(names) - self.overhead, self.floor_ns)
 
     def ceiling(self, names: tuple[str, ...]) -> Ceiling:
         for headline in map(self.headlines.__getitem__, names):
@@ -139,7 +142,7 @@ def _reach(step: _Step, wanted: float, goal: str) -> tuple[Reach, str]:
     room = needed - now * step.interrupted / max(1 - step.interrupted, 1e-9)
     if now <= room:
         return "met", f"{goal} is met: a step takes {duration(now)}{proviso}."
-    if left <= room:
+    if max(left, step.floor_ns) <= room:
         return "within_reach", (
             f"{goal} MAY BE WITHIN REACH by cutting {both}{proviso}: they cost "
             f"{duration(step.ns - left)} a step, and {duration(now - room)} of that must go."

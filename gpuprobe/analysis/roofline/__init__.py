@@ -1,1 +1,67 @@
 """How far each operator is from the memory roofline."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprobe.analysis.layers import Labels, label_kernels
+from gpuprobe.analysis.roofline.bandwidth import add_bandwidth
+from gpuprobe.analysis.roofline.fit import mismatch, refuse_unless_one_fits
+from gpuprobe.analysis.roofline.result import Model
+from gpuprobe.analysis.roofline.times import Times, layers_of, time_operators
+from gpuprobe.analysis.roofline.traffic import Batches
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.model.engine import Engine
+from gpuprobe.util.columns import Bools
+
+
+class Basis(NamedTuple):
+    """The timed steps of one kind on one rank."""
+
+    rank: Rank
+    rows: Bools
+    step_ns: float | None  # None if they may hold a wait for other work
+
+
+def summarise_models(bases: Mapping[str, Basis], engine: Engine) -> dict[str, Model]:
+    """For each kind in which layers are found."""
+    models = {}
+    for rank in {basis.rank.number: basis.rank for basis in bases.values()}.values():
+        own = {kind: basis for kind, basis in bases.items() if basis.rank is rank}
+        labels = label_kernels(rank, np.any([basis.rows for basis in own.values()], axis=0))
+        if labels is None:
+            continue
+        times = {
+            kind: time_operators(rank, basis.rows, labels, layers)
+            for kind, basis in own.items()
+            if (layers := layers_of(rank, basis.rows, labels))
+        }
+        refuse_unless_one_fits(rank.process.weights, list(times.values()))
+        models |= {kind: _model(own[kind], labels, times[kind], engine) for kind in times}
+    return models
+
+
+def _model(basis: Basis, labels: Labels, times: Times, engine: Engine) -> Model:
+    peak, weights = basis.rank.process.peak, basis.rank.process.weights
+    batches = Batches.of(basis.rank, basis.rows, engine)
+    model = Model(
+        layers=times.layers,
+        source=labels.source,
+        peak_bytes_per_s=peak.bytes_per_s if peak else None,
+        peak_source=peak.source if peak else None,
+        tokens_per_step=None if batches.tokens is None else float(batches.tokens.mean()),
+        context_tokens=None if batches.context is None else float(batches.context.mean()),
+        operators=times.operators,
+        notes=[],
+    )
+    if weights is None:
+        return model
+    model.architecture, model.weights_source = weights.architecture, weights.source
+    if differs := mismatch(weights, times):
+        model.notes.append(f"No bytes are given, since the model does not fit: {differs}.")
+        return model
+    model.first_layer = weights.layers[0].index if weights.layers else 0
+    add_bandwidth(model, times, weights, batches, basis.step_ns)
+    model.notes += weights.notes
+    return model

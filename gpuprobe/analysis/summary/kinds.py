@@ -8,12 +8,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.analysis.roofline import Basis, summarise_models
 from gpuprobe.analysis.roofline.result import Model
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.analysis.steps.folded import percentiles
 from gpuprobe.analysis.summary.compute import Compute, summarise_compute
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
+from gpuprobe.model.engine import Engine
 from gpuprobe.model.kernels.collectives import Collective, classify
 from gpuprobe.model.recording_format import MEASURES
 from gpuprobe.model.step_fields import Evidence, Named, StepKind, StepPath
@@ -262,9 +264,18 @@ def kind_steps(ranks: Sequence[Rank]) -> dict[str, KindSteps]:
     return {label: kind for label, kind in kinds.items() if kind.every.size}
 
 
-def summarise_kinds(kinds: Mapping[str, KindSteps]) -> dict[str, KindSummary]:
+def summarise_kinds(kinds: Mapping[str, KindSteps], engine: Engine) -> dict[str, KindSummary]:
     compute = summarise_compute({label: kind.basis.parts for label, kind in kinds.items()})
-    return {label: _summarise(kind, compute.get(label)) for label, kind in kinds.items()}
+    summaries = {label: _summarise(kind, compute.get(label)) for label, kind in kinds.items()}
+    bases = {
+        label: Basis(rank, rows, None if own.rests_on_edge_steps else own.wall_ns.median)
+        for label, own in summaries.items()
+        for rank, rows in kinds[label].basis.parts
+        if own.wall_ns and own.compute and own.compute.rank == rank.number
+    }
+    for label, model in summarise_models(bases, engine).items():
+        summaries[label].model = model
+    return summaries
 
 
 def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:

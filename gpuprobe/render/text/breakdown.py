@@ -101,8 +101,11 @@ def _about_ceilings(ceilings: Ceilings | None) -> list[str]:
     if ceilings is None:
         return []
     assumption = f", {ceilings.assumption}" if ceilings.assumption else ""
+    floor = ceilings.floor_tokens_per_second
+    limit = f" Memory bandwidth allows at most {at_most(floor)}." if floor else ""
     return wrap(
-        f"tok/s if 0 ms: an upper bound per request with that part removed{assumption}.", "  "
+        f"tok/s if 0 ms: an upper bound per request with that part removed{assumption}.{limit}",
+        "  ",
     )
 
 

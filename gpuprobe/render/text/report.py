@@ -19,6 +19,7 @@ from gpuprobe.render.text.changes import change_lines, times_text
 from gpuprobe.render.text.compute import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
 from gpuprobe.render.text.findings import finding_lines
 from gpuprobe.render.text.log import log_lines
+from gpuprobe.render.text.operators import FEWEST_OPERATORS_SHOWN, operator_lines
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
@@ -51,10 +52,14 @@ class _Shown(NamedTuple):
     categories: bool = False
     totals: bool = False
     kernels: int = 0
+    operators: int = 0  # in place of categories and kernels
 
 
 def render_report(report: Report, whole: bool = False) -> str:
-    """Unless `whole`, the least weighty parts give way until it fits a screen."""
+    """Unless `whole`, the least weighty parts give way until it fits a screen.
+
+    The slowest operators are shown in any case, and push out no finding.
+    """
     findings = [finding for finding in report.findings if not finding.explained_by]
     caveats = len(report.caveats)
     shown = _Shown(tuple(findings[:1]))
@@ -93,6 +98,10 @@ def render_report(report: Report, whole: bool = False) -> str:
     show_changes(len(report.changes))
     show_if_room(shown._replace(breakdowns=len(report.changes)))
     show_caveats(caveats if whole else min(caveats, SCREEN_LINES))
+    if (main := report.kinds.get(report.main_kind or "")) and main.model:
+        shown = shown._replace(operators=FEWEST_OPERATORS_SHOWN)
+        for count in range(shown.operators, len(main.model.operators)):
+            show_if_room(shown._replace(operators=count + 1))
     if shown.caveats >= caveats and len(shown.findings) == len(findings):
         show_if_room(shown._replace(totals=True))
         for count in range(TOP_KERNELS_SHOWN):
@@ -111,7 +120,10 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         breakdown = breakdown_lines(report, label) if shown.main_breakdown else [_NO_ROOM]
         allreduce = allreduce_lines(report, label, shown.details)
         allreduce += distortion_lines(report.distortion) if shown.details else []
-        if shown.categories and (compute := report.kinds[label].compute):
+        compute, model = report.kinds[label].compute, report.kinds[label].model
+        if shown.operators and compute and model:
+            kernels = operator_lines(model, compute, len(report.ranks) > 1, shown.operators, whole)
+        elif shown.categories and compute and not model:
             kernels = category_lines(compute, len(report.ranks) > 1)
             kernels += top_kernel_lines(compute)[: shown.kernels] if kernels else []
     said = " ".join(f"{finding.message} {finding.advice}" for finding in shown.findings)

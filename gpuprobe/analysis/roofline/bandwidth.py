@@ -1,0 +1,144 @@
+"""Bytes over time, for each operator and for the step, and what such a figure may not show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuprobe.analysis.roofline.result import Model, OperatorCost
+from gpuprobe.analysis.roofline.times import ROWS, Times
+from gpuprobe.analysis.roofline.traffic import MOST_DECODE_TOKENS, Batches, Read, reads_of
+from gpuprobe.model.weights import Weights
+from gpuprobe.util.words import byte_size, duration, percent, some_of
+
+# FLOPs for each byte. An RTX 3090's tensor cores are the limit from 76, and an H100's from 295.
+_ARITHMETIC_FROM = 64
+# A projection that reaches this shows that the batch is small enough to be bound by memory.
+_BOUND_BY_MEMORY = 0.5
+_LATENCY_BELOW = 0.1  # of peak
+_NO_PRODUCTS = ("norm", "linear_conv", "unassigned")
+_CACHES = {"attention": "the KV cache", "linear_attention": "the states of linear attention"}
+
+
+def add_bandwidth(
+    model: Model, times: Times, weights: Weights, batches: Batches, step_ns: float | None
+) -> None:
+    reads = list(reads_of(weights, batches))
+    by_operator = defaultdict(list)
+    for read in reads:
+        by_operator[read.operator].append(read)
+    for cost in model.operators:
+        if cost.name != "unassigned" and (own := by_operator.get(cost.name)):
+            _of_operator(cost, own, times, model.peak_bytes_per_s)
+    _explain(model, by_operator, weights, batches)
+
+    model.bytes_per_step = sum(float(np.mean(r.least)) for r in reads if r.least is not None)
+    model.most_bytes_per_step = sum(float(np.mean(r.most)) for r in reads if r.most is not None)
+    if unknown := [text for name, text in _CACHES.items() if _is_unknown(by_operator[name])]:
+        model.notes.append(
+            f"The bytes leave out {' and '.join(unknown)}, whose size the input does not show."
+        )
+    if not weights.layers and any(cost.name == "experts" for cost in model.operators):
+        model.bytes_per_step = model.most_bytes_per_step = None
+        model.notes.append("The step's bytes are not known, since it reads only some experts.")
+    _of_step(model, step_ns)
+
+
+def _is_unknown(reads: Sequence[Read]) -> bool:
+    return any(read.least is None for read in reads)
+
+
+def _of_operator(
+    cost: OperatorCost, reads: Sequence[Read], times: Times, peak: float | None
+) -> None:
+    """Bytes count only where its kernels were named, or the time would lack what they hold."""
+    if _is_unknown(reads):
+        return
+    seen = times.seen[..., ROWS.index(cost.name)]
+    ran_in = set(np.flatnonzero(seen.any(axis=0)).tolist())
+    if not ran_in <= {read.layer % (times.layers + 1) for read in reads} and cost.name != "norm":
+        return
+    cost.bytes_per_step = sum(float((seen[:, read.layer] * read.least).mean()) for read in reads)
+    cost.most_bytes_per_step = sum(float((seen[:, r.layer] * r.most).mean()) for r in reads)
+    stored = [read.weight for read in reads if read.weight]
+    if stored and all(weight.parameters for weight in stored):
+        cost.weight_bits = 8 * sum(w.bytes for w in stored) / sum(w.parameters or 0 for w in stored)
+    _set_rates(cost, cost.ns_per_step, peak)
+
+
+def _set_rates(of: OperatorCost | Model, ns: float | None, peak: float | None) -> None:
+    if not ns or of.bytes_per_step is None or of.most_bytes_per_step is None:
+        return
+    of.bytes_per_s = 1e9 * of.bytes_per_step / ns
+    of.most_bytes_per_s = 1e9 * of.most_bytes_per_step / ns
+    if peak:
+        of.share_of_peak, of.most_share_of_peak = of.bytes_per_s / peak, of.most_bytes_per_s / peak
+
+
+def _explain(
+    model: Model, reads: dict[str, list[Read]], weights: Weights, batches: Batches
+) -> None:
+    measured = [cost for cost in model.operators if cost.bytes_per_step]
+    shows_small_batch = any(
+        _BOUND_BY_MEMORY <= (cost.share_of_peak or 0) <= 1
+        for cost in measured
+        if cost.name.endswith("_proj")
+    )
+    for cost in measured:
+        own, share = reads[cost.name], cost.share_of_peak
+        if share is not None and share > 1:
+            cost.caveat, cost.note = "above_peak", "above peak"
+        elif cost.name in _NO_PRODUCTS:
+            continue
+        elif _may_be_arithmetic(cost, own, weights, batches, shows_small_batch):
+            cost.caveat, cost.note = "arithmetic", "may be bound by arithmetic"
+        elif cost.name == "experts" and cost.bytes_per_step != cost.most_bytes_per_step:
+            cost.note = "depends on how many experts the batch picks"
+        elif (cost.most_share_of_peak or 1) < _LATENCY_BELOW and any(cost.ns_by_layer):
+            layers = np.count_nonzero(cost.ns_by_layer)
+            cost.note = (
+                f"{duration(cost.ns_per_step / layers)} a layer to read "
+                f"{byte_size((cost.most_bytes_per_step or 0) / layers)}"
+            )
+    if above := [cost.name for cost in measured if cost.caveat == "above_peak"]:
+        model.notes.append(
+            f"Over 100% of peak ({some_of(above)}) means that the model, its split over ranks or "
+            "the peak is not the one that ran, or that a cache served those bytes."
+        )
+    if any(cost.caveat == "arithmetic" for cost in measured):
+        why = "The batch size is not known. " if batches.tokens is None else ""
+        model.notes.append(f"{why}Where arithmetic is the limit, low bandwidth is no fault.")
+
+
+def _may_be_arithmetic(
+    cost: OperatorCost,
+    reads: Sequence[Read],
+    weights: Weights,
+    batches: Batches,
+    shows_small_batch: bool,
+) -> bool:
+    # All of MLA's heads share one latent, so each byte of it feeds hundreds of FLOPs.
+    if cost.name == "attention" and any(layer.mixer == "mla" for layer in weights.layers):
+        return True
+    if batches.tokens is None:
+        return not shows_small_batch
+    if cost.name in _CACHES:
+        requests = 1 if batches.requests is None else batches.requests
+        return bool((batches.tokens / requests).mean() > MOST_DECODE_TOKENS)
+    tokens = max(read.tokens or 0 for read in reads)
+    return 2 * tokens * 8 / (cost.weight_bits or 16) >= _ARITHMETIC_FROM
+
+
+def _of_step(model: Model, step_ns: float | None) -> None:
+    _set_rates(model, step_ns, model.peak_bytes_per_s)
+    if not (model.peak_bytes_per_s and model.bytes_per_step):
+        return
+    floor = 1e9 * model.bytes_per_step / model.peak_bytes_per_s
+    kernel_ns = sum(cost.ns_per_step for cost in model.operators)
+    if floor <= (step_ns or kernel_ns):
+        model.floor_ns = floor
+    else:
+        model.notes.append(
+            f"There is no floor: the step would run at {percent(floor / (step_ns or kernel_ns))} "
+            "of peak, so the model or the peak is wrong."
+        )

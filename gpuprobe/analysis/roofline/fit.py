@@ -1,0 +1,54 @@
+"""Whether the model that was given is the one that ran."""
+
+from collections.abc import Sequence
+
+from gpuprobe.analysis.roofline.times import ROWS, Times
+from gpuprobe.model.weights import LayerWeights, Weights
+from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.words import counted
+
+# Operators that only one sort of layer runs.
+_SIGNS = {
+    "MoE": ("experts",),
+    "a dense MLP": ("gate_up_proj", "down_proj"),
+    "linear attention": ("linear_attention",),
+    "MLA": ("q_b_proj", "kv_b_proj"),
+    "attention with a QKV projection": ("qkv_proj",),
+}
+_RIVALS = (("MoE", "a dense MLP"), ("linear attention", "MLA", "attention with a QKV projection"))
+_OF_MIXER = dict(zip(("linear", "mla", "attention"), _RIVALS[1], strict=True))
+
+
+def mismatch(weights: Weights, times: Times) -> str | None:
+    """A clause. An architecture that is not known cannot be checked."""
+    if not weights.layers:
+        return None
+    if len(weights.layers) != times.layers:
+        return (
+            f"it has {counted(len(weights.layers), 'layer')} on this rank, and the trace has "
+            f"{times.layers:,}"
+        )
+    ran = times.seen.mean(axis=0) > 0.5
+    for number, layer in enumerate(weights.layers):
+        shown = {s for s, ops in _SIGNS.items() if ran[number, [ROWS.index(o) for o in ops]].any()}
+        for sort in _sorts(layer):
+            rivals = next(rivals for rivals in _RIVALS if sort in rivals)
+            if sort not in shown and (other := [rival for rival in rivals if rival in shown]):
+                return f"its layer {layer.index} has {sort}, and the trace's has {other[0]}"
+    return None
+
+
+def _sorts(layer: LayerWeights) -> list[str]:
+    mlp = "MoE" if layer.experts else "a dense MLP" if "down_proj" in layer.operators else None
+    return [sort for sort in (mlp, _OF_MIXER.get(layer.mixer or "")) if sort]
+
+
+def refuse_unless_one_fits(weights: Weights | None, kinds: Sequence[Times]) -> None:
+    """One kind of step is enough, since another may be cut off or a draft's."""
+    if weights is None or weights.source == "recorded" or not kinds:
+        return
+    if all(found := [mismatch(weights, times) for times in kinds]):
+        raise GpuprobeError(
+            f"--model does not fit the trace: {found[0]}; give the model that was served, and if "
+            "it ran in pipeline stages, the server's log too"
+        )

@@ -12,8 +12,9 @@ from gpuprobe.render.text.terminal import plain, wrap
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
+_CONFIG = "config.json"
 _RECORDING_SECONDS = 180
-_TRANSFER_NS = 53_000  # It gives the 43 tokens/s of docs/guides/slow-decode.md.
+_TRANSFER_NS = 53_600  # It gives the 43 tokens/s of docs/guides/slow-decode.md.
 
 
 def demo(
@@ -91,9 +92,10 @@ def _write_synthetic(folder: Path) -> Mapping[str, Path]:
     from gpuprobe.synthetic.schedule import Scenario, build_schedule
 
     paths = {name: folder / f"synthetic-tp8-{name}.sqlite" for name in _TITLES}
-    for path in filter(Path.exists, paths.values()):
+    for path in filter(Path.exists, [*paths.values(), folder / _CONFIG]):
         raise InputError(path, "it exists already", "choose another folder with -o")
     for name, path in paths.items():
         scenario = Scenario("full" if name == "graph" else "eager", transfer_ns=_TRANSFER_NS)
         write_nsys(build_schedule(scenario), path)
+    scenario.model.write_config(folder / _CONFIG)
     return paths

@@ -12,6 +12,7 @@ from gpuprobe.synthetic.schedule import KERNEL_NAMES, Schedule
 from gpuprobe.util.errors import InputError
 
 _FIRST_PID = 1000
+_GPU_NAME = "Synthetic PCIe GPU"
 _PUSH_POP_RANGE = 59
 
 
@@ -47,6 +48,9 @@ def _write_tables(db: sqlite3.Connection, schedule: Schedule, graph_level: bool)
     db.execute("INSERT INTO META_DATA_EXPORT VALUES (?, 'true')", (SYNTHETIC_KEY,))
 
     steps, ranks, _ = schedule.start.shape
+    db.execute("CREATE TABLE TARGET_INFO_GPU (id INTEGER, name TEXT, memoryBandwidth INTEGER)")
+    gpus = [(n, _GPU_NAME, round(schedule.scenario.peak_bytes_per_s)) for n in range(ranks)]
+    db.executemany("INSERT INTO TARGET_INFO_GPU VALUES (?, ?, ?)", gpus)
     first, in_graph = schedule.first_of_launch, schedule.in_graph
     device = np.arange(ranks)[:, None]
     process = 1 << 48 | (_FIRST_PID + device) << 24

@@ -4,26 +4,48 @@ Each operation is laid down after idle time of stated causes. The answers are th
 inputs: nothing here looks at the finished timeline, or shares code with the analysis.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gpuprobe.synthetic.transformer import COLLECTIVE, PREPARE, Transformer
 from gpuprobe.util.columns import Bools, Ints
 
 US = 1000
-KERNEL_NAMES = (
-    "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
-    "synthetic_rms_norm_kernel",
-    "synthetic_gemm_kernel",
-    "synthetic_attention_kernel",
-    "synthetic_prepare_inputs_kernel",
-    "synthetic_sampler_kernel",
-)
-ALLREDUCE, _NORM, _GEMM, _ATTENTION, _PREPARE, _SAMPLER = range(len(KERNEL_NAMES))
-_LAYER = (_NORM, _GEMM, _ATTENTION, _GEMM, _NORM, _GEMM, ALLREDUCE)
-_MEAN_NS = np.array([0, 2 * US, 17 * US, 14 * US, 3 * US, 9 * US])
-_LOOSE_BEFORE, _LOOSE_AFTER = 8, 22
+_GEMM = "synthetic_gemm_kernel"
+# Each operator's kernel, and the time that it takes besides reading its bytes.
+_KERNELS = {
+    COLLECTIVE: ("ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)", 0),
+    PREPARE: ("synthetic_prepare_inputs_kernel", 3 * US),
+    "embedding": ("synthetic_embedding_kernel", 3 * US),
+    "norm": ("synthetic_rms_norm_kernel", 3 * US),
+    "qkv_proj": (_GEMM, 0),
+    "rope": ("synthetic_rotary_embedding_kernel", 3 * US),
+    "kv_write": ("synthetic_reshape_and_cache_kernel", 2 * US),
+    "attention": ("synthetic_attention_kernel", 22 * US),
+    "o_proj": (_GEMM, 0),
+    "gate_up_proj": (_GEMM, 0),
+    "activation": ("synthetic_silu_and_mul_kernel", 3 * US),
+    "down_proj": (_GEMM, 0),
+    "lm_head": (_GEMM, 0),
+    "sampler": ("synthetic_sampler_kernel", 9 * US),
+}
+KERNEL_NAMES = tuple(dict.fromkeys(name for name, _ in _KERNELS.values()))
+ALLREDUCE = 0
+SHARES_OF_PEAK = {
+    "qkv_proj": 0.30,
+    "attention": 0.50,
+    "o_proj": 0.20,
+    "gate_up_proj": 0.50,
+    "down_proj": 0.32,
+    "lm_head": 0.85,
+}
+_NEVER_CAPTURED = (PREPARE, "lm_head", "sampler")
+_BETWEEN_PIECES = ("kv_write", "attention")
+_KERNEL_SPREAD, _OTHER_SPREAD = 0.05, 0.15
 
 
 @dataclass(frozen=True)
@@ -31,13 +53,38 @@ class Scenario:
     path: Literal["full", "piecewise", "eager"] = "full"
     ranks: int = 8
     steps: int = 12
-    allreduces: int = 157
-    allreduce_bytes: int = 12288
+    layers: int = 78
+    weight_bits: Literal[16, 8, 4] = 16
+    peak_bytes_per_s: float = 1792e9
+    shares_of_peak: Mapping[str, float] = field(default_factory=SHARES_OF_PEAK.copy)
     transfer_ns: int = 48 * US
     slow_rank: int = 5  # its kernels take longer, so the others wait for it
     slowdown: float = 1.2
     requests: int = 1
+    context_tokens: int = 2048  # of each request
     seed: int = 0
+
+    @property
+    def model(self) -> Transformer:
+        return Transformer(self.layers, self.weight_bits)
+
+    @property
+    def allreduces(self) -> int:
+        return 2 * self.layers + 1 if self.ranks > 1 else 0
+
+    @property
+    def allreduce_bytes(self) -> int:
+        return self.requests * self.model.hidden * 2
+
+    @property
+    def bytes_read(self) -> dict[str, float]:
+        """By one kernel of an operator, on one rank."""
+        return self.model.bytes_read(self.ranks, self.requests * self.context_tokens)
+
+    def kernel_ns(self, operator: str) -> float:
+        """The mean, on a rank that is not slow."""
+        rate = self.peak_bytes_per_s * self.shares_of_peak.get(operator, 1)
+        return _KERNELS[operator][1] + self.bytes_read.get(operator, 0) / rate * 1e9
 
 
 @dataclass(frozen=True)
@@ -46,6 +93,8 @@ class Schedule:
 
     scenario: Scenario
     kernel: Ints  # for each operation of a step, its index in KERNEL_NAMES
+    operator: NDArray[np.str_]  # an Operator's label, or COLLECTIVE
+    layer: Ints
     in_graph: Bools
     first_of_launch: Bools  # the operation has a call of its own, and is not a graph's later node
     marker_start: Ints
@@ -55,6 +104,13 @@ class Schedule:
     start: Ints
     end: Ints
     answers: dict[str, Ints]
+    operator_ns: dict[str, Ints]  # answers too: each operator's kernels, summed
+
+    @property
+    def operator_bytes(self) -> dict[str, float]:
+        """What a step reads on one rank."""
+        each = self.scenario.bytes_read
+        return {name: size * int((self.operator == name).sum()) for name, size in each.items()}
 
     @property
     def label(self) -> str:
@@ -62,38 +118,37 @@ class Schedule:
         return f"execute_context_0(0)_generation_{requests}({requests})"
 
 
-def _layout(scenario: Scenario) -> tuple[Ints, Bools, Bools]:
-    kernel = np.array(
-        [_PREPARE] * _LOOSE_BEFORE + [*_LAYER] * scenario.allreduces + [_SAMPLER] * _LOOSE_AFTER
-    )
-    in_graph = (kernel < _PREPARE) & (scenario.path != "eager")
-    if scenario.path == "piecewise":
-        in_graph &= kernel != _ATTENTION
-    return kernel, in_graph, ~(in_graph & np.roll(in_graph, 1))
-
-
 def build_schedule(scenario: Scenario) -> Schedule:
-    kernel, in_graph, first = _layout(scenario)
+    operator, layer = map(np.array, zip(*scenario.model.kernels(scenario.ranks), strict=True))
+    kernel = np.array([KERNEL_NAMES.index(_KERNELS[name][0]) for name in operator])
+    in_graph = ~np.isin(operator, _NEVER_CAPTURED) & (scenario.path != "eager")
+    if scenario.path == "piecewise":
+        in_graph &= ~np.isin(operator, _BETWEEN_PIECES)
+    first = ~(in_graph & np.roll(in_graph, 1))
+    is_allreduce = kernel == ALLREDUCE
     shape = (scenario.steps, scenario.ranks, len(kernel))
     random = np.random.default_rng(scenario.seed)
 
-    def about(mean: Ints | int, size: tuple[int, ...] = shape) -> Ints:
-        return (mean * random.uniform(0.85, 1.15, size)).astype(np.int64)
+    def about(
+        mean: Ints | int, size: tuple[int, ...] = shape, spread: float = _OTHER_SPREAD
+    ) -> Ints:
+        return (mean * random.uniform(1 - spread, 1 + spread, size)).astype(np.int64)
 
     nodes = np.bincount(np.cumsum(first))[np.cumsum(first)]
     between = about(350 * US, shape[:2])
     dispatch = about(9 * US) * first
     launch = about(np.where(in_graph, 5 * US + nodes * US // 4, 4 * US)) * first
     queued = about(600) * ~first
-    compute = about(_MEAN_NS[kernel])
+    means = {name: round(scenario.kernel_ns(name)) for name in _KERNELS}
+    compute = about(np.array([means[name] for name in operator]), spread=_KERNEL_SPREAD)
     slow = np.arange(scenario.ranks) == scenario.slow_rank
     compute[:, slow] = compute[:, slow] * scenario.slowdown
     # Past the last allreduce the ranks run alike, so that they begin each step together.
+    tail = np.cumsum(is_allreduce[::-1])[::-1] == 0
     for column in (dispatch, launch, queued, compute):
-        column[..., -_LOOSE_AFTER:] = column[:, :1, -_LOOSE_AFTER:]
+        column[..., tail] = column[:, :1, tail]
 
     # An allreduce ends for all ranks at once: its transfer time after the last has arrived.
-    is_allreduce = kernel == ALLREDUCE
     idle = dispatch + launch + queued
     idle[..., 0] += between
     alone = np.cumsum(idle + compute, axis=2)[..., is_allreduce]
@@ -130,10 +185,12 @@ def build_schedule(scenario: Scenario) -> Schedule:
     return Schedule(
         scenario=scenario,
         kernel=kernel,
+        operator=operator,
+        layer=layer,
         in_graph=in_graph,
         first_of_launch=first,
         marker_start=step_begins + between,
-        marker_end=end[..., -_LOOSE_AFTER - 1],  # As vLLM's does, before the sampler.
+        marker_end=end[..., operator != "sampler"][..., -1],  # As in vLLM.
         call_start=call_start,
         call_end=start - US // 2,
         start=start,
@@ -141,5 +198,10 @@ def build_schedule(scenario: Scenario) -> Schedule:
         answers={
             name: np.broadcast_to(np.asarray(values, np.int64), shape[:2])
             for name, values in per_step.items()
+        },
+        operator_ns={
+            name: compute[..., operator == name].sum(axis=2)
+            for name in _KERNELS
+            if name != COLLECTIVE
         },
     )

@@ -16,7 +16,7 @@ from tests.support.common import analysed, real_trace
 from tests.support.long_runs import LongRun, trace_of
 from tests.support.served_steps import Served, vllm
 
-SCHEDULE = build_schedule(Scenario(steps=6, allreduces=9))
+SCHEDULE = build_schedule(Scenario(steps=6, layers=4))
 
 
 def charts_of(*ranks, **trace):

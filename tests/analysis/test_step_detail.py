@@ -123,9 +123,9 @@ def test_what_was_not_seen_is_not_shown_as_none(monkeypatch):
     assert "Idle gaps on rank 0: not known" in untimed
 
 
-@pytest.mark.parametrize(("ranks", "allreduces"), [(8, 157), (24, 2)])
-def test_every_collective_on_every_rank_against_the_schedule(tmp_path, ranks, allreduces):
-    schedule = build_schedule(Scenario(steps=3, ranks=ranks, allreduces=allreduces))
+@pytest.mark.parametrize(("ranks", "layers"), [(8, 78), (24, 1)])
+def test_every_collective_on_every_rank_against_the_schedule(tmp_path, ranks, layers):
+    schedule = build_schedule(Scenario(steps=3, ranks=ranks, layers=layers))
     write_nsys(schedule, trace := tmp_path / "trace")
     durations = (schedule.end - schedule.start)[2][:, schedule.kernel == ALLREDUCE_KERNEL].T
     (group,) = json_of("steps", trace, "--index", 2)["detail"]["collective_groups"]
@@ -136,9 +136,7 @@ def test_every_collective_on_every_rank_against_the_schedule(tmp_path, ranks, al
 
     lines = text_of("steps", trace, "--index", 2).splitlines()
     assert max(map(len, lines)) <= 100
-    last = [
-        line.split() for line in lines if line.split()[:2] == [f"{allreduces - 1}", "allreduce"]
-    ]
+    last = [line.split() for line in lines if line.split()[:2] == [f"{2 * layers}", "allreduce"]]
     cells = [cell for row in last for cell in row[6:]]
     assert cells == [f"{ns / 1e3:,.1f}" for ns in durations[-1]]
 

@@ -32,7 +32,7 @@ def test_the_suffix_chooses_the_format(monkeypatch, tmp_path, name, start):
 
 
 def test_a_failed_write_keeps_the_earlier_report(tmp_path):
-    write_nsys(build_schedule(Scenario(ranks=1, steps=2, allreduces=2)), tmp_path / "t.sqlite")
+    write_nsys(build_schedule(Scenario(ranks=1, steps=2, layers=1)), tmp_path / "t.sqlite")
     (page := tmp_path / "page.html").write_text("earlier")
 
     def little_room():

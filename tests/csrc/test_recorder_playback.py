@@ -17,6 +17,8 @@ from tests.support.common import (
     unwrapped,
 )
 
+IN_GRAPH = 2 + 78 * 12 + 1  # the embedding and its allreduce, the layers, and the last norm
+
 
 def play(**scenario):
     return [sys.executable, "-m", "tests.support.programs.play_schedule", json.dumps(scenario)]
@@ -71,7 +73,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
         assert_known_answers(inner, build_schedule(Scenario(steps=30)))
 
     report = as_json("report", folder)
-    assert report["totals"]["captured_launches"] == 8 * 157 * 7
+    assert report["totals"]["captured_launches"] == 8 * IN_GRAPH
     assert report["totals"]["complete"] == (timing == "full")
     assert report["kinds"]["decode"]["allreduce"]["last_rank"] == (5 if timed_steps else None)
     # The case of docs/guides/slow-decode.md, from a recording.
@@ -81,7 +83,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     for rank in report["ranks"]:
         (graph,) = rank["recording"]["graphs"]
         assert pick(graph, ["kernels", "allreduces", "allreduce_bytes"]) == {
-            "kernels": 157 * 7,
+            "kernels": IN_GRAPH,
             "allreduces": 157,
             "allreduce_bytes": 157 * 12288,
         }
@@ -92,7 +94,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
 @pytest.mark.parametrize(("path", "exit_code"), [("piecewise", 0), ("eager", 1)])
 @pytest.mark.slow_after_first
 def test_other_paths_are_told_apart_in_and_out_of_windows(record, path, exit_code):
-    scenario = {"path": path, "ranks": 2, "steps": 24, "allreduces": 9, "slow_rank": 1}
+    scenario = {"path": path, "ranks": 2, "steps": 24, "layers": 4, "slow_rank": 1}
     folder = record(play(**scenario))
     rows = steps_of(folder)
     assert set(column(rows, "path")) == {path}

@@ -155,7 +155,7 @@ def test_two_nodes_under_torchrun_stay_in_step_past_a_crash(torch_python, change
 
 def test_from_a_run_through_a_sweep_on_imitated_gpus_to_the_report(allreduce, tmp_path):
     trace = tmp_path / "run.sqlite"
-    write_nsys(build_schedule(Scenario(ranks=2, steps=4, allreduces=50)), trace)
+    write_nsys(build_schedule(Scenario(ranks=2, steps=4, layers=25)), trace)
     code, text, result = allreduce(
         *("--from", trace, "--hidden", "6144", "--duration", "0.001", *SWEEP),
         gpus=[23, 0.1, 23, 23],

@@ -18,7 +18,7 @@ from tests.support.common import analysed, rows_of, seeds
 from tests.support.torch_writer import write_torch
 
 ROUNDS = int(os.environ.get("GPUPROBE_FUZZ_ROUNDS", 60))
-SCHEDULE = build_schedule(Scenario(path="piecewise", ranks=2, steps=4, allreduces=2))
+SCHEDULE = build_schedule(Scenario(path="piecewise", ranks=2, steps=4, layers=1))
 ODD_NUMBERS = [0, -1, -2, 2**31, 2**32, 2**53, 2**62, 2**63 - 1, -(2**63), 0.5, 1e300]
 
 

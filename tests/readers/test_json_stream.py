@@ -61,19 +61,19 @@ def test_a_cut_anywhere_gives_exactly_the_complete_events(block_bytes, padding):
 @pytest.mark.parametrize("path", ["full", "piecewise", "eager"])
 def test_known_answers_from_one_file_for_each_rank(tmp_path, monkeypatch, path):
     monkeypatch.setattr(files, "BLOCK_BYTES", 5000)
-    schedule = build_schedule(Scenario(path=path, ranks=2, slow_rank=1, steps=3, allreduces=6))
+    schedule = build_schedule(Scenario(path=path, ranks=2, slow_rank=1, steps=3, layers=4))
     for rank in range(2):
         write_torch(schedule, rank, tmp_path / f"rank{rank}.json", frames=1)
     rows = steps_of(tmp_path)
     assert_known_answers([row for row in rows if not row["edge"]], schedule)
-    assert column(rows, "allreduce_bytes") == [6 * 12288 if path == "eager" else None] * 6
+    assert column(rows, "allreduce_bytes") == [9 * 12288 if path == "eager" else None] * 6
     assert all(column(rows, "synthetic"))
 
 
 @pytest.fixture
 def replayed(tmp_path):
     path = tmp_path / "whole.json"
-    write_torch(build_schedule(Scenario(ranks=1, steps=4, allreduces=6)), 0, path)
+    write_torch(build_schedule(Scenario(ranks=1, steps=4, layers=3)), 0, path)
     return path
 
 
@@ -123,7 +123,7 @@ def test_limits_and_damage(replayed, monkeypatch, event, cause):
 
 
 def test_a_cut_rank_that_lost_its_base_time_is_no_second_run(tmp_path):
-    schedule = build_schedule(Scenario(ranks=2, steps=3, allreduces=2))
+    schedule = build_schedule(Scenario(ranks=2, steps=3, layers=1))
     for rank in range(2):
         write_torch(schedule, rank, path := tmp_path / f"{rank}.json")
         data = path.read_bytes()[:-1] + b', "baseTimeNanoseconds": 1700000000000000000}'
@@ -159,7 +159,7 @@ def test_a_damaged_rank_in_a_folder_blocks_the_proof(replayed, tmp_path, content
 
 def test_two_runs_that_share_a_name_are_refused(replayed, tmp_path):
     other = tmp_path / "other"
-    write_torch(build_schedule(Scenario(path="eager", ranks=1, steps=4, allreduces=6)), 0, other)
+    write_torch(build_schedule(Scenario(path="eager", ranks=1, steps=4, layers=3)), 0, other)
     (tmp_path / "whole.json.gz").write_bytes(gzip.compress(other.read_bytes()))
     with pytest.raises(InputError, match="second run"):
         analysed(replayed, tmp_path / "whole.json.gz")

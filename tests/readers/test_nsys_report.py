@@ -55,7 +55,7 @@ class StandIn:
     def export(self, steps=3):
         path = self.folder / f"{steps}.sqlite"
         if not path.exists():
-            write_nsys(build_schedule(Scenario(steps=steps, allreduces=2, ranks=1)), path)
+            write_nsys(build_schedule(Scenario(steps=steps, layers=1, ranks=1)), path)
         return path.read_bytes()
 
     def report(self, steps=3, version=b"2025.3.2"):

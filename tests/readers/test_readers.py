@@ -16,7 +16,7 @@ from tests.support.torch_traces import event, torch_trace
 @pytest.fixture
 def nsys_trace(tmp_path):
     path = tmp_path / "good.sqlite"
-    write_nsys(build_schedule(Scenario(steps=3, allreduces=6, ranks=2)), path)
+    write_nsys(build_schedule(Scenario(steps=3, layers=3, ranks=2)), path)
     return path
 
 

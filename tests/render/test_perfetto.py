@@ -63,7 +63,7 @@ def test_a_real_trace_is_drawn_as_it_was_analysed(name):
 @pytest.fixture(scope="module")
 def three_ranks(tmp_path_factory):
     path = tmp_path_factory.mktemp("synthetic") / "tp3.sqlite"
-    write_nsys(build_schedule(Scenario(ranks=3, slow_rank=1, steps=4, allreduces=5)), path)
+    write_nsys(build_schedule(Scenario(ranks=3, slow_rank=1, steps=4, layers=2)), path)
     return path
 
 

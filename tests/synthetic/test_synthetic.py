@@ -42,7 +42,7 @@ def test_known_answers(tmp_path, path):
 
 
 def test_p99_needs_a_hundred_steps(tmp_path):
-    write_nsys(build_schedule(Scenario(steps=101, allreduces=6, ranks=2)), tmp_path / "trace")
+    write_nsys(build_schedule(Scenario(steps=101, layers=3, ranks=2)), tmp_path / "trace")
     wall = build_report(analysed(tmp_path / "trace")).kinds["decode"].wall_ns
     assert wall.p10 < wall.median < wall.p90 < wall.p99
 
@@ -65,7 +65,7 @@ def test_a_graph_level_trace_proves_replay_and_shows_no_zero_for_what_it_hides(t
 
 def test_rows_in_another_order_and_failed_launches_change_nothing(tmp_path):
     path = tmp_path / "trace"
-    write_nsys(build_schedule(Scenario(steps=3, allreduces=6)), path)
+    write_nsys(build_schedule(Scenario(steps=3, layers=3)), path)
     before = steps_of(path)
     with sqlite3.connect(path) as db:
         db.execute(

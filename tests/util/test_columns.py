@@ -50,7 +50,7 @@ def test_groups_sums_and_maxima():
 def test_the_size_of_a_block_changes_no_step(tmp_path, monkeypatch, name):
     path = real_trace(name) if name else tmp_path / "trace"
     if not name:
-        write_nsys(build_schedule(Scenario(path="piecewise", steps=3, allreduces=6)), path)
+        write_nsys(build_schedule(Scenario(path="piecewise", steps=3, layers=3)), path)
     in_one_block = steps_of(path)
     monkeypatch.setattr(columns, "_BLOCK_ROWS", 7)
     assert steps_of(path) == in_one_block

@@ -29,7 +29,7 @@ each_codec = pytest.mark.parametrize("compress", [gzip.compress, zstd], ids=["gz
 
 @pytest.fixture
 def export(tmp_path):
-    write_nsys(build_schedule(Scenario(steps=3, allreduces=6, ranks=2)), tmp_path / "export")
+    write_nsys(build_schedule(Scenario(steps=3, layers=3, ranks=2)), tmp_path / "export")
     return tmp_path / "export"
 
 

@@ -30,15 +30,15 @@ def healthy(path):
 
 
 @every_path
-@pytest.mark.parametrize(("steps", "allreduces"), [(5, 157), (12, 24), (30, 3)])
-def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, allreduces):
-    schedule = build_schedule(Scenario(path=path, steps=steps, allreduces=allreduces))
+@pytest.mark.parametrize(("steps", "layers"), [(5, 78), (12, 12), (30, 1)])
+def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, layers):
+    schedule = build_schedule(Scenario(path=path, steps=steps, layers=layers))
     write_nsys(schedule, tmp_path / "trace", markers=False)
     rows = rows_of(analysed(tmp_path / "trace"))
     assert column(rows, "index") == [*range(steps)] * 8
-    # Graphs of three layers hold less than half of a step's kernels.
-    expected_path = "partial" if allreduces == 3 and path != "eager" else path
-    graphs = {"full": 1, "piecewise": allreduces + 1, "eager": 0}[path]
+    # Graphs of one layer hold less than half of a step's kernels.
+    expected_path = "partial" if layers == 1 and path != "eager" else path
+    graphs = {"full": 1, "piecewise": layers + 1, "eager": 0}[path]
     assert {(row["path"], row["graph_launches"]) for row in rows} == {(expected_path, graphs)}
     assert column(rows, "edge") == [True, *[False] * (steps - 1)] * 8
     for row in (row for row in rows if not row["edge"]):
@@ -54,7 +54,7 @@ def test_synthetic_tp8_gives_the_known_steps_and_split(tmp_path, path, steps, al
 
 @pytest.mark.parametrize("path", ["full", "piecewise"])
 def test_synthetic_graph_level_trace(tmp_path, path):
-    schedule = build_schedule(Scenario(path=path, steps=6, allreduces=64, ranks=2))
+    schedule = build_schedule(Scenario(path=path, steps=6, layers=64, ranks=2))
     write_nsys(schedule, tmp_path / "trace", graph_level=True, markers=False)
     rows = rows_of(analysed(tmp_path / "trace"))
     assert column(rows, "graph_launches") == [1 if path == "full" else 65] * 12

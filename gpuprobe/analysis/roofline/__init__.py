@@ -26,7 +26,7 @@ class Basis(NamedTuple):
 
 def summarise_models(bases: Mapping[str, Basis], engine: Engine) -> dict[str, Model]:
     """For each kind in which layers are found."""
-    models = {}
+    models: dict[str, Model] = {}
     for rank in {basis.rank.number: basis.rank for basis in bases.values()}.values():
         own = {kind: basis for kind, basis in bases.items() if basis.rank is rank}
         labels = label_kernels(rank, np.any([basis.rows for basis in own.values()], axis=0))

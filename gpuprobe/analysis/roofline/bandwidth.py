@@ -58,8 +58,11 @@ def _of_operator(
     ran_in = set(np.flatnonzero(seen.any(axis=0)).tolist())
     if not ran_in <= {read.layer % (times.layers + 1) for read in reads} and cost.name != "norm":
         return
-    cost.bytes_per_step = sum(float((seen[:, read.layer] * read.least).mean()) for read in reads)
-    cost.most_bytes_per_step = sum(float((seen[:, r.layer] * r.most).mean()) for r in reads)
+    least, most = np.sum(
+        [[np.mean(seen[:, r.layer] * np.asarray(end)) for end in (r.least, r.most)] for r in reads],
+        axis=0,
+    ).tolist()
+    cost.bytes_per_step, cost.most_bytes_per_step = least, most
     stored = [read.weight for read in reads if read.weight]
     if stored and all(weight.parameters for weight in stored):
         cost.weight_bits = 8 * sum(w.bytes for w in stored) / sum(w.parameters or 0 for w in stored)

@@ -96,7 +96,7 @@ class KindSummary(msgspec.Struct):
     headlines: dict[str, Headline] | None
     allreduce: Allreduce | None
     compute: Compute | None
-    model: Model | None = None
+    model: Model | None
 
 
 def spread(per_rank: Sequence[NDArray[Any]]) -> Spread | None:
@@ -299,6 +299,7 @@ def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:
         headlines=headlines_of(basis) if basis.size else None,
         allreduce=_allreduce(every, basis),
         compute=compute,
+        model=None,
     )
 
 

@@ -1,0 +1,73 @@
+"""Joins what marks say of a step's kernels to what was inferred. The marks win."""
+
+import numpy as np
+
+from gpuprobe.analysis.layers import roles as r
+from gpuprobe.analysis.layers.passes import Reading
+from gpuprobe.model.operators import Operator
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at
+
+_PROJECTIONS = [operator for operator in Operator if operator.name.endswith("_PROJ")]
+# The role that a mark gives to a kernel whose name tells nothing.
+_ROLES = {
+    **dict.fromkeys((*_PROJECTIONS, Operator.ROUTER, Operator.LM_HEAD), r.PRODUCT),
+    Operator.NORM: r.NORM,
+    Operator.ROPE: r.ROPE,
+    Operator.KV_WRITE: r.KV_WRITE,
+    Operator.ATTENTION: r.ATTENTION,
+    Operator.ACTIVATION: r.ACTIVATION,
+    Operator.EXPERTS: r.EXPERT_PRODUCT,
+    Operator.INDEXER: r.INDEXER,
+    Operator.LINEAR_CONV: r.CONVOLUTION,
+    Operator.LINEAR_ATTENTION: r.SCAN,
+    Operator.EMBEDDING: r.EMBEDDING,
+    Operator.SAMPLER: r.SAMPLING,
+}
+_ROLE_OF_MARK = np.array([ord(_ROLES.get(o, r.UNKNOWN_ROLE)) for o in Operator], np.uint8)
+# An engine's custom operation is marked as a whole, and may run these too.
+_WITHIN = {
+    Operator.ATTENTION: (Operator.KV_WRITE, Operator.ROPE, Operator.KV_B_PROJ, Operator.INDEXER),
+    Operator.EXPERTS: (Operator.ROUTER, Operator.SHARED_EXPERTS),
+    Operator.LINEAR_ATTENTION: (Operator.LINEAR_CONV,),
+}
+_MAY_HOLD = np.array([[inner in _WITHIN.get(o, ()) for inner in Operator] for o in Operator])
+
+
+def known_marks(operator: Ints) -> Ints:
+    """A later release may mark operators that this one lacks."""
+    return np.where((operator > 0) & (operator < len(Operator)), operator, 0).astype(np.int8)
+
+
+def roles_with_marks(roles: Ints, marks: Ints) -> Ints:
+    return np.where(roles == ord(r.UNKNOWN_ROLE), _ROLE_OF_MARK[marks], roles).astype(np.int8)
+
+
+def apply_marks(reading: Reading, layer: Ints, marks: Ints) -> Bools:
+    """Its layers become those of the whole model. Returns which operators the marks gave."""
+    is_marked = (marks > 0) & ~_MAY_HOLD[marks, reading.operator]
+    reading.operator[is_marked] = marks[is_marked]
+    has_layer = (layer != UNKNOWN) & ~reading.is_draft
+    if has_layer.any():
+        own = ~reading.is_draft
+        numbers = _numbers(reading.layers, reading.layer[has_layer], layer[has_layer])
+        reading.layer[own] = np.where(has_layer, layer, at(numbers, reading.layer * own - ~own))[
+            own
+        ]
+        known = reading.layer[own & (reading.layer != UNKNOWN)]
+        reading.layers = int(known.max() - known.min()) + 1
+    return is_marked
+
+
+def _numbers(layers: int, inferred: Ints, marked: Ints) -> Ints:
+    """The marked number of each inferred layer, where all the marks in it and around it agree."""
+    places = np.arange(layers)
+    shift = (marked - inferred)[inferred != UNKNOWN]
+    inferred = inferred[inferred != UNKNOWN]
+    if not len(shift):
+        return np.full(layers, UNKNOWN)
+    if shift.min() == shift.max():
+        return np.maximum(places + shift[0], UNKNOWN)
+    least, most = np.full(layers, shift.max()), np.full(layers, shift.min())
+    np.minimum.at(least, inferred, shift)
+    np.maximum.at(most, inferred, shift)
+    return np.where(least == most, places + least, UNKNOWN)

@@ -1,0 +1,124 @@
+"""What a kernel's name says of its part in a model, as one letter, so that a step is a string."""
+
+import re
+from functools import lru_cache
+
+from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
+from gpuprobe.model.kernels.names import short_name
+from gpuprobe.model.operators import Operator
+
+PRODUCT = "G"  # of activations and a weight matrix
+PRODUCT_TAIL = ","  # finishes the product before it, as the reduction of split-K does
+QUANTISE = "q"
+NORM = "n"
+ROPE = "r"
+KV_WRITE = "k"
+LATENT_WRITE = "l"  # MLA's
+ATTENTION = "A"
+LATENT_ATTENTION = "L"
+ATTENTION_AID = "h"  # prepares or merges, and may also run outside any layer
+INDEXER = "i"
+CONVOLUTION = "C"
+SCAN = "S"  # linear attention, or a state-space model's update
+ACTIVATION = "a"
+SIGMOID = "s"
+ROUTING = "t"  # chooses experts, or moves tokens to them and back
+EXPERT_PRODUCT = "X"
+EMBEDDING = "e"
+LOOKUP = "g"  # of rows: of the embedding, or of the tokens whose logits are wanted
+SAMPLING = "z"
+EXCHANGE = "c"  # a collective
+EXCHANGE_AND_NORM = "N"
+SUM = "u"
+FUSED = "f"  # pointwise, made by torch.compile, and named after nothing that tells
+GLUE = "."  # known to multiply no matrices
+BACKWARD = "b"
+UNKNOWN_ROLE = "?"
+COPY = " "  # no kernel
+
+NORMS = NORM + EXCHANGE_AND_NORM
+EXCHANGES = EXCHANGE + EXCHANGE_AND_NORM
+SMALL = GLUE + FUSED + SUM + QUANTISE + LOOKUP + SIGMOID
+
+# Within a layer, these need no more evidence than their names.
+_EVIDENT = {
+    NORM: Operator.NORM,
+    ROPE: Operator.ROPE,
+    KV_WRITE: Operator.KV_WRITE,
+    LATENT_WRITE: Operator.KV_WRITE,
+    ATTENTION: Operator.ATTENTION,
+    LATENT_ATTENTION: Operator.ATTENTION,
+    INDEXER: Operator.INDEXER,
+    CONVOLUTION: Operator.LINEAR_CONV,
+    SCAN: Operator.LINEAR_ATTENTION,
+    ROUTING: Operator.EXPERTS,
+    EXPERT_PRODUCT: Operator.EXPERTS,
+}
+_EVIDENT_TABLE = bytes(_EVIDENT.get(chr(code), Operator.UNASSIGNED) for code in range(256))
+
+_ACTIVATIONS = r"silu|gelu|relu|swi(glu|sh)|geglu|xielu|act_and_mul|activation_kernel"
+# torch.compile names a kernel after every operation near it, even those that it does not run.
+_COMPILED = (
+    (NORM, r"^triton_(red|per)_.*(rsqrt|rms_norm|layer_norm|mean.*pow|var_mean)"),
+    (UNKNOWN_ROLE, r"^triton_(red|per)_.*_(add|b)?mm_"),
+    (ACTIVATION, _ACTIVATIONS),
+    (SIGMOID, r"sigmoid"),
+    (SAMPLING, r"argmax"),
+    (EMBEDDING, r"^triton_poi_(?!.*(rsqrt|norm)).*embedding(?<!rotary_embedding)"),
+    (ROPE, r"^triton_poi_.*(rotary|rope|cat.*index_select|cat.*neg|index_select.*mul.*sub)"),
+    (SUM, r"^triton_(red|per)_"),
+    (FUSED, r""),
+)
+# The first match wins. Each rule has the categories in which it holds, or "" for all.
+_RULES = (
+    (BACKWARD, "", r"backward|(?<![a-z])bwd|dgrad|wgrad|bprop|fused_?adam"),
+    (PRODUCT, "gemm", r"^(custom_)?cijk_(?!.*postgsu)|^nvjet_"),
+    (PRODUCT_TAIL, "", r"split_?k_?reduc|postgsu|reduce_1block|lora_(shrink|expand)|^epilogue::"),
+    (PRODUCT_TAIL, "gemm", r"gemm\w*_reduce_kernel"),
+    (PRODUCT, "", r"router_gemm|(?<![a-z])dot_kernel|mul_mat"),
+    (CONVOLUTION, "", r"causal_conv1d|short_conv"),
+    (SCAN, "", r"delta_rule|selective_(scan|state)|(?<![a-z])(gdn|kda|ssd)_|fused_recurrent"),
+    (SCAN, "", r"^_?chunk_(scan|state|cumsum|fwd|gla|local|scaled)|state_passing|_bmm_chunk"),
+    (SCAN, "", r"solve_tril|recompute_w_u|_inverse_kernel|l2norm_fwd|linear_attn|lightning_attn"),
+    (INDEXER, "", r"indexer|mqa_logits|topkperrow|topk_transform|hadamard_transform"),
+    (EXPERT_PRODUCT, "moe", r"gemm|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe|moe_wna16"),
+    (ROUTING, "moe", r""),
+    (ATTENTION_AID, "", r"kv_indices|mla_metadata|prepare_varlen|merge_?(attn_)?state|concat_?mla"),
+    (ATTENTION_AID, "attention", r"metadata|gather|copy|plan|indices|correct_attn|cp_out"),
+    (LATENT_WRITE, "attention", r"mla.*(cache|kv_buffer)|cache.*mla"),
+    (ROPE, "attention", r"cos_?sin_?cache"),
+    (KV_WRITE, "attention", r"and_cache|(store|set|append|write|save)\w*kv|rope\w*cache"),
+    (ROPE, "attention", r"rotary|rope"),
+    (LATENT_ATTENTION, "attention", r"mla"),
+    (ATTENTION, "attention", r""),
+    (KV_WRITE, "other", r"(store|write|set)_?kv|kv_?(write|store)|cache_(write|store)"),
+    (PRODUCT, "gemm", r""),
+    (NORM, "norm", r""),
+    (ACTIVATION, "", _ACTIVATIONS),
+    (QUANTISE, "quantisation", r""),
+    (SAMPLING, "sampling", r""),
+    (SIGMOID, "", r"sigmoid"),
+    (EMBEDDING, "", r"embed"),
+    (LOOKUP, "", r"vectorized_gather|indexselect|index_elementwise_kernel<index_kernel"),
+    (SUM, "", r"^at::native::reduce_kernel"),
+    (GLUE, "", r"^at::native::|elementwise|cub::|^rocprim::|^mem(cpy|set)|rocclr_(fill|copy)"),
+)
+_FUSES_NORM = re.compile(r"fusion|norm", re.IGNORECASE)
+
+
+@lru_cache(maxsize=4096)
+def role_of(name: str) -> str:
+    category = category_of(name)
+    if category == COLLECTIVE:
+        return EXCHANGE_AND_NORM if _FUSES_NORM.search(short_name(name)) else EXCHANGE
+    short = short_name(name).lower()
+    if re.match(r"triton_(poi|red|per|for|spl)_", short):
+        return next(role for role, pattern in _COMPILED if re.search(pattern, short))
+    for role, within, pattern in _RULES:
+        if within in ("", category) and re.search(pattern, short):
+            return role
+    return UNKNOWN_ROLE
+
+
+def evident_operators(roles: str) -> bytearray:
+    return bytearray(roles, "ascii").translate(_EVIDENT_TABLE)

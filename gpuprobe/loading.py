@@ -5,19 +5,30 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from gpuprobe.analysis.parallelism import parallelism_of
+from gpuprobe.analysis.setup import describe_setup, gpu_name
 from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
 from gpuprobe.analysis.steps.choosing import NothingChosenError, choose, explain_empty_choice
+from gpuprobe.model.bandwidth import given_peak, peak_of
 from gpuprobe.model.selection import Choice, compile_step
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end
+from gpuprobe.model.weights import Peak, Weights
 from gpuprobe.readers import open_inputs
+from gpuprobe.readers.checkpoint import Checkpoint, read_checkpoint
+from gpuprobe.readers.checkpoint.agreement import mismatch
+from gpuprobe.readers.checkpoint.serving import Serving
+from gpuprobe.readers.checkpoint.shares import Shares
 from gpuprobe.readers.recording.sealed.filling import Depth, fill
 from gpuprobe.readers.recording.sealed.streaming import Parts
 from gpuprobe.util.columns import constant
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage
+
+_MOST_RANKS = 4096
 
 
 def decode_paths(trace: Trace) -> set[StepPath]:
@@ -28,10 +39,70 @@ def decode_paths(trace: Trace) -> set[StepPath]:
     return set(map(StepPath, paths)) - {StepPath.UNKNOWN, StepPath.EMPTY}
 
 
+class Given(NamedTuple):
+    """What the user adds to the inputs, for the roofline."""
+
+    model: Checkpoint | None = None
+    peak: Peak | None = None
+    tp: int | None = None
+    pp: int | None = None
+
+    @classmethod
+    def read(
+        cls, model: Path | None, bandwidth: str | float | None, tp: int | None, pp: int | None
+    ) -> "Given":
+        for flag, size in (("--tp", tp), ("--pp", pp)):
+            if size is not None and model is None:
+                raise GpuprobeError(f"{flag} says how a model was divided; give --model as well")
+            if size is not None and not (isinstance(size, int) and 1 <= size <= _MOST_RANKS):
+                raise GpuprobeError(
+                    f"{flag} {size!r}: give a number of ranks, 1 to {_MOST_RANKS:,}"
+                )
+        peak = given_peak(bandwidth)
+        with stage("Reading the model"):
+            return cls(None if model is None else read_checkpoint(model), peak, tp, pp)
+
+
+def add_weights_and_peaks(analysis: Analysis, given: Given) -> Analysis:
+    """To each rank's process. Recorded weights are kept, and the model must agree with them."""
+    for rank in analysis.all_ranks:
+        process = rank.process
+        process.peak = given.peak or peak_of(gpu_name(process, analysis.trace), process.peak)
+    if given.model is None or not analysis.all_ranks:
+        return analysis
+    engine, setup = analysis.trace.engine, describe_setup(analysis)
+    tensor, stages, note = parallelism_of(analysis, given.tp, given.pp)
+    sizes = tensor, engine.data_parallel or 1, engine.attention_groups or 1
+    serving = Serving(
+        engine.traits.sharding(*sizes, setup.arguments or {}),
+        stages,
+        engine.traits,
+        setup.settings or {},
+        setup.environment or {},
+        (note,) if note else (),
+    )
+    shares = Shares(given.model, serving)
+    by_stage: dict[int, Weights] = {}
+    for rank in analysis.all_ranks:
+        own, recorded = rank.number // tensor % stages, rank.process.weights
+        weights = by_stage[own] = by_stage.get(own) or shares.of_stage(own)
+        if recorded is None or recorded.source != "recorded":
+            rank.process.weights = weights
+        elif difference := mismatch(recorded, weights, given.model.config.hidden_size):
+            cause = f"it is not the model that was recorded: {difference}"
+            raise InputError(
+                given.model.path, cause, "leave out --model, which a recording does not need"
+            )
+    return analysis
+
+
 class Input:
     """A long recording is read only as far as each of these needs it."""
 
-    def __init__(self, paths: Sequence[Path], step: str | None, choice: Choice) -> None:
+    def __init__(
+        self, paths: Sequence[Path], step: str | None, choice: Choice, given: Given | None = None
+    ) -> None:
+        self._given = given or Given()
         self._pattern, self._choice = compile_step(step), choice
         with stage("Reading"):
             self._outline = open_inputs(paths, decode_paths)
@@ -61,6 +132,7 @@ class Input:
             if self._choice.until is None or not self._go_back():
                 raise
             analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
+        analysis = add_weights_and_peaks(analysis, self._given)
         return replace(analysis, earlier_starts=self._earlier_starts)
 
     def _go_back(self) -> bool:
@@ -118,11 +190,10 @@ class Input:
     @cached_property
     def singles(self) -> Analysis:
         """It holds every chosen step that is still kept."""
-        return (
-            self._analyse(self._outline, self._choice, Depth.SINGLES)
-            if self._is_sample
-            else self.summary
-        )
+        if not self._is_sample:
+            return self.summary
+        analysis = self._analyse(self._outline, self._choice, Depth.SINGLES)
+        return add_weights_and_peaks(analysis, self._given)
 
     @cached_property
     def _parts(self) -> Parts:

@@ -51,7 +51,7 @@ def describe_setup(analysis: Analysis) -> Setup:
     if engine.name is None:
         # The manifest's few variables are no match for all those that an engine's hooks keep.
         environments += [manifest.environment for manifest in trace.manifests]
-    names = [_gpu_name(rank.process, trace) for rank in analysis.all_ranks]
+    names = [gpu_name(rank.process, trace) for rank in analysis.all_ranks]
     return Setup(
         engine=engine,
         command=_first(manifest.command or None for manifest in trace.manifests),
@@ -73,7 +73,7 @@ def _joined(sections: list[dict[str, _Value]]) -> dict[str, _Value] | None:
     return dict(sorted(joined.items())) or None
 
 
-def _gpu_name(process: Process, trace: Trace) -> str | None:
+def gpu_name(process: Process, trace: Trace) -> str | None:
     """NVML's numbers need not be CUDA's, so its samples tell only where a host's GPUs are alike."""
     if process.gpu_name or not process.used_gpu:
         return process.gpu_name

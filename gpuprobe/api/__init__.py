@@ -12,7 +12,7 @@ import msgspec
 
 from gpuprobe.analysis.report import Report, build_report
 from gpuprobe.hardware.allreduce.floor_file import read_floor
-from gpuprobe.loading import Input
+from gpuprobe.loading import Given, Input
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.selection import Choice, Indexes, checked_kinds, checked_target
 from gpuprobe.render.text.report import render_report
@@ -98,12 +98,17 @@ def load(
     until: str | datetime | None = None,
     target: float | None = None,
     floor: AnyPath | None = None,
+    model: AnyPath | None = None,
+    bandwidth: str | float | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
 ) -> Profile:
     """Reads and analyses one capture of one run, from any input that the commands take.
 
     `step` is a regular expression for the ranges that mark steps. `rank`, `kind`, `index`,
-    `last`, `since` and `until` choose a part. `target` and `floor` are as for `report`. Bad input,
-    and a choice that matches nothing, raise GpuprobeError.
+    `last`, `since` and `until` choose a part. The others are as for `report`, and `bandwidth` may
+    also be a number of bytes a second. Bad input, and a choice that matches nothing, raise
+    GpuprobeError.
     """
     paths = [Path(item) for item in _listed("path", path)]
     choice = Choice(
@@ -113,7 +118,8 @@ def load(
     ).in_time(last, since, until)
     target = checked_target(target)
     measured = None if floor is None else read_floor(Path(floor))
-    return Profile(Input(paths, step, choice), target, measured)
+    given = Given.read(None if model is None else Path(model), bandwidth, tp, pp)
+    return Profile(Input(paths, step, choice, given), target, measured)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

@@ -21,10 +21,10 @@ from gpuprobe.cli.common import (
     showing_progress,
 )
 from gpuprobe.model.selection import checked_target
-from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
-    from gpuprobe.loading import Input
+    from gpuprobe.loading import Given, Input
     from gpuprobe.model.floor import Floor
 
 
@@ -66,6 +66,36 @@ FloorOption = Annotated[
         readable=False,
     ),
 ]
+ModelOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH",
+        help=(
+            "The model that ran, for the bytes that each operator reads: a Hugging Face folder, a "
+            "config.json or a GGUF file. A recording does not need it."
+        ),
+        readable=False,
+    ),
+]
+BandwidthOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RATE",
+        help="One GPU's peak memory bandwidth, such as 1792GB/s.  [default: from the input]",
+    ),
+]
+TpOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="With --model: the tensor-parallel size, if the input does not give it."
+    ),
+]
+PpOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="With --model: the pipeline stages, if the input does not give them."
+    ),
+]
 AllOption = Annotated[
     bool,
     typer.Option(
@@ -80,6 +110,10 @@ def report(
     output: OutputOption = None,
     target: TargetOption = None,
     floor: FloorOption = None,
+    model: ModelOption = None,
+    bandwidth: BandwidthOption = None,
+    tp: TpOption = None,
+    pp: PpOption = None,
     whole: AllOption = False,
     step: StepOption = None,
     rank: RankOption = None,
@@ -97,13 +131,30 @@ def report(
     Examples:
       gpuprobe report run
       gpuprobe report trace.nsys-rep -o report.html
+      gpuprobe report trace.json.gz --model ~/models/Qwen3-8B
     """
     reporter = Reporter.checked(inputs, output_format, output, target, floor, whole)
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     from gpuprobe.loading import Input
 
     with showing_progress(output) as write:
-        write(reporter.render(Input(inputs, step, choice)))
+        given = read_given(output, model, bandwidth, tp, pp)
+        write(reporter.render(Input(inputs, step, choice, given)))
+
+
+def read_given(
+    output: Path | None,
+    model: Path | None,
+    bandwidth: str | None,
+    tp: int | None = None,
+    pp: int | None = None,
+) -> "Given":
+    from gpuprobe.loading import Given
+    from gpuprobe.readers.checkpoint.folder import is_of_the_model
+
+    if model and output and output.is_file() and is_of_the_model(output, model):
+        raise InputError(output, "it is part of the model", "choose another file with -o")
+    return Given.read(model, bandwidth, tp, pp)
 
 
 class Reporter(NamedTuple):

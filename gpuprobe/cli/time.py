@@ -7,13 +7,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import OutputOption, showing_progress
-from gpuprobe.cli.report import AllOption, FloorOption, Reporter, ReportFormatOption, TargetOption
+from gpuprobe.cli.report import (
+    AllOption,
+    BandwidthOption,
+    FloorOption,
+    ModelOption,
+    Reporter,
+    ReportFormatOption,
+    TargetOption,
+    read_given,
+)
 from gpuprobe.cli.status import ending_on_signals
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.words import counted
 
 if TYPE_CHECKING:
-    from gpuprobe.loading import Input
+    from gpuprobe.loading import Given, Input
     from gpuprobe.model.selection import Choice
 
 # A large model's steps would otherwise spend the budget of GPU records in one go.
@@ -33,6 +42,8 @@ def time(
     output: OutputOption = None,
     target: TargetOption = None,
     floor: FloorOption = None,
+    model: ModelOption = None,
+    bandwidth: BandwidthOption = None,
     whole: AllOption = False,
 ) -> None:
     """Time the next decode steps of a running server.
@@ -52,13 +63,14 @@ def time(
     if not 0 < timeout < math.inf:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, such as 60")
     reporter = Reporter.checked([run], output_format, output, target, floor, whole)
+    given = read_given(output, model, bandwidth)
     with ending_on_signals():
         try:
             timed = time_next_steps(run, steps, timeout)
         except OSError as error:
             raise InputError(run, (error.strerror or "").lower(), "check the path") from error
     with showing_progress(output) as write:
-        source, got = _when_stored(run, timed.choice)
+        source, got = _when_stored(run, timed.choice, given)
         write(reporter.render(source))
     if got < steps and not (timed.is_whole and got):
         why = "the others were of another kind, or lost their GPU records"
@@ -70,7 +82,7 @@ def time(
         raise typer.Exit(3)
 
 
-def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
+def _when_stored(run: Path, choice: "Choice", given: "Given") -> tuple["Input", int]:
     """GPU records come a moment after their steps. Also the most decode steps that a rank has."""
     from gpuprobe.analysis.steps.choosing import NothingChosenError
     from gpuprobe.live.recording.steps import is_decoding
@@ -81,7 +93,7 @@ def _when_stored(run: Path, choice: "Choice") -> tuple["Input", int]:
     expected = sum((own.last or 0) - own.first + 1 for *_, own in choice.by_process)
     while True:
         clock.sleep(0.2)
-        source, is_late = Input([run], None, choice), clock.monotonic() > deadline
+        source, is_late = Input([run], None, choice, given), clock.monotonic() > deadline
         try:
             ranks = source.summary.ranks
         except NothingChosenError:

@@ -1,10 +1,11 @@
 """All that gpuprobe knows of an engine, apart from its hooks. These defaults are for any other."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .advice import Advice
 from .labels import DraftRange, StepLabel
+from .sharding import Sharding
 
 if TYPE_CHECKING:
     from .logs.dialect import Dialect
@@ -37,6 +38,17 @@ class Traits:
     scheduler_title: str | None = None  # how the name of such a process begins
     replicas_count_alone = False  # each replica of a dense model takes itself for the only one
     catch_all_reason: str | None = None  # the hooks' reason where no rule explains an eager step
+
+    # How it holds a model.
+    partition_variable: str | None = None  # lists the layers of each pipeline stage
+    spares_last_stage = True  # when the layers do not divide evenly
+    state_dtype: str | None = None  # of linear attention, if not the model's
+
+    def sharding(
+        self, tensor_parallel: int, data_parallel: int, groups: int, arguments: Mapping[str, Any]
+    ) -> Sharding:
+        """`groups` are those of data-parallel attention."""
+        return Sharding.even(tensor_parallel)
 
     # Its own allreduce.
     pcie_allreduce_variable: str | None = None

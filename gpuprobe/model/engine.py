@@ -12,6 +12,7 @@ from gpuprobe.engines.known import ENGINES as ENGINES
 from gpuprobe.engines.known import engine_of_process as engine_of_process
 from gpuprobe.engines.known import traits_of
 from gpuprobe.engines.labels import DraftRange as DraftRange
+from gpuprobe.engines.sharding import Sharding as Sharding
 from gpuprobe.engines.traits import Traits as Traits
 
 

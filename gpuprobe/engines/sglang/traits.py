@@ -1,8 +1,10 @@
 """SGLang's flags, and how a server of it behaves."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..sharding import Sharding, size_of
 from ..traits import Traits
 from . import labels
 from .advice import SglangAdvice
@@ -43,10 +45,35 @@ class Sglang(Traits):
     every_rank_logs = True
     scheduler_title = "sglang::schedul"
 
+    partition_variable = "SGLANG_PP_LAYER_PARTITION"
+    spares_last_stage = False
+    state_dtype = "float32"
+
     pcie_allreduce_variable = "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE"
 
     read_label = staticmethod(labels.read_label)
     read_draft_range = staticmethod(labels.read_draft_range)
+
+    def sharding(
+        self, tensor_parallel: int, data_parallel: int, groups: int, arguments: Mapping[str, Any]
+    ) -> Sharding:
+        """Every other kind of parallelism divides the TP group."""
+
+        def size(name: str) -> int:
+            return size_of(arguments.get(name)) or 1
+
+        attention = max(tensor_parallel // groups // size("attn_cp_size"), 1)
+        sends_tokens = arguments.get("moe_a2a_backend") not in (None, "none")
+        return Sharding(
+            attention=attention,
+            mlp=size_of(arguments.get("moe_dense_tp_size")) or tensor_parallel,
+            shared_experts=1 if sends_tokens else tensor_parallel,
+            experts=max(tensor_parallel // size("moe_dp_size"), 1),
+            embedding=attention if groups > 1 else tensor_parallel,
+            lm_head=attention if arguments.get("enable_dp_lm_head") is True else tensor_parallel,
+            expert_groups=tensor_parallel if sends_tokens else size("ep_size"),
+            context=size("dcp_size"),
+        )
 
     def custom_allreduce(
         self, gpus: int, by_links: bool | None, pair_lacks_p2p: bool, uses_uuids: bool

@@ -1,8 +1,10 @@
 """vLLM's flags, and how a server of it behaves."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..sharding import Sharding, size_of
 from ..traits import Traits
 from . import labels
 from .advice import VllmAdvice, graph_mode
@@ -62,11 +64,28 @@ class Vllm(Traits):
     replicas_count_alone = True
     catch_all_reason = "no-graph-for-batch"
 
+    partition_variable = "VLLM_PP_LAYER_PARTITION"
+
     pcie_allreduce_variable = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 
     read_label = staticmethod(labels.read_label)
     read_draft_range = staticmethod(labels.read_draft_range)
     label_caveat = staticmethod(labels.label_caveat)
+
+    def sharding(
+        self, tensor_parallel: int, data_parallel: int, groups: int, arguments: Mapping[str, Any]
+    ) -> Sharding:
+        """Experts span the data-parallel replicas, with or without expert parallelism."""
+        own = {name.removeprefix("parallel_config."): value for name, value in arguments.items()}
+        in_stage = tensor_parallel * data_parallel
+        deals_experts = own.get("enable_expert_parallel") is True
+        return Sharding.even(tensor_parallel)._replace(
+            experts=in_stage,
+            expert_groups=in_stage if deals_experts else 1,
+            # Its ranks then divide the tokens instead.
+            shared_experts=1 if deals_experts and data_parallel > 1 else tensor_parallel,
+            context=size_of(own.get("decode_context_parallel_size")) or 1,
+        )
 
     def custom_allreduce(
         self, gpus: int, by_links: bool | None, pair_lacks_p2p: bool, uses_uuids: bool

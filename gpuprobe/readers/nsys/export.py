@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from gpuprobe.engines.known import SPAWN_SETTINGS
+from gpuprobe.model.bandwidth import is_plausible
 from gpuprobe.model.kernels.columns import collective_kinds
 from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.model.wall_clock import adopt_wall_clock
+from gpuprobe.model.weights import Peak
 from gpuprobe.readers.common.api_calls import build_calls
 from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.common.hook_ranges import adopt_hook_ranges
@@ -101,6 +103,10 @@ def _describe(trace: Trace, database: Database) -> None:
     names = {name for (name,) in database.rows("TARGET_INFO_GPU", "name")}
     if len(names) == 1 and isinstance(name := names.pop(), str):
         name_gpus(trace, {0: name})
+    rates = {rate for (rate,) in database.rows("TARGET_INFO_GPU", "memoryBandwidth")}
+    if len(rates) == 1 and isinstance(rate := rates.pop(), int) and is_plausible(rate):
+        for process in trace.processes:
+            process.peak = process.peak or Peak(float(rate), "nsys")
     driver, cuda = (
         database.value("TARGET_INFO_SYSTEM_ENV", "value", f"name = '{name}DriverVersion'") or ""
         for name in ("Nv", "Cuda")

@@ -127,7 +127,8 @@ struct Span {
   Path draft_path;
   uint8_t doubtful;    // bit 0, and for the draft bit 1: many kernels beside graphs of unknown size
   uint8_t follows_on;  // a request waited all through its period
-  uint8_t spare[14];
+  uint8_t spare[6];
+  int64_t context_tokens;  // over all its requests, with its own tokens; 0 if not known
   Counts target;
   Counts draft;
   uint64_t checksum;  // only in the ring

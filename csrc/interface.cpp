@@ -58,6 +58,11 @@ void gpuprobe_step_decide(const void* decision) {
   mark([&](auto& steps) { steps.decide_step(Path(declared_path), padded_tokens, reason, tokens); });
 }
 
+// The open step's context length, over all its requests.
+void gpuprobe_step_context(const int64_t& tokens) {
+  mark([&](auto& steps) { steps.set_context(tokens); });
+}
+
 void gpuprobe_draft_begin() {
   mark([](auto& steps) { steps.begin_draft(); });
 }

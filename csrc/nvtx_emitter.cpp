@@ -91,6 +91,11 @@ void NvtxEmitter::decide_step(Path path, int32_t padded_tokens, const char* reas
                                   (reason ? std::string(" reason=") + reason : "")));
 }
 
+void NvtxEmitter::set_context(int64_t tokens) {
+  std::lock_guard lock(mutex_);
+  if (step_is_open_) end(domain_, start(domain_, "gpuprobe.context" + field("tokens", tokens)));
+}
+
 void NvtxEmitter::begin_draft() {
   std::lock_guard lock(mutex_);
   if (step_is_open_ && draft_depth_++ == 0) draft_range_ = start(domain_, "gpuprobe.draft");

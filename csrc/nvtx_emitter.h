@@ -19,6 +19,7 @@ class NvtxEmitter {
 
   void begin_step(const Span& step);
   void decide_step(Path path, int32_t padded_tokens, const char* reason, int32_t tokens);
+  void set_context(int64_t tokens);
   void begin_draft();
   void end_draft();
   void end_step();

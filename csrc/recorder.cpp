@@ -237,6 +237,11 @@ void Recorder::decide_step(Path path, int32_t padded_tokens, const char* reason,
   if (tokens >= 0) open_.tokens = tokens;
 }
 
+void Recorder::set_context(int64_t tokens) {
+  std::lock_guard lock(step_mutex_);
+  if (step_is_open_) open_.context_tokens = tokens;
+}
+
 void Recorder::begin_draft() {
   std::lock_guard lock(step_mutex_);
   if (!step_is_open_ || draft_depth_++ > 0) return;

@@ -44,6 +44,7 @@ class Recorder {
   void end_range();
   bool follows_label();
   void decide_step(Path path, int32_t padded_tokens, const char* reason, int32_t tokens);
+  void set_context(int64_t tokens);
   // Between these, the open step's launches are a draft model's. They may nest and repeat.
   void begin_draft();
   void end_draft();

@@ -9,6 +9,7 @@ class StepLabel(NamedTuple):
     kind: str  # one of native.STEP_KINDS
     requests: int | None
     tokens: int | None
+    context_tokens: int | None = None
 
 
 class DraftRange(NamedTuple):

@@ -34,7 +34,11 @@ def _whole_number(name: str, value: int | None) -> int | None:
 
 @contextmanager
 def step(
-    kind: str = "unknown", *, requests: int | None = None, tokens: int | None = None
+    kind: str = "unknown",
+    *,
+    requests: int | None = None,
+    tokens: int | None = None,
+    context_tokens: int | None = None,
 ) -> Iterator[None]:
     """Marks the block as one step. Outside `gpuprobe record` it does nothing.
 
@@ -45,12 +49,15 @@ def step(
         warnings.warn(f"gpuprobe.step: kind must be one of {', '.join(STEP_KINDS)}", stacklevel=3)
         kind = "unknown"
     requests, tokens = _whole_number("requests", requests), _whole_number("tokens", tokens)
+    context_tokens = _whole_number("context_tokens", context_tokens)
     native, in_step = recorder(), _in_step
     if native is None or not in_step.acquire(blocking=False):
         yield
         return
     try:
         native.begin_step(kind, requests, tokens)
+        if context_tokens:
+            native.set_context(context_tokens)
         yield
     finally:
         native.end_step()

@@ -15,6 +15,7 @@ from functools import cache, cached_property, lru_cache
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
 _pack_step = struct.Struct("4i").pack
+_pack_count = struct.Struct("q").pack
 
 
 @lru_cache(maxsize=1024)  # Most steps decide as an earlier one did.
@@ -35,12 +36,13 @@ class Recorder:
         self._library = library = ctypes.PyDLL(path)
         library.gpuprobe_clock_offset.restype = ctypes.c_int64
         self._decide = library.gpuprobe_step_decide
+        self._set_context = library.gpuprobe_step_context
         # These need no wrapper, and every step would pay for one.
         self.end_step: Callable[[], object] = library.gpuprobe_step_end
         # Between them the step's launches are a draft model's. They may nest and repeat.
         self.begin_draft: Callable[[], object] = library.gpuprobe_draft_begin
         self.end_draft: Callable[[], object] = library.gpuprobe_draft_end
-        for name in "step_decide", "step_end", "draft_begin", "draft_end":
+        for name in "step_decide", "step_context", "step_end", "draft_begin", "draft_end":
             getattr(library, f"gpuprobe_{name}").restype = None
         self._begin.restype = None
 
@@ -72,6 +74,10 @@ class Recorder:
     ) -> None:
         """`tokens` corrects a count that was not known when the step began."""
         self._decide(_decision(path, padded_tokens, reason, tokens))
+
+    def set_context(self, tokens: int) -> None:
+        """Of the open step: over all its requests, with its own tokens."""
+        self._set_context(_pack_count(tokens))
 
     def step_aside(self, profiler: str) -> None:
         self._step_aside(profiler.encode())

@@ -36,6 +36,7 @@ Method = Callable[..., Any]
 Hook = Callable[[Call], object]
 Around = Callable[[Call], AbstractContextManager[object]]
 DRAFT = "the draft model's launches"
+CONTEXT = "the context lengths"
 
 
 def name_and_version(engine: str) -> dict[str, str | None]:

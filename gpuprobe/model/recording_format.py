@@ -91,7 +91,8 @@ SPAN = struct(
     *each("u1", "is_step kind declared_path"),
     ("request_waiting", "i1"),
     *each("u1", "traced drafted path draft_path doubtful follows_on"),
-    ("spare", "V14"),
+    ("spare", "V6"),
+    ("context_tokens", "<i8"),
     *each(COUNTS, "target draft"),
     ("checksum", "<u8"),
 )

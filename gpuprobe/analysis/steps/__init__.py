@@ -39,6 +39,7 @@ ROW_FIELDS = (
     *("draft_graph_launches", "draft_kernel_launches", "traced"),
     *("collectives_matched", "collectives_last"),
     *("time", "duration_ns", "traced_for"),
+    "context_tokens",
 )
 
 

@@ -14,6 +14,7 @@ class Label(NamedTuple):
     kind: StepKind = StepKind.UNKNOWN
     requests: int = UNKNOWN
     tokens: int = UNKNOWN
+    context_tokens: int = UNKNOWN
     # An engine's range closes before its sampler runs.
     owns_until_next: bool = False
 
@@ -21,8 +22,8 @@ class Label(NamedTuple):
 def _engines_label(traits: Traits, name: str) -> Label | None:
     if (label := traits.read_label(name)) is None:
         return None
-    requests, tokens = (UNKNOWN if n is None else n for n in (label.requests, label.tokens))
-    return Label(StepKind[label.kind.upper()], requests, tokens, owns_until_next=True)
+    requests, tokens, context = (UNKNOWN if count is None else count for count in label[1:])
+    return Label(StepKind[label.kind.upper()], requests, tokens, context, owns_until_next=True)
 
 
 def draft_range(name: str) -> DraftRange | None:

@@ -123,8 +123,10 @@ def _from_ranges(process: Process, read: LabelReader) -> Markers:
     order = np.lexsort((which, -end, ranges.start))
     outer = order[end[order] > previous(np.maximum.accumulate(end[order]), EARLIEST)]
     ranges = ranges.take(outer)
-    table = np.array([label or Label() for label in labels], np.int64).reshape(-1, 4)
-    kind, requests, tokens, owns_until_next = table[which[outer]].T
+    table = np.array([label or Label() for label in labels], np.int64).reshape(
+        -1, len(Label._fields)
+    )
+    kind, requests, tokens, context_tokens, owns_until_next = table[which[outer]].T
     markers = _in_order(
         Markers.of(
             len(ranges),
@@ -135,6 +137,7 @@ def _from_ranges(process: Process, read: LabelReader) -> Markers:
             kind=kind,
             requests=requests,
             tokens=tokens,
+            context_tokens=context_tokens,
             declared_path=StepPath.UNKNOWN,
         )
     )

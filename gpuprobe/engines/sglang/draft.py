@@ -22,6 +22,8 @@ _OTHER_METHODS = (
     "_propose_t1",
 )
 _METHODS = sorted({name for names in _COMPLETE_SETS for name in names}.union(_OTHER_METHODS))
+# As these verify, a batch's lengths are those before the drafts. Others may give an upper bound.
+LENGTHS_WITHOUT_DRAFTS = ("eagle", "eagle3", "standalone", "ngram", "frozen_kv_mtp")
 
 
 def speculative_method(scheduler: Any) -> str | None:

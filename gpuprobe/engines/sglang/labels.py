@@ -6,6 +6,9 @@ from ..labels import COUNT, DraftRange, StepLabel
 
 _LABEL = re.compile(rf"step\[(?P<mode>[A-Z_0-9]+)(?: bs=(?P<requests>{COUNT}))?")
 _TOKENS = re.compile(rf" toks=({COUNT})")
+# The detailed form has these for requests that prefill, and for those that decode.
+_CONTEXT = re.compile(rf" [cg]_sk=({COUNT})")
+_VERIFIED = re.compile(rf"VERIFY .* g_sq=({COUNT})")
 _KINDS = {
     "DECODE": "decode",
     "EXTEND": "prefill",
@@ -22,10 +25,14 @@ def read_label(name: str) -> StepLabel | None:
     if not match:
         return None
     tokens = _TOKENS.search(name)
+    context = _CONTEXT.findall(name)
+    if context:
+        context += _VERIFIED.findall(name)  # A verification's lengths leave its own tokens out.
     return StepLabel(
         _KINDS.get(match["mode"], "unknown"),
         int(match["requests"]) if match["requests"] else None,
         int(tokens[1]) if tokens else None,
+        sum(map(int, context)) if context else None,
     )
 
 

@@ -13,6 +13,7 @@ from ..native import Recorder, recorder
 from ..patching import DRAFT, Call, Patcher, name_and_version
 from ..pauses import watch_pauses
 from ..setup_facts import SETUP
+from ..weights import WEIGHTS
 from .captures import observe_captures
 from .config import (
     CAUSES,
@@ -23,10 +24,11 @@ from .config import (
     resolved_graphs,
     scheduling_facts,
 )
-from .draft import speculative_method
+from .draft import LENGTHS_WITHOUT_DRAFTS, speculative_method
 from .graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
 from .setup import record_scheduler_setup
 from .steps import DECISION, StepHooks
+from .weights import record_runner_weights
 
 
 @cache
@@ -174,10 +176,16 @@ class SchedulerHooks:
         attempt("the scheduler's limits", self.record_limits, scheduler)
         attempt(CAUSES, self.record_silent_downgrades, scheduler)
         attempt(SETUP, record_scheduler_setup, self.native, scheduler, call.argument("server_args"))
+        attempt(WEIGHTS, self.record_weights, call)
         attempt("pauses", watch_pauses, self.native, self.patcher)
         if not self.runner_observed:
             self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")
             self.device_ready(call)
+
+    def record_weights(self, call: Call) -> None:
+        place = read_place(call)
+        runner = call.owner.tp_worker.model_runner
+        record_runner_weights(self.native, runner, place.pp_rank == place.pp_size - 1)
 
     def record_limits(self, scheduler: Any) -> None:
         facts = scheduling_facts(scheduler)
@@ -203,6 +211,7 @@ class SchedulerHooks:
         method = speculative_method(scheduler)
         self.native.facts(engine={"speculative_method": method})
         self.steps.speculative = method is not None
+        self.steps.lengths_leave_drafts_out = method in LENGTHS_WITHOUT_DRAFTS
         # N-grams need no model, and only a pipeline's last stage drafts.
         if method not in (None, "ngram") and scheduler.draft_worker is not None:
             self.steps.observe_draft(scheduler.draft_worker)

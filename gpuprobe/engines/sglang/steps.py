@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..native import Recorder
-from ..patching import DRAFT, Patcher
+from ..patching import CONTEXT, DRAFT, Patcher
 from .batch import UNKNOWN_BATCH, Waiting, read_batch
 from .config import DISABLED, Backends
 from .draft import draft_methods
@@ -35,6 +35,7 @@ class StepHooks:
     def __init__(self, native: Recorder, patcher: Patcher) -> None:
         self.native, self.patcher = native, patcher
         self.speculative = True  # Until known, a decode step's tokens are not assumed.
+        self.lengths_leave_drafts_out = False
         self.requested: Backends | None = None
         self.effective: Backends | None = None
         self.waiting = Waiting()
@@ -119,6 +120,19 @@ class StepHooks:
             self.native.begin_draft()
         elif self.kind:
             self.shape = batch.forward_mode._name_, batch.batch_size, tokens_in(batch)
+            try:
+                self.record_context(batch.seq_lens_sum, self.shape)
+            except Exception as error:
+                self.patcher.failed(CONTEXT, error)
+
+    def record_context(self, lengths: int | None, shape: Shape) -> None:
+        """`lengths` is None where only the GPU knows how many drafts were accepted."""
+        if type(lengths) is not int or self.kind == "dummy":
+            return
+        if shape[0] != "TARGET_VERIFY":
+            self.native.set_context(lengths)
+        elif self.lengths_leave_drafts_out:
+            self.native.set_context(lengths + shape[2])
 
     def decode_replayed(self, graphs: Any, _: None, result: Any) -> None:
         if self.shape:

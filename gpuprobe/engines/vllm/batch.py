@@ -43,7 +43,7 @@ def read_batch(output: Any) -> Batch:
     prefilling = 0
     for new in output.scheduled_new_reqs:
         prefilling += not _arrives_decoding(new, scheduled, drafts)
-    if tokens != requests + sum(map(len, drafts.values())) or 0 in cached.num_output_tokens:
+    if tokens != requests + sum(map(len, drafts.values())) or not all(cached.num_output_tokens):
         # A preempted request has output already, and gives itself away by its many tokens.
         prefilling += sum(
             outputs == 0 or scheduled[request] - len(drafts.get(request, ())) > 1
@@ -54,6 +54,14 @@ def read_batch(output: Any) -> Batch:
     waiting, encoder_input = bool(cached.req_ids), bool(output.scheduled_encoder_inputs)
     # In half the time that Batch(...) takes.
     return tuple.__new__(Batch, (kind, requests, tokens, waiting, uniform, encoder_input))
+
+
+def context_tokens(output: Any) -> int:
+    """Under async scheduling, drafts that are still being verified count as accepted."""
+    total = sum(output.scheduled_cached_reqs.num_computed_tokens, output.total_num_scheduled_tokens)
+    for new in output.scheduled_new_reqs:
+        total += new.num_computed_tokens
+    return total
 
 
 def _arrives_decoding(request: Any, scheduled: dict[str, int], drafts: dict[str, Any]) -> bool:

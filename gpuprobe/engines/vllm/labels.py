@@ -22,7 +22,7 @@ def read_label(name: str) -> StepLabel | None:
         kind = "mixed" if decoding else "prefill"
     else:
         kind = "decode" if decoding else "empty"
-    return StepLabel(kind, prefilling + decoding, _tokens(match))
+    return StepLabel(kind, prefilling + decoding, _tokens(match), _context_tokens(match))
 
 
 def _arrive_decoding(match: re.Match[str]) -> bool:
@@ -48,6 +48,14 @@ def _tokens(match: re.Match[str]) -> int | None:
         return int(match["tokens"])
     first, second = (_PART.match(match[part]) for part in ("first", "second"))
     return int(first["tokens"]) + int(second["tokens"]) if first and second else None
+
+
+def _context_tokens(match: re.Match[str]) -> int | None:
+    if match.re is _OLD:
+        return None
+    parts = [_PART.match(match[part]) for part in ("first", "second")]
+    known = [int(part["with_context"]) for part in parts if part and part["with_context"]]
+    return sum(known) if len(known) == len(parts) else None
 
 
 def read_draft_range(name: str) -> DraftRange | None:

@@ -9,14 +9,16 @@ from typing import Any
 
 from ..downgrades import downgrades_in_log
 from ..native import Recorder, recorder
-from ..patching import DRAFT, Call, Patcher, name_and_version, positions_of
+from ..patching import CONTEXT, DRAFT, Call, Patcher, name_and_version, positions_of
 from ..pauses import watch_pauses
 from ..setup_facts import SETUP
+from ..weights import WEIGHTS
 from .batch import (
     PATH_OF_MODE,
     Batch,
     Captured,
     GraphLimits,
+    context_tokens,
     is_warm_up,
     read_batch,
     read_limits,
@@ -26,6 +28,7 @@ from .captures import CaptureHooks, captured_sizes, read_captured
 from .config import observe_resolution, ranks_in_all, scheduling_facts
 from .direct_steps import DirectSteps, can_be_called_directly
 from .setup import record_worker_setup
+from .weights import record_worker_weights
 
 _DECISION = "the dispatcher's choice"
 _CAUSES = "why the graph mode changed"
@@ -196,6 +199,7 @@ class WorkerHooks:
         self.warming_up = False
         self.mode_resolved(call)
         self.record_setup(call)
+        self.patcher.attempt(WEIGHTS, record_worker_weights, self.native, call.owner)
         self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:
@@ -212,6 +216,10 @@ class WorkerHooks:
             batch = Batch()
         self.native.begin_step(batch.kind, batch.requests, batch.tokens, batch.request_waiting)
         self.undecided = batch
+        try:
+            self.native.set_context(context_tokens(output))
+        except Exception as error:
+            self.patcher.failed(CONTEXT, error)
 
     def idle_step_begins(self, worker: Any, _: None) -> None:
         self.undecided = None

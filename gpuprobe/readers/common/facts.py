@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from gpuprobe.model.engine import Downgrade, Engine, Phase
 from gpuprobe.model.trace import Configuration, Pause
+from gpuprobe.model.weights import Weights
+from gpuprobe.util.columns import UNKNOWN, Ints
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
 
@@ -35,6 +38,7 @@ class Facts(msgspec.Struct):
     arguments: dict[str, Any] | None = None
     environment: dict[str, str] | None = None
     kv_capacity_tokens: int | None = None
+    weights: Weights | None = None
     pauses_left_out: bool = False
     # Turns of the engine's capture loops for the target model, without trials.
     graphs_planned: _Count | None = None
@@ -51,6 +55,11 @@ class Facts(msgspec.Struct):
     @property
     def configuration(self) -> Configuration:
         return Configuration(*(getattr(self, name) for name in Configuration.__struct_fields__))
+
+
+def known_context(given: Ints, tokens: Ints) -> Ints:
+    """A step with no tokens has no context, whether or not the hooks said so."""
+    return np.where(given > 0, given, np.where(tokens == 0, 0, UNKNOWN))
 
 
 def merge_facts(documents: Iterable[str]) -> tuple[Facts, bool]:

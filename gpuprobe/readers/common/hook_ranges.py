@@ -8,16 +8,17 @@ import numpy as np
 
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Markers, Process, Ranges
-from gpuprobe.readers.common.facts import Facts, merge_facts
-from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, at, sum_by
+from gpuprobe.readers.common.facts import Facts, known_context, merge_facts
+from gpuprobe.util.columns import EARLIEST, LATEST, UNKNOWN, Ints, at, max_by, sum_by
 
 _PREFIX = "gpuprobe."
+_ROLES = ("step", "decision", "context", "draft", "facts")
 _FIELD = re.compile(r" (\w+)=(\d{1,18})\b")
 
 
 def adopt_hook_ranges(process: Process) -> Facts:
     """Gives the process the steps and identity that its ranges hold, if they hold any."""
-    steps, decisions, drafts, facts = _ranges_by_role(process)
+    steps, decisions, contexts, drafts, facts = _ranges_by_role(process)
     if not len(steps):
         return Facts()
     labels = [process.names[name] for name in steps.name]
@@ -28,6 +29,9 @@ def adopt_hook_ranges(process: Process) -> Facts:
         if step != UNKNOWN:
             for column, value in _decision(process.names[name], process.names).items():
                 columns[column][step] = value
+    lengths = _numbers([process.names[name] for name in contexts.name], "tokens")
+    context = max_by(_holder(steps, contexts.start), len(steps), lengths, 0)
+    columns["context_tokens"] = known_context(context, columns["tokens"])
     process.hook_steps = Markers.of(
         len(steps),
         **{name: getattr(steps, name) for name in ("start", "end", "closed")},
@@ -42,13 +46,13 @@ def adopt_hook_ranges(process: Process) -> Facts:
 
     known = _facts(process.names[facts.name[-1]]) if len(facts) else Facts()
     process.rank, process.group = known.rank, known.group
-    process.phases = known.phases
+    process.phases, process.weights = known.phases, known.weights
     process.pauses, process.pauses_left_out = known.pauses, known.pauses_left_out
     return known
 
 
 def _ranges_by_role(process: Process) -> list[Ranges]:
-    roles: dict[str, list[int]] = {"step": [], "decision": [], "draft": [], "facts": []}
+    roles: dict[str, list[int]] = {role: [] for role in _ROLES}
     for name in np.unique(process.ranges.name).tolist():
         if process.names[name].startswith(_PREFIX):
             roles.get(process.names[name][len(_PREFIX) :].partition(" ")[0], []).append(name)
@@ -68,7 +72,9 @@ def _word(label: str) -> str:
 
 
 def _numbers(labels: list[str], field: str) -> Ints:
-    return np.array([int(dict(_FIELD.findall(label)).get(field, UNKNOWN)) for label in labels])
+    return np.array(
+        [int(dict(_FIELD.findall(label)).get(field, UNKNOWN)) for label in labels], np.int64
+    )
 
 
 def _decision(label: str, names: list[str]) -> dict[str, int]:

@@ -17,6 +17,7 @@ Mode = Enum("Mode", "EXTEND DECODE MIXED IDLE TARGET_VERIFY PREBUILT DLLM_EXTEND
 Algorithm = Enum("Algorithm", "NONE EAGLE NGRAM DFLASH UNO")
 DECODE_SIZES, PREFILL_SIZES = [1, 4, 8, 256], [4, 16, 64]
 TARGET_KERNELS, DRAFT_KERNELS, VERIFIED_TOKENS = 9, 20, 4
+CACHED_TOKENS = 1000  # of each request
 DEFAULTS = {
     "old": False,  # 0.5.9's layout
     "gpu": None,
@@ -44,6 +45,7 @@ def batch_of(mode, requests, tokens, refused=False, **fields):
     absent = "input_embeds replace_embeds spec_info global_num_tokens_cpu inner_idle_batch"
     absent += " decoding_reqs"
     usual = dict.fromkeys(absent.split()) | {"capture_hidden_mode": 0, "return_logprob": False}
+    usual["seq_lens_sum"] = CACHED_TOKENS * requests + tokens
     return Fields(
         forward_mode=Mode[mode],
         reqs=[Fields(finished=lambda: False) for _ in range(requests)],
@@ -129,7 +131,8 @@ class EagerRunner:
 
 class ModelRunner:
     prefill_attention_backend_str, decode_attention_backend_str = "fa3", "flashinfer"
-    device = "cuda"
+    device, is_generation = "cuda", True
+    model, model_config = Fields(named_modules=lambda **_: []), Fields(hf_text_config=None)
 
     def __init__(self, server_args, is_draft_worker=False):
         self.server_args, self.is_draft_worker = server_args, is_draft_worker

@@ -9,6 +9,7 @@ from types import SimpleNamespace as Fields
 
 Mode = Enum("Mode", "NONE PIECEWISE FULL FULL_DECODE_ONLY FULL_AND_PIECEWISE")
 SIZES = [1, 4, 8]
+PROMPT_TOKENS = 1000  # of each request that is in the cache
 # A test that wants graphs sets this. It is called with the model's name and the batch's descriptor.
 capture = Fields(graph=lambda model, descriptor: None)
 
@@ -27,7 +28,11 @@ def scheduled(new=(), cached=(), drafts=0, computed=0, padded=False):
         num_scheduled_tokens=counts,
         total_num_scheduled_tokens=sum(counts.values()),
         scheduled_new_reqs=[Fields(req_id=r, num_computed_tokens=computed) for r in arrivals],
-        scheduled_cached_reqs=Fields(req_ids=old, num_output_tokens=[n for _, n in cached]),
+        scheduled_cached_reqs=Fields(
+            req_ids=old,
+            num_output_tokens=[n for _, n in cached],
+            num_computed_tokens=[PROMPT_TOKENS + n for _, n in cached],
+        ),
         scheduled_spec_decode_tokens={request: [0] * drafts for request in drafting},
         scheduled_encoder_inputs={},
     )
@@ -63,6 +68,8 @@ class Speculator:
 
 class Runner:
     verified_tokens = None  # under adaptive verification
+    kv_cache_config = Fields(kv_cache_groups=[])
+    model = Fields(named_modules=lambda **_: [])
 
     def __init__(self, config):
         self.speculator = config.speculative_config and Speculator()
@@ -117,7 +124,9 @@ class Worker:
             lora_config=None,
             model_config=Fields(enforce_eager=False, is_encoder_decoder=False),
             compilation_config=Fields(
-                cudagraph_mode=Mode.FULL_AND_PIECEWISE, cudagraph_capture_sizes=SIZES
+                cudagraph_mode=Mode.FULL_AND_PIECEWISE,
+                cudagraph_capture_sizes=SIZES,
+                static_forward_context={},
             ),
             parallel_config=Fields(
                 world_size=tensor * pipeline,
@@ -132,6 +141,9 @@ class Worker:
     def init_device(self):
         self.model_runner = Runner(self.vllm_config)
         self.model_runner.worker = weakref.ref(self)
+
+    def get_model(self):
+        return self.model_runner.model
 
     def load_model(self):
         pass

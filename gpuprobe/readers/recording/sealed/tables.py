@@ -8,6 +8,7 @@ import numpy as np
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.recording_format import FrameType, Records
 from gpuprobe.model.trace import CallKind, Calls, Markers, Process, Ranges
+from gpuprobe.readers.common.facts import known_context
 from gpuprobe.readers.recording.calls import (
     calls_from_counts,
     correlation_keys,
@@ -148,6 +149,7 @@ def _markers(steps: Records, name_ids: Ints) -> Markers:
         **_shared_columns(steps),
         **{name: steps[name].astype(np.int8) for name in small},
         **{n: steps[n].clip(min=UNKNOWN) for n in ("requests", "tokens", "padded_tokens")},
+        context_tokens=known_context(steps["context_tokens"], steps["tokens"]),
         number=steps["number"].copy(),
         reason=find(name_ids, steps["reason"].astype(np.int64)),
     )

@@ -31,7 +31,9 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
             raise GpuprobeError(
                 f"{flags}: the trace's world size is {world}; give sizes whose product divides it"
             )
-        return Parallelism(tensor, pipeline or 1)
+        copies = (world or 0) // (tensor * (pipeline or 1))
+        note = f"The run is taken to hold {copies} replicas; give --pp if they are pipeline stages."
+        return Parallelism(tensor, pipeline or 1, note if copies > 1 and not pipeline else None)
     ranks, kinds = world or len(analysis.all_ranks), _collectives(analysis)
     if pipeline and ranks % pipeline:
         raise GpuprobeError(

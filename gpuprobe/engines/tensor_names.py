@@ -15,8 +15,8 @@ UNUSED = "unused"  # No operator: a text step does not read it.
 
 _NOT_TEXT = re.compile(
     r"(?:^|\.)(?:visual|vision|vpm|vit|audio|apm|image|img|video|speech|talker|token2wav|code2wav"
-    r"|mtp|nextn|resampler|mlp1|mlp_AR|multi_modal_projector|mm|modality_projection|connector"
-    r"|patch_merger|pre_mm_projector|embed_vision|embed_audio|embed_tokens_extend)[._]"
+    r"|mtp|nextn|resampler|mlp_AR|multi_modal_projector|mm|modality_projection|connector"
+    r"|patch_merger|pre_mm_projector|embed_vision|embed_audio|embed_tokens_extend)[._]|^mlp1\."
 )
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks?)\.(\d{1,6})(?:\.|$)")
 
@@ -32,6 +32,7 @@ _LINEAR = r"(?:linear_attn|mamba|mixer|conv|short_conv)"
 _MLP = r"(?:mlp|feed_forward|ffn|block_sparse_moe|moe|mixer)"
 
 _IN_A_LAYER = _rules(
+    (UNUSED, r"(?:attn|attention)\.(?:masked_)?bias"),  # causal masks in old checkpoints
     ("indexer", r"indexer"),
     ("norm", _NORM),
     ("shared_experts", r"_?shared_(?:experts?|mlp|expert_gate)|share_expert"),
@@ -42,7 +43,7 @@ _IN_A_LAYER = _rules(
     ("q_b_proj", r"q_b_proj|wq_b"),
     ("kv_b_proj", r"kv_b_proj|[kv]_b_proj|wkv_b"),
     ("linear_conv", r"\w*conv1d\w*|(?:short_)?conv\.conv"),
-    ("linear_in_proj", rf"{_LINEAR}\.in_proj\w*"),
+    ("linear_in_proj", rf"{_LINEAR}\.in_proj\w*|self_attn\.in_proj_qkv\w+"),
     ("linear_out_proj", rf"{_LINEAR}\.out_proj"),
     ("linear_attention", r"A_log|dt_bias|(?:mixer|mamba)\.(?:A|D|x_proj|dt_proj)"),
     ("qkv_proj", rf"(?:q|k|v|qkv)_proj|{_ATTENTION}\.(?:w[qkv]|[wW]qkv|c_attn|W_pack)"),
@@ -62,6 +63,7 @@ _OUTSIDE_LAYERS = _rules(
 # Only a layer that predicts further tokens has these.
 _OF_A_DRAFT_LAYER = re.compile(r"\.(?:eh_proj|enorm|hnorm|shared_head)\.")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_SIDE_BY_SIDE = {"qkv_proj", "linear_in_proj"}
 # What attention's names stand for in a layer of another kind.
 _MEANT = {
     "mla": {"qkv_proj": "q_b_proj"},
@@ -74,7 +76,8 @@ def place_of(name: str) -> tuple[int | None, str]:
     if _NOT_TEXT.search(name):
         return None, UNUSED
     if layer := _LAYER.search(name):
-        return int(layer[1]), _operator_of(_NUMBER.sub("0", name[layer.end() :]), True)
+        operator = _operator_of(_NUMBER.sub("0", name[layer.end() :]), True)
+        return None if operator == UNUSED else int(layer[1]), operator
     return None, _operator_of(name, False)
 
 
@@ -87,7 +90,8 @@ def _operator_of(name: str, is_in_a_layer: bool) -> str:
 def mixer_of(operators: Iterable[str]) -> str | None:
     """What mixes tokens in a layer whose weights have these operators."""
     found = set(operators)
-    if found & {"linear_conv", "linear_attention", "linear_in_proj"}:
+    # A layer that runs both kinds side by side counts as attention, since it has a KV cache.
+    if found & {"linear_attention", "linear_in_proj"} and not found >= _SIDE_BY_SIDE:
         return "linear"
     if "kv_b_proj" in found:
         return "mla"

@@ -27,10 +27,11 @@ _GB_PER_S = {
     r"A40": 696,
     r"L4": 300,
     r"L(20|40|40S)": 864,
-    r"H100 80GB HBM3|H100 SXM5? 80GB": 3350,
-    r"H100 PCIE": 2000,
+    r"H100 80GB HBM3|H800": 3350,
+    r"H20": 4000,
+    r"H[18]00 PCIE": 2000,
     r"H100 NVL": 3900,
-    r"H200( NVL)?": 4800,
+    r"H200( NVL)?|H20 3E": 4800,
     r"GH200 (120|480)GB|GH200 96GB HBM3": 4000,
     r"GH200 144GB? HBM3E": 4900,
     r"B200|B300 SXM6( AC)?|GB[23]00": 8000,
@@ -67,7 +68,7 @@ _GB_PER_S = {
     r"PRO W7900": 864,
     r"AI PRO R9700": 640,
 }
-# Their driver gives LPDDR's data rate as its clock, so what is worked out from that is doubled.
+# LPDDR's data rate is reported as its clock, so the figure worked out from that is doubled.
 _MISREPORTED_GB_PER_S = {"GB10": 273, "THOR": 273}
 _BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "AMD", "INSTINCT", "RADEON"}
 

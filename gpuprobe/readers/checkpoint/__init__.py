@@ -43,7 +43,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _read_config(file: Path) -> Config:
-    config = config_of(read_object(file), file)
+    config = config_of(read_object(file))
     if file.name == CONFIG and not config.quantization_config:
         config.quantization_config = _quantisation_beside(file)
     return config

@@ -14,7 +14,8 @@ _MOST_BYTES = 16 << 20
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 26)]
 
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
-_INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+_INHERITED = ("dtype", "torch_dtype", "quantization_config", "model_type", "architectures")
+_TIES = "tie_word_embeddings"
 _OTHER_NAMES = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "hidden_size": ("n_embd", "d_model"),
@@ -48,6 +49,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 class Config(msgspec.Struct):
     """A size of 0 is one that the file does not give."""
 
+    unreadable: list[str] = []  # the fields of another type, or out of range
     architectures: list[str] = []
     model_type: str = ""
     dtype: str | None = None
@@ -169,13 +171,14 @@ def read_object(path: Path, most_bytes: int = _MOST_BYTES) -> dict[str, Any]:
     return found
 
 
-def config_of(fields: dict[str, Any], path: Path) -> Config:
+def config_of(fields: dict[str, Any]) -> Config:
     """That of the language model, where the file describes several."""
     fields = _given(fields)
     for name in _NESTED:
         if isinstance(inner := fields.get(name), dict):
-            kept = (*_INHERITED, "model_type", "architectures")
-            fields = {key: fields[key] for key in kept if key in fields} | _given(inner)
+            outer = {key: fields[key] for key in _INHERITED if key in fields}
+            ties = [own[_TIES] for own in (fields, inner) if own.get(_TIES) is not None]
+            fields = outer | _given(inner) | {_TIES: any(ties) or not ties}
     for name, others in _OTHER_NAMES.items():
         if found := [fields[key] for key in (name, *others) if key in fields]:
             fields[name] = found[0]
@@ -184,13 +187,14 @@ def config_of(fields: dict[str, Any], path: Path) -> Config:
     if fields.get("multi_query") is True:
         fields.setdefault("num_key_value_heads", 1)
     family = fields["model_type"] = str(fields.get("model_type", "")).removesuffix("_text")
-    try:
-        config = msgspec.convert(_DEFAULTS.get(family, {}) | fields, Config, strict=False)
-    except msgspec.ValidationError as error:
-        cause = str(error).replace("`$.", "`").replace(" - at ", " in ")
-        raise InputError(
-            path, f"a field is not as in a model's config ({cause})", "correct it"
-        ) from error
+    fields, config = _DEFAULTS.get(family, {}) | fields, Config()
+    for name in Config.__struct_fields__[1:]:
+        try:
+            if name in fields:
+                one = msgspec.convert({name: fields[name]}, Config, strict=False)
+                setattr(config, name, getattr(one, name))
+        except msgspec.ValidationError:
+            config.unreadable.append(name)
     return config
 
 

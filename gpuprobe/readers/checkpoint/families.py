@@ -71,6 +71,10 @@ def tensors_of(config: Config, path: Path) -> list[Tensor]:
             raise InputError(path, cause, WITH_HEADERS)
         cause = f"the weights of {config.architecture} cannot be worked out from a config alone"
         raise InputError(path, cause, WITH_HEADERS)
+    if config.unreadable:
+        name = config.unreadable[0]
+        cause = f"its {name} is of the wrong type, or out of range"
+        raise InputError(path, cause, f"correct it, or {WITH_HEADERS}")
     if lacking := [name for name in _needed(config) if not getattr(config, name)]:
         raise InputError(path, f"it gives no {' or '.join(lacking[:3])}", WITH_HEADERS)
     width = config.hidden_size

@@ -31,7 +31,8 @@ _BLOCKS = {
     **{14: (256, 210), 15: (256, 292)},  # Q6_K, Q8_K
     **{19: (256, 50), 29: (256, 56), 16: (256, 66), 17: (256, 74), 22: (256, 82)},  # IQ1, IQ2
     **{18: (256, 98), 21: (256, 110), 20: (32, 18), 23: (256, 136)},  # IQ3, IQ4
-    **{34: (256, 54), 35: (256, 66), 39: (32, 17), 40: (64, 36)},  # TQ1_0, TQ2_0, MXFP4, NVFP4
+    **{34: (256, 54), 35: (256, 66), 41: (128, 18)},  # TQ1_0, TQ2_0, Q1_0
+    **{39: (32, 17), 40: (64, 36)},  # MXFP4, NVFP4
 }
 _FLOATS = (0, 1, 28, 30)
 _FIELDS = {
@@ -72,7 +73,7 @@ _IN_A_LAYER = {
     **{f"ssm_{own}": f"linear_attn.in_proj_{own}" for own in ("in", "ba", "alpha", "beta")},
     **{f"ssm_{own}": "linear_attn.A_log" for own in ("a", "d", "dt", "x")},
     "ssm_out": "linear_attn.out_proj",
-    "attn_gate": "self_attn.q_proj",  # Either kind of attention computes it with Q.
+    "attn_gate": "self_attn.gate_proj",
 }
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.(\w+)(.*)", re.DOTALL)
 
@@ -102,20 +103,35 @@ def read(path: Path) -> tuple[Config, list[Tensor]]:
         raise InputError(path, f"it is one of {parts} parts", remedy)
     if not tensors:
         raise InputError(path, "it holds no tensor", "give the GGUF file that was served")
-    return _config(settings, path), tensors
+    return _config(settings), _with_delta_nets(tensors)
 
 
-def _config(settings: dict[str, Any], path: Path) -> Config:
+def _with_delta_nets(tensors: list[Tensor]) -> list[Tensor]:
+    """GGUF stores a gated delta net's input projections under attention's names."""
+    layers = {one.name.rpartition(".linear_attn.in_proj_")[0] for one in tensors}
+
+    def named(name: str) -> str:
+        layer, _, rest = name.rpartition(".self_attn.")
+        is_its_input = layer and layer in layers and rest.startswith(("qkv_proj", "gate_proj"))
+        return f"{layer}.linear_attn.in_proj_{rest}" if is_its_input else name
+
+    return [one._replace(name=named(one.name)) for one in tensors]
+
+
+def _config(settings: dict[str, Any]) -> Config:
     family = str(settings.get("general.architecture", ""))
     own = {name.removeprefix(f"{family}."): value for name, value in settings.items()}
     names = _FIELDS | (_DELTA_NET_FIELDS if family.startswith("qwen3") else {})
     fields = {ours: own[theirs] for theirs, ours in names.items() if theirs in own}
     # A hybrid lists some sizes by layer, with 0 for a layer of the other kind.
     fields = {n: max(v, default=0) if isinstance(v, list) else v for n, v in fields.items()}
+    # The blocks include those for multi-token prediction.
+    if all(isinstance(own.get(name), int) for name in ("block_count", "nextn_predict_layers")):
+        fields["num_hidden_layers"] -= own["nextn_predict_layers"]
     fields["linear_value_head_dim"] = fields.get("linear_key_head_dim")
     if isinstance(slides := own.get("attention.sliding_window_pattern"), list):
         fields["layer_types"] = ["sliding_attention" if one else "full_attention" for one in slides]
-    return config_of(fields | {"model_type": _TYPES.get(family, family)}, path)
+    return config_of(fields | {"model_type": _TYPES.get(family, family)})
 
 
 def _renamed(name: str) -> str:

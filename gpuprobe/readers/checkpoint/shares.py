@@ -15,7 +15,7 @@ from gpuprobe.readers.checkpoint.serving import Serving, width_of
 from gpuprobe.readers.checkpoint.tensor import Tensor
 from gpuprobe.util.errors import InputError
 
-_MOST_UNASSIGNED = 0.02  # of the layers' bytes, in an architecture that counts as known
+_MOST_UNASSIGNED = 0.05  # of the layers' bytes without their experts, in a known architecture
 _COPIED = ("norm", "router", "rope", "qkv_a_proj", "indexer")
 # An engine cuts these by column, so every rank has the whole bias.
 _WHOLE = re.compile(r"shared_expert_gate|(?:o_proj|out_proj|dense|down_proj|fc2)[._]bias$")
@@ -65,12 +65,15 @@ class Shares:
         """A total counts as read in every step, so it must not hold more than one token's."""
         config = self._config
         used = config.num_experts_per_tok / config.num_experts if config.num_experts else 0
-        sparse = [own for own in self._layers.values() if "experts" in own]
+        layers = self._layers.values()
+        is_named = any("experts" in own for own in layers)
+        name = UNASSIGNED if config.num_experts > 1 and not is_named else "experts"
+        sparse = [own for own in layers if name in own]
         for own in sparse:
-            size, own["experts"] = sum(one.bytes for one in own["experts"]), []
+            size = sum(one.bytes for one in own[name])
             read = round(size * min(used, 1))
-            own["experts"].append(Tensor("experts", (), read, None, False))
-            self._outside[UNUSED].append(Tensor("experts", (), size - read, None, False))
+            own[name] = [Tensor(name, (), read, None, False)]
+            self._outside[UNUSED].append(Tensor(name, (), size - read, None, False))
         if sparse:
             self._notes.append(
                 "The totals count only the experts of one token, and a batch reads more."
@@ -80,7 +83,9 @@ class Shares:
 
     def _as_served(self) -> list[Tensor]:
         tensors, width = self._checkpoint.tensors, self._serving.width
-        if width is None and width_of(self._config.dtype) == 4:
+        largest = max(tensors, key=lambda tensor: tensor.bytes)
+        is_wide = largest.is_plain and largest.bytes == 4 * (largest.parameters or 0)
+        if width is None and (is_wide or width_of(self._config.dtype) == 4):
             self._notes.append("The model is stored in float32, and taken to be served in 16 bits.")
         tensors = [
             one._replace(bytes=(one.parameters or 0) * (width or 2)) if one.is_plain else one
@@ -88,6 +93,10 @@ class Shares:
         ]
         method = self._serving.settings.get("quantization")
         is_packed = any(not one.is_plain and one.parameters != 0 for one in tensors)
+        is_denied = "quantization" in self._serving.settings and method is None
+        if is_denied and is_packed and self._config.quantization_config:
+            cause = "it is quantised, and by the run's settings the served model was not"
+            raise InputError(self._checkpoint.path, cause, "give the model that was served")
         if not method or method == "gguf" or is_packed or self._config.quantization_config:
             return tensors
         try:
@@ -108,6 +117,7 @@ class Shares:
             for own in layers.values()
             for operator, tensors in own.items()
             for tensor in tensors
+            if operator != "experts"
         ]
         unassigned = sum(size for operator, size in sizes if operator == UNASSIGNED)
         has_experts = any("experts" in own for own in layers.values())

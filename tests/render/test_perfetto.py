@@ -92,7 +92,7 @@ def test_collectives_show_their_waits_and_who_came_last(three_ranks):
 def test_only_what_was_chosen_is_drawn(three_ranks):
     options = ("--format", "perfetto", "--rank", 2, "--index", "1-2")
     file = parse(invoke("report", three_ranks, *options).stdout_bytes)
-    shown = [s for s in file.slices if s.category != "about"]
+    shown = [s for s in file.slices if s.category != "about" and not s.holder]
     assert {s.group for s in shown} == {"SYNTHETIC rank 2"}
     assert {s.arguments.get("step", s.arguments.get("index")) for s in shown} == {1, 2}
     assert 1 in {s.arguments.get("last_rank") for s in file.of("collective")}

@@ -22,6 +22,7 @@ class Slice:
     arguments: dict
     end: int | None = None
     is_instant: bool = False
+    holder: "Slice | None" = None
 
     @property
     def span(self):
@@ -48,7 +49,7 @@ def parse(data):
     assert trace.packet[0].sequence_flags == TracePacket.SEQ_INCREMENTAL_STATE_CLEARED
 
     file, tracks, texts = PerfettoFile(), {}, defaultdict(dict)
-    open_slices, reached, arrows = {}, defaultdict(int), {}
+    open_slices, reached, arrows = defaultdict(list), defaultdict(int), {}
     for packet in trace.packet:
         assert packet.trusted_packet_sequence_id == 1
         if packet.HasField("track_descriptor"):
@@ -72,21 +73,23 @@ def parse(data):
         if event.type == TrackEvent.TYPE_COUNTER:
             file.counters[place].append(event.counter_value)
         elif event.type == TrackEvent.TYPE_SLICE_END:
-            open_slices.pop(track.uuid).end = time
+            open_slices[track.uuid].pop().end = time
         else:
-            assert track.uuid not in open_slices
             assert packet.sequence_flags == TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
             (category,) = event.category_iids
             names = texts["event_names"][event.name_iid], texts["event_categories"][category]
             file.slices.append(new := Slice(*place, *names, time, _arguments(event, texts)))
+            if holders := open_slices[track.uuid]:
+                (new.holder,) = holders
+                assert (new.holder.category, new.category) == ("layer", "operator")
             if event.type == TrackEvent.TYPE_INSTANT:
                 new.end, new.is_instant = time, True
             else:
-                open_slices[track.uuid] = new
+                holders.append(new)
             for arrow in event.flow_ids:
                 assert arrows.setdefault(arrow, new) is new
             file.flows += ((arrows.pop(arrow), new) for arrow in event.terminating_flow_ids)
-    assert not open_slices and not arrows
+    assert not any(open_slices.values()) and not arrows
     assert all(call.start <= operation.start for call, operation in file.flows)
     origin = int(file.of("about")[0].arguments["origin_ns"])
     for each in file.slices:

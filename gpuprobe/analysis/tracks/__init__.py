@@ -1,4 +1,4 @@
-"""Each rank's steps, calls, operations and collectives, laid out along time."""
+"""Each rank's steps, calls, layers, operations and collectives, laid out along time."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from gpuprobe._version import __version__
 from gpuprobe.analysis.caveats import SYNTHETIC, list_caveats
+from gpuprobe.analysis.layers import label_kernels
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.tracks.collectives import collectives
+from gpuprobe.analysis.tracks.layers import layers
 from gpuprobe.analysis.tracks.steps import batches, gpu_steps, host_steps, phases
 from gpuprobe.analysis.tracks.track import Counter, Details, Track, Words
 from gpuprobe.analysis.tracks.work import WorkTracks
@@ -23,6 +25,7 @@ class Timeline:
         self._analysis = analysis
         self._matched = analysis.match_collectives()
         self.ranks = analysis.ranks
+        self._labels = {rank.number: label_kernels(rank) for rank in self.ranks}
         self.events = 0
         times: list[int] = []
         for rank in self.ranks:
@@ -57,13 +60,15 @@ class Timeline:
 
     def _possible_tracks(self, rank: Rank) -> Iterator[Track | Counter]:
         narrowed = self._analysis.choice.narrows_steps
-        inferred, work = self._analysis.step_source == INFERRED, WorkTracks(rank, narrowed)
+        inferred = self._analysis.step_source == INFERRED
+        work = WorkTracks(rank, narrowed, self._labels[rank.number])
         if not narrowed:
             yield from phases(rank)
         yield from batches(rank)
         yield from host_steps(rank, inferred)
         yield from work.calls()
         yield from gpu_steps(rank, inferred)
+        yield from layers(rank, work)
         yield from work.streams()
         yield from collectives(rank, work, self._matched)
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpuprobe.util.columns import EARLIEST, Ints, blocks, order_by, pick, previous
+from gpuprobe.util.columns import EARLIEST, Bools, Ints, blocks, order_by, pick, previous
 
 
 class Words(NamedTuple):
@@ -34,11 +34,18 @@ class Details:
     arrow_to: Ints | None = None
 
 
+class Nesting(NamedTuple):
+    holds: Bools  # the slices that follow lie in this one
+    is_last: Bools  # of those in its holder
+    holder_end: Ints
+
+
 class Block(NamedTuple):
     start: Ints
     end: Ints
-    lane: Ints  # the events of one lane never overlap
+    lane: Ints  # the events of one lane never overlap, unless one holds the other
     details: Details
+    nesting: Nesting | None = None
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,15 @@ class Track:
     start: Ints
     end: Ints
     details: Callable[[Ints], Details]
+    # These lie in the last slice before them that is not inner. The rows must then be in order.
+    inner: Bools | None = None
 
     def blocks(self) -> Iterator[Block]:
         """In order of time."""
-        order, lanes = order_by(self.start, self.end), _Lanes()
+        if self.inner is not None:
+            yield from self._nested_blocks(self.inner)
+            return
+        order, lanes = order_by(self.start, self.end), Lanes()
         for block in blocks(len(self.rows)):
             rows, start, end = (
                 column[block] if order is None else pick(column, order[block])
@@ -61,6 +73,16 @@ class Track:
             )
             end = np.maximum(start, end)
             yield Block(start, end, lanes.place(start, end), self.details(rows))
+
+    def _nested_blocks(self, inner: Bools) -> Iterator[Block]:
+        outer_end, holder = self.end[~inner], np.cumsum(~inner) - 1
+        lanes = Lanes().place(self.start[~inner], outer_end)
+        inner_follows = np.append(inner[1:], False)
+        for block in blocks(len(self.rows)):
+            is_inner, goes_on, own = inner[block], inner_follows[block], holder[block]
+            nesting = Nesting(~is_inner & goes_on, is_inner & ~goes_on, outer_end[own])
+            details = self.details(self.rows[block])
+            yield Block(self.start[block], self.end[block], lanes[own], details, nesting)
 
 
 @dataclass(frozen=True)
@@ -71,7 +93,7 @@ class Counter:
     value: Ints
 
 
-class _Lanes:
+class Lanes:
     """Puts each event on the lowest lane that is free. Events come in order of their start."""
 
     def __init__(self) -> None:

@@ -5,9 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
+from gpuprobe.analysis.layers import Labels
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.tracks.track import Argument, Details, Flags, Track, Words
 from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, distinct, row_type
 
@@ -24,7 +26,8 @@ _UNDATED = 1
 class WorkTracks:
     """With `chosen_only`, of what the rank's chosen steps launched."""
 
-    def __init__(self, rank: Rank, chosen_only: bool) -> None:
+    def __init__(self, rank: Rank, chosen_only: bool, labels: Labels | None) -> None:
+        self.labels = labels
         self._rank, self._work, self._chosen_only = rank, rank.work, chosen_only
         self._index_of_step = np.full(len(rank.markers), UNKNOWN, row_type(len(rank.markers)))
         self._index_of_step[rank.places] = rank.steps["index"]
@@ -148,9 +151,30 @@ class WorkTracks:
                 "step": self.index(work.step_of_operation[rows]),
                 "in_graph": Flags(np.where(is_known, launched_by == CallKind.GRAPH, UNKNOWN)),
                 "full_name": Words(codes, lambda code: texts(code)[1]),
+                **self._operator_of(rows),
             },
             arrow_to=np.where(at(self._first_operation, call) == rows, call, UNKNOWN),
         )
+
+    def _operator_of(self, rows: Ints) -> dict[str, Argument]:
+        """The layer is left to its own track, since each argument adds a twelfth to the file."""
+        if (labels := self.labels) is None:
+            return {}
+        operator = labels.operator[rows]
+        return {"operator": model_names(operator, labels.is_draft[rows], ~labels.is_marked[rows])}
+
+
+def model_names(what: Ints, is_draft: Bools, is_inferred: Bools) -> Words:
+    """`what` is an Operator, or a layer's number counted on from the last of those."""
+
+    def name(code: int) -> str | None:
+        what, is_draft, is_inferred = code // 4, code & 2, code & 1
+        if what == Operator.UNASSIGNED:
+            return None
+        text = Operator(what).label if what < len(Operator) else f"layer {what - len(Operator)}"
+        return f"{'draft ' if is_draft else ''}{text}{' (inferred)' if is_inferred else ''}"
+
+    return Words(what.astype(np.int64) * 4 + is_draft * 2 + is_inferred, name)
 
 
 def _operation_names(name: str, kind: OperationKind) -> tuple[str, str | None]:

@@ -97,8 +97,16 @@ class _Writer:
                 packets = self._events(block.start, schema.INSTANT, uuids, details)
             else:
                 packets = self._events(block.start, schema.SLICE_BEGIN, uuids, details)
-                packets += self._events(block.end, schema.SLICE_END, uuids, [])
+                packets += self._ends(block, uuids)
             yield self._piece(packets, len(uuids))
+
+    def _ends(self, block: Block, uuids: Ints) -> Encoded:
+        """Events of the same time keep their order, so a holder ends after all that it holds."""
+        own = self._events(block.end, schema.SLICE_END, uuids, [])
+        if (nesting := block.nesting) is None:
+            return own
+        of_holder = self._events(nesting.holder_end, schema.SLICE_END, uuids, [])
+        return only(~nesting.holds, own) + only(nesting.is_last, of_holder)
 
     def _piece(self, packets: Encoded, rows: int) -> tuple[bytes, int]:
         head = self._descriptors

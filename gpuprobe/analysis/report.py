@@ -16,6 +16,7 @@ from gpuprobe.analysis.findings.hardware.load import sample_caveats
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.past_starts import with_earlier_starts
 from gpuprobe.analysis.requirement import Requirement
+from gpuprobe.analysis.roofline.fit import unused_model_caveats
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import Chosen, describe_choice
@@ -89,6 +90,11 @@ def build_report(
     case = Case(analysis, floor)
     totals = {rank.number: rank_totals(rank) for rank in analysis.all_ranks}
     changes, main = find_changes(case), case.steps_by_kind.get(case.main_kind or "")
+    on_the_model = unused_model_caveats(
+        analysis.ranks,
+        [kind.compute for kind in case.kinds.values() if kind.compute],
+        has_layers=any(kind.model for kind in case.kinds.values()),
+    )
     return Report(
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
@@ -101,7 +107,7 @@ def build_report(
         dispatch_includes_waits=waits_for_other_ranks(analysis),
         distortion=case.distortion,
         findings=list_findings(case),
-        caveats=[*list_caveats(analysis), *sample_caveats(analysis)],
+        caveats=[*on_the_model, *list_caveats(analysis), *sample_caveats(analysis)],
         engine=case.engine,
         setup=describe_setup(analysis),
         chosen=describe_choice(analysis),

@@ -119,7 +119,10 @@ def load(
     target = checked_target(target)
     measured = None if floor is None else read_floor(Path(floor))
     given = Given.read(None if model is None else Path(model), bandwidth, tp, pp)
-    return Profile(Input(paths, step, choice, given), target, measured)
+    profile = Profile(Input(paths, step, choice, given), target, measured)
+    if model is not None:
+        _ = profile.report  # A model that does not fit is refused now, and not at first use.
+    return profile
 
 
 def _listed(name: str, given: Any) -> list[Any]:

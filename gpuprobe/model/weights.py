@@ -36,6 +36,7 @@ class Weights(msgspec.Struct, omit_defaults=True):
     outside_layers: dict[str, Weight]
     unused_bytes: int = 0  # that a text step does not read, such as a vision tower's
     notes: list[str] = []  # whole sentences on what had to be assumed
+    kv_notes: list[str] = []  # likewise, of the KV cache alone
 
 
 class Peak(msgspec.Struct, frozen=True):

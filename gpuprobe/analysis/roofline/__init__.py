@@ -48,6 +48,7 @@ def _model(basis: Basis, labels: Labels, times: Times, engine: Engine) -> Model:
     model = Model(
         layers=times.layers,
         source=labels.source,
+        first_layer=labels.first_layer,
         peak_bytes_per_s=peak.bytes_per_s if peak else None,
         peak_source=peak.source if peak else None,
         tokens_per_step=None if batches.tokens is None else float(batches.tokens.mean()),
@@ -61,7 +62,7 @@ def _model(basis: Basis, labels: Labels, times: Times, engine: Engine) -> Model:
     if differs := mismatch(weights, times):
         model.notes.append(f"No bytes are given, since the model does not fit: {differs}.")
         return model
-    model.first_layer = weights.layers[0].index if weights.layers else 0
+    model.first_layer = weights.layers[0].index if weights.layers else labels.first_layer
     add_bandwidth(model, times, weights, batches, basis.step_ns)
-    model.notes += weights.notes
+    model.notes += weights.notes + (weights.kv_notes if model.context_tokens else [])
     return model

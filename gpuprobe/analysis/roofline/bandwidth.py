@@ -38,6 +38,8 @@ def add_bandwidth(
         model.notes.append(
             f"The bytes leave out {' and '.join(unknown)}, whose size the input does not show."
         )
+    if batches.tokens_are_assumed and by_operator["experts"]:
+        model.notes.append("The range of experts assumes one token for each request.")
     if not weights.layers and any(cost.name == "experts" for cost in model.operators):
         model.bytes_per_step = model.most_bytes_per_step = None
         model.notes.append("The step's bytes are not known, since it reads only some experts.")
@@ -75,6 +77,8 @@ def _set_rates(of: OperatorCost | Model, ns: float | None, peak: float | None) -
     of.bytes_per_s = 1e9 * of.bytes_per_step / ns
     of.most_bytes_per_s = 1e9 * of.most_bytes_per_step / ns
     if peak:
+        if of.bytes_per_s <= peak:  # The time itself rules out the rest of a range.
+            of.most_bytes_per_s = min(of.most_bytes_per_s, peak)
         of.share_of_peak, of.most_share_of_peak = of.bytes_per_s / peak, of.most_bytes_per_s / peak
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from gpuprobe.analysis.roofline.times import ROWS, Times
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary.compute import Compute
 from gpuprobe.model.weights import LayerWeights, Weights
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.words import counted
@@ -49,6 +51,24 @@ def refuse_unless_one_fits(weights: Weights | None, kinds: Sequence[Times]) -> N
         return
     if all(found := [mismatch(weights, times) for times in kinds]):
         raise GpuprobeError(
-            f"--model does not fit the trace: {found[0]}; give the model that was served, and if "
-            "it ran in pipeline stages, the server's log too"
+            f"--model does not fit the trace: {found[0]}; give the model that was served, and "
+            "--pp if it ran in pipeline stages"
         )
+
+
+def unused_model_caveats(
+    ranks: Sequence[Rank], computes: Sequence[Compute], has_layers: bool
+) -> list[str]:
+    """For a model that was given where no layers are found. Refuses one that cannot have run."""
+    weights = ranks[0].process.weights if ranks else None
+    if has_layers or weights is None or weights.source == "recorded":
+        return []
+    if not computes or not all(compute.complete for compute in computes):
+        return ["--model was not used, since the input does not show each step's kernels."]
+    attends = any(compute.categories["attention"].count_per_step for compute in computes)
+    if not attends and any(layer.mixer in ("attention", "mla") for layer in weights.layers):
+        raise GpuprobeError(
+            "--model does not fit the trace: it has attention layers, and the trace has no "
+            "attention kernel that gpuprobe knows; leave out --model"
+        )
+    return ["--model was not used, since no layers were found in the kernels."]

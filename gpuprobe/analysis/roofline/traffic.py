@@ -12,6 +12,7 @@ import numpy as np
 from gpuprobe.analysis.roofline.times import Floats
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.model.engine import Engine
+from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.weights import LayerWeights, Weight, Weights
 from gpuprobe.util.columns import Bools
 
@@ -23,11 +24,11 @@ MOST_DECODE_TOKENS = 16  # of a request in one step, with its drafts
 class Batches:
     """A value for each step, or None unless all are known."""
 
-    steps: int
     requests: Floats | None
     tokens: Floats | None  # with padding, which the matrix products also run on
     context: Floats | None
     replicas: int  # whose tokens reach the same experts
+    tokens_are_assumed: bool  # to be one for each request
 
     @classmethod
     def of(cls, rank: Rank, rows: Bools, engine: Engine) -> "Batches":
@@ -36,8 +37,12 @@ class Batches:
             return values.astype(float) if (values > 0).all() else None
 
         replicas = max(engine.data_parallel or 1, engine.attention_groups or 1)
-        columns = known("requests"), known("tokens", "padded_tokens"), known("context_tokens")
-        return cls(int(rows.sum()), *columns, replicas)
+        requests, tokens, is_assumed = known("requests"), known("tokens", "padded_tokens"), False
+        is_decode = (rank.steps["kind"][rows] == StepKind.DECODE).all()
+        if tokens is None and requests is not None and is_decode:
+            is_assumed = engine.tokens_per_request is None
+            tokens = requests * (engine.tokens_per_request or 1)
+        return cls(requests, tokens, known("context_tokens"), replicas, is_assumed)
 
 
 class Read(NamedTuple):

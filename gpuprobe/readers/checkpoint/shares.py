@@ -29,6 +29,7 @@ class Shares:
     def __init__(self, checkpoint: Checkpoint, serving: Serving) -> None:
         self._checkpoint, self._config, self._serving = checkpoint, checkpoint.config, serving
         self._notes = [*checkpoint.notes, *serving.notes]
+        self._kv_notes: list[str] = []
         self._layers: dict[int, _Operators] = defaultdict(lambda: defaultdict(list))
         self._outside: _Operators = defaultdict(list)
         tensors = self._as_served()
@@ -46,7 +47,7 @@ class Shares:
         self._is_known = self._has_known_layers()
         if self._is_known:
             self._check_division()
-            self._notes += kv_notes(self._config, serving)
+            self._kv_notes = kv_notes(self._config, serving)
         else:
             name = self._config.architecture or "this model"
             self._notes.append(f"The layers of {name} are not known, so only totals are given.")
@@ -160,7 +161,9 @@ class Shares:
             rest = [*outside.values(), _divided(_sum(inside), stages)]
             outside = kept | {UNASSIGNED: _sum(rest)}
         source, name = self._checkpoint.source, self._config.architecture
-        return Weights(source, name, layers, outside, self._unused, list(self._notes))
+        return Weights(
+            source, name, layers, outside, self._unused, list(self._notes), self._kv_notes
+        )
 
     def _layer(self, index: int) -> LayerWeights:
         config, serving, own = self._config, self._serving, self._layers[index]

@@ -75,7 +75,7 @@ def step_text(model: Model) -> str:
     else:
         text += f", which is {bandwidth_cells(model)[1]} of the peak of {peak}."
     if model.floor_ns:
-        text += f" At peak it would take at least {milliseconds(model.floor_ns)} ms: the floor."
+        text += f" The floor, at peak bandwidth, is {milliseconds(model.floor_ns)} ms."
     return text
 
 
@@ -106,10 +106,11 @@ def operator_lines(
         f"Kernel time, {milliseconds(compute.kernel_ns_per_step)} ms a step{where} "
         f"(mean, summed over streams).{hidden}"
     )
-    notes = " ".join(filter(None, [names_text(model), step_text(model), *model.notes]))
+    notes = " ".join([names_text(model), *model.notes])
     return [
         *wrap(title),
         *table(rows, left=(0, wanted)),
+        *wrap(step_text(model), "  "),
         *wrap(notes, "  "),
         *(_kernel_lines(listed) if whole else []),
     ]

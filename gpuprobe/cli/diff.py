@@ -87,7 +87,9 @@ def diff(
         ),
     ] = None,
     output: OutputOption = None,
-    whole: Annotated[bool, typer.Option("--all", help="Print every setting and caveat.")] = False,
+    whole: Annotated[
+        bool, typer.Option("--all", help="Print every kernel that changed, setting and caveat.")
+    ] = False,
     step: StepOption = None,
     rank: RankOption = None,
     kind: KindOption = None,

@@ -47,7 +47,7 @@ def render_markdown(comparison: Comparison, whole: bool = False) -> str:
         [f"- {side}: {_text(tables.run_text(run))}" for side, run in runs],
         _table(tables.path_table(comparison)),
         judged,
-        *map(_table, [*tables.time_tables(comparison), settings]),
+        *map(_table, [*tables.time_tables(comparison, whole), settings]),
         [f"> **Warning:** {_text(warning)}\n>" for warning in comparison.warnings],
         folded if caveats else [],
     )

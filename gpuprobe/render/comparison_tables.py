@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuprobe.analysis.setup_differences import Difference
 from gpuprobe.model.engine import Engine, has_no_graphs
+from gpuprobe.render import comparison_compute
 from gpuprobe.render.text.breakdown import part_names
 from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.upgrade.diff.document import Comparison, Run
@@ -153,9 +154,15 @@ def _remark(change: Change, whole: float | None = None, beside: Sequence[Change]
     return "no measurable change" if is_level else "too little data"
 
 
+def _title(text: str, comparison: Comparison, row: Row) -> str:
+    return text if len(comparison.rows) == 1 else f"{text}: {row_name(row)}"
+
+
 def attribution_table(comparison: Comparison, row: Row) -> Table | None:
+    title = _title("Where the time moved", comparison, row)
     if not (row.step_time and (found := row.step_time.attribution)):
-        return None
+        why = row.step_time and row.step_time.why_no_attribution
+        return Table(title, [], [], (), [f"Not known: {why}."]) if why else None
     waits = comparison.old.dispatch_includes_waits or comparison.new.dispatch_includes_waits
     names, parts = part_names(waits), []
     for name, change in found.parts.items():
@@ -166,13 +173,15 @@ def attribution_table(comparison: Comparison, row: Row) -> Table | None:
     parts.append(("Whole step", found.whole.ns))
     whole = found.whole
     like = f" at matching batch sizes, by {whole.unit}" if whole.unit else ""
+    if (context := whole.old_context_tokens) is not None:
+        like += f"{', and' * bool(like)} at like contexts, of {context:,.0f} tokens on average"
     steps = f"{number(whole.old_steps)} old and {counted(whole.new_steps, 'new timed step')}"
     notes = [f"Means of {steps}{like}."]
     if row.step_time.basis == "untraced":
         notes.append("The verdict uses the untraced steps in the path table, not these.")
     head = ["ms", "old", "new", "change", f"{percent(comparison.confidence)} interval", ""]
     return Table(
-        f"Where the time moved{'' if len(comparison.rows) == 1 else ': ' + row_name(row)}",
+        title,
         head,
         [[name, *_part(change, whole.ns.old)] for name, change in parts],
         (0, 5),
@@ -192,9 +201,33 @@ def _part(change: Change | None, whole: float) -> list[str]:
     return [*times, interval, _remark(change, whole)]
 
 
-def time_tables(comparison: Comparison) -> list[Table]:
-    tables = [attribution_table(comparison, row) for row in comparison.rows]
-    return [table for table in (latency_table(comparison), *tables) if table]
+def compute_table(comparison: Comparison, row: Row, whole: bool) -> Table | None:
+    if comparison.same_run or not (row.step_time and (parts := row.step_time.attribution)):
+        return None
+    title = _title("What changed in compute", comparison, row)
+    found, compute = parts.compute, parts.parts["compute"]
+    if not (found and compute):
+        matters = compute is None or compute.is_measurable
+        return (
+            Table(title, [], [], (), [f"Not known: {parts.why_no_compute}."]) if matters else None
+        )
+    if not (found.groups or compute.is_measurable):
+        return Table(title, [], [], (), [" ".join(["No kernel changed measurably.", *found.notes])])
+    rows = list(comparison_compute.compute_rows(found, compute, whole))
+    old, new = found.ranks
+    ranks = f"rank {old}" if old == new else f"old rank {old} and new rank {new}"
+    notes = [f"By {found.by}, over the same steps, on {ranks}.", *found.notes]
+    if any(group.inferred for group in found.groups):
+        notes.append("(inferred): named from the order of the kernels, not recorded.")
+    cells, changes = [one.cells for one in rows], [one.change for one in rows]
+    return Table(title, comparison_compute.HEAD, cells, (0, 5), [" ".join(notes)], changes)
+
+
+def time_tables(comparison: Comparison, whole: bool = False) -> list[Table]:
+    tables = [latency_table(comparison)]
+    for row in comparison.rows:
+        tables += [attribution_table(comparison, row), compute_table(comparison, row, whole)]
+    return [table for table in tables if table]
 
 
 def settings_table(differences: list[Difference], most: int | None = None) -> Table:

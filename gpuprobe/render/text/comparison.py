@@ -29,7 +29,7 @@ def render_comparison(comparison: Comparison, whole: bool = False) -> str:
         head,
         _lines(tables.path_table(comparison), titled=False),
         judged,
-        *map(_lines, tables.time_tables(comparison)),
+        *map(_lines, tables.time_tables(comparison, whole)),
         _lines(settings),
         ["Warnings", *bullets(comparison.warnings)] if comparison.warnings else [],
         caveat_lines(tables.caveats(comparison), None if whole else _MOST_CAVEATS),

@@ -11,6 +11,7 @@ from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.summary.kinds import Selection
 from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.step_fields import StepKind
+from gpuprobe.upgrade.results.kernel_times import IN_A_FILE
 from gpuprobe.upgrade.results.result import KIND_OF_ROW, Row
 from gpuprobe.upgrade.results.sample import sample_steps
 from gpuprobe.util.columns import UNKNOWN, Bools
@@ -78,7 +79,7 @@ def confirm(row: Row, analysis: Analysis, measured: list[Span], timed: list[Span
             row.reason = _why_not_exercised(row, analysis, working)
             row.status = "not-exercised" if row.reason else "exercised"
     if shaped.size and row.status in ("exercised", "failed"):
-        row.steps = sample_steps(shaped)
+        row.steps = sample_steps(shaped, IN_A_FILE)
     caveats = []
     crowded = working.where(lambda rank: rank.steps["requests"] > (row.load.concurrency or np.inf))
     if crowded.size > _CROWDED_SHARE * working.size:

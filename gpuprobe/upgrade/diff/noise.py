@@ -28,6 +28,17 @@ class Estimate(NamedTuple):
     freedom: float = math.inf
 
 
+class Trend(NamedTuple):
+    """Steps differ by their batch and along a line in their context, and the rest is noise.
+
+    A stratum of like contexts is often one short stretch of time. Its own mean would take up the
+    drift, and the interval would be far too narrow.
+    """
+
+    batches: NDArray[np.intp]
+    contexts: Floats  # Time grows at most in proportion to these.
+
+
 class Change(msgspec.Struct):
     """New minus old, in the unit that its field names."""
 
@@ -61,7 +72,7 @@ class Change(msgspec.Struct):
         return None if value is None or not self.old else max(value / self.old, -1)
 
 
-def change_between(old: Estimate, new: Estimate) -> Change:
+def change_between(old: Estimate, new: Estimate, confidence: float = CONFIDENCE) -> Change:
     change = new.mean - old.mean
     if old.variance is None or new.variance is None:
         return Change(old.mean, new.mean, change, None, None)
@@ -69,7 +80,7 @@ def change_between(old: Estimate, new: Estimate) -> Change:
     # Welch's degrees of freedom.
     doubt = old.variance**2 / old.freedom + new.variance**2 / new.freedom
     freedom = variance**2 / doubt if doubt else math.inf
-    margin = student_t(CONFIDENCE, freedom) * math.sqrt(variance)
+    margin = student_t(confidence, freedom) * math.sqrt(variance)
     return Change(old.mean, new.mean, change, change - margin, change + margin)
 
 
@@ -79,22 +90,35 @@ def mean_of_independent(values: Floats) -> Estimate:
     return Estimate(float(values.mean()), float(values.var(ddof=1)) / len(values), len(values) - 1)
 
 
-def mean_of_series(values: Floats, strata: NDArray[np.intp], weights: Floats) -> Estimate:
+def _about_means(values: Floats, groups: NDArray[np.intp]) -> Floats:
+    return values - (np.bincount(groups, values) / np.bincount(groups))[groups]
+
+
+def mean_of_series(
+    values: Floats, strata: NDArray[np.intp], weights: Floats, trend: Trend | None = None
+) -> Estimate:
     """The weighted sum of each stratum's mean. `values` are in the order of time."""
     counts = np.bincount(strata)
-    means = np.bincount(strata, values) / counts
-    mean, spare = float(weights @ means), len(values) - len(counts)
+    mean = float(weights @ (np.bincount(strata, values) / counts))
+    groups = trend.batches if trend else strata
+    noise, spare = _about_means(values, groups), len(values) - int(groups.max()) - 1
     if spare < FEWEST_STEPS - 1:
         return Estimate(mean)
+    lines = 0
+    if trend and (along := _about_means(trend.contexts, groups)).any():
+        # A slope that no context could cause is drift.
+        steepest = abs(values.mean()) / trend.contexts.mean()
+        noise -= along * np.clip(along @ noise / (along @ along), 0, steepest)
+        lines, spare = 1, spare - 1
     # What each step adds to the error of the mean.
-    errors = (values - means[strata]) * (weights / counts)[strata]
+    errors = noise * (weights / counts)[strata]
     blocks = min(_BLOCKS, len(values))
     sums = np.add.reduceat(errors, np.arange(blocks) * len(values) // blocks)
     if not (squares := float(sums @ sums)):
         return Estimate(mean, 0)
     # Blocks are still alike where drift is slow. A short series understates that (Kendall's bias).
     seen = float(sums[1:] @ sums[:-1]) / squares
-    correlation = min(max(seen + (1 + 3 * seen) / blocks, 0), _MOST_CORRELATION)
+    correlation = min(max(seen + (1 + lines + (3 + lines) * seen) / blocks, 0), _MOST_CORRELATION)
     independent = max(blocks * (1 - correlation) / (1 + correlation), _FEWEST_INDEPENDENT)
     # Each stratum's own mean took up some of the noise.
     restored = (len(values) - 1) / spare

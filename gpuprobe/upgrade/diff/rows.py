@@ -9,11 +9,12 @@ import numpy as np
 from gpuprobe.upgrade.diff import wording
 from gpuprobe.upgrade.diff.allowances import Allow, Allowance
 from gpuprobe.upgrade.diff.latency import LatencyChange, compare_latency
+from gpuprobe.upgrade.diff.matching import Among
 from gpuprobe.upgrade.diff.measure import Measure
 from gpuprobe.upgrade.diff.noise import Change
 from gpuprobe.upgrade.diff.paths import Fallback, PathChange, compare_paths
 from gpuprobe.upgrade.diff.sides import Pair, SideRow, worst
-from gpuprobe.upgrade.diff.step_time import Among, StepTime, compare_step_time
+from gpuprobe.upgrade.diff.step_time import StepTime, compare_step_time
 from gpuprobe.upgrade.results.latency import Latency
 from gpuprobe.upgrade.results.result import Load, Outcome
 from gpuprobe.upgrade.results.sample import StepSample, StepSummary

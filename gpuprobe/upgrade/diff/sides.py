@@ -175,7 +175,9 @@ class Pair(NamedTuple):
 
     @property
     def had_other_lengths(self) -> bool:
-        return any(name in self.load_changes for name in _LENGTHS)
+        """And no way to find the steps whose contexts were alike all the same."""
+        can_match = all(row.steps and row.steps.knows_contexts for row in self.rows)
+        return not can_match and any(name in self.load_changes for name in _LENGTHS)
 
     @property
     def load_changes(self) -> dict[str, tuple[float | None, float | None]]:

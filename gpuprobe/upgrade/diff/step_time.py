@@ -1,27 +1,34 @@
-"""The change in a step's time, at like batch sizes, and the parts that it comes from."""
+"""The change in a step's time, at like batches and contexts, and the parts that it comes from."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 import numpy as np
 
 from gpuprobe.analysis.summary.headlines import HEADLINES
-from gpuprobe.upgrade.diff.batches import Unit, like_batches, unit_of
-from gpuprobe.upgrade.diff.noise import Change, change_between, mean_of_series
+from gpuprobe.upgrade.diff.batches import Unit
+from gpuprobe.upgrade.diff.compute import ComputeChange, compare_compute
+from gpuprobe.upgrade.diff.matching import Among, Matched
+from gpuprobe.upgrade.diff.noise import Change
 from gpuprobe.upgrade.results.sample import Series, StepSample
-from gpuprobe.util.columns import Bools, Ints
-
-# Chooses steps by their requests and tokens.
-Among = Callable[[Ints, Ints], Bools]
+from gpuprobe.util.columns import Ints
 
 
 class Measured(msgspec.Struct):
     ns: Change
-    old_steps: int  # those that have a like batch on the other side
+    old_steps: int  # those that have their like on the other side
     new_steps: int
     coverage: float  # their share, on the side where it is larger
     unit: Unit | None  # of a batch; null if the inputs do not show batches
+    # The means of those steps. Null unless both inputs show contexts, which are then matched too.
+    old_context_tokens: float | None = None
+    new_context_tokens: float | None = None
+
+    @property
+    def matched_by(self) -> str:
+        contexts = " and context lengths" * (self.old_context_tokens is not None)
+        return f"matching batch sizes{contexts}"
 
 
 class Attribution(msgspec.Struct):
@@ -32,6 +39,8 @@ class Attribution(msgspec.Struct):
     transfer: Change | None
     waiting: Change | None
     cause: str | None  # the part with the largest measurable change
+    compute: ComputeChange | None = None
+    why_no_compute: str | None = None
 
 
 class StepTime(msgspec.Struct):
@@ -40,6 +49,7 @@ class StepTime(msgspec.Struct):
     whole: Measured | None = None
     attribution: Attribution | None = None
     why_unknown: str | None = None
+    why_no_attribution: str | None = None  # though both runs have timed steps
 
     @property
     def changed(self) -> bool:
@@ -47,60 +57,46 @@ class StepTime(msgspec.Struct):
         return bool(whole or (self.attribution and self.attribution.cause))
 
 
-class _Matched:
-    """Two series, cut to the batches that both have and weighted alike."""
+def _whole(matched: Matched) -> Measured:
+    change = matched.change([np.array(series.step_ns) for series in matched.series])
+    old, new = (int(rows.sum()) for rows in matched.rows)
+    contexts = matched.contexts or (None, None)
+    return Measured(change, old, new, matched.coverage, matched.unit, *contexts)
 
-    def __init__(self, old: Series, new: Series, kind: str | None, among: Among | None) -> None:
-        self._series = old, new
-        columns = [(np.array(s.requests), np.array(s.tokens)) for s in self._series]
-        self.unit = unit_of(kind, *zip(*columns, strict=True))
-        keys = [like_batches(*batch, self.unit) for batch in columns]
-        chosen = [among(*batch) if among else np.ones(len(batch[0]), bool) for batch in columns]
-        common = np.intersect1d(keys[0][chosen[0]], keys[1][chosen[1]])
-        self._rows = [np.isin(key, common) & mask for key, mask in zip(keys, chosen, strict=True)]
-        self._strata = [
-            np.searchsorted(common, key[rows]) for key, rows in zip(keys, self._rows, strict=True)
-        ]
-        # The harmonic mean of the counts makes the difference least noisy.
-        weights = 1 / sum(1 / np.bincount(strata) for strata in self._strata)
-        self._weights = weights / np.sum(weights)
-        self.is_empty = not len(common)
 
-    def column(self, name: str | None = None) -> list[Ints]:
-        return [
-            np.array(series.parts_ns[name] if name else series.step_ns)[rows]
-            for series, rows in zip(self._series, self._rows, strict=True)
-        ]
+def _attribution(matched: Matched) -> Attribution:
+    def column(name: str) -> list[Ints]:
+        return [np.array(series.parts_ns[name]) for series in matched.series]
 
-    def change(self, columns: list[Ints]) -> Change:
-        old, new = (
-            mean_of_series(values.astype(float), strata, np.asarray(self._weights))
-            for values, strata in zip(columns, self._strata, strict=True)
+    shown = set(matched.series[0].parts_ns) & set(matched.series[1].parts_ns)
+    columns = {name: column(name) for name in HEADLINES if name in shown}
+    columns["not_visible"] = [
+        np.array(series.step_ns) - sum(part[side] for part in columns.values())
+        for side, series in enumerate(matched.series)
+    ]
+    parts = {name: matched.change(columns[name]) if name in columns else None for name in HEADLINES}
+    transfer = waiting = None
+    communication = parts["communication"]
+    if "waiting" in shown and communication and (communication.old or communication.new):
+        waits = column("waiting")
+        rest = [all_ - wait for all_, wait in zip(columns["communication"], waits, strict=True)]
+        transfer, waiting = matched.change(rest), matched.change(waits)
+    whole = _whole(matched)
+    found = Attribution(whole, parts, transfer, waiting, _cause(whole.ns, parts))
+    if isinstance(compute := compare_compute(matched, parts["compute"]), str):
+        found.why_no_compute = compute
+    else:
+        found.compute = compute
+    return found
+
+
+def _why_unmatched(matches: Iterable[Matched]) -> str:
+    if contexts := next(filter(None, (match.usual_contexts for match in matches)), None):
+        return (
+            "no steps of one batch size have a like context length: the median step had "
+            f"{contexts[0]:,.0f} tokens of context before, and has {contexts[1]:,.0f} now"
         )
-        return change_between(old, new)
-
-    def whole(self) -> Measured:
-        old, new = map(len, self._strata)
-        coverage = max(float(rows.mean()) for rows in self._rows)
-        return Measured(self.change(self.column()), old, new, coverage, self.unit)
-
-    def attribution(self) -> Attribution:
-        shown = set(self._series[0].parts_ns) & set(self._series[1].parts_ns)
-        columns = {name: self.column(name) for name in HEADLINES if name in shown}
-        columns["not_visible"] = [
-            whole - sum(part[side] for part in columns.values())
-            for side, whole in enumerate(self.column())
-        ]
-        parts = {
-            name: self.change(columns[name]) if name in columns else None for name in HEADLINES
-        }
-        transfer = waiting = None
-        if {"waiting", "communication"} <= shown and any(map(np.any, columns["communication"])):
-            waits = self.column("waiting")
-            rest = [all_ - wait for all_, wait in zip(columns["communication"], waits, strict=True)]
-            transfer, waiting = self.change(rest), self.change(waits)
-        whole = self.whole()
-        return Attribution(whole, parts, transfer, waiting, _cause(whole.ns, parts))
+    return "the two runs have no batch size in common"
 
 
 def _cause(whole: Change, parts: dict[str, Change | None]) -> str | None:
@@ -113,6 +109,7 @@ def _cause(whole: Change, parts: dict[str, Change | None]) -> str | None:
 def compare_step_time(
     old: StepSample, new: StepSample, kind: str | None, among: Among | None = None
 ) -> StepTime:
+    """With `among`, only the whole step."""
     timed = _median_ranks(old.timed, new.timed)
     candidates: dict[Literal["untraced", "timed", "unlike"], tuple[Series, Series]] = {}
     if old.untraced and new.untraced:
@@ -124,16 +121,20 @@ def compare_step_time(
         lacking = "the new run" if either[0] else "the old run" if either[1] else "either run"
         return StepTime(why_unknown=f"no step in {lacking} has a measured duration")
     candidates = candidates or {"unlike": (either[0], either[1])}
-    matches = {basis: _Matched(*pair, kind, among) for basis, pair in candidates.items()}
-    matches = {basis: match for basis, match in matches.items() if not match.is_empty}
+    tried = {basis: Matched(pair, kind, among) for basis, pair in candidates.items()}
+    matches = {basis: match for basis, match in tried.items() if match.coverage}
     if not matches:
-        return StepTime(why_unknown="the two runs have no batch size in common")
+        return StepTime(why_unknown=_why_unmatched(tried.values()))
     if kind in ("prefill", "mixed") and any(match.unit != "tokens" for match in matches.values()):
         return StepTime(why_unknown="one input does not show how many tokens its steps had")
-    wholes = {basis: match.whole() for basis, match in matches.items()}
+    wholes = {basis: _whole(match) for basis, match in matches.items()}
     basis = max(wholes, key=lambda b: min(wholes[b].old_steps, wholes[b].new_steps))
-    attribution = matches["timed"].attribution() if "timed" in matches else None
-    return StepTime(basis, wholes[basis], attribution)
+    found = StepTime(basis, wholes[basis])
+    if "timed" in matches and not among:
+        found.attribution = _attribution(matches["timed"])
+    elif timed and not among:
+        found.why_no_attribution = f"among the timed steps, {_why_unmatched([tried['timed']])}"
+    return found
 
 
 def _median_ranks(old: list[Series], new: list[Series]) -> tuple[Series, Series] | None:

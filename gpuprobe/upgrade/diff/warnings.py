@@ -81,10 +81,8 @@ def _of_load(pair: Pair, row: Row) -> Iterator[str]:
         medians = [batch.median for batch in batches if batch]
         if len(medians) == 2 and max(medians) > _LIKE_BATCH * min(medians):
             like = (
-                (
-                    f" Times are compared on the {percent(whole.coverage)} of steps with matching "
-                    "batch sizes."
-                )
+                f" Times are compared on the {percent(whole.coverage)} of steps with "
+                f"{whole.matched_by}."
                 if whole
                 else ""
             )

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from gpuprobe.upgrade.diff.allowances import Allowance
+from gpuprobe.upgrade.diff.compute import ComputeChange
 from gpuprobe.upgrade.diff.measure import Measure
 from gpuprobe.upgrade.diff.noise import FEWEST_STEPS, Change
 from gpuprobe.upgrade.diff.paths import Fallback, PathChange
 from gpuprobe.upgrade.diff.sides import Pair, SideRow
 from gpuprobe.upgrade.diff.step_time import Attribution, StepTime
+from gpuprobe.upgrade.results.kernel_times import COPIES
 from gpuprobe.upgrade.results.sample import StepSample
 from gpuprobe.util.words import counted, duration, percent, ranks_text, shares_text
 
@@ -122,7 +124,17 @@ def _cause(attribution: Attribution | None) -> str:
     waiting = attribution.waiting if attribution.cause == "communication" else None
     if waiting and waiting.is_measurable and waiting.change / part.change > 0.5:
         text += ", mostly waiting for a late rank"
+    if attribution.cause == "compute" and attribution.compute:
+        text += _leading_group(attribution.compute, part)
     return text + "."
+
+
+def _leading_group(found: ComputeChange, compute: Change) -> str:
+    group = next(iter(found.groups), None)
+    if not (group and group.ns.is_measurable and group.ns.change / compute.change > 0.5):
+        return ""
+    names_kernels = group.name != COPIES and (found.by == "category" or group.name == "unassigned")
+    return f", mostly in {group.name}{' kernels' * names_kernels}" + " (inferred)" * group.inferred
 
 
 def regressed(failed: Sequence[Measure], limit: float, attribution: Attribution | None) -> str:
@@ -169,14 +181,13 @@ def why_time_is_unknown(
     elif step_time and step_time.basis == "unlike":
         why = "one run's steps were traced and the other's were not. Record both the same way"
     elif step_time and step_time.whole and step_time.whole.ns.low is None:
-        why = (
-            f"a confidence interval needs {FEWEST_STEPS} steps with matching batch sizes in each "
-            "run"
-        )
+        like = step_time.whole.matched_by
+        why = f"a confidence interval needs {FEWEST_STEPS} steps with {like} in each run"
     elif step_time and step_time.whole:
+        context = " and context length" * (step_time.whole.old_context_tokens is not None)
         why = (
-            f"only {percent(step_time.whole.coverage)} of steps have a matching batch size in the "
-            "other run"
+            f"only {percent(step_time.whole.coverage)} of steps have a matching batch size"
+            f"{context} in the other run"
         )
     elif step_time and step_time.why_unknown:
         why = step_time.why_unknown

@@ -10,6 +10,7 @@ from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.analysis.summary.kinds import Selection, Spread
 from gpuprobe.model.step_fields import Evidence, StepPath
+from gpuprobe.upgrade.results.kernel_times import IN_MEMORY, Kernels, Room, kernel_times
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, order_by, previous, starts_of_runs
 from gpuprobe.util.words import shares_text
 
@@ -35,11 +36,17 @@ class Series(msgspec.Struct):
     tokens: list[_Number]
     step_ns: list[int]
     parts_ns: dict[str, list[int]] = {}  # the headlines that the input shows, and `waiting`
+    context_tokens: list[_Number] | None = None  # null unless most steps have one
+    kernels: Kernels | None = None  # where the steps show compute
 
     def __post_init__(self) -> None:
         columns = (self.requests, self.tokens, self.step_ns, *self.parts_ns.values())
+        if self.context_tokens is not None:
+            columns += (self.context_tokens,)
         if len(set(map(len, columns))) > 1 or not self.step_ns:
             raise ValueError("a series has columns of unequal length, or no steps")
+        if self.kernels:
+            self.kernels.check(len(self.step_ns))
 
 
 class StepSummary(msgspec.Struct, kw_only=True):
@@ -69,11 +76,16 @@ class StepSample(StepSummary, kw_only=True):
     untraced: Series | None = None  # periods outside timing windows
 
     @property
+    def knows_contexts(self) -> bool:
+        every = [*self.timed, *filter(None, [self.untraced])]
+        return bool(every) and all(series.context_tokens for series in every)
+
+    @property
     def summary(self) -> StepSummary:
         return StepSummary(**{name: getattr(self, name) for name in StepSummary.__struct_fields__})
 
 
-def sample_steps(steps: Selection) -> StepSample:
+def sample_steps(steps: Selection, room: Room = IN_MEMORY) -> StepSample:
     """Give the steps inside timing windows too: they are kept apart from the others here."""
     return StepSample(
         steps=steps.size,
@@ -86,7 +98,7 @@ def sample_steps(steps: Selection) -> StepSample:
         reasons=steps.reasons(),
         tallies=[tally for part in steps.parts for tally in _tallies(*part, "any")],
         draft_tallies=[tally for part in steps.parts for tally in _tallies(*part, "draft")],
-        timed=[series for part in steps.parts if (series := _timed(*part))],
+        timed=[series for part in steps.parts if (series := _timed(*part, room))],
         untraced=next(filter(None, (_untraced(*part) for part in steps.parts)), None),
     )
 
@@ -123,16 +135,18 @@ def _tallies(rank: Rank, chosen: Bools, kind: str) -> list[Tally]:
 def _series(rank: Rank, chosen: Bools, times: Ints, parts: dict[str, Ints]) -> Series | None:
     if not chosen.any():
         return None
+    contexts = rank.steps["context_tokens"][chosen]
     return Series(
         rank=rank.number,
         requests=rank.steps["requests"][chosen].tolist(),
         tokens=rank.steps["tokens"][chosen].tolist(),
         step_ns=times[chosen].tolist(),
         parts_ns={name: values[chosen].tolist() for name, values in parts.items()},
+        context_tokens=contexts.tolist() if np.mean(contexts != UNKNOWN) >= 0.5 else None,
     )
 
 
-def _timed(rank: Rank, chosen: Bools) -> Series | None:
+def _timed(rank: Rank, chosen: Bools, room: Room) -> Series | None:
     steps = rank.steps
     chosen = chosen & (steps["wall_ns"] != UNKNOWN) & (steps["edge"] == 0)
     hidden = {"not_visible"}
@@ -147,7 +161,10 @@ def _timed(rank: Rank, chosen: Bools) -> Series | None:
     }
     if "communication" in parts and not steps["comm_unsplit_ns"][chosen].any():
         parts["waiting"] = steps["comm_wait_ns"]
-    return _series(rank, chosen, steps["wall_ns"], parts)
+    series = _series(rank, chosen, steps["wall_ns"], parts)
+    if series and "compute" in parts:
+        series.kernels = kernel_times(rank, chosen, room)
+    return series
 
 
 def _untraced(rank: Rank, chosen: Bools) -> Series | None:

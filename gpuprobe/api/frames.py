@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpuprobe.analysis.layers import label_kernels
 from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
 from gpuprobe.model.kernels.categories import category_of
 from gpuprobe.model.kernels.collectives import classify
 from gpuprobe.model.kernels.names import demangled, short_name
+from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at
 
@@ -45,8 +47,34 @@ def kernels_frame(analysis: Analysis) -> pd.DataFrame:
         "short_name": kernels.from_names(short_name),
         "category": kernels.from_names(category_of),
         **kernels.runs(),
+        **_labels(kernels.parts),
     }
     return pd.DataFrame(columns, copy=False)
+
+
+def _labels(parts: Sequence[tuple[Rank, Ints]]) -> dict[str, Any]:
+    """A kernel of a step in which no layers were found has none of these."""
+    layer, operator, inferred, draft = [], [], [], []
+    for rank, rows in parts:
+        unknown = np.full(len(rows), UNKNOWN)
+        if (labels := label_kernels(rank)) is None:
+            for column in (layer, operator, inferred, draft):
+                column.append(unknown)
+            continue
+        is_read = at(labels.layers, rank.work.step_of_operation[rows], 0) > 0
+        own, is_draft = labels.layer[rows], labels.is_draft[rows]
+        layer.append(np.where((own == UNKNOWN) | is_draft, own, own + np.int64(labels.first_layer)))
+        is_named = is_read & (rank.work.collective[rows] <= 0)
+        operator.append(np.where(is_named, labels.operator[rows], unknown))
+        inferred.append(np.where(operator[-1] > 0, ~labels.is_marked[rows], unknown))
+        draft.append(np.where(is_read, is_draft, unknown))
+    words = {int(one): one.label for one in Operator}
+    return {
+        "layer": _nullable(layer),
+        "operator": _categorical(operator, [words] * len(parts)),
+        "inferred": _flags(inferred),
+        "draft": _flags(draft),
+    }
 
 
 def collectives_frame(analysis: Analysis) -> pd.DataFrame:

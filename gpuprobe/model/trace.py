@@ -68,6 +68,7 @@ class Operations(Columns):
     # Only where the hooks' marks or the trace's own module ranges tell.
     layer: Ints  # its number in the whole model
     operator: Ints
+    output_width: Ints  # of a matrix product, where the trace has its operator's shapes
 
 
 @dataclass(frozen=True)

@@ -70,10 +70,10 @@ def _read(rank: Rank, like: LikeSteps, rows: Ints) -> _Step:
     """`rows` are the operations of one step, in order of start."""
     work, operations = rank.work, rank.work.operations
     roles = like.roles[rows]
-    is_exchange = (roles == ord(r.EXCHANGE)) | (roles == ord(r.EXCHANGE_AND_NORM))
+    is_exchange = r.is_among(roles, r.EXCHANGES)
     is_kernel = roles != ord(r.COPY)
     marks = known_marks(operations.operator[rows]) * (is_kernel & ~is_exchange)
-    roles = roles_with_marks(roles, marks)
+    roles = roles_with_marks(roles, marks, operations.output_width[rows])
     is_draft = at(work.calls.draft, work.call_of_operation[rows]) == 1
     streams = np.unique(operations.stream[rows], return_inverse=True)[1].clip(max=255)
     durations = operations.end[rows] - operations.start[rows]
@@ -88,7 +88,7 @@ def _read(rank: Rank, like: LikeSteps, rows: Ints) -> _Step:
         reading.layers, reading.has_head = found.layers, found.has_head
     layer = np.where(is_kernel, operations.layer[rows], UNKNOWN)
     layer[(layer < 0) | (layer >= _MOST_LAYERS)] = UNKNOWN
-    is_marked = apply_marks(reading, layer, marks)
+    is_marked = apply_marks(reading, roles, layer, marks)
     first_layer = None
     if (layer[~reading.is_draft] != UNKNOWN).any():
         first_layer = int(reading.layer[~reading.is_draft & (reading.layer != UNKNOWN)].min())

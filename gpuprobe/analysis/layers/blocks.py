@@ -68,7 +68,7 @@ def block_of(
         for helper, order in ((r.PRODUCT_TAIL, chain), (r.QUANTISE, chain[::-1])):
             owner = None
             for place in order:
-                if roles[place] == r.PRODUCT:
+                if roles[place] in r.PRODUCT + r.GATE:
                     owner = names.get(place)
                 elif roles[place] == helper and owner:
                     names[place] = owner

@@ -46,6 +46,9 @@ def _dense(kernels: Kernels, span: range, is_expected: bool) -> dict[int, Operat
         is_alone = len(pointwise) == 1 and not is_doubtful
         names = dict.fromkeys(pointwise if is_alone else (), Operator.ACTIVATION)
         return names | {products[0]: Operator.GATE_UP_PROJ, products[1]: Operator.DOWN_PROJ}
+    # The last product may be the one whose name is not known.
+    if re.match(r"G[.f]+\?", kernels.roles[products[-1] : span.stop]):
+        return {}
     # Experts that have no known name would leave a router and shared experts in this form.
     if len(products) > 2 and is_doubtful:
         return {}
@@ -68,8 +71,9 @@ def _experts(kernels: Kernels, span: range) -> dict[int, Operator]:
     mlps = [mlp for chain in chains for mlp in _plain_mlps(roles, chain)]
     in_mlps = {place for mlp in mlps for place in mlp}
     loose = [place for place in kernels.places(r.PRODUCT, span) if place not in in_mlps]
-    gates = _shared_gates(kernels, chains, mlps, loose)
-    router = _router(kernels, routed[0], [p for p in loose if p not in gates], bool(mlps))
+    gates = kernels.places(r.GATE, span) or _shared_gates(kernels, chains, mlps, loose)
+    loose = [place for place in loose if place not in gates]
+    router = _router(kernels, routed[0], loose, may_be_gate=bool(mlps) and not gates)
 
     names: dict[int, Operator] = {}
     has_own_products = kernels.has(r.EXPERT_PRODUCT, span)
@@ -106,15 +110,17 @@ def _shared_gates(
     return [rest[found.start(1)], rest[found.start(2)]] if found else []
 
 
-def _router(kernels: Kernels, routing: int, products: list[int], has_shared: bool) -> int | None:
+def _router(kernels: Kernels, routing: int, products: list[int], may_be_gate: bool) -> int | None:
     """The only product that can have fed the choice of experts."""
     earlier = [place for place in products if place < routing]
     on_stream = [place for place in earlier if kernels.streams[place] == kernels.streams[routing]]
-    candidates = on_stream or earlier
-    if len(candidates) != 1:
+    if len(candidates := on_stream or earlier) != 1:
         return None
-    unknown = kernels.places(r.UNKNOWN_ROLE, range(candidates[0], routing))
-    return None if unknown and (has_shared or len(products) > 1) else candidates[0]
+    # The router may be a kernel with no known name.
+    doubts = r.UNKNOWN_ROLE + r.SIGMOID if may_be_gate else r.UNKNOWN_ROLE * (len(products) > 1)
+    stream = kernels.streams[candidates[0]]
+    doubtful = kernels.places(doubts, range(candidates[0], routing))
+    return None if any(kernels.streams[place] == stream for place in doubtful) else candidates[0]
 
 
 def _around_experts(roles: str, chain: list[int], router: int | None) -> list[int]:
@@ -128,7 +134,7 @@ def _around_experts(roles: str, chain: list[int], router: int | None) -> list[in
     lead = text[:first].rstrip(small)
     if lead.rstrip(r.PRODUCT_TAIL) and chain[len(lead.rstrip(r.PRODUCT_TAIL)) - 1] == router:
         first = len(lead)
-    last += text[last + 1 : last + 2] == r.SUM
+    last += text[last + 1 : last + 2] in (r.SUM, r.REDUCTION)
     places: list[int] = []
     # Beside a product of no known use, a small kernel may be that product's.
     for found in re.finditer(r"[^tX]+", text[first : last + 1]):

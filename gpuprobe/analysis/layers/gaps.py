@@ -25,7 +25,8 @@ def read_gap(kernels: Kernels, before: Mixer | None, after: Core | None) -> tupl
     output = None
     if before and spans:
         output, spans = _take_output(kernels, spans, before, has_next=after is not None)
-    if spans and not (after and after.mixer == "mla"):
+    may_end_in_product = after.mixer != "mla" if after else r.SAMPLING in kernels.roles
+    if spans and may_end_in_product:
         spans[-1:] = _split_last(kernels, spans[-1])
 
     blocks: list[Block] = []
@@ -33,44 +34,51 @@ def read_gap(kernels: Kernels, before: Mixer | None, after: Core | None) -> tupl
         is_input = after is not None and index == len(spans) - 1
         is_expected = output is not None and index == 0 and not is_input
         found = read_feed_forward(kernels, span, is_expected)
+        # It may hold a projection of the mixer beside it.
+        holds_output = before is not None and output is None and _adjoins(span, index, before)
+        if found and (holds_output or (is_input and found.job == Job.DENSE and found.products > 2)):
+            found.names = {}
         blocks.append(found or block_of(kernels, Job.OTHER, span, {}))
     if before:
         blocks = _with_head(kernels, blocks, is_last=after is None)
-    if after:
+    # A lone block that a norm follows may be this layer's, if the next has lost its projection.
+    is_lone = before and len(blocks) == 1 and blocks[0].span.stop < len(kernels.roles)
+    if after and not is_lone:
         blocks = _with_input(kernels, blocks, after)
     if before and output is not None:
-        is_whole = bool(blocks) and blocks[0].is_feed_forward
+        # An MLP whose kernels are not known still shows that the output ends before it.
+        is_whole = bool(blocks) and blocks[0].job not in (Job.INPUT, Job.HEAD)
         blocks.insert(0, read_output(kernels, output, before, is_whole))
     return tuple(blocks)
+
+
+def _adjoins(span: range, index: int, mixer: Mixer) -> bool:
+    """Linear attention normalises its output before it projects it."""
+    return span.start == 0 or (index == 0 and mixer == "linear")
 
 
 def _take_output(
     kernels: Kernels, spans: list[range], mixer: Mixer, has_next: bool
 ) -> tuple[range | None, list[range]]:
     first = spans[0]
-    is_behind_norm = first.start > 0
+    if not _adjoins(first, 0, mixer):
+        return None, spans
     if looks_like_feed_forward(kernels, first):
         # Attention and the MLP run side by side, from one norm.
-        if is_behind_norm or mixer == "mla":
-            return None, spans
-        if not _AFTER_OUTPUT.fullmatch(kernels.outline(_OUTLINE, first)):
+        if mixer == "mla" or not _AFTER_OUTPUT.fullmatch(kernels.outline(_OUTLINE, first)):
             return None, spans
         cut = _start_of_product(kernels, kernels.places(r.PRODUCT, first)[1])
-        return range(cut), [range(cut, first.stop), *spans[1:]]
+        return range(first.start, cut), [range(cut, first.stop), *spans[1:]]
     if has_next and len(spans) == 1:
-        return None, spans if is_behind_norm else []
-    # Linear attention normalises its output before it projects it.
-    if is_behind_norm and mixer != "linear":
-        return None, spans
+        return None, []
     return first, spans[1:]
 
 
 def _split_last(kernels: Kernels, span: range) -> list[range]:
     if not _BEFORE_INPUT.fullmatch(kernels.outline(_OUTLINE, span)):
         return [span]
-    if kernels.has(r.NORMS, range(span.stop, len(kernels.roles))) and not kernels.has(
-        r.ROPE, range(span.stop, len(kernels.roles))
-    ):
+    beyond = range(span.stop, len(kernels.roles))
+    if beyond and not kernels.has(r.ROPE, beyond):
         return [span]
     cut = _start_of_product(kernels, kernels.places(r.PRODUCT, span)[-1])
     return [range(span.start, cut), range(cut, span.stop)]
@@ -94,7 +102,7 @@ def _with_head(kernels: Kernels, blocks: list[Block], is_last: bool) -> list[Blo
         beyond = re.compile(f"[{r.PRODUCT}{r.EMBEDDING}]").search(kernels.roles, product + 1)
         end = min(beyond.start(), block.span.stop) if beyond else len(kernels.roles)
         end = max(kernels.roles.rfind(r.SAMPLING, product, end), product) + 1
-        end += len(re.split(f"[^{r.PRODUCT_TAIL}]", kernels.roles[end:], maxsplit=1)[0])
+        end = len(kernels.roles) - len(kernels.roles[end:].lstrip(r.PRODUCT_TAIL))
         head = Block(Job.HEAD, range(block.span.start, end), 1)
         rest = block_of(kernels, Job.OTHER, range(end, max(end, block.span.stop)), {})
         return [*blocks[:index], head, *[rest] * bool(rest.products), *blocks[index + 1 :]]

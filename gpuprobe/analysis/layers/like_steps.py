@@ -56,6 +56,8 @@ def find_like_steps(rank: Rank, places: Ints) -> LikeSteps | None:
         return None
     step, order = work.step_of_operation, None
     columns = [roles, *(column.astype(np.int16) for column in marks)]
+    if _tells(operations.output_width):
+        columns.append(operations.output_width.clip(max=2).astype(np.int8))
     if _tells(work.calls.draft) and (work.calls.draft == 1).any():
         columns.append(at(work.calls.draft == 1, work.call_of_operation, False))
     # Copies have streams of their own, and are not read.

@@ -24,11 +24,17 @@ _ROLES = {
     Operator.SAMPLER: r.SAMPLING,
 }
 _ROLE_OF_MARK = np.array([ord(_ROLES.get(o, r.UNKNOWN_ROLE)) for o in Operator], np.uint8)
-# An engine's custom operation is marked as a whole, and may run these too.
+# A custom operation is marked as a whole, and one class of module serves several mixers.
 _WITHIN = {
     Operator.ATTENTION: (Operator.KV_WRITE, Operator.ROPE, Operator.KV_B_PROJ, Operator.INDEXER),
+    Operator.QKV_PROJ: (Operator.Q_B_PROJ, Operator.LINEAR_IN_PROJ),
+    Operator.O_PROJ: (Operator.LINEAR_OUT_PROJ,),
     Operator.EXPERTS: (Operator.ROUTER, Operator.SHARED_EXPERTS),
-    Operator.LINEAR_ATTENTION: (Operator.LINEAR_CONV,),
+    Operator.LINEAR_ATTENTION: (
+        Operator.LINEAR_IN_PROJ,
+        Operator.LINEAR_CONV,
+        Operator.LINEAR_OUT_PROJ,
+    ),
 }
 _MAY_HOLD = np.array([[inner in _WITHIN.get(o, ()) for inner in Operator] for o in Operator])
 
@@ -38,21 +44,34 @@ def known_marks(operator: Ints) -> Ints:
     return np.where((operator > 0) & (operator < len(Operator)), operator, 0).astype(np.int8)
 
 
-def roles_with_marks(roles: Ints, marks: Ints) -> Ints:
-    return np.where(roles == ord(r.UNKNOWN_ROLE), _ROLE_OF_MARK[marks], roles).astype(np.int8)
+def roles_with_marks(roles: Ints, marks: Ints, output_width: Ints) -> Ints:
+    is_unknown = roles == ord(r.UNKNOWN_ROLE)
+    roles = np.where(is_unknown, _ROLE_OF_MARK[marks], roles).astype(np.int8)
+    roles[is_unknown & (output_width != UNKNOWN)] = ord(r.PRODUCT)
+    roles[(roles == ord(r.PRODUCT)) & (output_width == 1)] = ord(r.GATE)
+    # Attention may be computed by plain products. In MLA they are a projection's.
+    if not r.is_among(roles, r.ATTENTION + r.LATENT_ATTENTION).any():
+        roles[(marks == Operator.ATTENTION) & (roles == ord(r.PRODUCT))] = ord(r.ATTENTION)
+    return roles
 
 
-def apply_marks(reading: Reading, layer: Ints, marks: Ints) -> Bools:
+def apply_marks(reading: Reading, roles: Ints, layer: Ints, marks: Ints) -> Bools:
     """Its layers become those of the whole model. Returns which operators the marks gave."""
     is_marked = (marks > 0) & ~_MAY_HOLD[marks, reading.operator]
+    is_product = r.is_among(roles, r.PRODUCT + r.PRODUCT_TAIL + r.GATE)
+    # Rows are picked and logits are scaled under the same mark.
+    is_marked &= is_product | (marks != Operator.LM_HEAD)
+    if (roles == ord(r.EXPERT_PRODUCT)).any():
+        # The experts have products of their own, so a plain one may be the router.
+        is_plain = is_product | (roles == ord(r.ACTIVATION))
+        is_marked &= ~(is_plain & (marks == Operator.EXPERTS) & (reading.operator == 0))
     reading.operator[is_marked] = marks[is_marked]
-    has_layer = (layer != UNKNOWN) & ~reading.is_draft
+    own = ~reading.is_draft
+    has_layer = (layer != UNKNOWN) & own
     if has_layer.any():
-        own = ~reading.is_draft
         numbers = _numbers(reading.layers, reading.layer[has_layer], layer[has_layer])
-        reading.layer[own] = np.where(has_layer, layer, at(numbers, reading.layer * own - ~own))[
-            own
-        ]
+        reading.layer[own] = at(numbers, reading.layer[own])
+        reading.layer[has_layer] = layer[has_layer]
         known = reading.layer[own & (reading.layer != UNKNOWN)]
         reading.layers = int(known.max() - known.min()) + 1
     return is_marked

@@ -1,6 +1,8 @@
 """Finds attention and its like, which anchor the layers, and names the projections around them."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuprobe.analysis.layers import roles as r
@@ -24,6 +26,7 @@ _LATENT_FORMS = {
     # Without a latent for Q. The engines run its projection and KV's in opposite orders.
     "GGnG": (None, None, _KV),
 }
+_NEAR = 24  # kernels, within which a mixer's projections lie
 
 
 class Core(NamedTuple):
@@ -32,7 +35,7 @@ class Core(NamedTuple):
     span: range
     mixer: Mixer
     writes_cache: bool
-    attends: bool
+    mixes: bool  # it is more than a write to a cache
     products: int
 
 
@@ -50,13 +53,28 @@ def find_cores(kernels: Kernels) -> list[Core]:
     cores = []
     for span in spans[1:]:
         held = set(roles[span.start : span.stop])
-        mixer: Mixer = (
-            "linear" if held & set(_LINEAR) else "mla" if held & set(_LATENT) else "attention"
-        )
-        writes, attends = bool(held & set(_WRITES)), bool(held & {r.ATTENTION, r.LATENT_ATTENTION})
         products = roles.count(r.PRODUCT, span.start, span.stop)
-        cores.append(Core(span, mixer, writes, attends, products))
+        mixer: Mixer = "attention"
+        if held & set(_LINEAR):
+            mixer = "linear"
+        elif products or held & set(_LATENT) or _has_latent_form(kernels, span):
+            mixer = "mla"
+        mixes = bool(held & {r.ATTENTION, r.LATENT_ATTENTION, r.SCAN})
+        cores.append(Core(span, mixer, bool(held & set(_WRITES)), mixes, products))
+    mixers = Counter(core.mixer for core in cores)
+    if mixers["mla"] >= mixers["attention"] and not kernels.has(_LATENT, range(len(roles))):
+        # The others have lost the form by which these were known.
+        cores = [c._replace(mixer="mla") if c.mixer == "attention" else c for c in cores]
     return cores
+
+
+def _has_latent_form(kernels: Kernels, span: range) -> bool:
+    """Ordinary attention kernels serve MLA too."""
+    wanted = r.PRODUCT + r.NORMS + r.ACTIVATION + r.ROUTING
+    if not kernels.outline(wanted, range(span.stop, span.stop + _NEAR)).startswith("GG"):
+        return False
+    before = kernels.outline(wanted, range(max(span.start - _NEAR, 0), span.start))
+    return bool(re.search("[nN]Gn+GG$", before))
 
 
 def _continues(roles: str, last: int, place: int, is_latent: bool) -> bool:
@@ -70,7 +88,10 @@ def _continues(roles: str, last: int, place: int, is_latent: bool) -> bool:
         return True
     if _ENDS_A_MIXER.search(roles, last, place):
         return False
-    return products <= (2 if is_latent else 0)
+    is_after_write = roles[last] in _WRITES and roles[place] not in _WRITES
+    # MLA's prefill gathers and projects the cached context, a piece at a time.
+    has_aid = roles.find(r.ATTENTION_AID, last, place) >= 0
+    return products <= (2 if is_latent else is_after_write or has_aid)
 
 
 def read_core(kernels: Kernels, mixer: Mixer) -> Block:
@@ -83,6 +104,8 @@ def read_core(kernels: Kernels, mixer: Mixer) -> Block:
     if mixer == "mla":
         after_indexer = range(kernels.roles.rfind(r.INDEXER) + 1, span.stop)
         names |= dict.fromkeys(kernels.places(r.PRODUCT, after_indexer), _KV)
+    elif kernels.roles.count(r.PRODUCT) == 2:
+        names |= dict.fromkeys(kernels.places(r.PRODUCT, span), own)  # Mamba's step sizes
     return block_of(kernels, Job.MIXER, span, names, mixer)
 
 
@@ -93,8 +116,12 @@ def read_input(kernels: Kernels, spans: list[range], core: Core) -> Block:
         return _latent_input(kernels, range(spans[0].start, end), core)
     counts = [len(kernels.places(r.PRODUCT, span)) for span in spans]
     # Transformers' own models normalise Q before they project K, and K before V.
-    is_interleaved = counts == [1, 1, 1] and core.mixer == "attention"
-    span = range(spans[0 if is_interleaved else -1].start, end)
+    is_interleaved = counts[-3:] == [1, 1, 1] and core.mixer == "attention"
+    doubts = r.ACTIVATION + r.UNKNOWN_ROLE + r.BOUNDARY + r.SAMPLING + r.LOOKUP + r.EXCHANGES
+    is_interleaved = is_interleaved and not kernels.has(
+        doubts, range(spans[-3].start, spans[-1].start)
+    )
+    span = range(spans[-3 if is_interleaved else -1].start, end)
     products = kernels.places(r.PRODUCT, span)
     names: dict[int, Operator] = {}
     if len(products) <= _MOST_INPUTS[core.mixer]:
@@ -108,21 +135,28 @@ def read_input(kernels: Kernels, spans: list[range], core: Core) -> Block:
 
 def _latent_input(kernels: Kernels, span: range, core: Core) -> Block:
     products = kernels.places(r.PRODUCT, span)
-    form = re.sub("n+", "n", kernels.outline(r.PRODUCT + r.NORM + r.INDEXER, span))
+    form = kernels.outline(r.PRODUCT + r.NORM + r.INDEXER, span)
     # The product with KV's weights may come after the cache is written.
-    form = (form + r.PRODUCT * bool(core.products)).strip(r.NORM)
-    operators: tuple[Operator | None, ...] = _LATENT_FORMS.get(form, ())
-    # The indexer has two or three products, and a norm for its keys.
-    if found := re.fullmatch(r"GnG(GGG?n[iG]*i|GGG?i[iG]*(?<=i)|GG?i*Gi*n[iG]*i)G", form):
-        inner = found[1].count(r.PRODUCT)
-        on_one_stream = len({kernels.streams[place] for place in products}) == 1
-        is_settled = (
-            on_one_stream and inner <= 3 and not kernels.has(r.UNKNOWN_ROLE, range(*products[:3:2]))
-        )
-        operators = (_A, *((_Q, *[_I] * inner) if is_settled else [None] * (inner + 1)), _KV)
+    form = re.sub("n+", "n", form + r.PRODUCT * bool(core.products)).strip(r.NORM)
+    operators: Sequence[Operator | None] = _LATENT_FORMS.get(form, ())
+    if form == "GnG":
+        is_query = not core.products and not kernels.has(r.ROPE + r.UNKNOWN_ROLE, range(*products))
+        operators = (_A, _Q if is_query else None)
+    elif re.fullmatch(r"GnGG[Gni]*in?G", form):
+        operators = (_A, *_query_and_indexer(kernels, products[: form.count(r.PRODUCT) - 1]), _KV)
     names = {place: name for place, name in zip(products, operators, strict=False) if name}
-    variant = "indexed" if r.INDEXER in form else "mla"
-    return block_of(kernels, Job.INPUT, span, names, variant)
+    return block_of(kernels, Job.INPUT, span, names, "indexed" if r.INDEXER in form else "mla")
+
+
+def _query_and_indexer(kernels: Kernels, products: list[int]) -> list[Operator | None]:
+    """Of all `products` but the first. Q's comes before the indexer's, or has its own stream."""
+    first, *rest = products
+    stream = kernels.streams[kernels.roles.rfind(r.INDEXER)]
+    apart = [place for place in rest if kernels.streams[place] != stream]
+    is_doubtful = len(apart) > 1 or kernels.has(r.UNKNOWN_ROLE, range(first, rest[0]))
+    if is_doubtful or len(rest) not in (3, 4):  # The indexer has two products, or three.
+        return [None] * len(rest)
+    return [_Q if place == (apart or rest)[0] else _I for place in rest]
 
 
 def read_output(kernels: Kernels, span: range, mixer: Mixer, is_whole: bool) -> Block:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,9 @@ from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 # A form that so small a share of like blocks have is taken for damage.
 _RARE = 0.2
-_EMBEDDING = re.compile(r"[eg](?=[.fc]{0,4}[nN]?[q.]{0,2}$)")
+_NEAR_EMBEDDING = 8  # kernels before the first layer
+_PRODUCT = re.compile("q?G,*")
+_EMBEDDING = re.compile(r"e|g(?=[.fc]{0,4}[nNB]?[q.]{0,2}$)")
 
 
 class Placed(NamedTuple):
@@ -65,27 +67,32 @@ def read_step(kernels: Kernels, durations: Ints) -> Reading:
     reading = Reading.blank(len(kernels.roles))
     if r.BACKWARD in kernels.roles:
         return reading
-    passes = [one for one in _passes(_blocks(kernels)) if _is_transformer(one)]
-    if any(core.writes_cache for one in passes for core in one.cores):
-        # An encoder of images or sound keeps no cache.
-        passes = [one for one in passes if any(core.writes_cache for core in one.cores)]
+    cores = _cores(kernels)
+    kernels = Kernels(r.with_boundaries(kernels.roles, len(cores)), kernels.streams)
+    passes = [one for one in _passes(kernels, _blocks(kernels, cores)) if _is_transformer(one)]
+    # An encoder of images or sound keeps no cache.
+    passes = [one for one in passes if any(core.writes_cache for core in one.cores)] or passes
+    if not passes:
+        return reading
     layers = [_layers(one) for one in passes]
-    reading.layers = max(map(len, layers), default=0)
-    for one, own in zip(passes, layers, strict=True):
-        is_draft = len(own) < reading.layers
-        if is_draft and 2 * len(own) > reading.layers:
-            continue
-        span = _label_pass(kernels, durations, one, own, reading)
-        reading.is_draft[span] = is_draft
-        reading.has_head |= not is_draft and Operator.LM_HEAD in reading.operator[span]
+    times = [int(durations[own[0][0].start : own[-1][-1].stop].sum()) for own in layers]
+    longest, reading.layers = max(zip(times, map(len, layers), strict=True))
+    for one, own, time in zip(passes, layers, times, strict=True):
+        is_draft = 2 * time <= longest
+        if is_draft or len(own) == reading.layers:
+            span = _label_pass(kernels, durations, one, own, reading)
+            reading.is_draft[span] = is_draft
+            reading.has_head |= not is_draft and Operator.LM_HEAD in reading.operator[span]
     return reading
 
 
-def _blocks(kernels: Kernels) -> list[Placed]:
-    cores = find_cores(kernels)
-    # Caches are also moved and filled before and after the model.
+def _cores(kernels: Kernels) -> list[Core]:
+    """Caches are also moved and filled before and after the model."""
     first, last = kernels.roles.find(r.PRODUCT), kernels.roles.rfind(r.PRODUCT)
-    cores = [core for core in cores if core.attends or first < core.span.start < last]
+    return [core for core in find_cores(kernels) if core.mixes or first < core.span.start < last]
+
+
+def _blocks(kernels: Kernels, cores: list[Core]) -> list[Placed]:
     placed: list[Placed] = []
     for before, after in pairwise([None, *cores, None]):
         start = before.span.stop if before else 0
@@ -99,7 +106,7 @@ def _blocks(kernels: Kernels) -> list[Placed]:
     return placed
 
 
-def _passes(blocks: list[Placed]) -> list[_Pass]:
+def _passes(kernels: Kernels, blocks: list[Placed]) -> list[_Pass]:
     passes = [_Pass(0)]
     for placed in blocks:
         if placed.block.job == Job.HEAD:
@@ -107,103 +114,135 @@ def _passes(blocks: list[Placed]) -> list[_Pass]:
             passes.append(_Pass(placed.stop))
         else:
             passes[-1].blocks.append(placed)
-    return [part for one in passes for part in _without_encoder(one)]
+    return [_without_encoder(kernels, one) for one in passes]
 
 
-def _without_encoder(one: _Pass) -> list[_Pass]:
-    """An encoder's layers write no cache, and more products than a layer has lead on from them."""
-    cores = [index for index, placed in enumerate(one.blocks) if placed.core]
-    for before, after in pairwise(cores):
-        last, first = one.blocks[before].core, one.blocks[after].core
-        if not last or not first or last.writes_cache or last.mixer == "linear":
+def _without_encoder(kernels: Kernels, one: _Pass) -> _Pass:
+    """An encoder's layers write no cache, and more blocks than a layer has lead on from them."""
+    cores = [(index, placed.core) for index, placed in enumerate(one.blocks) if placed.core]
+    for (before, last), (after, first) in pairwise(cores):
+        if last.writes_cache or last.mixer != "attention":
             break
-        jobs = [placed.block.job for placed in one.blocks[before + 1 : after]]
-        if (first.writes_cache or first.mixer == "linear") and len(jobs) > 3:
-            cut = after - (jobs[-1] == Job.INPUT)
-            decoder = _Pass(one.blocks[cut - 1].stop, one.blocks[cut:], one.head)
-            return [decoder]
-    return [one]
+        between = one.blocks[before + 1 : after]
+        if len(between) > 3 and between[-1].block.job == Job.INPUT:
+            lead = range(between[1].stop, between[-1].start)
+            embeds = kernels.has(r.LOOKUP + r.EMBEDDING, lead)
+            if embeds or first.writes_cache or first.mixer == "linear":
+                return _Pass(lead.start, one.blocks[after - 1 :], one.head)
+    return one
 
 
 def _is_transformer(one: _Pass) -> bool:
     cores = one.cores
-    if all(core.mixer == "linear" for core in cores):
+    mixers = {core.mixer for core in cores}
+    if mixers <= {"linear"}:
+        return False
+    # A layer that attends twice is a diffusion model's or a translator's, and would count as two.
+    if "linear" not in mixers and 3 * _bare_mixers(one) >= len(cores):
         return False
     named = Counter(placed.block.job for placed in one.blocks if placed.block.names)
     feed_forwards = named[Job.DENSE] + named[Job.EXPERTS]
     if len(cores) == 1:
-        return bool(cores[0].attends and named[Job.OUTPUT] and feed_forwards)
+        is_whole = one.head is not None or cores[0].writes_cache
+        return bool(is_whole and cores[0].mixes and named[Job.OUTPUT] and feed_forwards)
     return 2 * sorted((named[Job.INPUT], named[Job.OUTPUT], feed_forwards))[1] >= len(cores)
 
 
+def _bare_mixers(one: _Pass) -> int:
+    """Those that no MLP follows."""
+    jobs = (placed.block.job for placed in one.blocks)
+    return sum(pair == (Job.OUTPUT, Job.INPUT) for pair in pairwise(jobs))
+
+
 def _layers(one: _Pass) -> list[list[Placed]]:
-    jobs = [placed.block.job for placed in one.blocks]
     # In Nemotron-H a layer is a mixer or an MLP, not both.
-    bare = sum(pair == (Job.OUTPUT, Job.INPUT) for pair in pairwise(jobs))
-    stand_alone = bare > 1 and any(core.mixer == "linear" for core in one.cores)
+    stand_alone = _bare_mixers(one) > 1 and any(core.mixer == "linear" for core in one.cores)
     layers: list[list[Placed]] = []
     others: list[Placed] = []
-    previous = None
+    last: Block | None = None
     for placed in one.blocks:
         block = placed.block
-        if block.job == Job.OTHER:
+        if block.job == Job.OTHER and not (stand_alone and last):
             others.append(placed)
             continue
-        begins = block.job == Job.INPUT or (block.job == Job.MIXER and previous != Job.INPUT)
-        if block.is_feed_forward:
+        if block.job == Job.MIXER:
+            # Falcon-H1 runs attention and a state-space model side by side.
+            is_beside = last and last.job == Job.MIXER and block.variant == "linear" != last.variant
+            begins = not (last and last.job == Job.INPUT) and not is_beside
+        elif stand_alone:
+            begins = block.job != Job.OUTPUT
+        elif block.is_feed_forward and (not last or last.is_feed_forward):
+            begins = False
             # Products between two MLPs are those of a mixer whose kernels are not known.
-            is_hidden = sum(other.block.products for other in others) > 1
-            if is_hidden and previous in (None, Job.DENSE, Job.EXPERTS):
-                layers.append([])
-            elif previous is None:
+            if sum(other.block.products for other in others) > 1:
+                layers.append(others)
+                others = []
+            elif not last:
                 others = []
                 continue
-            elif previous in (Job.DENSE, Job.EXPERTS) and not stand_alone:
+            else:
                 placed = placed._replace(block=Block(Job.OTHER, block.span, block.products))
-            begins = stand_alone
+        else:
+            begins = block.job == Job.INPUT
         if layers:
             layers[-1] += others
         if begins:
             layers.append([])
         layers[-1].append(placed)
-        previous, others = block.job, []
-    if layers:
-        layers[-1] += others
+        last, others = block, []
+    layers[-1] += others
     return layers
 
 
 def _label_pass(
     kernels: Kernels, durations: Ints, one: _Pass, layers: list[list[Placed]], reading: Reading
 ) -> slice:
-    roles = kernels.roles
-    starts = [_start_of_layer(roles, layers[0][0].start, one.begins)]
-    starts += [
-        _start_of_layer(roles, own[0].start, last[-1].start) for last, own in pairwise(layers)
+    roles, end = kernels.roles, layers[-1][-1].stop
+    lasts = [None, *(layer[-1] for layer in layers)]
+    starts = [
+        _start_of_layer(roles, own[0], last) for own, last in zip(layers, lasts, strict=False)
     ]
-    end = layers[-1][-1].stop
+    starts = list(accumulate(starts, max))
     reading.layer[starts[0] : end] = np.repeat(np.arange(len(layers)), np.diff([*starts, end]))
     reading.operator[starts[0] : end] = r.evident_operators(roles[starts[0] : end])
-    for placed in _undamaged([placed for layer in layers for placed in layer]):
+    blocks = [placed for layer in layers for placed in layer]
+    if end == len(roles) and _may_be_cut_off(roles, blocks):
+        blocks.pop()
+    for placed in _undamaged(blocks):
         for place, operator in placed.block.names.items():
             reading.operator[placed.offset + place] = operator
 
     first = starts[0]
-    if found := _EMBEDDING.search(roles, max(one.begins, first - 8), layers[0][0].start):
+    lead = max(one.begins, first - _NEAR_EMBEDDING), first + (roles[first] in r.NORMS)
+    for found in _EMBEDDING.finditer(roles, *lead):
         first = min(first, found.start())
         reading.operator[found.start()] = Operator.EMBEDDING
     if one.head:
-        for place in kernels.places(r.NORM, range(end, one.head.start)):
-            reading.operator[place] = Operator.NORM
+        reading.operator[kernels.places(r.NORM, range(end, one.head.start))] = Operator.NORM
         if _is_lm_head(kernels, durations, one.head, layers[-1]):
             _label_head(kernels, range(one.head.start, one.head.stop), reading.operator)
         end = one.head.stop
     return slice(one.begins or first, end)
 
 
-def _start_of_layer(roles: str, first_block: int, earliest: int) -> int:
-    """At the norm before its first block."""
-    has_norm = first_block > earliest and roles[first_block - 1] in r.NORMS
-    return first_block - has_norm
+def _start_of_layer(roles: str, first: Placed, last: Placed | None) -> int:
+    """At the norm before its first block. `last` is the previous layer's last block."""
+    if first.core and last:
+        rope = roles.find(r.ROPE, last.stop if last.core else last.start, first.start)
+        begins = first.start if rope < 0 else rope
+        return begins if last.core else min(last.stop, begins)
+    if first.start and roles[first.start - 1] in r.NORMS:
+        return first.start - 1
+    product = None if last else _PRODUCT.search(roles, first.start, first.stop)
+    return product.start() if product else first.start
+
+
+def _may_be_cut_off(roles: str, blocks: list[Placed]) -> bool:
+    """A pipeline stage also ends with no norm. The first part of one MLP may look like another."""
+    *earlier, last = (placed.block for placed in blocks)
+    like = [block for block in earlier if block.is_feed_forward][-2:]
+    forms = [(block.job, list(block.names.values())) for block in like]
+    return roles[-1] not in r.EXCHANGES and (last.job, list(last.names.values())) not in forms
 
 
 def _undamaged(blocks: list[Placed]) -> list[Placed]:
@@ -217,7 +256,11 @@ def _undamaged(blocks: list[Placed]) -> list[Placed]:
         count = like[block.products]
         return count == like.total() or (count > 1 and count >= _RARE * like.total())
 
-    return [placed for placed in blocks if is_usual(placed.block)]
+    damaged = {index for index, placed in enumerate(blocks) if not is_usual(placed.block)}
+    # What a mixer has lost may be found in the blocks on either side.
+    beside = {index + side for index in damaged if blocks[index].core for side in (-1, 1, 2)}
+    damaged |= beside
+    return [placed for index, placed in enumerate(blocks) if index not in damaged]
 
 
 def _is_lm_head(kernels: Kernels, durations: Ints, head: Placed, last_layer: list[Placed]) -> bool:
@@ -226,16 +269,16 @@ def _is_lm_head(kernels: Kernels, durations: Ints, head: Placed, last_layer: lis
     product = roles.find(r.PRODUCT, head.start)
     if r.SAMPLING in roles[product : head.stop]:
         return True
-    if r.PRODUCT in roles[product + 1 :] or r.ROPE in roles[product:]:
+    if kernels.has(r.PRODUCT + r.ROPE, range(product + 1, len(roles))):
         return False
-    if r.LOOKUP in roles[head.start : product]:
+    if kernels.has(r.LOOKUP + r.INDEXING, range(head.start, product)):
         return True
     first = kernels.places(r.PRODUCT, range(last_layer[0].start, last_layer[0].stop))
     return bool(first) and bool(durations[product] > 2 * durations[first].max())
 
 
 def _label_head(kernels: Kernels, span: range, operators: Ints) -> None:
-    found = re.compile("q*G,*").search(kernels.roles, span.start)
+    found = _PRODUCT.search(kernels.roles, span.start)
     if found:
         operators[found.start() : found.end()] = Operator.LM_HEAD
         sampling = kernels.places(r.SMALL + r.SAMPLING, range(found.end(), span.stop))

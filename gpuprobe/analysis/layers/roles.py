@@ -3,12 +3,17 @@
 import re
 from functools import lru_cache
 
+import numpy as np
+
 from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
+from gpuprobe.model.kernels.collectives import Collective, classify
 from gpuprobe.model.kernels.names import short_name
 from gpuprobe.model.operators import Operator
+from gpuprobe.util.columns import Bools, Ints
 
 PRODUCT = "G"  # of activations and a weight matrix
 PRODUCT_TAIL = ","  # finishes the product before it, as the reduction of split-K does
+GATE = "w"  # a product whose shape shows that it gives one number for each token
 QUANTISE = "q"
 NORM = "n"
 ROPE = "r"
@@ -26,19 +31,23 @@ ROUTING = "t"  # chooses experts, or moves tokens to them and back
 EXPERT_PRODUCT = "X"
 EMBEDDING = "e"
 LOOKUP = "g"  # of rows: of the embedding, or of the tokens whose logits are wanted
+INDEXING = "j"  # of rows that are not the embedding's
 SAMPLING = "z"
 EXCHANGE = "c"  # a collective
 EXCHANGE_AND_NORM = "N"
+TRANSFER = "p"  # to or from one other rank
 SUM = "u"
-FUSED = "f"  # pointwise, made by torch.compile, and named after nothing that tells
+REDUCTION = "v"  # made by torch.compile, and named after nothing that tells
+BOUNDARY = "B"  # stands where a norm would, and is not known to be one
+FUSED = "f"  # as REDUCTION, and pointwise
 GLUE = "."  # known to multiply no matrices
 BACKWARD = "b"
 UNKNOWN_ROLE = "?"
 COPY = " "  # no kernel
 
-NORMS = NORM + EXCHANGE_AND_NORM
-EXCHANGES = EXCHANGE + EXCHANGE_AND_NORM
-SMALL = GLUE + FUSED + SUM + QUANTISE + LOOKUP + SIGMOID
+NORMS = NORM + EXCHANGE_AND_NORM + BOUNDARY
+EXCHANGES = EXCHANGE + EXCHANGE_AND_NORM + TRANSFER
+SMALL = GLUE + FUSED + SUM + REDUCTION + QUANTISE + LOOKUP + INDEXING + SIGMOID
 
 # Within a layer, these need no more evidence than their names.
 _EVIDENT = {
@@ -66,7 +75,7 @@ _COMPILED = (
     (SAMPLING, r"argmax"),
     (EMBEDDING, r"^triton_poi_(?!.*(rsqrt|norm)).*embedding(?<!rotary_embedding)"),
     (ROPE, r"^triton_poi_.*(rotary|rope|cat.*index_select|cat.*neg|index_select.*mul.*sub)"),
-    (SUM, r"^triton_(red|per)_"),
+    (REDUCTION, r"^triton_(red|per)_"),
     (FUSED, r""),
 )
 # The first match wins. Each rule has the categories in which it holds, or "" for all.
@@ -81,25 +90,33 @@ _RULES = (
     (SCAN, "", r"^_?chunk_(scan|state|cumsum|fwd|gla|local|scaled)|state_passing|_bmm_chunk"),
     (SCAN, "", r"solve_tril|recompute_w_u|_inverse_kernel|l2norm_fwd|linear_attn|lightning_attn"),
     (INDEXER, "", r"indexer|mqa_logits|topkperrow|topk_transform|hadamard_transform"),
-    (EXPERT_PRODUCT, "moe", r"gemm|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe|moe_wna16"),
+    (NORM, "moe", r"gemma_rmsnorm"),
+    (ROUTING, "moe", r"reorder|pre_compute|gemm_(starts|data)|strides"),
+    (EXPERT_PRODUCT, "moe", r"gemm(?!a)|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe"),
     (ROUTING, "moe", r""),
     (ATTENTION_AID, "", r"kv_indices|mla_metadata|prepare_varlen|merge_?(attn_)?state|concat_?mla"),
-    (ATTENTION_AID, "attention", r"metadata|gather|copy|plan|indices|correct_attn|cp_out"),
-    (LATENT_WRITE, "attention", r"mla.*(cache|kv_buffer)|cache.*mla"),
+    (ATTENTION_AID, "", r"gather\w*_cache|get_mla_kv|concat\w*_mha_k|mla_sched"),
+    (ATTENTION_AID, "attention", r"metadata|gather|copy|plan|indices|cp_out|prepare|transfer"),
+    # These may run anywhere in a layer, and must not be taken for one more.
+    (UNKNOWN_ROLE, "attention", r"attn_res|(attention|output)_gate"),
+    (LATENT_WRITE, "attention", r"mla.*(cache|kv_buffer|store)|(cache|store|set_).*mla"),
     (ROPE, "attention", r"cos_?sin_?cache"),
     (KV_WRITE, "attention", r"and_cache|(store|set|append|write|save)\w*kv|rope\w*cache"),
+    (KV_WRITE, "attention", r"kv_?cache_(scatter|write|store|update)|qkv_kv_cache"),
     (ROPE, "attention", r"rotary|rope"),
     (LATENT_ATTENTION, "attention", r"mla"),
     (ATTENTION, "attention", r""),
     (KV_WRITE, "other", r"(store|write|set)_?kv|kv_?(write|store)|cache_(write|store)"),
     (PRODUCT, "gemm", r""),
     (NORM, "norm", r""),
+    (NORM, "", r"<rsqrt_kernel"),
     (ACTIVATION, "", _ACTIVATIONS),
     (QUANTISE, "quantisation", r""),
     (SAMPLING, "sampling", r""),
     (SIGMOID, "", r"sigmoid"),
-    (EMBEDDING, "", r"embed"),
-    (LOOKUP, "", r"vectorized_gather|indexselect|index_elementwise_kernel<index_kernel"),
+    (EMBEDDING, "", r"^(?!.*(lora|prepare|shift)).*embed"),
+    (LOOKUP, "", r"vectorized_gather|indexselect"),
+    (INDEXING, "", r"index_elementwise_kernel<index_kernel"),
     (SUM, "", r"^at::native::reduce_kernel"),
     (GLUE, "", r"^at::native::|elementwise|cub::|^rocprim::|^mem(cpy|set)|rocclr_(fill|copy)"),
 )
@@ -110,6 +127,8 @@ _FUSES_NORM = re.compile(r"fusion|norm", re.IGNORECASE)
 def role_of(name: str) -> str:
     category = category_of(name)
     if category == COLLECTIVE:
+        if classify(name)[0] == Collective.SENDRECV:
+            return TRANSFER
         return EXCHANGE_AND_NORM if _FUSES_NORM.search(short_name(name)) else EXCHANGE
     short = short_name(name).lower()
     if re.match(r"triton_(poi|red|per|for|spl)_", short):
@@ -120,5 +139,17 @@ def role_of(name: str) -> str:
     return UNKNOWN_ROLE
 
 
+def is_among(codes: Ints, roles: str) -> Bools:
+    return np.isin(codes, list(roles.encode()))
+
+
 def evident_operators(roles: str) -> bytearray:
     return bytearray(roles, "ascii").translate(_EVIDENT_TABLE)
+
+
+def with_boundaries(roles: str, mixers: int) -> str:
+    """Where the norms have no known name, they are among the kernels that have none."""
+    if sum(map(roles.count, NORMS)) >= mixers:
+        return roles
+    stand_in = REDUCTION if roles.count(REDUCTION) >= mixers else UNKNOWN_ROLE
+    return re.sub(f"[{stand_in}](?={QUANTISE}?{PRODUCT})", BOUNDARY, roles)

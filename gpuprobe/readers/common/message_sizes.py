@@ -28,7 +28,7 @@ class Messages(Columns):
 
 @dataclass(frozen=True)
 class Origins(Columns):
-    """When each collective kernel was launched, or for a replayed one, captured."""
+    """When each kernel was launched, or for a replayed one, captured."""
 
     thread: Ints
     time: Ints

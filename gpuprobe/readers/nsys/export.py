@@ -17,10 +17,11 @@ from gpuprobe.readers.common.api_calls import build_calls
 from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.common.hook_ranges import adopt_hook_ranges
 from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
+from gpuprobe.readers.common.modules import BY_PATH, Scopes, marks_of
 from gpuprobe.readers.nsys.nccl_ranges import ROLES, Nodes, messages_of
 from gpuprobe.readers.nsys.sqlite_file import Database, TruncatedError, open_database
 from gpuprobe.readers.nsys.tables import ID_BITS, Table, Tables
-from gpuprobe.util.columns import UNKNOWN, Ints, at, find
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find
 from gpuprobe.util.errors import ForeignFileError, InputError
 from gpuprobe.util.files import Content
 from gpuprobe.util.words import counted
@@ -58,9 +59,11 @@ def _trace(database: Database) -> Trace:
     tables = Tables(database)
     ranges = tables.ranges()
     has_sizes = bool((ranges.columns["size"] != UNKNOWN).any())
-    nodes = tables.nodes() if has_sizes else None
-    calls = tables.calls(with_threads=has_sizes)
-    operations = tables.operations(with_nodes=has_sizes)
+    is_module = np.array([name.startswith(BY_PATH) for name in tables.names], bool)
+    needs_origins = has_sizes or bool(is_module.any())
+    nodes = tables.nodes() if needs_origins else None
+    calls = tables.calls(with_threads=needs_origins)
+    operations = tables.operations(with_nodes=needs_origins)
     host = database.value("TARGET_INFO_SYSTEM_ENV", "value", "lower(name) = 'hostname'")
     is_synthetic = database.value("META_DATA_EXPORT", "value", f"name = '{SYNTHETIC_KEY}'")
 
@@ -81,8 +84,14 @@ def _trace(database: Database) -> Trace:
             ranges=Ranges.of(len(marked["start"]), **_only(marked, "start end closed name")),
         )
         if nodes and process.watched:
-            sizes = _message_sizes(process, called, ran, marked, nodes.of(owner))
-            process.operations = replace(process.operations, message_bytes=sizes)
+            made = nodes.of(owner)
+            if has_sizes:
+                sizes = _message_sizes(process, called, ran, marked, made)
+                process.operations = replace(process.operations, message_bytes=sizes)
+            if len(scopes := _scopes(marked, is_module)):
+                origins = _origins(called, ran, made, np.arange(len(ran["start"])))
+                marks = marks_of(scopes, tables.names, origins.thread, origins.time)
+                process.operations = replace(process.operations, **marks)
         facts = adopt_hook_ranges(process)
         trace.absorb(Trace([], facts.world_size, facts.engine, facts.synthetic))
         trace.configurations.append(facts.configuration)
@@ -125,21 +134,29 @@ def _message_sizes(process: Process, called: Table, ran: Table, marked: Table, m
     ranges = Messages(marked["globalTid"], marked["start"], marked["end"], role, marked["size"])
     kind = collective_kinds(process.operations, process.names)
     rows = np.flatnonzero(kind > 0)
+    origins = replace(_origins(called, ran, made, rows), kind=kind[rows])
+    sizes = np.full(len(kind), UNKNOWN)
+    sizes[rows] = sizes_of(origins, messages_of(ranges.take(role != UNKNOWN)))
+    return sizes
 
+
+def _scopes(marked: Table, is_module: Bools) -> Scopes:
+    columns = _only(marked, "start end name") | {"thread": marked["globalTid"]}
+    return Scopes.of(len(marked["name"]), **columns).take(is_module[marked["name"]])
+
+
+def _origins(called: Table, ran: Table, made: Table, rows: Ints) -> Origins:
     call = find(called["correlation"], ran["correlation"][rows])
     is_loose = at(called["role"], call) == CallKind.KERNEL
     nodes = Nodes(
         *(made[name] for name in ("globalTid", "start", "graphNodeId", "originalGraphNodeId"))
     )
     node = nodes.first_made(ran["graphNodeId"][rows])
-    origins = Origins(
+    return Origins.of(
+        len(rows),
         thread=np.where(is_loose, at(called["globalTid"], call), at(nodes.thread, node)),
         time=np.where(is_loose, at(called["start"], call), at(nodes.time, node)),
-        kind=kind[rows],
     )
-    sizes = np.full(len(kind), UNKNOWN)
-    sizes[rows] = sizes_of(origins, messages_of(ranges.take(role != UNKNOWN)))
-    return sizes
 
 
 def _losses(database: Database) -> list[str]:

@@ -14,6 +14,7 @@ from gpuprobe.model.wall_clock import adopt_wall_clock
 from gpuprobe.readers.common.api_calls import build_calls
 from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
+from gpuprobe.readers.common.modules import Scopes, marks_of
 from gpuprobe.readers.nsys.export import SYNTHETIC_KEY
 from gpuprobe.readers.torch.cut import all_calls_known_until, of_last_replay
 from gpuprobe.readers.torch.events import Event, EventTables, Table
@@ -108,10 +109,16 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
     base = int(head.base_time_nanoseconds or 0)
     if not 0 <= base < 2**61:
         raise ValueError("baseTimeNanoseconds is out of range")
-    for table in (ran, called, marked, sent):
+    scopes = tables.table("scopes")
+    for table in (ran, called, marked, sent, scopes):
         table["start"], table["end"] = table["start"] + base, table["end"] + base
 
     devices = ran.pop("device")[finished]
+    if len(scopes["name"]):
+        call = find(called["correlation"], ran["correlation"])
+        call[at(called["role"], call) != CallKind.KERNEL] = UNKNOWN
+        launch = at(called["thread"], call), at(called["start"], call)
+        ran |= marks_of(Scopes(**scopes), list(tables.scope_names), *launch)
     operations = Operations.of(len(finished), **ran).take(finished)
     distributed = head.distributed_info or _Distributed()
     pid = next(iter(tables.pids), None)

@@ -15,6 +15,7 @@ import numpy as np
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers.common.api_calls import role_of
+from gpuprobe.readers.common.modules import BY_CLASS, operator_of_custom
 from gpuprobe.util.columns import UNKNOWN, Ints, joined
 
 Table = dict[str, Ints]
@@ -31,6 +32,8 @@ _ALLREDUCE_OPERATOR = re.compile(
     r"nccl:all_reduce$|symm_mem::\w*all_reduce|"
     r"\w+::((inplace_|outplace_|qr_)?all_reduce(_reg|_unreg)?|\w*fused_allreduce_norm)$"
 )
+# Which of a matrix product's inputs is its right-hand matrix.
+_PRODUCTS = {"aten::mm": 1, "aten::_scaled_mm": 1, "aten::addmm": 2}
 _ELEMENT_BYTES = {
     name: size
     for size, names in {
@@ -72,6 +75,7 @@ class EventTables:
 
     def __init__(self) -> None:
         self.names: dict[str, int] = defaultdict(count().__next__)
+        self.scope_names: dict[str, int] = defaultdict(count().__next__)
         self.pids: set[int | str | None] = set()
         self._threads: dict[Hashable, int] = defaultdict(count().__next__)
         self._role_of = cache(role_of)
@@ -85,7 +89,7 @@ class EventTables:
         return self._events > _EVENTS_SEARCHED and not self._has_own_event
 
     def table(self, name: str) -> Table:
-        """`operations`, `calls`, `ranges`, `messages` or `operators`."""
+        """`operations`, `calls`, `ranges`, `messages`, `scopes` or `operators`."""
         parts = self._parts.pop(name)
         return {column: joined([part.pop(column) for part in parts]) for column in list(parts[0])}
 
@@ -94,7 +98,11 @@ class EventTables:
         called: list[Event] = []
         annotations: list[Event] = []
         operators: list[Event] = []
-        lists: dict[str | None, list[Event]] = {"user_annotation": annotations}
+        functions: list[Event] = []
+        lists: dict[str | None, list[Event]] = {
+            "user_annotation": annotations,
+            "python_function": functions,
+        }
         for categories, chosen in (
             (_OPERATION_KINDS, ran),
             (_CALLS, called),
@@ -105,9 +113,7 @@ class EventTables:
             if event.ph == "X" and (own := lists.get(event.cat)) is not None:
                 own.append(event)
         self._events += len(events)
-        self._has_own_event = self._has_own_event or any(
-            event.cat in lists or event.cat == "python_function" for event in events
-        )
+        self._has_own_event = self._has_own_event or any(event.cat in lists for event in events)
 
         starts = _nanoseconds([event.ts or 0 for event in operators])
         self._parts["operators"].append({"start": starts, "thread": self._thread_ids(operators)})
@@ -117,6 +123,8 @@ class EventTables:
         self._parts["ranges"].append(_spans(ranges) | {"name": self._name_ids(ranges)})
         reducing = _named(annotations + operators, _is_allreduce_operator)
         self._add_messages(reducing)
+        modules = _named(functions, lambda name: name.startswith(BY_CLASS))
+        self._add_scopes(modules + _named(operators, _tells_of_operator))
 
     def _add_operations(self, events: list[Event]) -> None:
         arguments = _arguments(events)
@@ -155,6 +163,26 @@ class EventTables:
         }
         self._parts["messages"].append({k: v[sizes != UNKNOWN] for k, v in columns.items()})
 
+    def _add_scopes(self, events: list[Event]) -> None:
+        # These only describe, so one without its times is passed over.
+        events = [event for event in events if event.ts is not None and event.dur is not None]
+        widths = [
+            _output_width(bytes(e.args.shapes), _PRODUCTS[e.name])
+            if e.args and e.name in _PRODUCTS
+            else UNKNOWN
+            for e in events
+        ]
+        # A module's name ends in the number of its instance.
+        names = [(event.name or "").rstrip("0123456789").removesuffix("_") for event in events]
+        columns = _spans(events) | {
+            "thread": self._thread_ids(events),
+            "name": _integers([self.scope_names[name] for name in names]),
+            "output_width": _integers(widths),
+        }
+        is_product = np.array([event.name in _PRODUCTS for event in events], bool)
+        tells = ~is_product | (columns["output_width"] != UNKNOWN)
+        self._parts["scopes"].append({name: column[tells] for name, column in columns.items()})
+
     def _name_ids(self, events: list[Event]) -> Ints:
         return _integers([self.names[event.name or ""] for event in events])
 
@@ -169,6 +197,10 @@ def _named(events: list[Event], is_wanted: Callable[[str], object]) -> list[Even
 
 def _is_allreduce_operator(name: str) -> bool:
     return "reduce" in name and bool(_ALLREDUCE_OPERATOR.match(name))
+
+
+def _tells_of_operator(name: str) -> bool:
+    return name in _PRODUCTS or operator_of_custom(name) is not None
 
 
 def _arguments(events: list[Event]) -> list[_Arguments]:
@@ -209,3 +241,12 @@ def _first_tensor(shapes: bytes, types: bytes) -> int:
         return next((_bytes(math.prod(shape), name) for shape, name in inputs if shape), UNKNOWN)
     except (TypeError, ValueError):
         return UNKNOWN
+
+
+@lru_cache(maxsize=1024)
+def _output_width(shapes: bytes, matrix: int) -> int:
+    try:
+        _, width = msgspec.json.decode(shapes)[matrix]
+    except (TypeError, ValueError, LookupError):
+        return UNKNOWN
+    return width if isinstance(width, int) and 0 < width < 2**31 else UNKNOWN

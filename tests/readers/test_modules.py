@@ -64,6 +64,7 @@ def test_modules_name_kernels_whose_own_names_tell_nothing(tmp_path):
         tmp_path,
         ("Qwen2VisionTransformer", layer("Qwen2VisionDecoderLayer", MLP)),
         ("LlamaModel", layer("DenseDecoderLayer", MLP), layer("SparseDecoderLayer", moe)),
+        ("RMSNorm", MYSTERY),
         ("LogitsProcessor", NAMES["lookup"], MYSTERY),
     )
     attention = ["norm", "qkv_proj", "attention", "o_proj"]
@@ -71,9 +72,9 @@ def test_modules_name_kernels_whose_own_names_tell_nothing(tmp_path):
         *["unassigned"] * 7,
         *(*attention, "gate_up_proj", "activation", "down_proj"),
         *(*attention, *["shared_experts"] * 3, "router", "experts"),
-        *("unassigned", "lm_head"),
+        *("norm", "unassigned", "lm_head"),
     ]
-    assert frame.layer.fillna(-1).tolist() == [-1] * 7 + [0] * 7 + [1] * 9 + [-1] * 2
+    assert frame.layer.fillna(-1).tolist() == [-1] * 7 + [0] * 7 + [1] * 9 + [-1] * 3
     assert not frame.inferred.any()
 
 

@@ -36,6 +36,7 @@ _WITHIN = {
         Operator.LINEAR_OUT_PROJ,
     ),
 }
+_OUTSIDE_LAYERS = (Operator.EMBEDDING, Operator.LM_HEAD, Operator.SAMPLER)
 _MAY_HOLD = np.array([[inner in _WITHIN.get(o, ()) for inner in Operator] for o in Operator])
 
 
@@ -66,6 +67,7 @@ def apply_marks(reading: Reading, roles: Ints, layer: Ints, marks: Ints) -> Bool
         is_plain = is_product | (roles == ord(r.ACTIVATION))
         is_marked &= ~(is_plain & (marks == Operator.EXPERTS) & (reading.operator == 0))
     reading.operator[is_marked] = marks[is_marked]
+    reading.layer[is_marked & np.isin(marks, _OUTSIDE_LAYERS)] = UNKNOWN
     own = ~reading.is_draft
     has_layer = (layer != UNKNOWN) & own
     if has_layer.any():

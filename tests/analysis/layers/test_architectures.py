@@ -58,7 +58,9 @@ def test_a_drafts_layers_are_not_the_targets(step, are_told):
     labels = labels_of(step, drafts_are_told=are_told)
     assert labels.layers.tolist() == [8]
     assert mistakes(step, labels) == []
-    assert labels.is_draft.tolist() == [kernel.is_draft for kernel in step]
+    # What comes before a step's first layer may be either model's.
+    first = 0 if are_told else 4
+    assert labels.is_draft.tolist()[first:] == [kernel.is_draft for kernel in step[first:]]
 
 
 def test_a_draft_as_deep_as_the_target_is_known_by_its_time():

@@ -15,6 +15,9 @@ from gpuprobe.analysis.findings.floor import FloorComparison, compare_with_floor
 from gpuprobe.analysis.findings.hardware.load import sample_caveats
 from gpuprobe.analysis.log import LogSummary, summarise_log
 from gpuprobe.analysis.past_starts import with_earlier_starts
+from gpuprobe.analysis.plan import make_plan
+from gpuprobe.analysis.plan.findings import estimated_gains
+from gpuprobe.analysis.plan.result import Plan
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.roofline.fit import unused_model_caveats
 from gpuprobe.analysis.setup import Setup, describe_setup
@@ -66,6 +69,7 @@ class Report(msgspec.Struct):
     chosen: Chosen | None
     ceilings: Ceilings | None  # of `main_kind`
     target: Target | None
+    plan: Plan | None
     floor: FloorComparison | None
     manifests: list[Manifest]  # one for each run folder
     log: LogSummary | None
@@ -95,6 +99,7 @@ def build_report(
         [kind.compute for kind in case.kinds.values() if kind.compute],
         has_layers=any(kind.model for kind in case.kinds.values()),
     )
+    plan = None if target is None else make_plan(case, target)
     return Report(
         schema=SCHEMA,
         synthetic=analysis.trace.synthetic,
@@ -106,13 +111,14 @@ def build_report(
         main_kind=case.main_kind,
         dispatch_includes_waits=waits_for_other_ranks(analysis),
         distortion=case.distortion,
-        findings=list_findings(case),
+        findings=list_findings(case, [] if plan and plan.changes else estimated_gains(case)),
         caveats=[*on_the_model, *list_caveats(analysis), *sample_caveats(analysis)],
         engine=case.engine,
         setup=describe_setup(analysis),
         chosen=describe_choice(analysis),
         ceilings=find_ceilings(case),
         target=None if target is None else judge_target(case, target),
+        plan=plan,
         floor=None if floor is None else compare_with_floor(case, floor),
         manifests=analysis.trace.manifests,
         log=summarise_log(analysis.trace.log) if analysis.trace.log else None,

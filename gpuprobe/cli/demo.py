@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from gpuprobe.cli.common import FormatOption, TextOrJson, emit, load
+from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.cli.selftest import PythonOption, find_python, start_runner
 from gpuprobe.render.text.terminal import plain, wrap
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 _TITLES = {"graph": "decode replayed as one CUDA graph", "eager": "the same model, run eager"}
 _CONFIG = "config.json"
+_TARGET = 100
 _RECORDING_SECONDS = 180
 _TRANSFER_NS = 53_600  # It gives the 43 tokens/s of docs/guides/slow-decode.md.
 
@@ -42,6 +43,8 @@ def demo(
 
     from gpuprobe.analysis.report import SCHEMA, build_report
     from gpuprobe.hardware.harness.machine import has_gpu_device
+    from gpuprobe.loading import Given, Input
+    from gpuprobe.model.selection import Choice
     from gpuprobe.render.json_text import render_document
     from gpuprobe.render.text.report import render_report
 
@@ -52,7 +55,12 @@ def demo(
     folder = output or Path(tempfile.mkdtemp(prefix="gpuprobe-demo-"))
     recorded, not_recorded = _record(interpreter, folder) if tries_gpu else (None, None)
     paths = recorded or _write_synthetic(folder)
-    reports = {name: build_report(load([path])) for name, path in paths.items()}
+    given = Given.read(None if recorded else folder / _CONFIG, None, None, None)
+    targets = {} if recorded else {"graph": _TARGET}
+    reports = {
+        name: build_report(Input([path], None, Choice(), given).summary, targets.get(name))
+        for name, path in paths.items()
+    }
 
     if output_format == TextOrJson.JSON:
         document = {
@@ -66,10 +74,14 @@ def demo(
         return
     sections = [f"=== {_TITLES[name]} ===\n{render_report(reports[name])}\n" for name in _TITLES]
     where = "On a server" if recorded else "On a GPU"
+    trace = plain(shlex.quote(str(paths["graph"])))
+    model = plain(shlex.quote(str(folder / _CONFIG)))
+    again = f"The first report: gpuprobe report {trace} --model {model} --target {_TARGET}\n"
     emit(
         [
             *sections,
-            f"Next: gpuprobe steps {plain(shlex.quote(str(paths['graph'])))} --rank 0\n",
+            f"Next: gpuprobe steps {trace} --rank 0\n",
+            "" if recorded else again,
             f"{where}: gpuprobe record -o run -- vllm serve MODEL -tp 8\n",
         ]
     )

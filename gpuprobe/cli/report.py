@@ -50,8 +50,8 @@ TargetOption = Annotated[
     typer.Option(
         metavar="N",
         help=(
-            "Say whether cutting launch and communication time could be enough to reach N "
-            "tokens/s per request."
+            "Plan how to reach N tokens/s per request: list the changes that would gain most, "
+            "with estimates. --model and --floor let it weigh more of them."
         ),
     ),
 ]

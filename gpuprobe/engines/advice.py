@@ -64,6 +64,17 @@ class Advice:
     def triton_attention(self) -> str | None:
         return None
 
+    def tensor_parallel(self, size: int) -> str | None:
+        return None
+
+    def eight_bit_weights(self) -> str | None:
+        """Quantises a 16-bit checkpoint as it loads."""
+        return None
+
+    def speculate(self, drafts: int) -> str | None:
+        """With a draft model in the place of DRAFT, which proposes this many tokens a step."""
+        return None
+
     def hooked_executor(self) -> str | None:
         """Starts the workers in the way that the hooks are best tested with."""
         return None

@@ -37,6 +37,10 @@ class Weights(msgspec.Struct, omit_defaults=True):
     unused_bytes: int = 0  # that a text step does not read, such as a vision tower's
     notes: list[str] = []  # whole sentences on what had to be assumed
     kv_notes: list[str] = []  # likewise, of the KV cache alone
+    # From a config: the whole model's attention heads, and the ranks that they were split over.
+    heads: int | None = None
+    kv_heads: int | None = None
+    tensor_parallel: int | None = None
 
 
 class Peak(msgspec.Struct, frozen=True):

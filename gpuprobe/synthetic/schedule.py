@@ -1,7 +1,7 @@
 """A tensor-parallel decode run, built from the durations that the analysis must find again.
 
 Each operation is laid down after idle time of stated causes. The answers are the sums of those
-inputs: nothing here looks at the finished timeline, or shares code with the analysis.
+inputs, and of the waits that they lead to. Nothing here shares code with the analysis.
 """
 
 from collections.abc import Mapping
@@ -58,10 +58,15 @@ class Scenario:
     peak_bytes_per_s: float = 1792e9
     shares_of_peak: Mapping[str, float] = field(default_factory=SHARES_OF_PEAK.copy)
     transfer_ns: int = 48 * US
+    dispatch_ns: int = 9 * US  # of host time before each launch
     slow_rank: int = 5  # its kernels take longer, so the others wait for it
     slowdown: float = 1.2
     requests: int = 1
     context_tokens: int = 2048  # of each request
+    # The host launches without waiting for the GPU, so launches hide behind kernels. The causes
+    # of idle time are then not among the answers.
+    host_runs_ahead: bool = False
+    product_startup_ns: int = 0  # that each matrix product takes besides reading its bytes
     seed: int = 0
 
     @property
@@ -84,7 +89,9 @@ class Scenario:
     def kernel_ns(self, operator: str) -> float:
         """The mean, on a rank that is not slow."""
         rate = self.peak_bytes_per_s * self.shares_of_peak.get(operator, 1)
-        return _KERNELS[operator][1] + self.bytes_read.get(operator, 0) / rate * 1e9
+        name, fixed = _KERNELS[operator]
+        fixed += self.product_startup_ns * (name == _GEMM)
+        return fixed + self.bytes_read.get(operator, 0) / rate * 1e9
 
 
 @dataclass(frozen=True)
@@ -136,9 +143,9 @@ def build_schedule(scenario: Scenario) -> Schedule:
 
     nodes = np.bincount(np.cumsum(first))[np.cumsum(first)]
     between = about(350 * US, shape[:2])
-    dispatch = about(9 * US) * first
+    dispatch = about(scenario.dispatch_ns) * first
     launch = about(np.where(in_graph, 5 * US + nodes * US // 4, 4 * US)) * first
-    queued = about(600) * ~first
+    queued = about(np.where(first, 1500 * scenario.host_runs_ahead, 600))
     means = {name: round(scenario.kernel_ns(name)) for name in _KERNELS}
     compute = about(np.array([means[name] for name in operator]), spread=_KERNEL_SPREAD)
     slow = np.arange(scenario.ranks) == scenario.slow_rank
@@ -148,22 +155,28 @@ def build_schedule(scenario: Scenario) -> Schedule:
     for column in (dispatch, launch, queued, compute):
         column[..., tail] = column[:, :1, tail]
 
-    # An allreduce ends for all ranks at once: its transfer time after the last has arrived.
-    idle = dispatch + launch + queued
-    idle[..., 0] += between
-    alone = np.cumsum(idle + compute, axis=2)[..., is_allreduce]
-    arrival = np.diff(alone, axis=2, prepend=0)
-    wait = arrival.max(axis=1, keepdims=True) - arrival
     transfer = about(scenario.transfer_ns, (scenario.steps, 1, scenario.allreduces))
     duration = compute.copy()
-    duration[..., is_allreduce] = wait + transfer
+    duration[..., is_allreduce] = transfer
+    issued = between[..., None] + np.cumsum(dispatch + launch, axis=2)
 
-    end = np.cumsum(idle + duration, axis=2)
-    wall = end[..., -1].copy()
+    # An allreduce ends for all ranks at once: its transfer time after the last has arrived.
+    start, end = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    free = between
+    for n, is_shared in enumerate(is_allreduce):
+        if scenario.host_runs_ahead:
+            begins = np.maximum(free + queued[..., n], issued[..., n])
+        else:
+            begins = free + dispatch[..., n] + launch[..., n] + queued[..., n]
+        free = (begins.max(axis=1, keepdims=True) if is_shared else begins) + duration[..., n]
+        start[..., n], end[..., n] = begins, free
+    wait = (end - start)[..., is_allreduce] - transfer
+
+    wall = end[..., -1].max(axis=1, keepdims=True)
     step_begins = 1000 * US + np.cumsum(wall, axis=0) - wall
-    end += step_begins[..., None]
-    start = end - duration
-    call_start = start - launch
+    for times in (start, end, issued):
+        times += step_begins[..., None]
+    launched = issued if scenario.host_runs_ahead else start
     last_to_arrive = (wait == 0) & ((wait == 0).sum(axis=1, keepdims=True) == 1)
 
     per_step = {
@@ -171,10 +184,6 @@ def build_schedule(scenario: Scenario) -> Schedule:
         "compute_ns": compute.sum(axis=2),
         "comm_transfer_ns": transfer.sum(axis=2),
         "comm_wait_ns": wait.sum(axis=2),
-        "queued_gap_ns": queued.sum(axis=2),
-        "launch_ns": launch.sum(axis=2),
-        "dispatch_ns": dispatch.sum(axis=2),
-        "between_steps_ns": between,
         "allreduce_ns": (wait + transfer).sum(axis=2),
         "allreduces_last": last_to_arrive.sum(axis=2),
         "allreduces": scenario.allreduces,
@@ -182,6 +191,13 @@ def build_schedule(scenario: Scenario) -> Schedule:
         "graph_launches": (first & in_graph).sum(),
         "kernel_launches": (~in_graph).sum(),
     }
+    if not scenario.host_runs_ahead:
+        per_step |= {
+            "queued_gap_ns": queued.sum(axis=2),
+            "launch_ns": launch.sum(axis=2),
+            "dispatch_ns": dispatch.sum(axis=2),
+            "between_steps_ns": between,
+        }
     return Schedule(
         scenario=scenario,
         kernel=kernel,
@@ -191,8 +207,8 @@ def build_schedule(scenario: Scenario) -> Schedule:
         first_of_launch=first,
         marker_start=step_begins + between,
         marker_end=end[..., operator != "sampler"][..., -1],  # As in vLLM.
-        call_start=call_start,
-        call_end=start - US // 2,
+        call_start=launched - launch,
+        call_end=launched - US // 2,
         start=start,
         end=end,
         answers={

@@ -13,6 +13,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value == int(value) else f"{value:,.1f}"
 
 
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
+
+
 def at_most(bound: float) -> str:
     """Rounded up, so that it is still a bound."""
     return f"{math.ceil(bound):,}" if bound >= 10 else f"{math.ceil(bound * 10) / 10:.1f}"

@@ -69,9 +69,18 @@ def test_overlap_is_advised_only_where_it_may_help(name, version, is_on, by_flag
     assert settings.overlap_scheduling() == advice
 
 
+@pytest.mark.parametrize(
+    ("name", "version", "method"),
+    [("vllm", "0.35.0", "fp8_per_tensor"), ("vllm", "0.16.0", "fp8"), ("sglang", "0.5.23", "fp8")],
+)
+def test_quantising_on_load(name, version, method):
+    assert spelled(name, version).eight_bit_weights() == f"`--quantization {method}`"
+
+
 def test_an_unknown_engine_gets_no_flags():
     settings = spelled(None, "1.0")
     assert {
         *(settings.eager_flag(), settings.full_decode_graphs(), settings.overlap_scheduling()),
         *(settings.capture_up_to(8), settings.capture_sizes([8]), settings.admit_at_most(8)),
+        *(settings.tensor_parallel(2), settings.eight_bit_weights(), settings.speculate(3)),
     } == {None}

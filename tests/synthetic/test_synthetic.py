@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sqlite3
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.common import (
     steps_of,
     unwrapped,
 )
+from tests.support.plans import analysis_of
 
 
 @pytest.mark.parametrize("path", ["full", "piecewise", "eager"])
@@ -39,6 +41,21 @@ def test_known_answers(tmp_path, path):
     assert decode.allreduce.transfer_ns_each.median == pytest.approx(48_000, rel=0.01)
     assert decode.allreduce.last_rank == 5
     assert sum(part.share for part in decode.headlines.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("path", ["full", "piecewise", "eager"])
+@pytest.mark.parametrize(("ranks", "bits"), [(1, 16), (4, 8), (16, 4)])
+def test_known_answers_by_operator(tmp_path, path, ranks, bits):
+    scenario = Scenario(path=path, ranks=ranks, steps=4, layers=8, weight_bits=bits)
+    schedule = build_schedule(scenario)
+    decode = build_report(analysis_of(tmp_path, scenario)).kinds["decode"]
+    assert (decode.model.layers, decode.model.peak_bytes_per_s) == (8, scenario.peak_bytes_per_s)
+    found = {cost.name: cost for cost in decode.model.operators}
+    times = {name: ns[1:, decode.compute.rank].mean() for name, ns in schedule.operator_ns.items()}
+    assert {name: cost.ns_per_step for name, cost in found.items()} == pytest.approx(times)
+    for name in scenario.shares_of_peak.keys() - {"attention"}:  # No label gives the context.
+        assert found[name].bytes_per_step == pytest.approx(schedule.operator_bytes[name], rel=0.01)
+        assert found[name].share_of_peak == pytest.approx(scenario.shares_of_peak[name], rel=0.05)
 
 
 def test_p99_needs_a_hundred_steps(tmp_path):
@@ -87,9 +104,15 @@ def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
     for text in (graph, eager):
         assert text.startswith("SYNTHETIC DATA")
         assert "157 per decode step" in unwrapped(text)
-        assert len(text.splitlines()) <= SCREEN_LINES
+        # The operators and a plan are shown even on a full screen.
+        rest = re.sub(r"(?ms)^(Kernel time, |100 tokens/s |Plan: ).*?\n\n", "", text)
+        assert len(rest.splitlines()) <= SCREEN_LINES
+        assert re.search(r"78 layers .* of peak", text) and "2.71 ms: the floor" in unwrapped(text)
         order = ("Evidence:", "Findings", "Kind ", "Decode step of", "Allreduce:", "What could not")
         assert sorted(order, key=text.index) == list(order)
+    assert "Plan: By estimate, 6 changes would take a request from 43 to" in graph
+    command = shlex.split(re.search("The first report: gpuprobe (.*)", result.stdout)[1])
+    assert run(*command).stdout == graph
 
     trace = tmp_path / "synthetic-tp8-graph.sqlite"
     for command in ("verify", "steps"):

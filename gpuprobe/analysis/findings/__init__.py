@@ -52,10 +52,10 @@ _MEASUREMENT_RULES: tuple[Rule, ...] = (
 )
 
 
-def list_findings(case: Case) -> list[Finding]:
-    """The server's, by cost, and then the limits of the measurement."""
+def list_findings(case: Case, estimates: Sequence[Finding] = ()) -> list[Finding]:
+    """The server's, by cost, then those that are estimates, and the limits of the measurement."""
     limits = [finding for rule in _MEASUREMENT_RULES for finding in rule(case)]
-    return _ranked(case, (*_GRAPH_RULES, *_TIME_RULES)) + limits
+    return [*_ranked(case, (*_GRAPH_RULES, *_TIME_RULES)), *estimates, *limits]
 
 
 def list_graph_findings(case: Case) -> list[Finding]:

@@ -39,9 +39,9 @@ class Target(msgspec.Struct):
 
 def find_ceilings(case: Case) -> Ceilings | None:
     label, case = case.main_kind, case.with_peers
-    if _why_none(case) or case.main_kind != label:
+    if why_no_ceilings(case) or case.main_kind != label:
         return None
-    step = _Step(case)
+    step = MedianStep(case)
     without = {name: step.ceiling((name,)) for name in HEADLINES if name != "not_visible"}
     without["launches_and_communication"] = step.ceiling(_LAUNCHES_AND_COMMUNICATION)
     at_floor = step.tokens * 1e9 / step.floor_ns if step.floor_ns else None
@@ -51,13 +51,13 @@ def find_ceilings(case: Case) -> Ceilings | None:
 def judge_target(case: Case, wanted: float) -> Target:
     """Whether launches and communication alone stand between the step and that rate."""
     goal, case = f"{number(wanted)} tokens/s", case.with_peers
-    if why := _why_none(case):
+    if why := why_no_ceilings(case):
         return Target(wanted, "unknown", f"Cannot tell whether {goal} is within reach: {why}.")
-    verdict, message = _reach(_Step(case), wanted, goal)
+    verdict, message = _reach(MedianStep(case), wanted, goal)
     return Target(wanted, verdict, message)
 
 
-def _why_none(case: Case) -> str | None:
+def why_no_ceilings(case: Case) -> str | None:
     kind = case.kinds.get(case.main_kind or "")
     if case.main_kind not in ("decode", "unknown") or not (kind and kind.wall_ns):
         return "no decode step was timed"
@@ -78,7 +78,7 @@ def _holds_up_decode(rank: Rank) -> Bools:
     return (kind == StepKind.MIXED) | ((kind == StepKind.PREFILL) & waiting)
 
 
-class _Step:
+class MedianStep:
     """The median step of the main kind."""
 
     def __init__(self, case: Case) -> None:
@@ -125,7 +125,7 @@ class _Step:
         return Ceiling(self.ns - least, self.tokens * 1e9 / least)
 
 
-def _reach(step: _Step, wanted: float, goal: str) -> tuple[Reach, str]:
+def _reach(step: MedianStep, wanted: float, goal: str) -> tuple[Reach, str]:
     needed, now = 1e9 / wanted, step.ns - step.overhead
     left = step.ns - step.seen(_LAUNCHES_AND_COMMUNICATION)
     least = step.least_ns(_LAUNCHES_AND_COMMUNICATION)

@@ -31,6 +31,14 @@ def cost_per_step(case: Case, ns: float, steps: int, how: str, is_bound: bool) -
     return cost_in_all(case, ns * steps, steps, f"That costs {amount}, {how}.", is_bound)
 
 
+def estimated_cost(case: Case, ns: float, steps: int, how: str) -> Cost:
+    """It rests on a model of the step, and is neither measured nor a bound."""
+    description = f"That costs an estimated {duration(ns)} a step, {how}."
+    cost = cost_in_all(case, ns * steps, steps, description, is_bound=False)
+    cost.kind = "estimate"
+    return cost
+
+
 def cost_in_all(case: Case, ns: float, steps: int, description: str, is_bound: bool) -> Cost:
     return Cost(
         description=description,

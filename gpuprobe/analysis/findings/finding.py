@@ -13,7 +13,7 @@ class Cost(msgspec.Struct):
     """On the median rank concerned. Its figures are null if it is not known."""
 
     description: str  # a sentence
-    kind: Literal["measured", "upper_bound"] | None = None
+    kind: Literal["measured", "upper_bound", "estimate"] | None = None
     ns_per_step: float | None = None
     steps: int | None = None  # that bear it
     total_ns: float | None = None

@@ -154,6 +154,15 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     return found
 
 
+def benchmark_ns(case: "Case", run: RunAllreduces) -> float | None:
+    """What one of these allreduces took in the case's benchmark, if that has their like."""
+    floor = case.floor
+    if floor is None or (floor.synthetic and not case.analysis.trace.synthetic):
+        return None
+    reading = _read_off([point for point in floor.points if point.ranks == run.ranks], run)
+    return reading.ns if reading else None
+
+
 def _refused(found: FloorComparison, why: str) -> FloorComparison:
     found.message = f"The run cannot be compared with the benchmark: {why}."
     return found

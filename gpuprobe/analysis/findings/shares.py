@@ -113,13 +113,12 @@ def comm_bound(case: Case) -> Iterator[Finding]:
 
 def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | None) -> str:
     ranks = case.engine.tensor_parallel or len(case.analysis.all_ranks)
-    flag = f" with `--tensor-parallel-size {ranks // 2}`" if case.engine.name else ""
-    fewer_ranks = f"If the model fits, try half the ranks{flag}."
+    flag = case.engine.advice.tensor_parallel(ranks // 2)
+    fewer_ranks = f"If the model fits, try half the ranks{f' with {flag}' if flag else ''}."
     allreduce = kind.allreduce
     if not (allreduce and "NCCL" in allreduce.backends and allreduce.transfer_ns_each):
         return fewer_ranks
-    hidden = "" if allreduce.bytes_each else " --hidden N"
-    sweep = f"`gpuprobe allreduce --from INPUT{hidden} --sweep -o floor.json`"
+    sweep = sweep_command(kind)
     if floor is None:
         return (
             f"An allreduce's transfer takes {duration(allreduce.transfer_ns_each.median)}. See "
@@ -127,14 +126,27 @@ def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | Non
         )
     in_all = (floor.allreduces or 0) * (floor.ns_each or 0)
     if (floor.gain_ns_per_step or 0) > _AT_THE_FLOOR * in_all:
-        if floor.size_match == "fastest":
-            return f"That floor may be for a smaller message. Benchmark the run's size: {sweep}."
-        if floor.setting and not floor.run_has_setting:
-            return f"Record again with the sweep's best setting, `{floor.setting}`."
-        return "Give the server the benchmark's GPUs, NCCL and variables, and record again."
+        return floor_advice(kind, floor)
     if case.floor and case.floor.swept:
         return f"No setting that was tried does much better. {fewer_ranks}"
     return f"It is already as fast as the benchmark with these settings. Try others: {sweep}."
+
+
+def sweep_command(kind: KindSummary) -> str:
+    hidden = "" if kind.allreduce and kind.allreduce.bytes_each else " --hidden N"
+    return f"`gpuprobe allreduce --from INPUT{hidden} --sweep -o floor.json`"
+
+
+def floor_advice(kind: KindSummary, floor: FloorComparison) -> str:
+    """Where the benchmark was faster than the run."""
+    if floor.size_match == "fastest":
+        sweep = sweep_command(kind)
+        return f"That floor may be for a smaller message. Benchmark the run's size: {sweep}."
+    if kind.allreduce and "NCCL" not in kind.allreduce.backends:
+        return "Have the engine use NCCL in place of its own kernels, and record again."
+    if floor.setting and not floor.run_has_setting:
+        return f"Record again with the sweep's best setting, `{floor.setting}`."
+    return "Give the server the benchmark's GPUs, NCCL and variables, and record again."
 
 
 def launch_bound(case: Case) -> Iterator[Finding]:

@@ -133,7 +133,12 @@ def _may_be_arithmetic(
         requests = 1 if batches.requests is None else batches.requests
         return bool((batches.tokens / requests).mean() > MOST_DECODE_TOKENS)
     tokens = max(read.tokens or 0 for read in reads)
-    return 2 * tokens * 8 / (cost.weight_bits or 16) >= _ARITHMETIC_FROM
+    return is_bound_by_arithmetic(tokens, cost.weight_bits or 16)
+
+
+def is_bound_by_arithmetic(tokens: float, weight_bits: float) -> bool:
+    """Whether a matrix product may be, on some GPU."""
+    return 2 * tokens * 8 / weight_bits >= _ARITHMETIC_FROM
 
 
 def _of_step(model: Model, step_ns: float | None) -> None:

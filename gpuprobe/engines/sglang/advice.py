@@ -58,6 +58,19 @@ class SglangAdvice(Advice):
     def triton_attention(self) -> str:
         return "`--attention-backend triton`"
 
+    def tensor_parallel(self, size: int) -> str:
+        return f"`--tensor-parallel-size {size}`"
+
+    def eight_bit_weights(self) -> str:
+        return "`--quantization fp8`"
+
+    def speculate(self, drafts: int) -> str:
+        return (
+            "`--speculative-algorithm EAGLE3 --speculative-draft-model-path DRAFT` and "
+            f"`--speculative-num-steps {drafts} --speculative-eagle-topk 1 "
+            f"--speculative-num-draft-tokens {drafts + 1}`"
+        )
+
     def avoid_downgrade(self, cause: str) -> str | None:
         return "with `--deepep-mode auto`" if cause == "deepep" else None
 

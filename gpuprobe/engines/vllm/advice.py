@@ -88,6 +88,17 @@ class VllmAdvice(Advice):
     def triton_attention(self) -> str:
         return "`--attention-backend TRITON_ATTN`"
 
+    def tensor_parallel(self, size: int) -> str:
+        return f"`--tensor-parallel-size {size}`"
+
+    def eight_bit_weights(self) -> str:
+        """The older name still works in 0.35, with a warning."""
+        return f"`--quantization fp8{'_per_tensor' if self._is_at_least(0, 35) else ''}`"
+
+    def speculate(self, drafts: int) -> str:
+        config = f'{{"method":"eagle3","model":"DRAFT","num_speculative_tokens":{drafts}}}'
+        return f"`--speculative-config '{config}'`"
+
     def hooked_executor(self) -> str:
         return "`--distributed-executor-backend mp`"
 

@@ -161,9 +161,9 @@ class Shares:
             rest = [*outside.values(), _divided(_sum(inside), stages)]
             outside = kept | {UNASSIGNED: _sum(rest)}
         source, name = self._checkpoint.source, self._config.architecture
-        return Weights(
-            source, name, layers, outside, self._unused, list(self._notes), self._kv_notes
-        )
+        heads = self._config.num_attention_heads or None, self._config.kv_heads or None
+        ranks, notes = self._serving.sharding.attention, (list(self._notes), self._kv_notes)
+        return Weights(source, name, layers, outside, self._unused, *notes, *heads, ranks)
 
     def _layer(self, index: int) -> LayerWeights:
         config, serving, own = self._config, self._serving, self._layers[index]

@@ -20,6 +20,7 @@ from gpuprobe.render.text.compute import TOP_KERNELS_SHOWN, category_lines, top_
 from gpuprobe.render.text.findings import finding_lines
 from gpuprobe.render.text.log import log_lines
 from gpuprobe.render.text.operators import FEWEST_OPERATORS_SHOWN, operator_lines
+from gpuprobe.render.text.plan import plan_lines
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
@@ -53,12 +54,13 @@ class _Shown(NamedTuple):
     totals: bool = False
     kernels: int = 0
     operators: int = 0  # in place of categories and kernels
+    plan: bool = False
 
 
 def render_report(report: Report, whole: bool = False) -> str:
     """Unless `whole`, the least weighty parts give way until it fits a screen.
 
-    The slowest operators are shown in any case, and push out no finding.
+    The slowest operators and a plan are shown in any case, and push out no finding.
     """
     findings = [finding for finding in report.findings if not finding.explained_by]
     caveats = len(report.caveats)
@@ -106,7 +108,7 @@ def render_report(report: Report, whole: bool = False) -> str:
         show_if_room(shown._replace(totals=True))
         for count in range(TOP_KERNELS_SHOWN):
             show_if_room(shown._replace(kernels=count + 1))
-    return _text(report, shown, whole)
+    return _text(report, shown._replace(plan=True), whole)
 
 
 def _text(report: Report, shown: _Shown, whole: bool) -> str:
@@ -126,10 +128,11 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         elif shown.categories and compute and not model:
             kernels = category_lines(compute, len(report.ranks) > 1)
             kernels += top_kernel_lines(compute)[: shown.kernels] if kernels else []
+    plan = plan_lines(report.plan) if report.plan and shown.plan else []
     said = " ".join(f"{finding.message} {finding.advice}" for finding in shown.findings)
     return paragraphs(
         verdict_lines(report.verdict, report.synthetic) + _engine(report.engine),
-        wrap(report.target.message) if report.target else [],
+        wrap(report.target.message) + plan if report.target else [],
         finding_lines(report.findings, shown.findings, effects_too=whole),
         _floor(report.floor, said) if report.floor else [],
         change_lines(report, shown.changes, shown.breakdowns),

@@ -193,7 +193,9 @@ def test_findings_that_do_not_fit_the_screen_are_named():
 
 
 def test_the_docs_list_every_finding_and_no_advice_forces_a_protocol():
-    source = "".join(path.read_text() for path in ROOT.glob("gpuprobe/analysis/findings/**/*.py"))
+    rules = [*ROOT.glob("gpuprobe/analysis/findings/**/*.py")]
+    rules.append(ROOT / "gpuprobe/analysis/plan/findings.py")
+    source = "".join(path.read_text() for path in rules)
     raised = re.findall(r'(?:id=|_ID = |finding\(\s*|_not_full\(case, )"([a-z-]+)"', source)
     tables = (ROOT / "docs/findings.md").read_text().partition("## Graphs")[2].split("## Ceil")[0]
     assert set(re.findall(r"^\| `([a-z-]+)` \|", tables, re.M)) == {"id", *raised}

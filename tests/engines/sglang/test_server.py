@@ -133,9 +133,12 @@ def test_the_real_speculative_workers_draft_is_counted_apart(
 
 
 def advised_flags(version):
+    model = ROOT / "tests/support/vllm_cpu/model"
     spelled = Engine(name="sglang", version=version, tokens_per_request=4).advice
     advice = [spelled.capture_up_to(267), spelled.capture_sizes([4, 12, 20]), spelled.eager_flag()]
     advice.append(f"{spelled.admit_at_most(32)} {spelled.full_decode_graphs() or ''}")
+    drafts = spelled.speculate(3).replace("` and `", " ").replace("DRAFT", str(model))
+    advice.append(f"{spelled.tensor_parallel(2)} {spelled.eight_bit_weights()} {drafts}")
     return json.dumps([text.replace("`", "").split() for text in advice])
 
 
@@ -169,10 +172,11 @@ def test_the_real_runners_captures_are_counted_in_tokens(asked):
 
 
 def test_the_real_parser_takes_the_advice(asked):
-    raised, listed, eager, capped = asked[1]
+    raised, listed, eager, capped, planned = asked[1]
     assert (max(raised["sizes"]), listed["sizes"]) == (67, [1, 3, 5])
     assert eager["backend"] == "disabled"
     assert (capped["backend"], capped["max_requests"]) == ("full", 32)
+    assert planned["plan"] == [2, "fp8", "EAGLE3", 4]
 
 
 def test_there_is_a_reason_exactly_when_the_real_graph_runners_refuse(asked):

@@ -25,7 +25,13 @@ def outcome_of(parser, flags):
     else:
         resolved, sizes = given, given.cuda_graph_bs
         backend = "disabled" if given.disable_cuda_graph else "full"
-    return {"backend": backend, "sizes": sizes, "max_requests": resolved.max_running_requests}
+    planned = ("tp_size", "quantization", "speculative_algorithm", "speculative_num_draft_tokens")
+    return {
+        "backend": backend,
+        "sizes": sizes,
+        "max_requests": resolved.max_running_requests,
+        "plan": [getattr(resolved, name) for name in planned],
+    }
 
 
 def outcomes(cases):

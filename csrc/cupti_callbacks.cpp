@@ -75,6 +75,7 @@ Role roles[kMaxDriverId];
 struct CreatedNode {
   bool present;
   Handle graph;
+  uint64_t id;  // only of a kernel under a mark
 };
 thread_local CreatedNode created_node;
 
@@ -109,6 +110,11 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
     created_node = {};
     *data.correlationData = (recorder.timing.in_window() ? recorder.now() : 0) |
                             (recorder.timing.capture_is_open() ? kMayBeCaptured : 0);
+    // Now, since its record may be delivered before the call returns.
+    if (recorder.timing.in_window() && role != Role::Memory) {
+      const Mark mark = role == Role::GraphLaunch ? Mark{} : current_mark();
+      recorder.launch_marks.launching(data.correlationId, mark);
+    }
     return;
   }
   if (!succeeded(data)) return;
@@ -125,6 +131,7 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
     const bool captured = node.present && recorder.graphs.captures_here(launch.hStream);
     recorder.graph_launched(call, launch.hGraph, captured);
   } else {
+    if (node.id) recorder.node_marks.captured(node.graph, node.id, current_mark(), data.symbolName);
     recorder.kernel_launched(call, kernel_function(role, data), data.symbolName, node.graph,
                              node.present);
   }
@@ -158,6 +165,7 @@ void on_capture_ended(Recorder& recorder, const CUpti_CallbackData& data, CUresu
 void on_graph_call(Recorder& recorder, Role role, const CUpti_CallbackData& data) {
   if (data.callbackSite == CUPTI_API_ENTER) {
     if (role == Role::BeginCapture) recorder.timing.capture_begins();
+    if (role == Role::Clone || role == Role::Instantiate) recorder.node_marks.begin_cloning();
     return;
   }
   const CUresult result = *static_cast<const CUresult*>(data.functionReturnValue);
@@ -172,15 +180,19 @@ void on_graph_call(Recorder& recorder, Role role, const CUpti_CallbackData& data
   } else if (role == Role::Clone) {
     const auto& clone = arguments<cuGraphClone_params>(data);
     graphs.cloned(*clone.phGraphClone, clone.originalGraph);
+    recorder.node_marks.graph_cloned(*clone.phGraphClone);
   } else if (role == Role::Instantiate) {
     const auto& made = arguments<cuGraphInstantiateWithFlags_params>(data);
     graphs.instantiated(*made.phGraphExec, made.hGraph, recorder.now());
+    recorder.node_marks.instantiated(*made.phGraphExec);
   } else if (role == Role::Update) {
     const auto& update = arguments<cuGraphExecUpdate_v2_params>(data);
     graphs.updated(update.hGraphExec, update.hGraph, recorder.now());
+    recorder.node_marks.updated(update.hGraphExec);
   } else if (role == Role::DestroyExecutable) {
-    graphs.executable_destroyed(arguments<cuGraphExecDestroy_params>(data).hGraphExec,
-                                recorder.now());
+    const Handle executable = arguments<cuGraphExecDestroy_params>(data).hGraphExec;
+    graphs.executable_destroyed(executable, recorder.now());
+    recorder.node_marks.executable_destroyed(executable);
   }
 }
 
@@ -190,14 +202,28 @@ NodeKind kind_of(CUgraphNodeType type) {
   return nested ? NodeKind::HidesKernels : NodeKind::NoKernel;
 }
 
+// 0 if CUPTI does not tell. NVIDIA's sample cuda_graphs_trace asks in the same two callbacks.
+uint64_t id_of(const CuptiLibrary& cupti, CUgraphNode node) {
+  uint64_t id = 0;
+  const auto ask = cupti.get_graph_node_id;
+  return node && ask && ask(node, &id) == CUPTI_SUCCESS ? id : 0;
+}
+
 void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
                  const CUpti_ResourceData& data) {
   const auto* graph = static_cast<const CUpti_GraphData*>(data.resourceDescriptor);
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED && graph) {
-    created_node = {true, graph->graph};
-    recorder.graphs.node_created(graph->graph, kind_of(graph->nodeType));
+    const NodeKind kind = kind_of(graph->nodeType);
+    const bool is_marked = kind == NodeKind::Kernel && current_mark();
+    created_node = {true, graph->graph, is_marked ? id_of(tracer.cupti, graph->node) : 0};
+    recorder.graphs.node_created(graph->graph, kind);
+  } else if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED && graph) {
+    if (!recorder.node_marks.are_in_use()) return;
+    recorder.node_marks.cloned(id_of(tracer.cupti, graph->node),
+                               id_of(tracer.cupti, graph->originalNode));
   } else if (id == CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING && graph) {
     recorder.graphs.destroyed(graph->graph);
+    recorder.node_marks.graph_destroyed(graph->graph);
   } else if (id == CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING) {
     recorder.classifier.forget();
   } else if (id == CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING) {
@@ -281,6 +307,7 @@ std::string subscribe_to_driver(CuptiTracer& tracer, bool memory_calls_too) {
     enable(CUPTI_CB_DOMAIN_DRIVER_API, id, false);
   }
   enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, true);
+  enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, false);
   enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING, true);
   enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_UNLOAD_STARTING, false);
   enable(CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_CREATED, false);

@@ -124,6 +124,7 @@ std::string CuptiLibrary::load() {
   resolve(flush_all, "cuptiActivityFlushAll");
   resolve(get_next_record, "cuptiActivityGetNextRecord");
   resolve(get_dropped_records, "cuptiActivityGetNumDroppedRecords");
+  get_graph_node_id = decltype(get_graph_node_id)(dlsym(library, "cuptiGetGraphNodeId"));
   return missing.empty() ? "" : path + " lacks " + missing + "; use the CUPTI of CUDA 12 or 13.";
 }
 

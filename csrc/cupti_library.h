@@ -22,6 +22,7 @@ struct CuptiLibrary {
   decltype(&cuptiGetResultString) get_result_string;
   decltype(&cuptiGetTimestamp) get_timestamp;
   decltype(&cuptiGetDeviceId) get_device_id;
+  decltype(&cuptiGetGraphNodeId) get_graph_node_id;  // may be null
   decltype(&cuptiActivityRegisterCallbacks) register_buffer_callbacks;
   decltype(&cuptiActivityEnable) enable_activity;
   decltype(&cuptiActivityDisable) disable_activity;

@@ -32,6 +32,8 @@ constexpr bool kSameOffsets =
     offsetof(Old, correlationId) == offsetof(New, correlationId);
 
 static_assert(kSameOffsets<KernelActivity, CUpti_ActivityKernel13> &&
+              offsetof(KernelActivity, graphNodeId) ==
+                  offsetof(CUpti_ActivityKernel13, graphNodeId) &&
               offsetof(KernelActivity, name) == offsetof(CUpti_ActivityKernel13, name));
 static_assert(kSameOffsets<CopyActivity, CUpti_ActivityMemcpy7>);
 static_assert(kSameOffsets<PeerCopyActivity, CUpti_ActivityMemcpyPtoP5>);
@@ -200,6 +202,9 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
   std::lock_guard lock(storing_mutex_);
   name_ids_.next_buffer();
   operations_.clear();
+  replayed_.clear();
+  const LaunchMarks& launch_marks = recorder().launch_marks;
+  NodeMarks& node_marks = recorder().node_marks;
   const bool clock_held = timing.clock_held();
   uint64_t delivered = 0;
   CUpti_Activity* record = nullptr;
@@ -208,10 +213,18 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
     OperationRecord operation;
     if (!read_operation(record, operation) || !timing.admit(operation, clock_held)) continue;
     if (operation.kind == OperationKind::Kernel) {
-      operation.name = name_ids_.find(work, reinterpret_cast<const KernelActivity*>(record)->name);
+      const auto* kernel = reinterpret_cast<const KernelActivity*>(record);
+      const auto name = name_ids_.find(work, kernel->name);
+      operation.name = name.id;
+      if (!kernel->graphNodeId) {
+        operation.mark = launch_marks.find(operation.correlation);
+      } else if (kernel->name && node_marks.are_in_use()) {
+        replayed_.push_back({operations_.size(), kernel->graphNodeId, name.hash});
+      }
     }
     operations_.push_back(operation);
   }
+  node_marks.mark(replayed_, operations_);
   timing.store(operations_, delivered);
 }
 

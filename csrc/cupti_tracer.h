@@ -41,6 +41,7 @@ class CuptiTracer final : public Tracer {
   std::mutex storing_mutex_;
   KernelNameIds name_ids_;
   std::vector<OperationRecord> operations_;
+  std::vector<NodeMarks::Replayed> replayed_;
   std::mutex buffers_mutex_;
   std::vector<uint8_t*> spare_buffers_;
   std::atomic<CUcontext> last_context_{nullptr};

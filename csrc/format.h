@@ -148,6 +148,13 @@ struct CallRecord {
   Contents contents;
 };
 
+// What the hooks said a kernel was launched for.
+struct Mark {
+  uint16_t layer;     // in the whole model, plus 1; 0 if not known
+  uint16_t operator_;  // as gpuprobe/model/operators.py numbers them; 0 if not known
+  explicit operator bool() const { return layer || operator_; }
+};
+
 struct OperationRecord {
   int64_t start;
   int64_t end;
@@ -157,7 +164,8 @@ struct OperationRecord {
   uint16_t device;
   OperationKind kind;
   uint8_t spare;
-  uint64_t name;  // name id, or 0
+  uint32_t name;  // name id, or 0
+  Mark mark;
 };
 
 // An executable graph. A later record with its id replaces it.

@@ -24,7 +24,8 @@ void mark(Body body) {
 extern "C" {
 
 // Numbers come in an array, because ctypes takes longer over each argument than we do over a step.
-void gpuprobe_step_begin(const int32_t (&numbers)[4]) {
+// Returns whether the step is inside a timing window.
+bool gpuprobe_step_begin(const int32_t (&numbers)[4]) {
   const auto [kind, requests, tokens, request_waiting] = numbers;
   Span step{};
   step.kind = StepKind(kind);
@@ -32,7 +33,16 @@ void gpuprobe_step_begin(const int32_t (&numbers)[4]) {
   step.tokens = tokens;
   step.request_waiting = int8_t(request_waiting);
   mark([&](auto& steps) { steps.begin_step(step); });
+  const Recorder* recorder = PerProcess<Recorder>::existing();
+  return recorder && recorder->timing.in_window();
 }
+
+// Until its end, this thread launches for that layer and operator.
+void gpuprobe_mark_begin(int32_t layer, int32_t operator_) {
+  begin_mark({uint16_t(layer >= 0 && layer < INT16_MAX ? layer + 1 : 0), uint8_t(operator_)});
+}
+
+void gpuprobe_mark_end() { end_mark(); }
 
 void gpuprobe_expect_steps() {
   guarded([] {

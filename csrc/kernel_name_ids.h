@@ -12,14 +12,19 @@ class KernelNameIds {
  public:
   void next_buffer() { buffer_ += 1; }
 
-  uint32_t find(TimedWork& work, const char* name) {
-    if (!name) return 0;
+  struct Name {
+    uint32_t id;
+    size_t hash;
+  };
+
+  Name find(TimedWork& work, const char* name) {
+    if (!name) return {};
     Entry& entry = entry_for(name);
-    if (entry.pointer == name && entry.checked_in == buffer_) return entry.id;
+    if (entry.pointer == name && entry.checked_in == buffer_) return {entry.id, entry.hash};
     const size_t hash = std::hash<std::string_view>()(name);
     const bool known = entry.pointer == name && entry.hash == hash;
     entry = {name, hash, buffer_, known ? entry.id : work.name_id(name)};
-    return entry.id;
+    return {entry.id, hash};
   }
 
  private:

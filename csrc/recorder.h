@@ -10,6 +10,7 @@
 #include "keeper.h"
 #include "kernels.h"
 #include "log.h"
+#include "marks.h"
 #include "per_process.h"
 #include "settings.h"
 #include "step_label.h"
@@ -63,6 +64,8 @@ class Recorder {
   Clock clock{inherited_clock_lead(folder)};
   Log log{folder, clock, settings.timing, [this] { wake_keeper(); }};
   Graphs graphs{log};
+  LaunchMarks launch_marks;
+  NodeMarks node_marks{log};
   TimedWork timed_work{[this] { wake_keeper(); }};
   Timing timing{log, clock, timed_work, settings.timing, settings.record_budget};
   KernelClassifier classifier;

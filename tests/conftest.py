@@ -74,6 +74,16 @@ def standin(built_once):
     return built_once("standin", build_standin)
 
 
+@pytest.fixture
+def standin_beside_torch(standin, tmp_path):
+    """torch loads the real libcupti, so the stand-in's needs a name of its own."""
+    real, own = "libcupti.so.13", "libcupti.so.99"
+    for name in real, "libcuda.so.1":
+        renamed = (standin / name).read_bytes().replace(real.encode(), own.encode())
+        (tmp_path / name.replace(real, own)).write_bytes(renamed)
+    return {"STANDIN": str(tmp_path), "GPUPROBE_CUPTI_LIBRARY": str(tmp_path / own)}
+
+
 @pytest.fixture(scope="session")
 def long_run_program(standin, built_once):
     return built_once("long_run", partial(build_long_run, standin)) / "long_run"

@@ -14,6 +14,12 @@ from functools import cache, cached_property, lru_cache
 # These numbers are part of the recording format.
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
+OPERATORS = (
+    *("unassigned", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj"),
+    *("gate_up_proj", "activation", "down_proj", "router", "experts", "shared_experts"),
+    *("lm_head", "sampler", "qkv_a_proj", "q_b_proj", "kv_b_proj", "indexer"),
+    *("linear_in_proj", "linear_conv", "linear_attention", "linear_out_proj"),
+)
 _pack_step = struct.Struct("4i").pack
 _pack_count = struct.Struct("q").pack
 
@@ -44,7 +50,11 @@ class Recorder:
         self.end_draft: Callable[[], object] = library.gpuprobe_draft_end
         for name in "step_decide", "step_context", "step_end", "draft_begin", "draft_end":
             getattr(library, f"gpuprobe_{name}").restype = None
-        self._begin.restype = None
+        self._begin.restype = ctypes.c_bool
+        # Between them this thread launches for a layer, or -1, and an index into OPERATORS.
+        self.begin_mark: Callable[[int, int], object] = library.gpuprobe_mark_begin
+        self.end_mark: Callable[[], object] = library.gpuprobe_mark_end
+        library.gpuprobe_mark_begin.restype = library.gpuprobe_mark_end.restype = None
 
     def begin_step(
         self,
@@ -52,15 +62,15 @@ class Recorder:
         requests: int | None = None,
         tokens: int | None = None,
         request_waiting: bool | None = None,
-    ) -> None:
-        """Ends the open step, if there is one."""
+    ) -> bool:
+        """Ends the open step, if there is one. Returns whether this one is in a timing window."""
         numbers = _pack_step(
             STEP_KINDS[kind],
             -1 if requests is None else requests,
             -1 if tokens is None else tokens,
             -1 if request_waiting is None else request_waiting,
         )
-        self._begin(numbers)
+        return self._begin(numbers)
 
     def expect_steps(self) -> None:
         self._library.gpuprobe_expect_steps()

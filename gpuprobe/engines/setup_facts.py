@@ -30,6 +30,7 @@ def record_setup(
         "settings": lambda: flatten(_readable(settings), secrets),
         "kv_capacity_tokens": lambda: int(capacity()),
         "gpu_name": _gpu_name,
+        "gpu_uuid": _gpu_uuid,
     }
     native.facts(**_readable(readers))
     native.facts(environment=relevant_variables(os.environ, secrets))
@@ -93,6 +94,13 @@ def _driver_version() -> str | None:
             if found := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", file.readline()):
                 return found[0]
     return None
+
+
+def _gpu_uuid() -> str | None:
+    cuda = sys.modules["torch"].cuda
+    if not cuda.is_initialized():
+        return None
+    return f"GPU-{cuda.get_device_properties(cuda.current_device()).uuid}"
 
 
 def _gpu_name() -> str | None:

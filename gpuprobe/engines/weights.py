@@ -66,13 +66,19 @@ def record_weights(native: Recorder, model: Any, describe: Describe, has_logits:
         notes.append("The cache that the sparse indexer reads is not counted.")
     weights = {
         "source": "recorded",
-        "architecture": type(model).__name__,
+        "architecture": _architecture(model),
         "layers": sorted(layers.values(), key=lambda fields: fields["index"]),
         "outside_layers": outside,
         "unused_bytes": unused,
         "notes": notes,
     }
     native.facts(weights=weights)
+
+
+def _architecture(model: Any) -> str:
+    """One class may serve many."""
+    named = getattr(getattr(model, "config", None), "architectures", None)
+    return str(named[0]) if named else type(model).__name__
 
 
 def size_of(tensor: Any) -> int:

@@ -107,7 +107,8 @@ OPERATION = struct(
     *each("<u4", "correlation window stream"),
     ("device", "<u2"),
     *each("u1", "kind spare"),
-    ("name", "<i8"),
+    ("name", "<u4"),
+    *each("<u2", "layer operator"),
 )
 GRAPH = struct(
     ("id", "<i8"),

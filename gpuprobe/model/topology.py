@@ -50,6 +50,7 @@ class InstalledGpu(msgspec.Struct):
     virtual: bool | None = None  # it is in a virtual machine
     mig: bool | None = None
     mig_uuids: list[str] = []
+    memory_bytes_per_s: int | None = None  # its peak
     nics: dict[str, str] = {}  # the path to each; only a saved matrix gives them
 
 

@@ -206,6 +206,7 @@ class Process:
     host: str | None = None
     device: int | None = None
     gpu_name: str | None = None
+    gpu_uuid: str | None = None
     peak: Peak | None = None
     weights: Weights | None = None
     rank: int | None = None

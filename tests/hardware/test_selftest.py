@@ -135,6 +135,17 @@ def test_a_false_belief_fails_its_checks(
     assert set(with_status("failed", checks)) == failing
 
 
+@pytest.mark.parametrize("how", ["cloned-silently", "numbered-by-graph"])
+@pytest.mark.slow
+def test_a_false_belief_about_nodes_fails_the_marks_alone(
+    imitation, right_runs, tmp_path, monkeypatch, how
+):
+    monkeypatch.setenv("STANDIN_NODES", how)
+    faulty = make_run(runner_for(imitation, tmp_path), TORCH, "full")
+    checks = judge("torch", Evidence(right_runs | {"full": faulty}))
+    assert set(with_status("failed", checks)) == {"layer-marks"}
+
+
 def change_step(index, **fields):
     def change(run):
         run.observed.steps[index] = run.observed.steps[index] | fields
@@ -155,6 +166,8 @@ CHANGES = [
     ("sampled", lambda run: run.observed.steps.pop(), "attached", "6,011 steps"),
     ("full", change_step(9, host_end=0), "clocks", "after the host saw it end"),
     ("full", set_field("outcome", "laps_ns", [50_000_000]), "step-times", "host measured 50.00"),
+    ("full", change_step(11, marks=[]), "layer-marks", "no kernel of full step 11 has a mark"),
+    ("full", change_step(10, marks=[(0, 6, True)]), "layer-marks", "have wrong marks"),
     ("handover", set_field("profile", "kernels", 0), "steps-aside", "got 0 of"),
     ("handover", set_field("profile", "spins_ns", [7]), "steps-aside", "without the recorder"),
     ("handover", set_field("observed", "caveats", []), "steps-aside", "does not say"),

@@ -13,7 +13,7 @@ import pytest
 
 from gpuprobe.record.nsys import EXPORT_FLAGS, PROFILE_FLAGS
 from gpuprobe.record.nsys_privacy import remove_environments
-from tests.support.common import GPUPROBE, ROOT, as_json, column, python, run, steps_of
+from tests.support.common import GPUPROBE, ROOT, analysed, as_json, column, python, run, steps_of
 from tests.support.recordings import RANKS, caveats
 
 SCRIPTS = ROOT / "scripts/nsys"
@@ -34,6 +34,8 @@ def test_the_export_has_the_steps_of_a_plain_recording(nsys, tmp_path):
     assert len(expected) == 2 * 28 and set(column(expected, "draft_path")) == {None, "unknown"}
     assert without_times(as_json("steps", export)["steps"]) == expected
     assert without_times(steps_of(folder)) == expected
+    assert column(expected, "context_tokens")[:4] == [0, 0, 100, 200]
+    assert [len(rank.process.weights.layers) for rank in analysed(folder).ranks] == [1, 401]
     report = as_json("report", export)
     assert (report["step_source"], report["engine"]["name"]) == ("hooks", "made up")
     assert "stepped aside" not in caveats(folder) and "--trace-fork" not in caveats(folder)

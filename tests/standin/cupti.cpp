@@ -18,6 +18,7 @@ namespace standin {
 std::atomic<int64_t> clock_ns{1};
 std::atomic<bool> flush_is_hanging{false};
 std::atomic<int> disabled_by_thread{0};
+thread_local const NodeHandle* valid_nodes[2];
 
 namespace {
 
@@ -87,6 +88,7 @@ size_t write_record(const Operation& operation, uint8_t* place) {
   } else {
     auto record = describe<CUpti_ActivityKernel13>(operation);
     record.name = operation.name;
+    record.graphNodeId = operation.node;
     memcpy(place, &record, bytes);
   }
   return bytes;
@@ -240,6 +242,14 @@ CUptiResult cuptiGetTimestamp(uint64_t* time) {
 
 CUptiResult cuptiGetDeviceId(CUcontext, uint32_t* device) {
   *device = 0;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t* id) {
+  if (!node) return CUPTI_ERROR_INVALID_PARAMETER;
+  const auto* handle = reinterpret_cast<const NodeHandle*>(node);
+  if (handle != valid_nodes[0] && handle != valid_nodes[1]) violation("a node of another callback");
+  *id = handle->id;
   return CUPTI_SUCCESS;
 }
 

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "standin.h"
@@ -20,6 +21,7 @@ namespace {
 struct Node {
   CUpti_ActivityKind kind;
   const char* name;
+  uint64_t id = 0;
 };
 
 struct Driver {
@@ -27,6 +29,8 @@ struct Driver {
   std::set<std::string> names;
   std::map<uintptr_t, std::vector<Node>> graphs, executables;
   std::map<uintptr_t, uintptr_t> graph_of_capturing_stream;
+  std::map<uintptr_t, uint64_t> graph_ids;
+  uint64_t last_graph_id = 0;
   uint32_t correlation = 0;
   int synchronizations = 0;
   bool context_destroyed = false;
@@ -51,8 +55,31 @@ uintptr_t add(std::map<uintptr_t, std::vector<Node>>& table, const std::vector<N
   return handle;
 }
 
-void graph_event(CUpti_CallbackId id, uintptr_t graph, CUpti_ActivityKind kind = {}) {
+// STANDIN_NODES makes a belief about graph nodes false.
+bool nodes_are(const char* how) {
+  static const std::string chosen = getenv("STANDIN_NODES") ? getenv("STANDIN_NODES") : "";
+  return chosen == how;
+}
+
+uintptr_t add_graph(const std::vector<Node>& nodes) {
+  const uintptr_t graph = add(driver.graphs, nodes);
+  driver.graph_ids[graph] = ++driver.last_graph_id;
+  return graph;
+}
+
+// As torch's _graph_annotations takes it apart: the graph's id, and the node's number in it.
+uint64_t node_id(uintptr_t graph, size_t index) {
+  if (nodes_are("numbered-by-graph")) return index + 1;
+  return driver.graph_ids.at(graph) << 32 | index;
+}
+
+void graph_event(CUpti_CallbackId id, uintptr_t graph, CUpti_ActivityKind kind = {},
+                 uint64_t node = 0, uint64_t original = 0) {
+  NodeHandle handles[] = {{node}, {original}};
+  valid_nodes[0] = handles, valid_nodes[1] = handles + 1;
   CUpti_GraphData event{};
+  if (node && !nodes_are("without-handles")) event.node = reinterpret_cast<CUgraphNode>(handles);
+  if (original) event.originalNode = reinterpret_cast<CUgraphNode>(handles + 1);
   event.graph = as<CUgraph>(graph);
   event.nodeType = kind == CUPTI_ACTIVITY_KIND_MEMCPY        ? CU_GRAPH_NODE_TYPE_MEMCPY
                    : kind == CUPTI_ACTIVITY_KIND_MEMSET      ? CU_GRAPH_NODE_TYPE_MEMSET
@@ -60,13 +87,19 @@ void graph_event(CUpti_CallbackId id, uintptr_t graph, CUpti_ActivityKind kind =
                                                              : CU_GRAPH_NODE_TYPE_KERNEL;
   CUpti_ResourceData data{kContext, {}, &event};
   fire(CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+  valid_nodes[0] = valid_nodes[1] = nullptr;
 }
 
 uintptr_t clone_graph(uintptr_t graph) {
-  const uintptr_t clone = add(driver.graphs, driver.graphs.at(graph));
-  for (const Node& node : driver.graphs[clone]) {
-    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, clone, node.kind);
-    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, clone, node.kind);
+  const uintptr_t clone = add_graph(driver.graphs.at(graph));
+  // Nothing promises that clones keep their order or their numbers.
+  size_t index = driver.graphs[clone].size();
+  for (Node& node : driver.graphs[clone]) {
+    const uint64_t original = std::exchange(node.id, node_id(clone, --index));
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, clone, node.kind, node.id);
+    if (nodes_are("cloned-silently")) continue;
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED, clone, node.kind, node.id, original);
+    if (nodes_are("renumbered")) node.id = node_id(clone, index ^ 1);
   }
   return clone;
 }
@@ -98,8 +131,10 @@ CUresult submit(const Node& node, uint32_t correlation, uintptr_t stream, const 
   if (capturing == driver.graph_of_capturing_stream.end()) {
     run_on_gpu({node.kind, node.name, correlation, uint32_t(stream), times[2], times[3]});
   } else {
-    driver.graphs[capturing->second].push_back(node);
-    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, capturing->second, node.kind);
+    std::vector<Node>& nodes = driver.graphs[capturing->second];
+    nodes.push_back({node.kind, node.name, node_id(capturing->second, nodes.size())});
+    graph_event(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, capturing->second, node.kind,
+                nodes.back().id);
   }
   return CUDA_SUCCESS;
 }
@@ -215,7 +250,7 @@ void standin_copy_or_set(bool set, uintptr_t stream, const int64_t* times) {
 void standin_begin_capture(uintptr_t stream) {
   const cuStreamBeginCapture_v2_params params{as<CUstream>(stream), CU_STREAM_CAPTURE_MODE_GLOBAL};
   call(CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, &params, nullptr, [&](uint32_t) {
-    driver.graph_of_capturing_stream[stream] = add(driver.graphs, {});
+    driver.graph_of_capturing_stream[stream] = add_graph({});
     return CUDA_SUCCESS;
   });
 }
@@ -271,7 +306,10 @@ void standin_update(uintptr_t executable, uintptr_t graph) {
   const cuGraphExecUpdate_v2_params params{as<CUgraphExec>(executable), as<CUgraph>(graph),
                                            nullptr};
   call(CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2, &params, nullptr, [&](uint32_t) {
-    driver.executables.at(executable) = driver.graphs.at(graph);
+    // Its nodes stay, and take the other graph's work.
+    std::vector<Node> nodes = driver.graphs.at(graph), &own = driver.executables.at(executable);
+    for (size_t i = 0; i < std::min(nodes.size(), own.size()); ++i) nodes[i].id = own[i].id;
+    own = nodes;
     return CUDA_SUCCESS;
   });
 }
@@ -301,7 +339,8 @@ void standin_launch_graph(uintptr_t executable, const int64_t* times) {
     if (!is_tracing()) return CUDA_SUCCESS;
     const int64_t* next = times + 2;
     for (const Node& node : driver.executables.at(executable)) {
-      run_on_gpu({node.kind, node.name, correlation, uint32_t(next[2]), next[0], next[1]});
+      const uint64_t id = nodes_are("absent-from-records") ? 0 : node.id;
+      run_on_gpu({node.kind, node.name, correlation, uint32_t(next[2]), next[0], next[1], id});
       next += 3;
     }
     return CUDA_SUCCESS;

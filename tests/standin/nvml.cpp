@@ -19,7 +19,7 @@
 namespace {
 
 constexpr int kNotSupported = 3, kNoPermission = 4, kInsufficientSize = 7, kDriverNotLoaded = 9;
-constexpr int kGpuIsLost = 15;
+constexpr int kGpuIsLost = 15, kMemoryClock = 2;
 constexpr unsigned kAnotherJob = 1u << 30;
 using Gpu = uintptr_t;  // its index, plus 1
 
@@ -137,6 +137,7 @@ NUMBER_OF_A_GPU(UtilizationRates)
 NUMBER_OF_A_GPU(PerformanceState)
 NUMBER_OF_A_GPU(VirtualizationMode)
 NUMBER_OF_A_GPU(MaxMigDeviceCount)
+NUMBER_OF_A_GPU(MemoryBusWidth)
 
 int nvmlDeviceGetMigMode(Gpu gpu, unsigned* mode, unsigned*) {
   return number(mode, "MigMode", gpu);
@@ -185,7 +186,9 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu, uint64_t* bits) {
   return give(bits, uint64_t(0));
 }
 
-int nvmlDeviceGetMaxClockInfo(Gpu, int, unsigned* mhz) { return give(mhz, 2000u); }
+int nvmlDeviceGetMaxClockInfo(Gpu gpu, int clock, unsigned* mhz) {
+  return clock == kMemoryClock ? number(mhz, "MaxMemoryClock", gpu) : give(mhz, 2000u);
+}
 
 int nvmlDeviceGetPowerManagementDefaultLimit(Gpu gpu, unsigned* limit) {
   return give(limit, 300'000u, gpu == 1);

@@ -17,7 +17,14 @@ struct Operation {
   uint32_t stream;
   int64_t start;  // kDropped, 0 for a record with no timestamps, or a time
   int64_t end;
+  uint64_t node = 0;  // in a replay
 };
+
+// What a CUgraphNode points to. It lives only as long as the callback that is given it.
+struct NodeHandle {
+  uint64_t id;
+};
+extern thread_local const NodeHandle* valid_nodes[2];
 constexpr int64_t kDropped = -1;
 
 // The test sets the time, so that recorded times can be compared exactly.

@@ -6,8 +6,13 @@ import textwrap
 
 import pytest
 
+from gpuprobe.analysis.steps import analyse
+from gpuprobe.loading import Given, add_weights_and_peaks
+from gpuprobe.model.operators import Operator
+from gpuprobe.readers import read_inputs
+from gpuprobe.readers.checkpoint import read_checkpoint
 from gpuprobe.readers.recording.sealed.process_file import ProcessFile
-from tests.support.common import pick, steps_of
+from tests.support.common import analysed, pick, steps_of
 from tests.support.real_servers import MODEL
 
 # The stand-in GPU has a clock of its own, which the recorder follows. This puts the hooks on it.
@@ -22,10 +27,30 @@ def facts_in(folder):
     return [ProcessFile(file).facts for file in folder.glob("processes/*.gprec")]
 
 
-def assert_setup(setup, folder, **settings):
+def weights_from_files(folder, model):
+    """What `--model` gives each rank of a recording, had the hooks recorded no weights."""
+    trace = read_inputs([folder])
+    for process in trace.processes:
+        process.weights = None
+    analysis = add_weights_and_peaks(analyse(trace), Given(read_checkpoint(model)))
+    return [rank.process.weights for rank in analysis.ranks]
+
+
+def marked_kernels(folder):
+    """The name, layer and operator of each timed kernel of the first rank, in order."""
+    process = analysed(folder).ranks[0].process
+    ran = process.operations.sorted_by(process.operations.start)
+    return [
+        (process.names[name], None if layer < 0 else layer, None if op < 0 else Operator(op).label)
+        for name, layer, op in zip(ran.name, ran.layer.tolist(), ran.operator, strict=True)
+        if name >= 0
+    ]
+
+
+def assert_setup(setup, folder, model=MODEL, **settings):
     """Of a real server with the test model, that was given the secret S3CR3T."""
     assert setup["settings"] == settings | {
-        "model": str(MODEL),
+        "model": str(model),
         "revision": None,
         "dtype": "float32",
         "quantization": None,

@@ -9,15 +9,17 @@ from functools import partial
 from typing import Any
 
 from ..captures import CAPTURES, PROGRESS, Progress, capturing
+from ..marks import MARKS, Marks
 from ..native import Recorder
 from ..patching import Call, Patcher
 from .graphs import tokens_per_request
+from .marks import sites_for_capture
 
 _METHODS = ("capture_one_shape", "capture_one_batch_size")
 _PREFILL_RUNNERS = ("PrefillCudaGraphRunner", "PiecewiseCudaGraphRunner")
 
 
-def observe_captures(native: Recorder, patcher: Patcher, progress: Progress) -> None:
+def observe_captures(native: Recorder, patcher: Patcher, progress: Progress, marks: Marks) -> None:
     """Of every graph runner imported so far. A draft's are imported late, so this is repeated."""
     for module_name, module in list(sys.modules.items()):
         if not (module_name.startswith("sglang.srt.") and module_name.endswith("graph_runner")):
@@ -27,6 +29,12 @@ def observe_captures(native: Recorder, patcher: Patcher, progress: Progress) -> 
                 for method in vars(cls).keys() & _METHODS:
                     patcher.observe_around(cls, method, CAPTURES, partial(_one_size, native))
                     patcher.observe_around(cls, method, PROGRESS, partial(_one_turn, progress))
+                    if marks.are_wanted:
+                        patcher.observe_around(cls, method, MARKS, partial(_marking, marks))
+
+
+def _marking(marks: Marks, call: Call) -> AbstractContextManager[None]:
+    return marks.at(sites_for_capture(call.owner) if _is_for_draft(call.owner) is False else ())
 
 
 @contextmanager

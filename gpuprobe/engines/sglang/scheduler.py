@@ -9,6 +9,7 @@ from typing import Any
 
 from ..captures import CAPTURES, Progress
 from ..downgrades import downgrades_in_log
+from ..marks import MARKS
 from ..native import Recorder, recorder
 from ..patching import DRAFT, Call, Patcher, name_and_version
 from ..pauses import watch_pauses
@@ -26,6 +27,7 @@ from .config import (
 )
 from .draft import LENGTHS_WITHOUT_DRAFTS, speculative_method
 from .graphs import decode_graphs, name_in, prefill_graphs, tokens_per_request
+from .marks import sites_for_windows
 from .setup import record_scheduler_setup
 from .steps import DECISION, StepHooks
 from .weights import record_runner_weights
@@ -116,7 +118,8 @@ class SchedulerHooks:
         self.find_runners(call)
 
     def find_runners(self, call: Call) -> None:
-        self.patcher.attempt(CAPTURES, observe_captures, self.native, self.patcher, self.progress)
+        hooks = self.native, self.patcher, self.progress, self.steps.marks
+        self.patcher.attempt(CAPTURES, observe_captures, *hooks)
 
     def device_ready(self, call: Call) -> None:
         if self.device_phase:
@@ -177,10 +180,17 @@ class SchedulerHooks:
         attempt(CAUSES, self.record_silent_downgrades, scheduler)
         attempt(SETUP, record_scheduler_setup, self.native, scheduler, call.argument("server_args"))
         attempt(WEIGHTS, self.record_weights, call)
+        attempt(MARKS, self.prepare_marks, scheduler)
         attempt("pauses", watch_pauses, self.native, self.patcher)
         if not self.runner_observed:
             self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")
             self.device_ready(call)
+
+    def prepare_marks(self, scheduler: Any) -> None:
+        marks, effective = self.steps.marks, self.steps.effective
+        if marks.are_wanted and effective:
+            runner = scheduler.tp_worker.model_runner
+            marks.in_windows = sites_for_windows(runner, effective.prefill)
 
     def record_weights(self, call: Call) -> None:
         place = read_place(call)

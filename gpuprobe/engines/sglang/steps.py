@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..marks import Marks
 from ..native import Recorder
 from ..patching import CONTEXT, DRAFT, Patcher
 from .batch import UNKNOWN_BATCH, Waiting, read_batch
@@ -38,6 +39,7 @@ class StepHooks:
         self.lengths_leave_drafts_out = False
         self.requested: Backends | None = None
         self.effective: Backends | None = None
+        self.marks = Marks(native, patcher)
         self.waiting = Waiting()
         self.sampler_pending = False
         self.kind: str | None = None  # of the open step
@@ -93,7 +95,8 @@ class StepHooks:
         except Exception as error:
             self.patcher.failed("whether a request was waiting", error)
             waiting = None
-        self.native.begin_step(kind, requests, tokens, waiting)
+        if self.native.begin_step(kind, requests, tokens, waiting) is not self.marks.window_is_open:
+            self.marks.switch_window()
         self.kind = kind
 
     def batch_launched(self, scheduler: Any, batch: Any, result: Any) -> None:

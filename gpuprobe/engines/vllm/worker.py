@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from ..downgrades import downgrades_in_log
+from ..marks import MARKS, Marks
 from ..native import Recorder, recorder
 from ..patching import CONTEXT, DRAFT, Call, Patcher, name_and_version, positions_of
 from ..pauses import watch_pauses
@@ -27,6 +28,7 @@ from .batch import (
 from .captures import CaptureHooks, captured_sizes, read_captured
 from .config import observe_resolution, ranks_in_all, scheduling_facts
 from .direct_steps import DirectSteps, can_be_called_directly
+from .marks import find_sites
 from .setup import record_worker_setup
 from .weights import record_worker_weights
 
@@ -55,6 +57,7 @@ class WorkerHooks:
         self.limits: GraphLimits | None = None
         self.captured: Captured | None = None
         self.direct_steps: DirectSteps | None = None
+        self.marks = Marks(native, self.patcher)
         self.captures = CaptureHooks(native, self.patcher)
 
     def worker_created(self, call: Call) -> None:
@@ -125,6 +128,8 @@ class WorkerHooks:
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
         self.patcher.attempt(DRAFT, self.observe_drafter, call.owner)
         self.captures.observe(type(call.owner), cls)
+        if self.marks.are_wanted:
+            self.patcher.observe_around(cls, "capture_model", MARKS, self.marking)
         self.stop_direct_steps()
         if can_be_called_directly(cls):
             self.direct_steps = DirectSteps(
@@ -133,6 +138,9 @@ class WorkerHooks:
                 partial(self.step_begins, None),
                 partial(self.step_ends, None, None, None),
             )
+
+    def marking(self, call: Call) -> AbstractContextManager[None]:
+        return self.marks.at(() if call.argument("profile_only") else find_sites(call.owner))
 
     def stop_direct_steps(self) -> None:
         direct, self.direct_steps = self.direct_steps, None
@@ -200,6 +208,9 @@ class WorkerHooks:
         self.mode_resolved(call)
         self.record_setup(call)
         self.patcher.attempt(WEIGHTS, record_worker_weights, self.native, call.owner)
+        if self.marks.are_wanted:
+            runner = call.owner.model_runner
+            self.marks.in_windows = self.patcher.attempt(MARKS, find_sites, runner) or ()
         self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:
@@ -214,7 +225,11 @@ class WorkerHooks:
         except Exception as error:
             self.patcher.failed("the kind of steps", error)
             batch = Batch()
-        self.native.begin_step(batch.kind, batch.requests, batch.tokens, batch.request_waiting)
+        timed = self.native.begin_step(
+            batch.kind, batch.requests, batch.tokens, batch.request_waiting
+        )
+        if timed is not self.marks.window_is_open:
+            self.marks.switch_window()
         self.undecided = batch
         try:
             self.native.set_context(context_tokens(output))
@@ -223,8 +238,10 @@ class WorkerHooks:
 
     def idle_step_begins(self, worker: Any, _: None) -> None:
         self.undecided = None
-        if not self.warming_up:
-            self.native.begin_step("dummy", 0, 0)
+        if self.warming_up:
+            return
+        if self.native.begin_step("dummy", 0, 0) is not self.marks.window_is_open:
+            self.marks.switch_window()
 
     def forward_ends(self, worker: Any, output: Any, result: Any) -> None:
         # None means that sample_tokens follows, and its launches belong to this step.

@@ -89,6 +89,7 @@ def _steps(rank: Rank) -> list[Step]:
         "gpu_start": (-max_by(step_of, count, -operations.start, EARLIEST)).tolist(),
         "gpu_end": max_by(step_of, count, operations.end, EARLIEST).tolist(),
         "spins_ns": [[] for _ in range(count)],
+        "marks": [[] for _ in range(count)],
     }
     markers = rank.process.hook_steps
     if len(markers) == count:
@@ -99,6 +100,10 @@ def _steps(rank: Rank) -> list[Step]:
     durations = (operations.end - operations.start)[spins]
     for step, duration in zip(step_of[spins].tolist(), durations.tolist(), strict=True):
         columns["spins_ns"][step].append(duration)
+    marked = np.flatnonzero((operations.layer != UNKNOWN) & (step_of != UNKNOWN))
+    for row in marked[np.argsort(operations.start[marked], kind="stable")].tolist():
+        mark = int(operations.layer[row]), int(operations.operator[row]), bool(spins[row])
+        columns["marks"][step_of[row]].append(mark)
     return [
         row | {name: values[place] for name, values in columns.items()}
         for row, place in zip(rank.rows(), np.flatnonzero(rank.finished).tolist(), strict=True)

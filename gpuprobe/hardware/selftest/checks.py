@@ -66,6 +66,11 @@ RULES = (
         times.later_windows,
         "Records are matched to their launches in later windows too",
     ),
+    Rule(
+        "layer-marks",
+        times.layer_marks,
+        "Kernels carry the layer that was marked as they were launched or captured",
+    ),
     Rule("kernel-times", times.kernel_times, "A kernel of known duration is measured correctly"),
     Rule("window-times", times.window_times, "Opening and closing a window does not distort times"),
     Rule(

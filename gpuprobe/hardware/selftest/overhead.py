@@ -23,6 +23,7 @@ PLAN = Plan(
     shapes=("full", *MODEL_SHAPES),
     lap_steps=WINDOW_INTERVAL,
     spin_ns=0,
+    marks_layers=False,
 )
 
 # For each mode, the time of a step of each shape.

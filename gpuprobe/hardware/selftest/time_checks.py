@@ -13,7 +13,9 @@ from gpuprobe.hardware.selftest.evidence import (
     compare,
     timed,
 )
-from gpuprobe.hardware.workload.plan import MODEL_SHAPES
+from gpuprobe.hardware.workload.plan import LAYER_GRAPH_KERNELS, LAYERS, MODEL_SHAPES
+from gpuprobe.model.operators import Operator
+from gpuprobe.util.columns import UNKNOWN
 from gpuprobe.util.words import counted
 
 # The GPU's timer may tick once a microsecond, and a kernel takes a few to start and to end.
@@ -54,6 +56,26 @@ def _check_median(run: Run, steps: Sequence[Step], where: str) -> float:
 def kernel_records(evidence: Evidence) -> str:
     run = evidence.watched("full")
     return f"all kernels of {counted(_check_records(run, run.steps()), 'step')}"
+
+
+def layer_marks(evidence: Evidence) -> str:
+    """Steps that lack records are left to the checks of those."""
+    run = evidence.watched("full")
+    steps = [step for step in run.steps(*MODEL_SHAPES) if step["spins_ns"]]
+    if not steps:
+        raise CannotTellError("no layer's kernels were timed")
+    # A mark is a layer, an operator, and whether it is on a spin. Layers run one after another.
+    spins = [(layer, Operator.ATTENTION, True) for layer in range(LAYERS)]
+    others = [(layer, UNKNOWN, False) for layer in range(LAYERS)] * (LAYER_GRAPH_KERNELS - 1)
+    for step in steps:
+        marks, where = step["marks"], f"{run.plan.shape(step['index'])} step {step['index']}"
+        if not marks:
+            raise WrongError(f"no kernel of {where} has a mark, so layers can only be inferred")
+        is_whole = step["kernels"] == run.answer(step).kernels
+        in_order = [mark for mark in marks if mark[2]] == spins
+        if is_whole and not (in_order and sorted(marks) == sorted(spins + others)):
+            raise WrongError(f"the kernels of {where} have wrong marks, or lack some")
+    return f"{counted(LAYERS, 'layer')} in each of {counted(len(steps), 'step')}"
 
 
 def nothing_lost(evidence: Evidence) -> str:

@@ -15,6 +15,7 @@ _PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _GUEST_MODES = (1, 2)
 _SWITCH = 2
 _MOST_LANES = 32
+_MOST_MEGAHERTZ, _MOST_BUS_BITS = 100_000, 1 << 16
 _BUSY_PERCENT = 50
 # A GPU that only drives a display may be well utilised in a state that slows its link.
 _LAST_WORKING_STATE, _UNKNOWN_STATE = 2, 32
@@ -97,7 +98,17 @@ def _gpu(index: int, handle: Any) -> InstalledGpu:
         virtual=None if mode is None else mode in _GUEST_MODES,
         mig=is_mig,
         mig_uuids=list(filter(None, (_ask("DeviceGetUUID", one) for one in instances))),
+        # An instance of a partitioned GPU has only a part of the bus.
+        memory_bytes_per_s=None if is_mig else _memory_peak(handle),
     )
+
+
+def _memory_peak(handle: Any) -> int | None:
+    """For every kind of memory, NVML's clock is half a pin's data rate."""
+    megahertz = _ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM)
+    bits = _ask("DeviceGetMemoryBusWidth", handle)
+    is_known = 0 < (megahertz or 0) <= _MOST_MEGAHERTZ and 0 < (bits or 0) <= _MOST_BUS_BITS
+    return 2 * megahertz * 10**6 * bits // 8 if is_known else None
 
 
 def _is_busy(handle: Any) -> bool | None:

@@ -61,6 +61,7 @@ class Plan:
     spin_ns: int = 100_000
     waits: bool = False  # for the GPU, inside each step; otherwise the host runs ahead
     imitates_allreduce: bool = True
+    marks_layers: bool = True  # each as a whole, and its spin as attention
     profile_from: int | None = None  # the step at which the torch profiler starts
 
     def shape(self, index: int) -> str:

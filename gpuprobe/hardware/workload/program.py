@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from gpuprobe.engines.manual import step
-from gpuprobe.engines.native import recorder
+from gpuprobe.engines.native import OPERATORS, recorder
 from gpuprobe.hardware.workload import plan as known
 from gpuprobe.hardware.workload.cuda_driver import Driver
 from gpuprobe.hardware.workload.frameworks import (
@@ -21,12 +22,19 @@ from gpuprobe.hardware.workload.nvrtc import Nvrtc
 from gpuprobe.hardware.workload.plan import Plan
 
 
-def _sequence(*parts: Work) -> Work:
+def _sequence(*parts: Callable[[], object]) -> Work:
     def work() -> None:
         for part in parts:
             part()
 
     return work
+
+
+def _marked(work: Work, layer: int, operator: str) -> Work:
+    if (native := recorder()) is None:
+        return work
+    begin = partial(native.begin_mark, layer, OPERATORS.index(operator))
+    return _sequence(begin, work, native.end_mark)
 
 
 def prepare(gpu: Framework, plan: Plan) -> dict[str, Work]:
@@ -48,8 +56,11 @@ def prepare(gpu: Framework, plan: Plan) -> dict[str, Work]:
     spin = kernel("cuLaunchKernel", known.SPIN_KERNEL, gpu.main_stream, plan.spin_ns)
     side_kernel = known.ALLREDUCE_KERNEL if plan.imitates_allreduce else known.COUNT_KERNEL
     aside = kernel("cuLaunchKernelEx", side_kernel, gpu.side_stream)
-    layer = _sequence(gpu.add, gpu.fork, aside, spin, gpu.join, gpu.add)
-    model = _sequence(*[layer, gpu.add] * known.LAYERS)
+    attention = _marked(spin, -1, "attention") if plan.marks_layers else spin
+    layers = [_sequence(gpu.add, gpu.fork, aside, attention, gpu.join, gpu.add)] * known.LAYERS
+    if plan.marks_layers:
+        layers = [_marked(layer, number, "unassigned") for number, layer in enumerate(layers)]
+    model = _sequence(*(part for layer in layers for part in (layer, gpu.add)))
     shapes = {
         "framework": _sequence(*[gpu.add] * known.FRAMEWORK_LAUNCHES),
         "driver": _sequence(*each_call),
@@ -64,7 +75,7 @@ def prepare(gpu: Framework, plan: Plan) -> dict[str, Work]:
     gpu.synchronize()
     del discarded
 
-    pieces = [_sequence(gpu.capture(layer), gpu.add) for _ in range(known.LAYERS)]
+    pieces = [_sequence(gpu.capture(layer), gpu.add) for layer in layers]
     replayed = {
         "piecewise": _sequence(*pieces, count),
         "full": _sequence(gpu.capture(model), count),

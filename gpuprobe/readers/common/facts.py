@@ -33,6 +33,7 @@ class Facts(msgspec.Struct):
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)
     gpu_name: str | None = None
+    gpu_uuid: str | None = None
     versions: dict[str, str] = {}
     settings: dict[str, Any] = {}
     arguments: dict[str, Any] | None = None

@@ -42,6 +42,7 @@ def outline_of(
         host=header["host"].decode(errors="replace"),
         device=int(header["device"]) if header["device"] >= 0 else None,
         gpu_name=facts.gpu_name,
+        gpu_uuid=facts.gpu_uuid,
         weights=facts.weights,
         rank=facts.rank,
         group=facts.group,

@@ -29,7 +29,7 @@ def adopt_nsys_capture(folder: Path, trace: FolderTrace, step: re.Pattern[str] |
         # The ranges hold only the facts that fit, and only up to the last step's start.
         if own := recorded.get(process.pid):
             process.pauses, process.pauses_left_out = own.pauses, own.pauses_left_out
-            process.weights = own.weights
+            process.weights, process.gpu_uuid = own.weights, own.gpu_uuid
     trace.processes = []
     trace.absorb(capture)
     trace.silence = [_NO_CUDA]

@@ -28,6 +28,7 @@ from gpuprobe.readers.recording import process as recording
 from gpuprobe.readers.recording.facts import LAUNCHED_NOTHING
 from gpuprobe.readers.recording.logged_work import note_work
 from gpuprobe.readers.recording.nsys_run import adopt_nsys_capture
+from gpuprobe.readers.recording.peaks import add_peaks
 from gpuprobe.readers.recording.restarts import latest_start
 from gpuprobe.readers.recording.start_up import start_up_of
 from gpuprobe.util.errors import DamagedFileError
@@ -163,6 +164,8 @@ def read(folder: Path) -> Trace:
     if manifest is None:
         trace.caveats.append(f"The run's {MANIFEST} is damaged; the recordings were read anyway.")
         return trace
+    if manifest.topology:
+        add_peaks(trace.processes, manifest.topology)
     trace.past_starts += _past_starts(folder, manifest, earlier)
     trace.manifests.append(manifest.without_digests())
     trace.period = None if made_by_env else (manifest.started, manifest.ended)

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from gpuprobe.model.engine import Engine
-from tests.support.common import ROOT, as_json, column, pick, real_part, run, steps_of
-from tests.support.engine_hooks import assert_setup
+from tests.support.common import ROOT, analysed, as_json, column, pick, real_part, run, steps_of
+from tests.support.engine_hooks import assert_setup, marked_kernels, weights_from_files
 from tests.support.real_servers import MODEL, own_network
 from tests.support.sglang_cpu.serve import environment
 from tests.support.timelines import counts, steps, timeline_of
@@ -62,6 +62,11 @@ def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp
         *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],
         *[("prefill", 3, 18), *[("decode", 3, 3)] * 5],
     ]
+    lengths = [*range(3, 11), 64, 100, 101, 102, *range(18, 34, 3)]
+    assert column(rows, "context_tokens") == lengths
+    weights = analysed(folder).ranks[0].process.weights
+    given = weights_from_files(folder, MODEL)[0]
+    assert (weights.layers, weights.outside_layers) == (given.layers, given.outside_layers)
     assert column(rows, "padded_tokens") == column(rows, "tokens")
     names = ["rank", "declared_path", "reason", "evidence", "path", "kernel_launches", "wall_ns"]
     assert set(table(rows, names)) == {
@@ -98,16 +103,6 @@ def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp
     assert all(phase["duration_ns"] > 0 for phase in phases)
 
 
-@pytest.fixture
-def standin_beside_torch(standin, tmp_path):
-    """torch loads the real libcupti, so the stand-in's needs a name of its own."""
-    real, own = "libcupti.so.13", "libcupti.so.99"
-    for name in real, "libcuda.so.1":
-        renamed = (standin / name).read_bytes().replace(real.encode(), own.encode())
-        (tmp_path / name.replace(real, own)).write_bytes(renamed)
-    return {"STANDIN": str(tmp_path), "GPUPROBE_CUPTI_LIBRARY": str(tmp_path / own)}
-
-
 def test_the_real_speculative_workers_draft_is_counted_apart(
     sglang, standin_beside_torch, tmp_path
 ):
@@ -127,6 +122,12 @@ def test_the_real_speculative_workers_draft_is_counted_apart(
     ]
     # One forward of each model in a step, and one launch for each of its two layers.
     assert set(table(rows, ["target_kernel_launches", "draft_kernel_launches"])) == {(2, 2)}
+    # Every draft is rejected, so each request gains a token a step.
+    assert column(rows, "context_tokens") == [18, 18 + 6, 21 + 6, 24 + 6]
+    assert len(analysed(folder).ranks[0].process.weights.layers) == 2, "none is the draft's"
+    # The stand-in attaches during the first step. The draft's kernels have no marks.
+    target, draft = [("gemm", 0, "attention"), ("gemm", 1, "attention")], [("gemm", None, None)] * 2
+    assert marked_kernels(folder) == (target + draft) * 3
     facts = {"speculative_method": "standalone", "enforce_eager": True, "tokens_per_request": 2}
     facts |= {"eager_flag": "--disable-cuda-graph", "overlap_scheduling": False}
     assert pick(report["engine"], facts) == facts

@@ -1,10 +1,10 @@
 """`gpuprobe record` around real vLLM, on the CPU."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 
@@ -12,29 +12,13 @@ from gpuprobe.model.engine import Engine
 from tests.support.common import GPUPROBE, ROOT, as_json, column, pick, run, steps_of
 from tests.support.engine_hooks import assert_setup, facts_in
 from tests.support.real_servers import own_network
+from tests.support.vllm_cpu.checkpoints import DENSE, save_model
+from tests.support.vllm_cpu.recorded import assert_weights, serve
 from tests.support.vllm_cpu.serve import NO_COMPILER, environment
 
 FIXTURE = ROOT / "tests/support/vllm_cpu"
-# Each request: its prompts' lengths, and the tokens to generate for each. A step takes 64 at most.
-REQUESTS = [([3], 8), ([100], 3), ([5, 6, 7], 6)]
 # Of the request during which a rank is stopped. V2's steps go through Triton's slow interpreter.
 TOKENS_OF_A_STALL = {"V1": 200, "V2": 4}
-
-
-def serve(venv, folder, *flags, compilation=None, env=None, requests=REQUESTS):
-    config = json.dumps({"custom_ops": ["none"]} | (compilation or {}))
-    script = [sys.executable, FIXTURE / "serve.py", venv, folder, json.dumps(requests)]
-    result = subprocess.run(
-        [*own_network(), *script, *flags, "-cc", config],
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    assert result.stderr.endswith(f"Next: gpuprobe report {folder}\n")
-    report = as_json("report", folder)
-    assert "could not record" not in " ".join(report["caveats"])
-    return report
 
 
 @pytest.mark.parametrize(
@@ -46,8 +30,12 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
     env["TOKENS_OF_A_STALL"] = str(TOKENS_OF_A_STALL[runner])
     flags = ["-tp", "2", "--enforce-eager", "--hf-token", "S3CR3T"]
     env |= NO_COMPILER | {"NCCL_SECRET": "S3CR3T"}
-    report = serve(vllm(version), folder, *flags, env=env)
-    assert_setup(report["setup"], folder, max_num_seqs=8, memory_fraction=pytest.approx(0.9, 0.03))
+    model = save_model(DENSE, tmp_path / "model")
+    report = serve(vllm(version), folder, *flags, env=env, model=model)
+    assert_weights(folder, model, ranks=2)
+    assert_setup(
+        report["setup"], folder, model, max_num_seqs=8, memory_fraction=pytest.approx(0.9, 0.03)
+    )
     assert report["setup"]["versions"]["vllm"] == f"{version}.0"
     assert report["setup"]["arguments"]["parallel_config.tensor_parallel_size"] == 2
     first, second = (facts for facts in facts_in(folder) if facts.rank is not None)
@@ -55,6 +43,7 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
 
     rows = steps_of(folder)
     shape = ["index", "kind", "requests", "tokens", "padded_tokens", "declared_path", "reason"]
+    shape.append("context_tokens")
     first, second = ([pick(row, shape) for row in rows if row["rank"] == rank] for rank in (0, 1))
     assert first == second
     busy = [row for row in first if row["kind"] != "empty"][: -2 * TOKENS_OF_A_STALL[runner]]
@@ -62,9 +51,12 @@ def test_both_ranks_show_every_step_after_the_workers_are_killed(vllm, tmp_path,
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],
         *[("prefill", 1, 64), ("prefill", 1, 36), *[("decode", 1, 1)] * 2],
     ]
+    assert column(busy[:12], "context_tokens") == [*range(3, 11), 64, 100, 101, 102]
     # The three prompts may arrive over one step or several.
     assert sum(column(busy[12:], "tokens")) == 5 + 6 + 7 + 3 * 5
     assert sum(column(busy[12:], "requests")) == 3 * 6
+    lengths = [prompt + made for prompt in (5, 6, 7) for made in range(6)]
+    assert sum(column(busy[12:], "context_tokens")) == sum(lengths)
     assert {"kind": "decode", "requests": 3} in [pick(row, ["kind", "requests"]) for row in busy]
     for row in busy:
         assert row["padded_tokens"] == row["tokens"]
@@ -117,9 +109,9 @@ def test_ngram_steps_of_several_tokens_a_request_are_decode(vllm, tmp_path, vers
     speculation["prompt_lookup_min"] = 1
     flags = ["--enforce-eager", "--speculative-config", json.dumps(speculation)]
     env = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if runner == "V1" else {}
-    report = serve(
-        vllm(version), tmp_path / "run", *flags, env=env, requests=[([3], 30), ([5, 6], 30)]
-    )
+    model, requests = save_model(DENSE, tmp_path / "model"), [([3], 30), ([5, 6], 30)]
+    report = serve(vllm(version), tmp_path / "run", *flags, env=env, requests=requests, model=model)
+    assert_weights(tmp_path / "run", model, ranks=1)
     assert report["engine"]["speculative_method"].startswith("ngram")
     assert report["engine"]["tokens_per_request"] == 1 + 3
 
@@ -129,6 +121,9 @@ def test_ngram_steps_of_several_tokens_a_request_are_decode(vllm, tmp_path, vers
     # The three prompts come in two or three steps, and every other step is a decode.
     assert shapes[0] == ("prefill", 1, 3)
     assert sum(kind != "decode" for kind, _, _ in shapes) in (2, 3)
+    # The first request, whose 30 tokens may be followed by drafts that are never needed.
+    alone = column(takewhile(lambda row: row["kind"] == "decode", rows[1:]), "context_tokens")
+    assert alone[0] in (4, 4 + 3) and 3 + 29 <= max(alone) <= 3 + 29 + 2 * (1 + 3)
     assert set(column(rows, "draft_path")) == {"unknown"}, "the drafter ran, unwatched"
 
 

@@ -8,6 +8,7 @@ Nothing is launched unless `start` is given the stand-in's `gpu`.
 """
 
 import sys
+import weakref
 from enum import Enum
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -97,7 +98,7 @@ class DecodeGraphs(DecodeCudaGraphRunner):
     require_mlp_tp_gather = require_mlp_sync = False
 
     def __init__(self, model_runner):
-        self.model_runner = Fields(is_draft_worker=model_runner.is_draft_worker)
+        self.model_runner = weakref.proxy(model_runner)
         width = 1 if settings.algorithm == "NONE" else VERIFIED_TOKENS
         setattr(self, "num_tokens_per_bs" if settings.old else "captured_req_width", width)
         self.graphs = {size: self.capture_one_shape(size) for size in DECODE_SIZES}
@@ -129,10 +130,15 @@ class EagerRunner:
         return False
 
 
+class NoModel:
+    def named_modules(self, **options):
+        return []
+
+
 class ModelRunner:
     prefill_attention_backend_str, decode_attention_backend_str = "fa3", "flashinfer"
     device, is_generation = "cuda", True
-    model, model_config = Fields(named_modules=lambda **_: []), Fields(hf_text_config=None)
+    model, model_config = NoModel(), Fields(hf_text_config=None)
 
     def __init__(self, server_args, is_draft_worker=False):
         self.server_args, self.is_draft_worker = server_args, is_draft_worker

@@ -77,6 +77,9 @@ class Runner:
         self.attn_groups = [[Fields(backend=Fields(get_name=lambda: "FLASH_ATTN"))]]
         self.cudagraph_manager = ModelGraphManager("target")
 
+    def get_model(self):
+        return self.model
+
     def capture_model(self, *, profile_only=False):
         self.cudagraph_manager.capture()
         if self.speculator:
@@ -143,7 +146,7 @@ class Worker:
         self.model_runner.worker = weakref.ref(self)
 
     def get_model(self):
-        return self.model_runner.model
+        return self.model_runner.get_model()
 
     def load_model(self):
         pass

@@ -16,12 +16,20 @@ from gpuprobe.engines.native import recorder
 def work(rank, steps, barrier):
     native = recorder()
     native.facts(rank=rank, world_size=2, group=0, engine={"name": "made up", "version": "1"})
+    # A large model's are too long for a range.
+    layers = [
+        {"index": i, "mixer": None, "operators": {"norm": [8, 4]}} for i in range(1 + 400 * rank)
+    ]
+    weights = {"source": "recorded", "architecture": None, "layers": layers, "outside_layers": {}}
+    native.facts(weights=weights)
     for index in range(steps):
         barrier.wait()
         if index % 10 == 0:
             with gpuprobe.step("empty", requests=0, tokens=0):
                 pass
-        with gpuprobe.step("decode" if index else "prefill", requests=1 + index):
+        with gpuprobe.step(
+            "decode" if index else "prefill", requests=1 + index, context_tokens=100 * index
+        ):
             native.decide_step("full" if index % 3 else "eager", 64, "a reason", tokens=2 * index)
             if index % 2:
                 with gpuprobe.draft():

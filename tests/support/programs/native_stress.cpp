@@ -55,7 +55,9 @@ void work(int thread, uintptr_t graph) {
 
 uintptr_t capture() {
   standin_begin_capture(8);
+  gpuprobe_mark_begin(3, 6);
   launch("captured", 8);
+  gpuprobe_mark_end();
   return standin_instantiate(standin_end_capture(8, false));
 }
 
@@ -63,6 +65,7 @@ void one_step(uintptr_t graph) {
   gpuprobe_step_begin({1, 1, 1, 1});
   std::vector<std::thread> threads;
   for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread, graph);
+  gpuprobe_step_context(100);
   gpuprobe_step_decide({1, 1, -1, "a reason"});
   gpuprobe_draft_begin();
   standin_destroy_executable(capture());

@@ -9,8 +9,11 @@ struct Decision {
 };
 
 extern "C" {
-void gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
+bool gpuprobe_step_begin(const int32_t (&kind_requests_tokens_waiting)[4]);
 void gpuprobe_step_decide(const Decision&);
+void gpuprobe_step_context(const int64_t& tokens);
+void gpuprobe_mark_begin(int32_t layer, int32_t operator_);
+void gpuprobe_mark_end();
 void gpuprobe_draft_begin();
 void gpuprobe_draft_end();
 void gpuprobe_step_end();

@@ -1,8 +1,8 @@
 """Records real vLLM on the CPU, sends it requests, and stops it so that its workers are killed.
 
 Arguments: the vLLM environment, the run folder, the requests as JSON, then flags for `vllm serve`.
-The model has two layers and random weights. Run it in a network namespace of its own where one
-can be had: it then has loopback and nothing else.
+The model is the folder TEST_MODEL, or has two layers and random weights. Run it in a network
+namespace of its own where one can be had: it then has loopback and nothing else.
 """
 
 import json
@@ -26,7 +26,7 @@ def environment():
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "PYTHONPATH": str(HERE / "plugin"),
+        "PYTHONPATH": f"{HERE / 'plugin'}:{HERE.parents[2]}",
     }
 
 
@@ -39,9 +39,16 @@ def complete(url, number, prompt_lengths, new_tokens):
 
 
 def command_of(venv, *flags):
+    saved = os.environ.get("TEST_MODEL")
     return [
-        *(f"{venv}/bin/vllm", "serve", MODEL, "--served-model-name", "m"),
-        *("--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "float32"),
+        *(f"{venv}/bin/vllm", "serve", saved or MODEL, "--served-model-name", "m"),
+        *(
+            "--load-format",
+            "auto" if saved else "dummy",
+            "--skip-tokenizer-init",
+            "--dtype",
+            "float32",
+        ),
         *("--max-model-len", "256", "--max-num-batched-tokens", "64", "--max-num-seqs", "8"),
         *flags,
     ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.model import recording_format as layout
 from gpuprobe.model.recording_format import FrameType, Records
-from gpuprobe.model.trace import CallKind, Calls, Markers, Process, Ranges
+from gpuprobe.model.trace import CallKind, Calls, Markers, Operations, Process, Ranges
 from gpuprobe.readers.common.facts import known_context
 from gpuprobe.readers.recording.calls import (
     calls_from_counts,
@@ -77,7 +77,7 @@ def with_tables(
                 _calls(calls),
             ]
         ),
-        operations=operations_of(operations, find(name_ids, operations["name"] + _KERNEL_IDS)),
+        operations=_operations(operations, name_ids),
         ranges=Ranges.of(
             len(ranges),
             **_shared_columns(ranges),
@@ -114,6 +114,14 @@ def _calls_of_whole_spans(spans: Records, timed: Timed) -> tuple[Records, Record
         records.take(operations, has_place),
         records.take(spans, ~is_whole),
     )
+
+
+def _operations(ran: Records, name_ids: Ints) -> Operations:
+    operations = operations_of(ran, find(name_ids, ran["name"].astype(np.int64) + _KERNEL_IDS))
+    layer, operator = ran["layer"].astype(np.int16), ran["operator"].astype(np.int16)
+    if not (layer.any() or operator.any()):
+        return operations
+    return replace(operations, layer=layer - 1, operator=np.where(operator, operator, UNKNOWN))
 
 
 def _calls(calls: Records) -> Calls:

@@ -3,6 +3,7 @@ official (CUDA) wheel lacks, so that it serves a Llama-style model on a CPU."""
 
 import os
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 
@@ -50,6 +51,12 @@ def register():
     ops.cpu_attention_with_kv_cache = _attend
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
     _let_masks_be_integers()
+    if model := os.environ.get("TEST_MODEL"):
+        import cpu_layers
+
+        cpu_layers.list_tensors()
+        if "Moe" in Path(model, "config.json").read_text():
+            cpu_layers.run_experts()
     if os.environ.get("STANDIN_GRAPHS"):
         _let_dispatcher_run()
 

@@ -1,0 +1,133 @@
+"""Marks what a model's parts launch with their layer and operator.
+
+The marks are on only during a capture and inside timing windows, so other steps pay nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .native import OPERATORS, Recorder
+from .patching import Method, Patcher
+from .tensor_names import UNASSIGNED, UNUSED, places_of
+
+MARKS = "the layers of kernels"
+
+
+class Site(NamedTuple):
+    """A method of one object."""
+
+    owner: Callable[[], Any]  # a weak reference
+    method: str
+    layer: int | None  # None keeps that of the site around it
+    operator: str
+    # These are marked only while it runs. If it is opaque to torch.compile, so are they.
+    inner: Sequence[Site] = ()
+
+
+def sites_of(
+    owner: Any, methods: Sequence[str], layer: int | None, operator: str, inner: Sequence[Site] = ()
+) -> list[Site]:
+    """For those of the methods that it has."""
+    found = [method for method in methods if callable(getattr(owner, method, None))]
+    return [Site(weakref.ref(owner), method, layer, operator, inner) for method in found]
+
+
+def placed_modules(model: Any, prefix: str = "") -> Iterator[tuple[str, Any, int | None, str]]:
+    """Each module of the text model once, with its name, layer and operator."""
+    named = dict(model.named_modules(prefix=prefix, remove_duplicate=False))
+    places = places_of(named)
+    names: dict[int, list[str]] = {}
+    for name, module in named.items():
+        if places[name][1] != UNUSED:
+            names.setdefault(id(module), []).append(name)
+    for own in names.values():
+        # A module may serve every layer, as a rotary embedding does, or two operators.
+        layers, operators = ({places[name][part] for name in own} for part in (0, 1))
+        layer, operator = places[own[0]]
+        yield (
+            own[0],
+            named[own[0]],
+            layer if len(layers) == 1 else None,
+            operator if len(operators) == 1 else UNASSIGNED,
+        )
+
+
+class _Wrapped(NamedTuple):
+    site: Site
+    wrapper: Callable[[], Any]  # a weak reference, since it holds the owner
+    was_own: bool  # The object had the method in its own dictionary.
+
+
+class Marks:
+    def __init__(self, native: Recorder, patcher: Patcher) -> None:
+        self._native, self._patcher = native, patcher
+        # Only the recorder's own GPU records can carry them.
+        self.are_wanted = (
+            os.environ.get("GPUPROBE_TIMING") != "off"
+            and "NSYS_PROFILING_SESSION_ID" not in os.environ
+        )
+        self.in_windows: Sequence[Site] = ()
+        self.window_is_open = False
+        self._for_window: list[_Wrapped] = []
+
+    def switch_window(self) -> None:
+        self.window_is_open = not self.window_is_open
+        self._unwrap(self._for_window)
+        if self.window_is_open:
+            self._patcher.attempt(MARKS, self._wrap, self.in_windows, self._for_window)
+
+    @contextmanager
+    def at(self, sites: Sequence[Site]) -> Iterator[None]:
+        wrapped: list[_Wrapped] = []
+        self._patcher.attempt(MARKS, self._wrap, sites, wrapped)
+        try:
+            yield
+        finally:
+            self._unwrap(wrapped)
+
+    def _wrap(self, sites: Sequence[Site], wrapped: list[_Wrapped]) -> None:
+        for site in sites:
+            if (owner := site.owner()) is not None:
+                # On the object: its class may serve a draft model too.
+                own, wrapper = vars(owner), self._wrapper(getattr(owner, site.method), site)
+                wrapped.append(_Wrapped(site, weakref.ref(wrapper), site.method in own))
+                own[site.method] = wrapper
+
+    def _unwrap(self, wrapped: list[_Wrapped]) -> None:
+        """If something else has replaced a method meanwhile, that stays."""
+        while wrapped:
+            site, reference, was_own = wrapped.pop()
+            own, wrapper = getattr(site.owner(), "__dict__", {}), reference()
+            if wrapper is not None and own.get(site.method) is wrapper:
+                del own[site.method]
+                if was_own:
+                    own[site.method] = wrapper.__wrapped__
+
+    def _wrapper(self, original: Method, site: Site) -> Method:
+        begin, end = self._native.begin_mark, self._native.end_mark
+        layer = -1 if site.layer is None else site.layer
+        operator, inner, at = OPERATORS.index(site.operator), site.inner, self.at
+        compiler = getattr(sys.modules.get("torch"), "compiler", None)
+        is_compiling = getattr(compiler, "is_dynamo_compiling", bool)
+
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            # A model that is not compiled may yet call a module from a helper that is.
+            if is_compiling():
+                return original(*args, **kwargs)
+            begin(layer, operator)
+            try:
+                if not inner:
+                    return original(*args, **kwargs)
+                with at(inner):
+                    return original(*args, **kwargs)
+            finally:
+                end()
+
+        marked.__wrapped__ = original  # type: ignore[attr-defined]
+        return marked

@@ -26,6 +26,7 @@ SECTIONS = [
     *("verdict", "findings", "breakdown", "kinds", "compute", "timeline", "stack", "ranks"),
     *("waiting", "sizes", "graphs", "startup", "caveats", "manifest"),
 ]
+WHERE_THEY_APPLY = ("plan", "bandwidth", "layers")
 
 
 def untimed():
@@ -39,7 +40,7 @@ def test_every_real_trace_gives_every_section():
     assert len(paths) > 20
     for path in paths:
         text = Sections(page_of(analysed(path), target=100)).text
-        assert list(text)[1:] == SECTIONS, path
+        assert [name for name in text if name not in (None, *WHERE_THEY_APPLY)] == SECTIONS, path
         assert not re.search(r"\b(None(?!\.)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
 
 

@@ -6,8 +6,16 @@ from selenium.webdriver import ActionChains, Keys
 from gpuprobe.analysis.steps import analyse
 from tests.support.browser import chromium
 from tests.support.common import analysed, real_trace
-from tests.support.html_pages import HOSTILE_AS_SHOWN, PLOTLY_MARKUP, SCRIPT, hostile_page, page_of
+from tests.support.html_pages import (
+    HOSTILE,
+    HOSTILE_AS_SHOWN,
+    PLOTLY_MARKUP,
+    SCRIPT,
+    hostile_page,
+    page_of,
+)
 from tests.support.long_runs import with_needles
+from tests.support.operator_pages import model_of, operator, page_with, plan_of
 
 CHARTS = ["timeline", "stack", "ranks", "waiting", "sizes", "graphs", "startup"]
 LIGHT, DARK = "rgb(255, 255, 255)", "rgb(20, 23, 28)"
@@ -78,7 +86,7 @@ def test_every_chart_draws_and_hostile_names_run_nothing(browser, show):
 
 def test_the_policy_stops_scripts_and_requests_that_are_not_the_page_s(browser, show):
     show(page_of(analysed(real_trace("nsys/vllm-2gpu-nccl.sqlite"))))
-    assert drawn(browser) == CHARTS[:4]
+    assert drawn(browser) == ["layers", *CHARTS[:4]]
     browser.run("""
         window.stopped = new Set();
         addEventListener("securitypolicyviolation", (e) => stopped.add(e.effectiveDirective));
@@ -147,3 +155,69 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     wait_for_detail(browser, "timeline", "up to 5,000 steps")
     browser.find("#timeline-rank option[value='0']").click()
     browser.until("return !document.querySelector('#chart-timeline .textpoint')")
+
+
+def test_an_operator_s_kernels_unfold_by_keyboard_with_no_javascript(browser, show):
+    show(page_with(model_of()), scripts=False)
+    assert "grouped_gemm" not in browser.find(".operators").text
+    browser.find(".operators summary").send_keys(Keys.ENTER)
+    rows = browser.find(".operators").text
+    assert rows.index("experts") < rows.index("grouped_gemm") < rows.index("lm_head")
+    assert "kernel" not in rows
+
+
+def test_the_bandwidth_chart_tells_ranges_faults_and_unknowns_apart(browser, show):
+    show(page_with(model_of()))
+    bars = browser.run("""return document.querySelector("#chart-bandwidth").data
+        .map((trace) => [trace.name, trace.y, trace.base ?? null, trace.x])""")
+    assert bars == [
+        ["Achieved", [0, 1, 2], None, [300, 300, 930]],
+        ["Over the peak: a cache, or a wrong estimate", [5], None, [1150]],
+        ["May be bound by arithmetic", [4], None, [200]],
+        ["Somewhere in this range", [0, 1], [300, 300], [200, 550]],
+    ]
+    assert browser.texts("#chart-bandwidth .annotation-text") == [
+        *("30\N{EN DASH}50%", "30\N{EN DASH}85%", "93%", "not known", "20%, arithmetic"),
+        *("420% ▲ (cut)", "Peak: 1,000 GB/s", "SYNTHETIC"),
+    ]
+
+
+CELLS = """
+    const chart = document.querySelector("#chart-layers");
+    const { z, hovertext } = chart.data[0];
+    const texts = hovertext.flat().map((text) => text.replace(/<.?b>/g, "").split("<br>")[0]);
+    return Object.fromEntries(z.flat().map((value, place) => [texts[place], value]))"""
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("layers", [1, 24, 130])
+def test_the_heat_map_is_readable_at_any_size(browser, show, layers, width):
+    show(page_with(model_of(layers), plan_of()), width=width)
+    assert browser.run("return document.documentElement.scrollWidth") == width
+    for table in (".operators", ".plan"):
+        assert browser.find(table).rect["width"] <= browser.find("#compute").rect["width"]
+    cells, last = browser.run(CELLS), layers - 1
+    image = browser.find("#chart-layers .hm image").rect
+    upright = (layers, width) == (130, 390)
+    assert 5 <= image["height" if upright else "width"] / layers <= 80
+    assert browser.texts("#chart-layers .annotation-text") == ["SYNTHETIC"]
+    assert cells["gate_up_proj, layer 0"] == 0
+    if layers > 1:
+        # Twice the median fills the scale, though `rope` takes a hundredth of the experts' time.
+        assert [cells[f"rope, layer {n}"] for n in (0, last)] == [0, 1]
+        assert cells["attention, layer 0"] < -0.5 < 0.5 < cells["attention, layer 1"]
+        assert cells["experts, layer 0"] is None and cells[f"gate_up_proj, layer {last}"] is None
+
+
+def test_the_model_s_charts_follow_the_theme_and_print_and_run_nothing(browser, show):
+    operators = [operator("o_proj", [1e3, 1e3], 0.001, kernels=[HOSTILE], note=HOSTILE)]
+    model = model_of(2, operators=operators, first_layer=40, notes=[HOSTILE])
+    show(page_with(model, plan_of(HOSTILE)), scheme="dark")
+    wait_for_colour(browser, DARK)
+    assert drawn(browser)[:2] == ["bandwidth", "layers"]
+    assert "<1%" in browser.texts("#chart-bandwidth .annotation-text")
+    assert browser.texts("#chart-layers .xtick text") == ["40", "41"]
+    browser.run("dispatchEvent(new Event('beforeprint'))")
+    wait_for_colour(browser, LIGHT)
+    assert browser.find(".operators .sub").is_displayed()
+    assert browser.texts("img, .chart a") == [] and browser.run("return window.ran") is None

@@ -54,9 +54,9 @@ def hostile_page():
     return page_of(analyse(trace), 100, findings)
 
 
-def series_of(page):
+def series_of(page, part="charts"):
     packed = re.search(r'id="series">([^<]*)', page)[1]
-    return json.loads(gzip.decompress(base64.b64decode(packed)))["charts"]
+    return json.loads(gzip.decompress(base64.b64decode(packed)))[part]
 
 
 class Sections(HTMLParser):

@@ -16,7 +16,10 @@ from markupsafe import Markup
 
 from gpuprobe.util.errors import GpuprobeError
 
-_SCRIPTS = ("text.js", "plot.js", "marks.js", "timeline.js", "stack.js", "figures.js", "page.js")
+_SCRIPTS = (
+    *("text.js", "plot.js", "marks.js", "timeline.js", "stack.js"),
+    *("figures.js", "operators.js", "page.js"),
+)
 
 
 class Embedded(NamedTuple):

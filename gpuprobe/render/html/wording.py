@@ -10,12 +10,15 @@ import msgspec
 from markupsafe import Markup
 
 from gpuprobe.analysis.findings.finding import with_effects
+from gpuprobe.analysis.roofline.result import Model, OperatorCost
 from gpuprobe.render import topology_tables
 from gpuprobe.render.text.breakdown import left_out_text
 from gpuprobe.render.text.changes import basis_text, times_text
 from gpuprobe.render.text.compute import category_title
 from gpuprobe.render.text.log import log_facts, log_sentence
-from gpuprobe.render.text.terminal import milliseconds, plain
+from gpuprobe.render.text.operators import bandwidth_cells, names_text, step_text
+from gpuprobe.render.text.plan import has_work
+from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds, plain
 from gpuprobe.render.text.verdict import evidence_text, scope_text
 from gpuprobe.util import words
 
@@ -61,6 +64,12 @@ def size_text(size: float) -> str:
     return f"{words.number(size / scale)} {unit}"
 
 
+def bandwidth_texts(of: Model | OperatorCost) -> tuple[str, str]:
+    """GB/s, and the share of peak."""
+    rate, share = (cell.replace("-", "\N{EN DASH}") for cell in bandwidth_cells(of))
+    return rate, share
+
+
 def _if_known(show: Callable[[Any], str]) -> Callable[[Any], str]:
     """A spread is shown as its median."""
     return lambda value: _NOT_KNOWN if value is None else show(getattr(value, "median", value))
@@ -74,6 +83,11 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "rate": "{:,.1f}".format,
     "at_most": words.at_most,
     "size": _if_known(size_text),
+    "bytes": words.byte_size,
+    "bandwidth": lambda of: [_NOT_KNOWN if t == NOT_KNOWN else t for t in bandwidth_texts(of)],
+    "has_work": has_work,
+    "names": names_text,
+    "roofline": step_text,
     "counted": words.counted,
     "ranks": words.ranks_text,
     "shares": words.shares_text,
@@ -94,6 +108,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
 }
 NAMES: dict[str, Any] = {
     "topology_tables": topology_tables,
+    "MOST_KERNELS": 12,  # listed under one operator
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
     "REACH": {

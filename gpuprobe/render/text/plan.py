@@ -8,9 +8,13 @@ _CHANGE_WIDTH = WIDTH - 32
 _UNDER_A_NUMBER = " " * 5
 
 
+def has_work(plan: Plan) -> bool:
+    """If not, the target's own message says it all."""
+    return plan.step_ns is not None and (plan.tokens_per_second or 0) < plan.target
+
+
 def plan_lines(plan: Plan) -> list[str]:
-    """Nothing where the target's own message says it all."""
-    if plan.step_ns is None or (plan.tokens_per_second or 0) >= plan.target:
+    if not has_work(plan):
         return []
     lines = [*wrap(plan.beyond_floor or "", "  "), "", *wrap(f"Plan: {plan.message}")]
     lines += [*_table(plan), *_details(plan)]

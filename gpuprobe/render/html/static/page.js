@@ -9,12 +9,14 @@ async function unpack(id) {
   return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-function painters(charts) {
+function painters({ charts, layers, bandwidth }) {
   const plain = (name, paint, series) => {
     const element = byId(`chart-${name}`);
     return element && (() => paint(element, series));
   };
   return [
+    plain("bandwidth", drawBandwidth, bandwidth),
+    plain("layers", drawLayers, layers),
     charts.timeline && timelineChart(charts.timeline),
     charts.stacks.length > 0 && stackChart(charts.stacks),
     plain("ranks", drawRanks, charts.ranks),
@@ -53,9 +55,9 @@ async function start() {
   const [library, series] = await Promise.all([unpack("library"), unpack("series")]);
   // The page's policy lets this run by its hash.
   document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
-  const { charts, part_names: partNames, synthetic } = JSON.parse(series);
+  const { part_names: partNames, synthetic, ...drawn } = JSON.parse(series);
   Object.assign(page, { partNames, synthetic });
-  const all = painters(charts);
+  const all = painters(drawn);
   const paint = () => {
     root.dataset.theme = page.printing ? "light" : byId("theme").value;
     readColours();

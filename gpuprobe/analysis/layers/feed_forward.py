@@ -54,7 +54,7 @@ def _dense(kernels: Kernels, span: range, is_expected: bool) -> dict[int, Operat
         return {}
     before = sum(place < activations[0] for place in products)
     after = sum(place > activations[-1] for place in products)
-    if (before, after) == (1, 2) and kernels.has(r.GLUE + r.FUSED, range(*products[1:])):
+    if (before, after) == (1, 2) and kernels.has(r.GLUE + r.FUSED, range(*products[-2:])):
         before, after = 2, 1  # gate, activation, up, their product, down
     if before + after < len(products) or not after <= before <= _MOST_LAUNCHES:
         return {}

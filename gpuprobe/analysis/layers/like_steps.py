@@ -63,17 +63,18 @@ def find_like_steps(rank: Rank, places: Ints) -> LikeSteps | None:
     # Copies have streams of their own, and are not read.
     is_copy = roles == ord(r.COPY)
     main = operations.stream[np.argmin(is_copy)]
-    if ((operations.stream != main) & ~is_copy).any():
+    if has_branches := ((operations.stream != main) & ~is_copy).any():
         order = group_rows(operations.stream)[0]
-        stream = operations.stream if order is None else operations.stream[order]
-        changes = starts_of_runs(stream)
-        columns.append(_unsorted(np.cumsum(changes, dtype=np.uint8), order))
     if order is not None:
         order = order[np.argsort(step[order], kind="stable")]
     elif len(np.unique(runs := step[starts_of_runs(step) & (step != UNKNOWN)])) < len(runs):
         order = np.argsort(step, kind="stable")
     if order is not None:
         step, columns = step[order], [column[order] for column in columns]
+    if has_branches:
+        # Only where one stream ends matters: a graph's branches need not keep their numbers.
+        stream = operations.stream if order is None else operations.stream[order]
+        columns.append(starts_of_runs(stream) | starts_of_runs(step))
 
     firsts = np.flatnonzero(starts_of_runs(step))
     ends = np.append(firsts[1:], len(step))
@@ -98,10 +99,7 @@ def _tells(column: Ints) -> bool:
     return bool((column[:1] if is_constant(column) else column).max(initial=UNKNOWN) >= 0)
 
 
-def _unsorted(values: NDArray[Any], order: Ints | None) -> NDArray[Any]:
-    if order is not None:
-        values[order] = values.copy()
-    return values
+
 
 
 def _roles(rank: Rank, is_marked: bool) -> Ints | None:

@@ -62,6 +62,7 @@ def apply_marks(reading: Reading, roles: Ints, layer: Ints, marks: Ints) -> Bool
     is_product = r.is_among(roles, r.PRODUCT + r.PRODUCT_TAIL + r.GATE)
     # Rows are picked and logits are scaled under the same mark.
     is_marked &= is_product | (marks != Operator.LM_HEAD)
+    is_marked &= ~is_product | (marks != Operator.ATTENTION)  # They are MLA's projections.
     if (roles == ord(r.EXPERT_PRODUCT)).any():
         # The experts have products of their own, so a plain one may be the router.
         is_plain = is_product | (roles == ord(r.ACTIVATION))

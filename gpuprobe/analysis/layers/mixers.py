@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpuprobe.analysis.layers import roles as r
@@ -94,6 +95,7 @@ def _continues(roles: str, last: int, place: int, is_latent: bool) -> bool:
     return products <= (2 if is_latent else is_after_write or has_aid)
 
 
+@lru_cache(maxsize=256)
 def read_core(kernels: Kernels, mixer: Mixer) -> Block:
     """`kernels` are those of the core alone."""
     span = range(len(kernels.roles))

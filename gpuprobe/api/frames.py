@@ -53,21 +53,8 @@ def kernels_frame(analysis: Analysis) -> pd.DataFrame:
 
 
 def _labels(parts: Sequence[tuple[Rank, Ints]]) -> dict[str, Any]:
-    """A kernel of a step in which no layers were found has none of these."""
-    layer, operator, inferred, draft = [], [], [], []
-    for rank, rows in parts:
-        unknown = np.full(len(rows), UNKNOWN)
-        if (labels := label_kernels(rank)) is None:
-            for column in (layer, operator, inferred, draft):
-                column.append(unknown)
-            continue
-        is_read = at(labels.layers, rank.work.step_of_operation[rows], 0) > 0
-        own, is_draft = labels.layer[rows], labels.is_draft[rows]
-        layer.append(np.where((own == UNKNOWN) | is_draft, own, own + np.int64(labels.first_layer)))
-        is_named = is_read & (rank.work.collective[rows] <= 0)
-        operator.append(np.where(is_named, labels.operator[rows], unknown))
-        inferred.append(np.where(operator[-1] > 0, ~labels.is_marked[rows], unknown))
-        draft.append(np.where(is_read, is_draft, unknown))
+    found = [_labels_of(rank, rows) for rank, rows in parts]
+    layer, operator, inferred, draft = ([own[column] for own in found] for column in range(4))
     words = {int(one): one.label for one in Operator}
     return {
         "layer": _nullable(layer),
@@ -75,6 +62,22 @@ def _labels(parts: Sequence[tuple[Rank, Ints]]) -> dict[str, Any]:
         "inferred": _flags(inferred),
         "draft": _flags(draft),
     }
+
+
+def _labels_of(rank: Rank, rows: Ints) -> Sequence[Ints]:
+    """A kernel of a step in which no layers were found has none of them."""
+    unknown = np.full(len(rows), UNKNOWN)
+    if (labels := label_kernels(rank)) is None:
+        return [unknown] * 4
+    is_read = at(labels.layers, rank.work.step_of_operation[rows], 0) > 0
+    layer, is_draft = labels.layer[rows].astype(np.int64), labels.is_draft[rows]
+    operator = np.where(is_read & (rank.work.collective[rows] <= 0), labels.operator[rows], unknown)
+    return (
+        np.where((layer == UNKNOWN) | is_draft, layer, layer + labels.first_layer),
+        operator,
+        np.where(operator > 0, ~labels.is_marked[rows], unknown),
+        np.where(is_read, is_draft, unknown),
+    )
 
 
 def collectives_frame(analysis: Analysis) -> pd.DataFrame:

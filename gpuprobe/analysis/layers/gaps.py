@@ -36,7 +36,7 @@ def read_gap(kernels: Kernels, before: Mixer | None, after: Core | None) -> tupl
         found = read_feed_forward(kernels, span, is_expected)
         # It may hold a projection of the mixer beside it.
         holds_output = before is not None and output is None and _adjoins(span, index, before)
-        if found and (holds_output or (is_input and found.job == Job.DENSE and found.products > 2)):
+        if found and (holds_output or is_input):
             found.names = {}
         blocks.append(found or block_of(kernels, Job.OTHER, span, {}))
     if before:

@@ -55,7 +55,7 @@ def find_like_steps(rank: Rank, places: Ints) -> LikeSteps | None:
     if roles is None:
         return None
     step, order = work.step_of_operation, None
-    columns = [roles, *(column.astype(np.int16) for column in marks)]
+    columns: list[NDArray[Any]] = [roles, *(column.astype(np.int16) for column in marks)]
     if _tells(operations.output_width):
         columns.append(operations.output_width.clip(max=2).astype(np.int8))
     if _tells(work.calls.draft) and (work.calls.draft == 1).any():
@@ -97,9 +97,6 @@ def find_like_steps(rank: Rank, places: Ints) -> LikeSteps | None:
 
 def _tells(column: Ints) -> bool:
     return bool((column[:1] if is_constant(column) else column).max(initial=UNKNOWN) >= 0)
-
-
-
 
 
 def _roles(rank: Rank, is_marked: bool) -> Ints | None:

@@ -14,7 +14,7 @@ from gpuprobe.model.weights import Mixer
 _LINEAR = r.CONVOLUTION + r.SCAN
 _LATENT = r.LATENT_ATTENTION + r.LATENT_WRITE
 _WRITES = r.KV_WRITE + r.LATENT_WRITE
-_ANCHOR = re.compile(f"[{r.ATTENTION}{r.KV_WRITE}{_LATENT}{_LINEAR}]")
+_ANCHOR = re.compile(f"[{r.ATTENTION}{r.KV_WRITE}{r.LONE_ROPE}{_LATENT}{_LINEAR}]")
 _ENDS_A_MIXER = re.compile(f"[{r.NORMS}{r.ACTIVATION}{r.ROUTING}{r.EXPERT_PRODUCT}]")
 _MOST_INPUTS = {"attention": 4, "linear": 9}  # Q, K, V and a gate; Kimi's has many small ones
 

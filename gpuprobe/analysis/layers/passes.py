@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuprobe.analysis.layers import roles as r
 from gpuprobe.analysis.layers.blocks import Block, Job, Kernels
+from gpuprobe.analysis.layers.feed_forward import looks_like_feed_forward
 from gpuprobe.analysis.layers.gaps import read_gap
 from gpuprobe.analysis.layers.mixers import Core, find_cores, read_core
 from gpuprobe.model.operators import Operator
@@ -67,12 +68,15 @@ def read_step(kernels: Kernels, durations: Ints) -> Reading:
     reading = Reading.blank(len(kernels.roles))
     if r.BACKWARD in kernels.roles:
         return reading
+    kernels = Kernels(r.with_lone_ropes(kernels.roles), kernels.streams)
     cores = _cores(kernels)
     kernels = Kernels(r.with_boundaries(kernels.roles, len(cores)), kernels.streams)
     passes = [one for one in _passes(kernels, _blocks(kernels, cores)) if _is_transformer(one)]
     # An encoder of images or sound keeps no cache.
     passes = [one for one in passes if any(core.writes_cache for core in one.cores)] or passes
-    if not passes:
+    # A few kernels of another program may fall into a layer's form by chance.
+    explained = sum(core.writes_cache for one in passes for core in one.cores)
+    if not passes or 2 * explained < sum(core.writes_cache for core in cores):
         return reading
     layers = [_layers(one) for one in passes]
     times = [int(durations[own[0][0].start : own[-1][-1].stop].sum()) for own in layers]
@@ -87,9 +91,19 @@ def read_step(kernels: Kernels, durations: Ints) -> Reading:
 
 
 def _cores(kernels: Kernels) -> list[Core]:
-    """Caches are also moved and filled before and after the model."""
+    """Caches and states are also prepared and moved before the model's first product, and after."""
     first, last = kernels.roles.find(r.PRODUCT), kernels.roles.rfind(r.PRODUCT)
-    return [core for core in find_cores(kernels) if core.mixes or first < core.span.start < last]
+    cores = find_cores(kernels)
+    ends = [*(core.span.start for core in cores[1:]), len(kernels.roles)]
+
+    def is_of_a_layer(core: Core, end: int) -> bool:
+        if first < core.span.start < last:
+            return True
+        is_whole = core.writes_cache or kernels.has(r.CONVOLUTION, core.span)
+        has_mlp = looks_like_feed_forward(kernels, range(core.span.stop, end))
+        return core.mixes and (is_whole or has_mlp)
+
+    return [core for core, end in zip(cores, ends, strict=False) if is_of_a_layer(core, end)]
 
 
 def _blocks(kernels: Kernels, cores: list[Core]) -> list[Placed]:

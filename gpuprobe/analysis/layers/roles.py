@@ -17,6 +17,7 @@ GATE = "w"  # a product whose shape shows that it gives one number for each toke
 QUANTISE = "q"
 NORM = "n"
 ROPE = "r"
+LONE_ROPE = "R"  # all that shows of its layer's attention
 KV_WRITE = "k"
 LATENT_WRITE = "l"  # MLA's
 ATTENTION = "A"
@@ -53,6 +54,7 @@ SMALL = GLUE + FUSED + SUM + REDUCTION + QUANTISE + LOOKUP + INDEXING + SIGMOID
 _EVIDENT = {
     NORM: Operator.NORM,
     ROPE: Operator.ROPE,
+    LONE_ROPE: Operator.ROPE,
     KV_WRITE: Operator.KV_WRITE,
     LATENT_WRITE: Operator.KV_WRITE,
     ATTENTION: Operator.ATTENTION,
@@ -69,9 +71,10 @@ _ACTIVATIONS = r"silu|gelu|relu|swi(glu|sh)|geglu|xielu|act_and_mul|activation_k
 # torch.compile names a kernel after every operation near it, even those that it does not run.
 _COMPILED = (
     (NORM, r"^triton_(red|per)_.*(rsqrt|rms_norm|layer_norm|mean.*pow|var_mean)"),
-    (UNKNOWN_ROLE, r"^triton_(red|per)_.*_(add|b)?mm_"),
     (ACTIVATION, _ACTIVATIONS),
     (SIGMOID, r"sigmoid"),
+    (QUANTISE, r"reciprocal|abs.*max"),
+    (UNKNOWN_ROLE, r"^triton_(red|per)_.*_(add|b)?mm_"),
     (SAMPLING, r"argmax"),
     (EMBEDDING, r"^triton_poi_(?!.*(rsqrt|norm)).*embedding(?<!rotary_embedding)"),
     (ROPE, r"^triton_poi_.*(rotary|rope|cat.*index_select|cat.*neg|index_select.*mul.*sub)"),
@@ -145,6 +148,12 @@ def is_among(codes: Ints, roles: str) -> Bools:
 
 def evident_operators(roles: str) -> bytearray:
     return bytearray(roles, "ascii").translate(_EVIDENT_TABLE)
+
+
+def with_lone_ropes(roles: str) -> str:
+    """A layer that has lost its attention's records must still be counted."""
+    marked, lone = re.subn(r"r(?=[^rklALiatX]*[atX])", LONE_ROPE, roles)
+    return marked if 4 * lone < roles.count(ROPE) else roles
 
 
 def with_boundaries(roles: str, mixers: int) -> str:

@@ -150,3 +150,12 @@ def test_steps_whose_streams_interleave_differently_are_read_once(monkeypatch):
     assert mistakes(one + other + one, labels_of(one, other, one)) == []
     assert len(readings) == 1
     assert mistakes(other, labels_of(other)) == []
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek", "qwen3-next"])
+@pytest.mark.parametrize("stray", ["kv", "fa", "delta"])
+def test_work_on_the_caches_around_the_model_is_no_layer(name, stray):
+    step = forward(LAYERS[name], f"{stray}:unassigned {EMBED}", f"{HEAD} {stray}:unassigned")
+    labels = labels_of(step)
+    assert labels.layers.tolist() == [len(LAYERS[name])]
+    assert mistakes(step, labels) == []

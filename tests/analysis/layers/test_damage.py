@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 
@@ -64,3 +65,16 @@ def test_any_order_of_kernels_is_read_without_an_error(name):
             changed[place] = replace(changed[place], name=chance.choice(list(NAMES.values())))
         reading = read(changed)
         assert reading.layer[~reading.is_draft].max() < max(reading.layers, 0.5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma", "mixtral"])
+def test_two_kernels_of_a_layer_lost(name):
+    step = MODELS[name]
+    own = [place for place, kernel in enumerate(step) if kernel.layer == 3]
+    for lost in combinations([*own, own[-1] + 1], 2):
+        assert wrong_names([k for place, k in enumerate(step) if place not in lost]) == [], lost
+
+
+def test_a_models_kernels_in_any_order_are_no_model():
+    chance, step = random.Random(0), MODELS["qwen3"] * 3
+    assert [read(chance.sample(step, len(step))).layers for _ in range(20)] == [0] * 20

@@ -8,7 +8,7 @@ from gpuprobe.util.columns import Bools, at
 
 # Longer intervals between launches may hold a wait for the GPU.
 _USUAL_INTERVALS = 0.95
-_LONG_KERNEL = 3  # in median intervals
+_LONG_KERNEL = 3  # times a short interval
 
 
 def issuing_ns(rank: Rank, rows: Bools) -> float | None:
@@ -18,7 +18,7 @@ def issuing_ns(rank: Rank, rows: Bools) -> float | None:
     chosen[rank.places[rows]] = True
     launches = np.flatnonzero(work.calls.is_launch & at(chosen, step, False))
     intervals = np.diff(work.calls.start[launches])[np.diff(step[launches]) == 0]
-    if not len(intervals) or _follows_the_gpu(work, chosen, float(np.median(intervals))):
+    if not len(intervals) or _follows_the_gpu(work, chosen, float(np.quantile(intervals, 0.25))):
         return None
     return float(intervals.clip(0, np.quantile(intervals, _USUAL_INTERVALS)).sum() / rows.sum())
 

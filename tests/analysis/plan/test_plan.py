@@ -130,7 +130,7 @@ def test_a_range_of_bytes_is_taken_at_its_less_promising_end(analysis, name, is_
 
 def test_no_kernel_becomes_shorter_than_the_runs_short_ones(tmp_path):
     shares = {name: share / 20 for name, share in SHARES_OF_PEAK.items()} | {"lm_head": 0.9}
-    scenario = replace(SMALL, peak_bytes_per_s=36e12, shares_of_peak=shares)
+    scenario = replace(SMALL, slowdown=1, peak_bytes_per_s=36e12, shares_of_peak=shares)
     (change,) = [
         c for c in make_plan(case_of(tmp_path, scenario), FAR).changes if "o_proj " in c.change
     ]
@@ -164,6 +164,18 @@ def test_a_tp_size_needs_memory(tmp_path, memory, fits):
         assert plan.changes[0].advice == "Pass `--tensor-parallel-size 1`."
     else:
         assert "too little of a GPU's 3 GB" in left_out(plan, "tensor-parallel")
+
+
+def test_fewer_ranks_are_not_advised_where_a_long_context_could_undo_the_gain(tmp_path):
+    def plan_at(context):
+        scenario = replace(SMALL, slowdown=1, transfer_ns=100_000, context_tokens=context)
+        return make_plan(case_of(tmp_path, scenario, benchmark({4: 16_000})), FAR)
+
+    (short,) = [change for change in plan_at(2048).changes if change.tensor_parallel]
+    assert "at long ones it may take up to 0.28 ms more" in short.assumes
+    long = plan_at(300_000)
+    assert "tensor-parallel" not in ids(long)
+    assert "may be slower at long ones" in left_out(long, "tensor-parallel")
 
 
 def test_a_synthetic_benchmark_plans_nothing_for_a_real_run(tmp_path):

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.plan import make_plan
 from gpuprobe.analysis.plan.levers import LEVERS
 from gpuprobe.analysis.plan.levers.lever import Option
 from gpuprobe.analysis.plan.run import Run
+from tests.support.common import analysed, real_trace
 from tests.support.plans import SMALL, benchmark, case_of, step_ns, with_change
 
 HOSTS = {
@@ -104,3 +106,13 @@ def test_fewer_bytes_promise_too_much_where_a_product_has_a_fixed_cost(tmp_path)
     (option,) = [option for option in options_of(case_of(tmp_path, scenario)) if option.weight_bits]
     assert 0.9 < option.after.ns / step_ns(with_change(scenario, option)) < 0.97
     assert "smaller reads often do not" in option.assumes
+
+
+def test_replay_against_a_real_program_that_was_traced_both_ways():
+    eager, graph = (
+        make_plan(Case(analysed(real_trace(f"kineto/torch-{way}.json"))), 10**6)
+        for way in ("eager", "graph")
+    )
+    (replay,) = eager.changes
+    assert eager.step_ns > 2.5 * graph.step_ns and graph.changes == []
+    assert graph.step_ns < replay.step_ns < 1.1 * graph.step_ns

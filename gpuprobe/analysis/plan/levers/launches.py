@@ -7,11 +7,10 @@ from gpuprobe.analysis.plan.levers.lever import Offers, Option, sentences
 from gpuprobe.analysis.plan.result import LeftOut
 from gpuprobe.analysis.plan.run import Run
 from gpuprobe.analysis.plan.step import Step
-from gpuprobe.util.words import counted, duration
+from gpuprobe.util.words import duration
 
 REPLAY = "replay-graphs"
 _NODE_NS = 1000  # to launch a graph's kernel, and to start it after the one before
-_USUAL_LOOSE_LAUNCHES = 10, 20
 
 
 def replay_graphs(run: Run, step: Step) -> Offers:
@@ -32,6 +31,7 @@ def replay_graphs(run: Run, step: Step) -> Offers:
     # Graphs that hide their kernels hide their gaps too, which stay.
     gaps = min(max(nodes, 0) * _NODE_NS, step.launches - launches + step.gaps)
     replayed = replace(step, launches=launches, gaps=gaps, host_pace=0, is_replayed=True)
+    but = f" but {loose:,} for inputs and sampling" * bool(loose)
     cause = find_cause(run.case, run.timed)
     yield Option(
         REPLAY,
@@ -39,8 +39,8 @@ def replay_graphs(run: Run, step: Step) -> Offers:
         # Ranks then wait for slow kernels alone, and no longer for uneven launches.
         replace(replayed, wait_by_compute=step.lateness, wait_by_launches=0),
         sentences(
-            f"The kernels stay the same, {counted(loose, 'launch')} for inputs and sampling stay "
-            f"outside the graph, and each kernel inside costs {duration(_NODE_NS)} of idle time.",
+            f"The kernels stay the same, the graph holds all of them{but}, and each one in it "
+            f"costs {duration(_NODE_NS)} of idle time.",
             None
             if run.case.distortion.ratio
             else "Tracing slows launches down, so an untraced server has less to gain.",
@@ -50,9 +50,7 @@ def replay_graphs(run: Run, step: Step) -> Offers:
 
 
 def _loose_launches(step: Step) -> tuple[float, float]:
-    """Before the layers, for the inputs, and after them."""
-    if not step.operators:
-        return _USUAL_LOOSE_LAUNCHES
+    """Before the layers, for the inputs, and after them. With no layers, none is known."""
     outside = {
         cost.name: cost.count_per_step * (1 - sum(cost.ns_by_layer) / cost.ns_per_step)
         for cost in (kernels.measured for kernels in step.operators.values())

@@ -76,6 +76,7 @@ def _to_size(run: Run, step: Step, weights: Weights, size: int) -> Offers:
     if step.ns - after.ns < (_WORTH_A_BENCHMARK if each is None else _SMALLEST_GAIN) * step.ns:
         return
     held = _bytes_held(weights, after, factors)
+    doubt = _attention_in_doubt(step, factors["attention"])
     if obstacle := _obstacle(run, weights, size, held):
         yield LeftOut(TENSOR_PARALLEL, f"TP={size} is ruled out, since {obstacle}.")
     elif each is None:
@@ -87,19 +88,33 @@ def _to_size(run: Run, step: Step, weights: Weights, size: int) -> Offers:
             f"{duration((step.ns - alone.ns) / calls.per_step)}. Give `--floor` the result of "
             f"`gpuprobe allreduce --ranks {size} {sizes} -o floor.json`.",
         )
+    elif after.ns + doubt > step.ns:
+        yield LeftOut(
+            TENSOR_PARALLEL,
+            f"TP={size} would save {duration(step.ns - after.ns)} at short contexts, and may be "
+            "slower at long ones. `gpuprobe record` gives the context lengths.",
+        )
     else:
         flag = run.case.engine.advice.tensor_parallel(size)
         yield Option(
             TENSOR_PARALLEL,
             f"Serve at TP={size} in place of TP={step.ranks}.",
             after,
-            _assumptions(run, weights, size, held, each),
+            _assumptions(run, weights, size, held, each, doubt),
             flag and f"Pass {flag}.",
             tuple(
                 k.name for k in resized if k.size != step.operators[k.name].size and k.most_bytes
             ),
             tensor_parallel=size,
         )
+
+
+def _attention_in_doubt(step: Step, factor: float) -> float:
+    """What it would add, or save, if all its time went on a KV cache of unknown size."""
+    attention = step.operators.get("attention")
+    if attention is None or attention.most_bytes:
+        return 0
+    return step.exposure * attention.ns * (factor - 1)
 
 
 def _with_launches(run: Run, step: Step, more: float) -> Step:
@@ -154,14 +169,19 @@ def _obstacle(run: Run, weights: Weights, size: int, held: float) -> str | None:
     return None
 
 
-def _assumptions(run: Run, weights: Weights, size: int, held: float, each: float) -> str:
-    ranks, attention = run.step.ranks or 1, run.step.operators.get("attention")
+def _assumptions(
+    run: Run, weights: Weights, size: int, held: float, each: float, doubt: float
+) -> str:
+    ranks = run.step.ranks or 1
     return sentences(
         "Each projection keeps its share of peak"
         + f", and an allreduce takes the benchmark's {duration(each)}" * (size > 1)
         + ".",
-        "Attention takes no more or less time, which holds only for short contexts."
-        * bool(attention and not attention.most_bytes),
+        (
+            "Attention keeps its time, as at short contexts; at long ones it may take up to "
+            f"{duration(abs(doubt))} {'more' if doubt > 0 else 'less'}."
+        )
+        * bool(doubt),
         f"Each GPU has room for {byte_size(held)} of weights and for the KV cache."
         if size < ranks
         else f"The server can have {size} GPUs that are as fast as these.",

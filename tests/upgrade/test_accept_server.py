@@ -33,6 +33,7 @@ def accept_release(version, folder):
     assert column(found["rows"], "status") == ["exercised"] * 3
     assert [row["steps"]["requests"]["median"] for row in found["rows"]] == [1, 2, 2]
     assert found["rows"][0]["steps"]["steps"] == 2 * 2 * 5
+    assert set(found["rows"][0]["steps"]["untraced"]["context_tokens"]) == {26, 27, 28}
     for row in found["rows"]:
         assert row["steps"]["evidence"] == {"declared": 1}
         assert row["latency"]["output_tokens"] == 2 * row["load"]["requests"] * 6

@@ -225,6 +225,11 @@ def test_with_few_steps_only_a_gross_change_is_listed():
     assert [(group.name, group.ns.low) for group in found.groups] == [("attention", None)]
 
 
+def test_with_few_steps_one_slow_step_is_no_change():
+    old, new = (model_steps(contexts=[0, 0, 0, last]) for last in (0, 50_000))
+    assert compute_of(diff(without_contexts(old), new)).groups == []
+
+
 def many(us, count=30):
     return [*LAYER, *(Kernel("down_proj", f"tiny_{i}_" + "x" * 5000, us + i) for i in range(count))]
 

@@ -134,17 +134,20 @@ class _Judge:
                 column[::every] += unpacked(getattr(part, field))
         return columns
 
+    def _are_apart(self, columns: Sequence[Floats], ratio: float) -> bool:
+        """Every step of one run, from every step of the other."""
+        old, new = (own[rows] for own, rows in zip(columns, self._matched.rows, strict=True))
+        return bool(new.min() > ratio * old.max() or old.min() > ratio * new.max())
+
     def moved(self, name: str, kernel: _Kernel) -> Moved:
-        times, counts = (
-            self._matched.estimates(self._columns(kernel, field)) for field in ("ns", "counts")
-        )
+        columns = [self._columns(kernel, field) for field in ("ns", "counts")]
+        times, counts = map(self._matched.estimates, columns)
         ns, (old, new) = self._matched.between(times), (count.mean for count in counts)
         # Among so many, some would pass a 99% test by chance. They share that 1% by their time.
         share = min(max(max(ns.old, ns.new) / self._compute, _LEAST_SHARE), 1)
         strict = 1 - (1 - CONFIDENCE) * share
         if ns.low is None:
-            recounted = abs(new - old) >= 1
-            is_gross = max(ns.old, ns.new) >= _GROSS_RATIO * min(ns.old, ns.new)
+            is_gross, recounted = map(self._are_apart, columns, (_GROSS_RATIO, 1))
             retimed = is_gross and abs(ns.change) >= _GROSS_SHARE * self._compute
         else:
             recounted = change_between(counts[0], counts[1], strict).is_measurable
@@ -189,7 +192,7 @@ def _notes(old: Kernels, new: Kernels, compute: Change) -> Iterator[str]:
     elif old.layers and _named_in_one_run(old, new):
         yield "A kernel whose operator is known in only one run is unassigned in both."
     if compute.low is None:
-        yield "With so few steps, a time is listed only if it doubled or halved."
+        yield "With so few steps, a time is listed only if it doubled or halved in every one."
     for run, kernels in (("old", old), ("new", new)):
         if kernels.every > 1:
             yield f"The {run} input keeps the kernels of one step in {kernels.every:,}."

@@ -43,18 +43,18 @@ def compute_rows(found: ComputeChange, compute: Change, whole: bool) -> Iterator
 def _kernel_rows(group: GroupChange, whole: bool) -> Iterator[ComputeRow]:
     shown = group.kernels if whole else group.kernels[:_MOST_KERNELS]
     for kernel in shown:
-        yield _row("  " + (plain(kernel.name) if whole else _brief(kernel, shown)), kernel)
+        yield _row("  " + _name(kernel, shown, None if whole else _NAME_WIDTH), kernel)
     if left_out := group.kernels[len(shown) :]:
         yield _remainder(f"  {len(left_out)} more, listed by --all", _sum(left_out))
     if shown and abs(group.rest_ns) >= _UNSEEN_NS:
         yield _remainder("  its other kernels", group.rest_ns)
 
 
-def _brief(kernel: KernelChange, beside: Sequence[KernelChange]) -> str:
+def _name(kernel: KernelChange, beside: Sequence[KernelChange], width: int | None) -> str:
     """Where two would read the same, each shows the place at which it differs."""
 
-    def cut(one: KernelChange, width: int = _NAME_WIDTH) -> str:
-        return shorten(plain(one.short_name), width)
+    def cut(one: KernelChange, spare: int = 0) -> str:
+        return shorten(plain(one.short_name), width - spare) if width else plain(one.short_name)
 
     twins = [other.name for other in beside if other is not kernel and cut(other) == cut(kernel)]
     if not twins:
@@ -62,7 +62,7 @@ def _brief(kernel: KernelChange, beside: Sequence[KernelChange]) -> str:
     shared = kernel.name[: max(_shared_length(kernel.name, twin) for twin in twins)]
     word = re.search(r"[^\W_]{0,8}\Z", shared)
     hint = plain(kernel.name[word.start() if word else len(shared) :])[:_HINT_WIDTH]
-    return f"{cut(kernel, _NAME_WIDTH - _HINT_WIDTH - 3)} [{hint}]"
+    return f"{cut(kernel, _HINT_WIDTH + 3)} [{hint}]"
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -74,6 +74,7 @@ def test_what_accept_wrote_is_compared_row_by_row(standin, tmp_path):
     assert comparison.message == "the path got worse in the mixed row alone."
     assert [row.verdict for row in comparison.rows] == ["passed", "passed", "failed"]
     assert [one.outcome for one in comparison.agreement] == ["same"] * 5
+    assert row_of(comparison, "single").step_time.attribution.compute.groups == []
 
     comparison = diff(*sides, "mixed=piecewise", limit=limit)
     allowed = row_of(comparison, "mixed").allowed

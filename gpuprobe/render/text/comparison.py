@@ -52,7 +52,9 @@ def _fitted(rows: list[list[str]], room: int) -> list[list[str]]:
     fitted: list[list[str]] = []
     for row in rows:
         cells = [
-            textwrap.wrap(cell, width) if len(cell) > width else [cell]
+            textwrap.wrap(cell, width, subsequent_indent="    " * cell.startswith("  "))
+            if len(cell) > width
+            else [cell]
             for cell, width in zip(row, widths, strict=True)
         ]
         fitted += map(list, zip_longest(*cells, fillvalue=""))

@@ -290,10 +290,10 @@ def test_damaged_kernel_times_are_refused(tmp_path, field, values):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_kernels_name_stays_text(whole):
-    name = "k\x1b[2J|**b**\n@all <img src=x>[a](//b)"
+    name = "<img src=x>\x1b[2J|**b**\n@all [a](//b)"
     comparison = diff(model_steps(), model_steps(changed("attention", name=name)))
     text = render_comparison(comparison, whole)
-    assert r"k\x1b[2J|**b**\n@all" in text and "\x1b" not in text + render_document(comparison)
+    assert r">\x1b[2J|**b**\n@all" in text and "\x1b" not in text + render_document(comparison)
     blocks = MarkdownIt().enable("table").parse(render_markdown(comparison, whole))
     (cell,) = [block for block in blocks if block.type == "inline" and "2J" in block.content]
     assert {token.type for token in cell.children} <= {"text", "code_inline"}

@@ -53,7 +53,10 @@ def test_an_upgrade_shows_as_the_version_with_paths_declared_and_not_proven(requ
     found = json.loads(run("diff", old, new, "--format", "json").stdout)
     chosen = [change for change in found["differences"] if change["chosen"]]
     versions = {c["name"]: (c["old"], c["new"]) for c in chosen if c["section"] == "version"}
-    assert versions["vllm"] == ("0.33.0", "0.35.0") and "flag" not in column(chosen, "section")
+    assert versions["vllm"] == ("0.33.0", "0.35.0")
+    # The kept result has the model in another folder.
+    flags = [change["name"] for change in chosen if change["section"] == "flag"]
+    assert flags == ([] if is_live else ["model"])
     assert [row["path"]["outcome"] for row in found["rows"]] == ["unknown"] * 3
     # A busy machine may be measurably slower, but nothing here can pass.
     assert found["verdict"] != "passed"

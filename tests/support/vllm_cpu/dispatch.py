@@ -23,8 +23,8 @@ def main():
     import vllm
     import vllm.v1.worker.gpu_worker  # Importing it loads the hooks.
     from _gpuprobe_engines.native import recorder
-    from _gpuprobe_engines.vllm_batch import Batch
-    from _gpuprobe_engines.vllm_worker import WorkerHooks
+    from _gpuprobe_engines.vllm.batch import Batch
+    from _gpuprobe_engines.vllm.worker import WorkerHooks
     from retracing import print_retraced
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.worker.gpu import cudagraph_utils

@@ -7,8 +7,8 @@ import json
 from types import SimpleNamespace
 
 import torch
-from _gpuprobe_engines.vllm_batch import Batch, read_batch, read_limits, reason_for
-from _gpuprobe_engines.vllm_captures import captured_sizes, read_captured
+from _gpuprobe_engines.vllm.batch import Batch, read_batch, read_limits, reason_for
+from _gpuprobe_engines.vllm.captures import captured_sizes, read_captured
 from advice import config_of
 from vllm import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler

@@ -39,10 +39,13 @@ def _is_opaque(module: Any) -> bool:
     return not getattr(module, "use_direct_call", False)
 
 
-def _within_moe(name: str, moe: Any) -> list[Site]:
-    return [
-        site
-        for _, module, _, operator in placed_modules(moe, name)
-        if operator in ("router", "shared_experts")
-        for site in sites_of(module, ["forward"], None, operator)
-    ]
+def _within_moe(prefix: str, moe: Any) -> list[Site]:
+    sites: list[Site] = []
+    for name, module, _, operator in placed_modules(moe, prefix):
+        # What vLLM calls its router only chooses the experts.
+        is_gate = operator == "router" and hasattr(module, "weight")
+        # A wrapper holds the shared experts, and on another stream they run without it.
+        is_shared = operator == "shared_experts" and name[len(prefix) :].count(".") <= 2
+        if is_gate or is_shared:
+            sites += sites_of(module, ["forward"], None, operator)
+    return sites

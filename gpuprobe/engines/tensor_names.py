@@ -26,7 +26,8 @@ def _rules(*rules: tuple[str, str]) -> list[tuple[str, re.Pattern[str]]]:
     return [(label, re.compile(rf"(?:^|\.)(?:{parts})(?:\.|$)")) for label, parts in rules]
 
 
-_NORM = r"\w*(?:norm|Norm)\w*|ln_?\w?|\w+_ln"
+# DBRX keeps its attention in a module named norm_attn_norm.
+_NORM = r"(?!norm_attn_norm)\w*(?:norm|Norm)\w*|ln_?\w?|\w+_ln"
 _ATTENTION = r"(?:self_attn|attn|attention|self_attention|mixer)"
 _LINEAR = r"(?:linear_attn|mamba|mixer|conv|short_conv)"
 _MLP = r"(?:mlp|feed_forward|ffn|block_sparse_moe|moe|mixer)"

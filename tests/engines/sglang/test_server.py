@@ -125,9 +125,9 @@ def test_the_real_speculative_workers_draft_is_counted_apart(
     # Every draft is rejected, so each request gains a token a step.
     assert column(rows, "context_tokens") == [18, 18 + 6, 21 + 6, 24 + 6]
     assert len(analysed(folder).ranks[0].process.weights.layers) == 2, "none is the draft's"
-    # The stand-in attaches during the first step. The draft's kernels have no marks.
+    # The stand-in attaches too late for the first step's marks. The draft's kernels have none.
     target, draft = [("gemm", 0, "attention"), ("gemm", 1, "attention")], [("gemm", None, None)] * 2
-    assert marked_kernels(folder) == (target + draft) * 3
+    assert marked_kernels(folder) == draft * 2 + (target + draft) * 3
     facts = {"speculative_method": "standalone", "enforce_eager": True, "tokens_per_request": 2}
     facts |= {"eager_flag": "--disable-cuda-graph", "overlap_scheduling": False}
     assert pick(report["engine"], facts) == facts

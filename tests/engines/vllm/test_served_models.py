@@ -1,7 +1,12 @@
 """The weights and the layer marks of a mixture of experts, on real vLLM on the CPU."""
 
+import json
+import subprocess
+
 from gpuprobe.model.weights import Experts
+from tests.support.common import ROOT
 from tests.support.engine_hooks import marked_kernels
+from tests.support.real_servers import own_network
 from tests.support.vllm_cpu.checkpoints import MOE, save_model
 from tests.support.vllm_cpu.recorded import assert_weights, serve
 from tests.support.vllm_cpu.serve import NO_COMPILER
@@ -37,3 +42,10 @@ def test_each_layer_is_marked_once_in_a_capture_and_in_an_eager_step(
     assert [kernel for kernel in kernels if kernel[1] is not None] == one_pass * 2 * 3
     # Projections are compiled on a GPU, so they are left to inference.
     assert {kernel for kernel in kernels if kernel[1] is None} == {("gemm", None, None)}
+
+
+def test_marks_change_nothing_that_dynamo_traces(vllm):
+    program = [vllm("0.35") / "bin/python", "-m", "tests.support.vllm_cpu.compiled_marks"]
+    seen = json.loads(subprocess.check_output([*own_network(), *program], cwd=ROOT))
+    assert (seen["compilations"], seen["fired"]) == (1, [[3, 6]])
+    assert [graph.count(" = torch.") for graph in seen["graphs"]] == [2, 2]

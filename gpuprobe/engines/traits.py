@@ -42,6 +42,7 @@ class Traits:
     # How it holds a model.
     partition_variable: str | None = None  # lists the layers of each pipeline stage
     spares_last_stage = True  # when the layers do not divide evenly
+    vocabulary_multiple = 1  # to which it pads the embedding and lm_head
     state_dtype: str | None = None  # of linear attention, if not the model's
 
     def sharding(

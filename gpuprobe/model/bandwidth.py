@@ -69,7 +69,7 @@ _GB_PER_S = {
     r"AI PRO R9700": 640,
 }
 # LPDDR's data rate is reported as its clock, so the figure worked out from that is doubled.
-_MISREPORTED_GB_PER_S = {"GB10": 273, "THOR": 273}
+_MISREPORTED_GB_PER_S = {"GB10": 273}
 _BRANDS = {"NVIDIA", "GEFORCE", "TESLA", "AMD", "INSTINCT", "RADEON"}
 
 

@@ -46,6 +46,7 @@ class Sglang(Traits):
     scheduler_title = "sglang::schedul"
 
     partition_variable = "SGLANG_PP_LAYER_PARTITION"
+    vocabulary_multiple = 64
     spares_last_stage = False
     state_dtype = "float32"
 

@@ -65,6 +65,7 @@ class Vllm(Traits):
     catch_all_reason = "no-graph-for-batch"
 
     partition_variable = "VLLM_PP_LAYER_PARTITION"
+    vocabulary_multiple = 64
 
     pcie_allreduce_variable = "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC"
 

@@ -201,11 +201,13 @@ class Shares:
                 return kv_parts
             held = config.q_rows / sharding.attention + config.kv_rows / kv_parts
             return (config.q_rows + config.kv_rows) / held
-        parts = {
+        words, multiple = config.vocab_size, self._serving.traits.vocabulary_multiple
+        unpadded = words / (math.ceil(words / multiple) * multiple) if words else 1
+        parts: dict[str, float] = {
             **dict.fromkeys(("gate_up_proj", "down_proj", UNASSIGNED), sharding.mlp),
             "shared_experts": sharding.shared_experts,
-            "embedding": sharding.embedding,
-            "lm_head": sharding.lm_head,
+            "embedding": sharding.embedding * unpadded,
+            "lm_head": sharding.lm_head * unpadded,
         }
         return parts.get(operator, sharding.attention)
 

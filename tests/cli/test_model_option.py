@@ -52,8 +52,7 @@ def test_the_parallel_sizes(processes, kernel, options, tp, layers, note):
     weights = processes(kernel, **options)[-1].weights
     assert weights.layers[0].operators["o_proj"].parameters == 256 * 256 / tp
     assert [layer.index for layer in weights.layers] == layers
-    assumed = [one for one in weights.notes if "KV cache" not in one]
-    assert note in assumed[0] if note else not assumed
+    assert note in weights.notes[0] if note else not weights.notes
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import msgspec
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.files import read_text
 
-MOST_LAYERS = 4096
+_MOST_LAYERS = 512
 _MOST_BYTES = 16 << 20
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 26)]
 
@@ -55,7 +55,7 @@ class Config(msgspec.Struct):
     dtype: str | None = None
     quantization_config: dict[str, Any] = {}
     tie_word_embeddings: bool = True
-    num_hidden_layers: Annotated[int, msgspec.Meta(ge=0, le=MOST_LAYERS)] = 0
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=0, le=_MOST_LAYERS)] = 0
     hidden_size: _Size = 0
     intermediate_size: _Size = 0
     vocab_size: _Size = 0
@@ -100,7 +100,7 @@ class Config(msgspec.Struct):
     first_k_dense_replace: _Size = 0
     moe_layer_freq: _Size | list[int] = 1
     decoder_sparse_step: _Size = 1
-    mlp_only_layers: list[int] = []
+    mlp_only_layers: frozenset[int] = frozenset()
     mlp_layer_types: list[str] = []
 
     @property
@@ -165,7 +165,9 @@ def read_object(path: Path, most_bytes: int = _MOST_BYTES) -> dict[str, Any]:
         found = json.loads(text)  # Unlike msgspec, it takes the Infinity that transformers writes.
     except (ValueError, RecursionError) as error:
         where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise InputError(path, f"it is not valid JSON{where}", "download it again") from error
+        raise InputError(
+            path, f"it is not valid JSON{where}", "correct it, or download it again"
+        ) from error
     if not isinstance(found, dict):
         raise InputError(path, "it is not a JSON object", "check that it is the right file")
     return found

@@ -26,7 +26,7 @@ class Shards(NamedTuple):
 
 
 def locate(path: Path) -> Path:
-    """The config.json, GGUF file or folder of weights that `path` stands for."""
+    """The GGUF file, the Hugging Face folder or the lone config that `path` stands for."""
     if not path.exists():
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path)) and not path.parent.exists():
             cached = f"~/.cache/huggingface/hub/models--{'--'.join(path.parts)}"
@@ -34,7 +34,8 @@ def locate(path: Path) -> Path:
             raise InputError(path, "no such file or folder", remedy)
         raise InputError(path, "no such file or folder", ACCEPTED)
     if not path.is_dir():
-        return path.parent if path.suffix == ".safetensors" or path.name == _INDEX else path
+        is_of_a_folder = path.suffix == ".safetensors" or path.name in (CONFIG, _INDEX)
+        return path.parent if is_of_a_folder and path.is_file() else path
     if (path / "snapshots").is_dir() and not (path / CONFIG).exists():
         path = _snapshot(path)
     if _weights_in(path, "safetensors"):

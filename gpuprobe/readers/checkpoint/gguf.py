@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 
 from gpuprobe.readers.checkpoint.config import Config, config_of
 from gpuprobe.readers.checkpoint.folder import shards_of
-from gpuprobe.readers.checkpoint.tensor import MOST_NAME_LENGTH, Tensor
+from gpuprobe.readers.checkpoint.tensor import MOST_NAME_LENGTH, MOST_TENSORS, Tensor
 from gpuprobe.util.errors import InputError
 
 _MAGIC = b"GGUF"
 _MOST_HEADER_BYTES = 128 << 20
-_MOST_ENTRIES = 65_536  # of settings, and of tensors
+_MOST_SETTINGS = 4096
 _MOST_STRINGS = 4_000_000  # in all its lists
 _LONGEST_KEPT_LIST = 4096
 _STRING, _ARRAY = 8, 9
@@ -97,6 +97,9 @@ def read(path: Path) -> tuple[Config, list[Tensor]]:
         with shard.open("rb") as file:
             own, listed = _Header(shard, file).read()
         settings, tensors = own | settings, tensors + listed
+        if len(tensors) > MOST_TENSORS:
+            cause = f"its parts have over {MOST_TENSORS:,} tensors, far more than any model"
+            raise InputError(path, cause, "check that it is the right file")
     parts = settings.get("split.count")
     if isinstance(parts, int) and parts > len(shards.files):
         remedy = f"keep all its parts in one folder, named as in model-00001-of-{parts:05}.gguf"
@@ -153,7 +156,7 @@ class _Header:
         if (version := self._number("I")) not in (2, 3):
             cause = f"it is of GGUF version {version}, or big-endian"
             raise InputError(self._path, cause, "give a file of version 2 or 3")
-        tensors, count = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
+        tensors, count = self._count(MOST_TENSORS), self._count(_MOST_SETTINGS)
         settings = {self._text(): self._value(self._number("I")) for _ in range(count)}
         return settings, [self._tensor() for _ in range(tensors)]
 

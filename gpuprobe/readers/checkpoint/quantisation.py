@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any, NamedTuple
 
 from gpuprobe.engines.tensor_names import place_of
 from gpuprobe.readers.checkpoint.tensor import Tensor
 
-_MOST_RULES = 2000
+_MOST_RULES, _MOST_PATTERNS = 64, 1000
 _ROW = 1 << 40  # a group as long as any row
 _PROJECTIONS = re.compile(r".*_proj|(?:shared_)?experts|indexer")
 _NEVER_PACKED = ("shared_expert_gate", "weights_proj")
@@ -76,7 +76,7 @@ class _Modules:
 
 def _matcher(patterns: list[str]) -> Callable[[str], object]:
     """RE2 takes linear time, whatever a file holds."""
-    import re2
+    import re2  # type: ignore[import-untyped]
 
     options = re2.Options()
     options.log_errors = False
@@ -96,6 +96,9 @@ class Quantisation:
             rules = [(ignored, None), *_rules(fields)]
             if len(rules) > _MOST_RULES:
                 raise UnknownQuantisationError(f"it has over {_MOST_RULES:,} rules")
+            entries = (entry for to, _ in rules for entry in to or ())
+            if sum("*" in entry or entry.startswith("re:") for entry in entries) > _MOST_PATTERNS:
+                raise UnknownQuantisationError(f"it has over {_MOST_PATTERNS:,} patterns")
             self._rules = [(None if to is None else _Modules(to), scheme) for to, scheme in rules]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UnknownQuantisationError("a field is missing or of the wrong type") from error
@@ -183,9 +186,12 @@ def _integer_rules(fields: dict[str, Any]) -> Iterator[_Rule]:
         group = _group(own.get("group_size") or own.get("q_group_size"))
         return Scheme(bits, 2 + bits / 8, group) if bits < 16 else None
 
-    for pattern, own in (fields.get("dynamic") or {}).items():
-        is_left_out = pattern.startswith("-:")
-        yield ["re:" + re.sub("^[-+]:", "", pattern)], None if is_left_out else scheme(own)
+    dynamic = [
+        ("re:" + re.sub("^[-+]:", "", pattern), None if pattern.startswith("-:") else scheme(own))
+        for pattern, own in (fields.get("dynamic") or {}).items()
+    ]
+    for shared, alike in groupby(dynamic, key=lambda rule: rule[1]):
+        yield [pattern for pattern, _ in alike], shared
     listed = (fields.get("extra_config") or {}).items()
     yield from _grouped({name: scheme(own) for name, own in listed})
     if fields.get("lm_head"):

@@ -46,6 +46,9 @@ def read_tensors(files: Sequence[Path], quantisation: Quantisation | None) -> li
         (_EXPERT.sub("0", name), one.dtype, one.shape, one.data_offsets[1] - one.data_offsets[0])
         for name, one in entries.items()
     )
+    if len(alike) > MOST_TENSORS:
+        cause = f"the model has over {MOST_TENSORS:,} tensors, far more than any does"
+        raise InputError(files[0], cause, "check that it is the right folder")
 
     @cache
     def bits_of(module: str) -> int | None:
@@ -68,7 +71,7 @@ def read_tensors(files: Sequence[Path], quantisation: Quantisation | None) -> li
 def _header(path: Path, room: int) -> tuple[dict[str, _Entry], int]:
     def damaged(why: str) -> InputError:
         cause = f"its safetensors header {why}"
-        return InputError(path, cause, "download it again, or give only the model's config.json")
+        return InputError(path, cause, "download it again, or give a copy of its config.json alone")
 
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
@@ -77,8 +80,6 @@ def _header(path: Path, room: int) -> tuple[dict[str, _Entry], int]:
         if size > room:
             raise damaged(f"takes the headers over {_MOST_HEADER_BYTES // 10**6} MB")
         text = file.read(size)
-    if text.count(b":") > 4 * MOST_TENSORS:
-        raise damaged(f"lists over {MOST_TENSORS:,} tensors")
     try:
         listed = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         listed.pop("__metadata__", None)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-MOST_TENSORS = 1_000_000
+MOST_TENSORS = 65_536  # with a layer's experts counted as one
 MOST_NAME_LENGTH = 256
 
 

@@ -151,6 +151,7 @@ def packed(**fields):
         (packed(quant_method="aqlm"), "the method 'aqlm'"),
         (packed(quant_method="awq", bits="four"), "of the wrong type"),
         (packed(quant_method="fp8", ignore=["re:("]), "a pattern"),
+        (packed(quant_method="fp8", ignore=["*a"] * 1001), "over 1,000 patterns"),
         (packed(quant_method="fp8", ignore=[3]), "of the wrong type"),
     ],
 )

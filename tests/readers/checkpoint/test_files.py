@@ -48,7 +48,7 @@ def test_weights_that_a_folder_holds_twice_count_once(tmp_path, expected, has_in
         write_safetensors(folder / f"{name}.safetensors", {"output.weight": ("BF16", (1000, 256))})
     weights = weights_of(folder)
     assert (weights.source, totals(weights)) == ("headers", expected)
-    assert weights_of(folder / SHARDS[1]) == weights
+    assert weights_of(folder / SHARDS[1]) == weights_of(folder / "config.json") == weights
 
 
 @pytest.mark.parametrize("has_index", [True, False])

@@ -1,6 +1,7 @@
 """The arithmetic on configs, against the files that transformers and compressed-tensors save."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -27,8 +28,9 @@ def saved(built_once):
 
 
 @pytest.mark.parametrize("name", [*TYPES, *PRESETS])
-def test_a_config_gives_the_sizes_in_the_headers(saved, name):
-    read, derived = weights_of(saved / name), weights_of(saved / name / "config.json")
+def test_a_config_gives_the_sizes_in_the_headers(saved, tmp_path, name):
+    shutil.copy(saved / name / "config.json", tmp_path)
+    read, derived = weights_of(saved / name), weights_of(tmp_path)
     assert (read.source, derived.source) == ("headers", "config")
     assert read.layers and len(read.layers) == len(derived.layers)
     for ours, theirs in zip(derived.layers, read.layers, strict=True):

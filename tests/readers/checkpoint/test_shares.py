@@ -93,7 +93,7 @@ def test_pipeline_stages(tmp_path, traits, environment, layers):
 def test_the_kv_cache_has_the_dtype_that_the_run_states(tmp_path, dtype, size):
     weights = weights_of(write_config(tmp_path, MOE), settings={"kv_cache_dtype": dtype})
     assert weights.layers[0].kv_bytes_per_token == size
-    assert len(weights.notes) == (size is None)
+    assert len(weights.kv_notes) == (size is None)
 
 
 def test_the_state_of_a_delta_net(tmp_path):

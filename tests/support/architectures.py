@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuprobe.analysis.layers import label_kernels
 from gpuprobe.analysis.layers.blocks import Kernels
-from gpuprobe.analysis.layers.passes import read_step
+from gpuprobe.analysis.layers.reading import read_step
 from gpuprobe.analysis.layers.roles import role_of
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.operators import Operator

@@ -1,7 +1,8 @@
 """Gives each kernel a layer and an operator. What the evidence does not settle is unassigned.
 
 A step becomes a string of roles (roles.py). Attention and its like anchor the layers (mixers.py),
-the norms divide what lies between them (gaps.py), and the layers are counted (passes.py).
+the norms divide what lies between them (gaps.py), the layers are counted (passes.py), and each
+kernel gets its labels (reading.py).
 """
 
 from collections import Counter
@@ -14,7 +15,7 @@ from gpuprobe.analysis.layers import roles as r
 from gpuprobe.analysis.layers.blocks import Kernels
 from gpuprobe.analysis.layers.like_steps import LikeSteps, find_like_steps
 from gpuprobe.analysis.layers.marks import apply_marks, known_marks, roles_with_marks
-from gpuprobe.analysis.layers.passes import Reading, read_step
+from gpuprobe.analysis.layers.reading import Reading, read_step
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuprobe.analysis.layers import roles as r
-from gpuprobe.analysis.layers.passes import Reading
+from gpuprobe.analysis.layers.reading import Reading
 from gpuprobe.model.operators import Operator
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at
 

@@ -105,9 +105,9 @@ class Marks:
             site, reference, was_own = wrapped.pop()
             own, wrapper = getattr(site.owner(), "__dict__", {}), reference()
             if wrapper is not None and own.get(site.method) is wrapper:
-                del own[site.method]
+                original = own.pop(site.method).__wrapped__
                 if was_own:
-                    own[site.method] = wrapper.__wrapped__
+                    own[site.method] = original
 
     def _wrapper(self, original: Method, site: Site) -> Method:
         begin, end = self._native.begin_mark, self._native.end_mark

@@ -49,7 +49,7 @@ def record_weights(native: Recorder, model: Any, describe: Describe, has_logits:
     unused = outside.pop(UNUSED, [0])[0]
     if has_logits and "lm_head" not in outside:
         outside |= _tied_head(tensors)
-    layers = {
+    layers: dict[Any, Fields] = {
         index: {"index": index, "mixer": mixer_of(own), "operators": own}
         for index, own in operators.items()
     }
@@ -67,7 +67,7 @@ def record_weights(native: Recorder, model: Any, describe: Describe, has_logits:
     weights = {
         "source": "recorded",
         "architecture": _architecture(model),
-        "layers": sorted(layers.values(), key=lambda fields: fields["index"]),
+        "layers": [layers[index] for index in sorted(layers)],
         "outside_layers": outside,
         "unused_bytes": unused,
         "notes": notes,
@@ -146,11 +146,8 @@ class _Tally:
         self._by_module: dict[tuple[int | None, str, int], list[tuple[Held, int]]] = {}
 
     def add(self, held: Held, layer: int | None, operator: str) -> None:
-        is_head, size, storage = (
-            operator == "lm_head",
-            size_of(held.tensor),
-            held.tensor.untyped_storage(),
-        )
+        size, storage = size_of(held.tensor), held.tensor.untyped_storage()
+        is_head = operator == "lm_head"
         view, whole = (is_head, held.tensor.data_ptr(), size), (is_head, storage.data_ptr())
         size = min(size, self._uncounted.setdefault(whole, storage.nbytes()))
         if size and view not in self._seen:
@@ -173,7 +170,7 @@ class _Tally:
             parameters = _parameters(tensors)
             own[operator] = [
                 total + size,
-                None if None in (count, parameters) else count + parameters,
+                None if count is None or parameters is None else count + parameters,
             ]
         note = "The engine keeps weights of {} where they cannot be seen, so they are left out."
         return found, [note.format(operator) for operator in sorted(hidden)]

@@ -50,7 +50,10 @@ def read_batch(output: Any) -> Batch:
             for request, outputs in zip(cached.req_ids, cached.num_output_tokens, strict=True)
         )
     kind = "decode" if not prefilling else "prefill" if prefilling == requests else "mixed"
-    uniform = not prefilling and (not drafts or len(set(scheduled.values())) == 1)
+    # In half the time that a set of them takes.
+    uniform = not prefilling and (
+        not drafts or [*scheduled.values()].count(tokens // requests) == requests
+    )
     waiting, encoder_input = bool(cached.req_ids), bool(output.scheduled_encoder_inputs)
     # In half the time that Batch(...) takes.
     return tuple.__new__(Batch, (kind, requests, tokens, waiting, uniform, encoder_input))

@@ -118,7 +118,8 @@ def capture_spans():
     spans = []
     native = Fields(span=lambda *_, **purpose: spans.append(purpose), problem=spans.append)
     native.facts = lambda **progress: spans.append(progress)
-    observe_captures(native, Patcher(native, "SGLang"), Progress(native))
+    no_marks = Fields(are_wanted=False)
+    observe_captures(native, Patcher(native, "SGLang"), Progress(native), no_marks)
     full, target = object.__new__(FullCudaGraphBackend), Fields(is_draft_worker=False)
     for cls, backend, rest in (
         (DecodeCudaGraphRunner, full, [None]),

@@ -6,8 +6,6 @@ import time
 from functools import cache
 from pathlib import Path
 
-import torch
-
 
 def run_experts():
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
@@ -68,6 +66,6 @@ def _launch_kernels(cpu_moe, worker):
     _follow(ops, "cpu_attn_reshape_and_cache", launches("store"))
     _follow(cpu_moe, "cpu_fused_moe", launches("moe"))
     _follow(UnquantizedLinearMethod, "apply", launches("gemm"))
-    _follow(torch.ops._C, "greedy_argmax", lambda _: graphs and _gpu().replay(graphs[0]))
+    _follow(CPUModelRunner, "sample_tokens", lambda _: graphs and _gpu().replay(graphs[0]))
     CPUModelRunner.capture_model = capture_model
     _follow(worker, "compile_or_warm_up_model", lambda one: one.model_runner.capture_model())

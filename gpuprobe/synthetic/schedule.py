@@ -63,6 +63,7 @@ class Scenario:
     slowdown: float = 1.2
     requests: int = 1
     context_tokens: int = 2048  # of each request
+    shows_context: bool = True  # in each step's label, as vLLM's detailed form does
     # The host launches without waiting for the GPU, so launches hide behind kernels. The causes
     # of idle time are then not among the answers.
     host_runs_ahead: bool = False
@@ -122,7 +123,11 @@ class Schedule:
     @property
     def label(self) -> str:
         requests = self.scenario.requests
-        return f"execute_context_0(0)_generation_{requests}({requests})"
+        if not self.scenario.shows_context:
+            return f"execute_context_0(0)_generation_{requests}({requests})"
+        context = requests * self.scenario.context_tokens
+        batch = f"{requests}(sq{requests}sk{context}sqsq{requests}sqsk{context})"
+        return f"execute_{requests}_context_0(sq0sk0sqsq0sqsk0)_generation_{batch}"
 
 
 def build_schedule(scenario: Scenario) -> Schedule:

@@ -107,9 +107,8 @@ def test_demo_says_that_its_data_is_synthetic_wherever_it_shows(tmp_path):
         # The operators and a plan are shown even on a full screen.
         rest = re.sub(r"(?ms)^(Kernel time, |100 tokens/s |Plan: ).*?\n\n", "", text)
         assert len(rest.splitlines()) <= SCREEN_LINES
-        assert re.search(r"78 layers .* of peak", text) and re.search(
-            "floor.* 2.71 ms|2.71 ms.* floor", unwrapped(text)
-        )
+        assert re.search(r"78 layers .* of peak", text)
+        assert "The floor, at peak bandwidth, is 2.76 ms" in unwrapped(text)
         order = ("Evidence:", "Findings", "Kind ", "Decode step of", "Allreduce:", "What could not")
         assert sorted(order, key=text.index) == list(order)
     assert "Plan: By estimate, 6 changes would take a request from 43 to" in graph

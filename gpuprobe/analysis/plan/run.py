@@ -17,6 +17,7 @@ from gpuprobe.util.columns import Bools
 
 Part = tuple[Rank, Bools]
 _HELPER_BELOW = 0.1  # of its operator's time
+_ATTENTION_START_UP_NS = 20_000  # the most that a layer is taken to need before it reads its cache
 _SHORT_KERNELS = 0.25  # the quantile of a step's kernels that stands for one with nothing to read
 _NOT_REPLAYED = ("eager", "partial", "piecewise")
 
@@ -117,6 +118,9 @@ class Run:
         for cost in costs:
             ns, minor = cost.ns_per_step, (kernel.ns_per_step for kernel in cost.kernels[1:])
             helpers = sum(time for time in minor if time < _HELPER_BELOW * ns)
+            if cost.name == "attention" and cost.most_share_of_peak:
+                start_up = _ATTENTION_START_UP_NS * sum(map(bool, cost.ns_by_layer))
+                helpers = max(helpers, min(start_up, ns * (1 - cost.most_share_of_peak)))
             shortest = min(ns, short * cost.count_per_step)
             operators[cost.name] = Kernels(cost, ns, helpers, shortest, cost.weight_bits)
         return operators

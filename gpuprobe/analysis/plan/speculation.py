@@ -74,4 +74,4 @@ def _more_experts_ns(run: Run, step: Step) -> float:
     if experts and experts.per_token and requests and requests.median:
         unread = (1 - experts.per_token / experts.total) ** requests.median
         growth = (1 - unread ** (_DRAFTS + 1)) / (1 - unread)
-    return (kernels.ns - kernels.helpers_ns) * step.exposure * (growth - 1)
+    return (kernels.ns - kernels.fixed_ns) * step.exposure * (growth - 1)

@@ -15,7 +15,8 @@ class Kernels:
 
     measured: OperatorCost
     ns: float
-    helpers_ns: float  # in its minor kernels, such as a split-K reduction, which no lever shortens
+    # No lever shortens this: minor kernels such as a split-K reduction, and attention's start-up.
+    fixed_ns: float
     shortest_ns: float  # if it had nothing to read
     bits: float | None
     size: float = 1  # its bytes, as a multiple of those measured
@@ -30,14 +31,15 @@ class Kernels:
 
     def reading_at(self, bytes_per_s: float) -> "Kernels":
         """Of a range it takes the most bytes, which leaves the least to gain."""
-        ns = max(self.helpers_ns + 1e9 * self.most_bytes / bytes_per_s, self.shortest_ns)
+        ns = max(self.fixed_ns + 1e9 * self.most_bytes / bytes_per_s, self.shortest_ns)
         return replace(self, ns=min(ns, self.ns))
 
     def resized(self, factor: float, peak: float) -> "Kernels":
         """With `factor` times the bytes, at the same share of peak."""
         at_peak = 1e9 * self.most_bytes / peak
-        if self.measured.caveat or at_peak >= BOUND_BY_LATENCY * self.ns:
-            ns = self.helpers_ns + (self.ns - self.helpers_ns) * factor
+        reads_a_cache = self.name == "attention" and self.most_bytes
+        if self.measured.caveat or reads_a_cache or at_peak >= BOUND_BY_LATENCY * self.ns:
+            ns = self.fixed_ns + (self.ns - self.fixed_ns) * factor
         else:
             ns = self.ns + at_peak * (factor - 1)
         return replace(self, ns=max(ns, self.shortest_ns), size=self.size * factor)

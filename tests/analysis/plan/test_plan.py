@@ -169,6 +169,7 @@ def test_a_tp_size_needs_memory(tmp_path, memory, fits):
 def test_fewer_ranks_are_not_advised_where_a_long_context_could_undo_the_gain(tmp_path):
     def plan_at(context):
         scenario = replace(SMALL, slowdown=1, transfer_ns=100_000, context_tokens=context)
+        scenario = replace(scenario, shows_context=False)
         return make_plan(case_of(tmp_path, scenario, benchmark({4: 16_000})), FAR)
 
     (short,) = [change for change in plan_at(2048).changes if change.tensor_parallel]

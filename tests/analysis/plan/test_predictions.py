@@ -49,9 +49,11 @@ def test_each_change_alone_and_each_on_top_of_those_above_it(tmp_path, scenario)
 
     plan = make_plan(case, 10**6)
     assert plan.changes[-1].step_ns < 0.7 * plan.step_ns
+    # One rank cannot show how long several would wait for each other, and later rows inherit that.
+    error = 0.05 if scenario.ranks > 1 else 0.06
     for change in plan.changes:
         scenario = with_change(scenario, change)
-        assert change.step_ns == pytest.approx(step_ns(scenario), rel=0.05), change.change
+        assert change.step_ns == pytest.approx(step_ns(scenario), rel=error), change.change
         assert change.step_ns >= change.floor_ns
 
 
@@ -61,6 +63,19 @@ def test_fewer_ranks_where_allreduces_are_slow(tmp_path, ranks, size):
     options = options_of(case_of(tmp_path, scenario, benchmark(times)))
     (option,) = [option for option in options if option.tensor_parallel == size]
     assert option.after.ns == pytest.approx(step_ns(with_change(scenario, option, times)), rel=0.05)
+
+
+@pytest.mark.parametrize("load", [{"context_tokens": 32_768}, {"requests": 4}])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_another_size_with_a_large_kv_cache(tmp_path, ranks, load):
+    slow = 900_000 if ranks > 2 else 9000
+    scenario = replace(SMALL, ranks=ranks, slowdown=1, transfer_ns=slow, **load)
+    times = {2: 9_000, 4: 16_000} | {ranks: slow} if ranks > 1 else {2: 9_000, 4: 16_000}
+    options = options_of(case_of(tmp_path, scenario, benchmark(times)))
+    assert (sizes := [option for option in options if option.tensor_parallel])
+    for option in sizes:
+        made = step_ns(with_change(scenario, option, times))
+        assert option.after.ns == pytest.approx(made, rel=0.05), option.change
 
 
 def test_more_ranks_than_kv_heads_copy_them(tmp_path):

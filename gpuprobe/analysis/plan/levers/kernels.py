@@ -71,7 +71,9 @@ def operator_bandwidth(run: Run, step: Step) -> Offers:
         is_range = cost.bytes_per_step != cost.most_bytes_per_step
         now = f"{'at most ' * is_range}{percent(cost.most_share_of_peak or 0)}"
         change = f"Bring {cost.name} from {now} to {percent(best.share_of_peak)} of peak."
-        if after.ns == after.shortest_ns:
+        if cost.name == "attention":
+            change = f"Have attention read its cache at {percent(best.share_of_peak)} of peak."
+        elif after.ns == after.shortest_ns:
             each = duration(after.ns / cost.count_per_step)
             change = f"Bring {cost.name} down to {each} a kernel, like the run's short ones."
         advice = "Try another kernel or backend, or tune it for this shape. `--all` names them."

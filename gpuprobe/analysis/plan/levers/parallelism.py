@@ -71,6 +71,10 @@ def _to_size(run: Run, step: Step, weights: Weights, size: int) -> Offers:
     calls = calls._replace(ranks=size, mode="graph" if step.is_replayed else calls.mode)
     if 1 in (size, step.ranks) and not step.is_replayed:
         alone = _with_launches(run, alone, calls.per_step if size > 1 else -calls.per_step)
+    if 1 in (size, step.ranks):  # Each allreduce has a gap before it, as other kernels do.
+        kernels = sum(k.measured.count_per_step for k in step.operators.values())
+        growth = 1 + calls.per_step / kernels
+        alone = replace(alone, gaps=alone.gaps * (growth if size > 1 else 1 / growth))
     each = benchmark_ns(run.case, calls) if size > 1 else 0
     after = replace(alone, allreduces=(each or 0) * calls.per_step)
     if step.ns - after.ns < (_WORTH_A_BENCHMARK if each is None else _SMALLEST_GAIN) * step.ns:

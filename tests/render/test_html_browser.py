@@ -192,7 +192,10 @@ CELLS = """
 @pytest.mark.parametrize("width", [390, 1280])
 @pytest.mark.parametrize("layers", [1, 24, 130])
 def test_the_heat_map_is_readable_at_any_size(browser, show, layers, width):
-    show(page_with(model_of(layers), plan_of()), width=width)
+    model, long = model_of(layers), "x" * 200
+    model.operators[0].kernels[0].short_name = long
+    show(page_with(model, plan_of(f"Pass `{long}`.")), width=width)
+    browser.run("document.querySelector('.operators summary').click()")
     assert browser.run("return document.documentElement.scrollWidth") == width
     for table in (".operators", ".plan"):
         assert browser.find(table).rect["width"] <= browser.find("#compute").rect["width"]

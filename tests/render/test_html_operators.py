@@ -37,6 +37,7 @@ def test_a_real_trace_with_its_model_gets_the_table_both_charts_and_a_plan():
     page = invoke("report", trace, "--model", model, "--target", 100, "--format", "html").stdout
     text = Sections(page).text
     assert "lm_head 1.33 870 93%" in text["compute"] and "100 tokens/s" in text["plan"]
+    assert "253 tokens/s of the estimated memory floor" in text["breakdown"]
     bars = {bar["name"]: bar for bar in series_of(page, "bandwidth")["bars"]}
     assert bars["experts"]["least"] < bars["experts"]["most"] and bars["attention"]["least"] is None
     assert len(series_of(page, "layers")["whole"]["ns"]) == 24
@@ -89,7 +90,9 @@ def test_the_map_lists_a_layer_s_operators_in_order_and_leaves_out_what_it_lacks
     assert list(rows) == ["qkv_proj", "rope", "attention", "gate_up_proj", "experts"]
     assert rows["gate_up_proj"]["ns"] == [300e3, None, None, None]
     assert rows["gate_up_proj"]["median_ns"] == 300e3
-    assert "the slowest, layer 20, takes 0.36 ms" in Sections(page).text["layers"]
+    assert "The slowest, layer 20, takes 19% longer" in Sections(page).text["layers"]
+    even = model_of(3, operators=[operator("o_proj", [100e3, 104e3, 100e3])])
+    assert "None takes 5% longer" in text_of(even)["layers"]
 
 
 def test_thousands_of_layers_and_kernels_are_bounded_and_lose_no_slow_layer():

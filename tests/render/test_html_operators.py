@@ -92,7 +92,7 @@ def test_the_map_lists_a_layer_s_operators_in_order_and_leaves_out_what_it_lacks
     assert rows["gate_up_proj"]["median_ns"] == 300e3
     assert "The slowest, layer 20, takes 19% longer" in Sections(page).text["layers"]
     even = model_of(3, operators=[operator("o_proj", [100e3, 104e3, 100e3])])
-    assert "None takes 5% longer" in text_of(even)["layers"]
+    assert "No layer takes 5% longer" in text_of(even)["layers"]
 
 
 def test_thousands_of_layers_and_kernels_are_bounded_and_lose_no_slow_layer():

@@ -32,7 +32,7 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
                 f"{flags}: the trace's world size is {world}; give sizes whose product divides it"
             )
         copies = (world or 0) // (tensor * (pipeline or 1))
-        note = f"The run is taken to hold {copies} replicas; give --pp if they are pipeline stages."
+        note = f"The run is taken to hold {copies} replicas; give `--pp` if they are pipeline stages."
         return Parallelism(tensor, pipeline or 1, note if copies > 1 and not pipeline else None)
     ranks, kinds = world or len(analysis.all_ranks), _collectives(analysis)
     if pipeline and ranks % pipeline:
@@ -47,7 +47,7 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
     if pipeline or ranks == 1:
         return Parallelism(ranks // (pipeline or 1), pipeline or 1)
     source = f"From the trace's {f'world size of {world}' if world else f'{ranks} ranks'}"
-    remedy = "give --tp or --pp if that is wrong."
+    remedy = "give `--tp` or `--pp` if that is wrong."
     if not (world or kinds):
         note = f"{source} and no collective, each is taken to hold the whole model; {remedy}"
         return Parallelism(1, 1, note)

@@ -76,7 +76,7 @@ def operator_bandwidth(run: Run, step: Step) -> Offers:
         elif after.ns == after.shortest_ns:
             each = duration(after.ns / cost.count_per_step)
             change = f"Bring {cost.name} down to {each} a kernel, like the run's short ones."
-        advice = "Try another kernel or backend, or tune it for this shape. `--all` names them."
+        advice = "Use another kernel or backend, or tune it for this shape. `--all` names them."
         yield Option(BANDWIDTH, change, step.with_kernels([after]), assumes, advice, (cost.name,))
 
 

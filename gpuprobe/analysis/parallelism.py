@@ -32,7 +32,7 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
                 f"{flags}: the trace's world size is {world}; give sizes whose product divides it"
             )
         copies = (world or 0) // (tensor * (pipeline or 1))
-        note = f"The run is taken to hold {copies} replicas; give `--pp` if they are pipeline stages."
+        note = f"The run is taken to hold {copies} replicas; give `--pp` if they are stages."
         return Parallelism(tensor, pipeline or 1, note if copies > 1 and not pipeline else None)
     ranks, kinds = world or len(analysis.all_ranks), _collectives(analysis)
     if pipeline and ranks % pipeline:

@@ -72,7 +72,8 @@ def test_another_size_with_a_large_kv_cache(tmp_path, ranks, load):
     scenario = replace(SMALL, ranks=ranks, slowdown=1, transfer_ns=slow, **load)
     times = {2: 9_000, 4: 16_000} | {ranks: slow} if ranks > 1 else {2: 9_000, 4: 16_000}
     options = options_of(case_of(tmp_path, scenario, benchmark(times)))
-    assert (sizes := [option for option in options if option.tensor_parallel])
+    sizes = [option for option in options if option.tensor_parallel]
+    assert sizes
     for option in sizes:
         made = step_ns(with_change(scenario, option, times))
         assert option.after.ns == pytest.approx(made, rel=0.05), option.change

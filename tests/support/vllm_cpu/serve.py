@@ -26,7 +26,7 @@ def environment():
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "PYTHONPATH": f"{HERE / 'plugin'}:{HERE.parents[2]}",
+        "PYTHONPATH": str(HERE / "plugin"),
     }
 
 

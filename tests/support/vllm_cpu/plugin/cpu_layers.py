@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -40,6 +41,7 @@ def _follow(owner, name, then):
 
 @cache
 def _gpu():
+    sys.path.append(str(Path(__file__).resolve().parents[4]))
     from tests.standin.gpu import Gpu
 
     return Gpu(start=time.time_ns())

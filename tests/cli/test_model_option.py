@@ -15,7 +15,7 @@ from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import give_input, invoke, json_of
 from tests.support.common import run
-from tests.support.model_files import LLAMA, MOE, weights_of, write_config, write_model
+from tests.support.models.files import LLAMA, MOE, weights_of, write_config, write_model
 from tests.support.timelines import ALLREDUCE, Timeline
 
 SEND = "ncclDevKernel_SendRecv"

@@ -81,7 +81,7 @@ def test_sglangs_capture_counts_each_size_once(record):
         DecodeGraphs.capture_one_shape = twice
         start(gpu=gpu)
         assert seen[::2] == [(done, 4) for done in range(4)], seen
-        DecodeGraphs(Fields(is_draft_worker=True))
+        DecodeGraphs(type("Draft", (), {"is_draft_worker": True})())
         assert progress() == (4, 4)
         """
     record(LOOK + textwrap.dedent(program))

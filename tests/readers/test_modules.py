@@ -9,7 +9,7 @@ import pytest
 import gpuprobe
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
-from tests.support.architectures import ATTENTION, LAYERS, NAMES, forward
+from tests.support.models.architectures import ATTENTION, LAYERS, NAMES, forward
 from tests.support.timelines import DECODE
 from tests.support.torch_traces import event
 

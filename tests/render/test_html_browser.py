@@ -15,7 +15,7 @@ from tests.support.html_pages import (
     page_of,
 )
 from tests.support.long_runs import with_needles
-from tests.support.operator_pages import model_of, operator, page_with, plan_of
+from tests.support.models.pages import model_of, operator, page_with, plan_of
 
 CHARTS = ["timeline", "stack", "ranks", "waiting", "sizes", "graphs", "startup"]
 LIGHT, DARK = "rgb(255, 255, 255)", "rgb(20, 23, 28)"

@@ -7,7 +7,7 @@ import pytest
 from tests.support.commands import invoke
 from tests.support.common import real_trace
 from tests.support.html_pages import HOSTILE, HOSTILE_AS_SHOWN, Sections, series_of
-from tests.support.operator_pages import model_of, operator, page_with, plan_of
+from tests.support.models.pages import model_of, operator, page_with, plan_of
 
 NO_STEP_BYTES = dict.fromkeys(
     most + name

@@ -20,7 +20,7 @@ from tests.support.common import (
     steps_of,
     unwrapped,
 )
-from tests.support.plans import analysis_of
+from tests.support.models.plans import analysis_of
 
 
 @pytest.mark.parametrize("path", ["full", "piecewise", "eager"])

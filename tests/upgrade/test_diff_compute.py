@@ -25,7 +25,7 @@ from gpuprobe.upgrade.results.sample import sample_steps
 from gpuprobe.util.errors import InputError
 from tests.support.common import real_trace, run, unwrapped
 from tests.support.comparisons import LOAD, acceptance, diff, noisy_ranks, side
-from tests.support.model_steps import (
+from tests.support.models.steps import (
     ATTENTION,
     GEMM,
     LAYER,

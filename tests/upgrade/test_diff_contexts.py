@@ -7,7 +7,7 @@ import pytest
 from gpuprobe.render.text.comparison import render_comparison
 from tests.support.common import unwrapped
 from tests.support.comparisons import LOAD, accepted, diff, row_of, side, verdicts, workload
-from tests.support.model_steps import LAYER, changed, model_steps, without_contexts
+from tests.support.models.steps import LAYER, changed, model_steps, without_contexts
 from tests.support.served_steps import Served
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from gpuprobe.analysis.layers import label_kernels, read_step
 from gpuprobe.model.operators import Operator
-from tests.support.architectures import (
+from tests.support.models.architectures import (
     ATTENTION,
     DRAFT,
     EMBED,

@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 from gpuprobe.model.operators import Operator
-from tests.support.architectures import LAYERS, MODELS, NAMES, mistakes, read, renamed
+from tests.support.models.architectures import LAYERS, MODELS, NAMES, mistakes, read, renamed
 
 QUICK = ("qwen-moe", "deepseek, sparse")
 CHANGES = {

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpuprobe.model.operators import Operator
-from tests.support.architectures import DRAFT, MODELS, labels_of, mistakes, renamed
+from tests.support.models.architectures import DRAFT, MODELS, labels_of, mistakes, renamed
 
 OPAQUE = (Operator.KV_WRITE, Operator.ATTENTION, Operator.EXPERTS)
 

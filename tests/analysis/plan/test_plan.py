@@ -14,7 +14,7 @@ from gpuprobe.render.text.report import render_report
 from gpuprobe.synthetic.schedule import SHARES_OF_PEAK
 from tests.support.commands import json_of, text_of
 from tests.support.common import column, real_trace, unwrapped
-from tests.support.plans import SMALL, analysis_of, benchmark, case_of
+from tests.support.models.plans import SMALL, analysis_of, benchmark, case_of
 from tests.support.served_steps import in_lockstep, report_of, windowed
 from tests.support.timelines import PREFILL
 

@@ -10,7 +10,7 @@ from gpuprobe.analysis.plan.levers import LEVERS
 from gpuprobe.analysis.plan.levers.lever import Option
 from gpuprobe.analysis.plan.run import Run
 from tests.support.common import analysed, real_trace
-from tests.support.plans import SMALL, benchmark, case_of, step_ns, with_change
+from tests.support.models.plans import SMALL, benchmark, case_of, step_ns, with_change
 
 HOSTS = {
     "blocking": {},

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuprobe.util.errors import InputError
-from tests.support.model_files import LLAMA, MOE, bytes_of, totals, weights_of, write_config
+from tests.support.models.files import LLAMA, MOE, bytes_of, totals, weights_of, write_config
 
 DOWN = 256 * 1024  # the weights of one down_proj
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuprobe.util.errors import InputError
-from tests.support.model_files import (
+from tests.support.models.files import (
     LLAMA,
     bytes_of,
     llama_tensors,

@@ -9,7 +9,7 @@ import pytest
 import gpuprobe
 from gpuprobe.readers.checkpoint.families import FAMILIES
 from tests.support.common import ROOT, real_part, real_trace
-from tests.support.model_files import totals, weights_of
+from tests.support.models.files import totals, weights_of
 from tests.support.real_servers import offline_environment
 
 TYPES = sorted(set(FAMILIES) - {"kimi_k2"})  # which is DeepSeek V3's class under another name

@@ -4,7 +4,7 @@ import pytest
 
 from gpuprobe.engines.known import ENGINES
 from gpuprobe.util.errors import InputError
-from tests.support.model_files import (
+from tests.support.models.files import (
     MOE,
     bytes_of,
     llama_tensors,

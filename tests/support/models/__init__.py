@@ -1,0 +1,1 @@
+"""Made-up transformers: their kernels, files, steps, plans and pages."""

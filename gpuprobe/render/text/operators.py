@@ -54,7 +54,7 @@ def names_text(model: Model) -> str:
         return "Layers and operators are inferred from the order of the kernels."
     if any(cost.inferred for cost in model.operators):
         return "Layers are recorded. Operators with * are inferred from the order of the kernels."
-    return "Layers and operators are recorded."
+    return "The layers and the named operators are recorded."
 
 
 def step_text(model: Model) -> str:

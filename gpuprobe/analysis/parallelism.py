@@ -37,7 +37,8 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
     ranks, kinds = world or len(analysis.all_ranks), _collectives(analysis)
     if pipeline and ranks % pipeline:
         raise GpuprobeError(
-            f"--pp {pipeline}: the trace has {counted(ranks, 'rank')}; give --tp N as well"
+            f"--pp {pipeline}: the trace has {counted(ranks, 'rank')}; "
+            + ("give a number that divides that" if world else "give --tp N as well")
         )
     if not world and ranks == 1 and kinds:
         raise GpuprobeError(

@@ -41,6 +41,8 @@ class Weights(msgspec.Struct, omit_defaults=True):
     heads: int | None = None
     kv_heads: int | None = None
     tensor_parallel: int | None = None
+    hidden_size: int | None = None
+    vocabulary: int | None = None
 
 
 class Peak(msgspec.Struct, frozen=True):

@@ -1,12 +1,15 @@
 """Bytes, shares and the floor, on steps whose times and weights are written out by hand."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 import gpuprobe
 from gpuprobe.analysis.report import build_report
+from gpuprobe.api.frames import kernels_frame
 from gpuprobe.model.trace import CallKind
 from gpuprobe.model.weights import Experts, LayerWeights, Peak, Weight, Weights
 from gpuprobe.render.text.report import render_report
@@ -116,6 +119,7 @@ def test_over_the_peak_is_said_and_a_refuted_floor_is_withheld():
     some = model_of(weights(), peak=Peak(0.85e12, "given"))
     assert [cost.name for cost in some.operators if cost.caveat == "above_peak"] == ["lm_head"]
     assert "a cache served" in " ".join(some.notes) and some.floor_ns
+    assert "so it may be too high" in some.notes[-1]
     wrong = model_of(weights(), peak=Peak(0.5e12, "given"))
     assert wrong.floor_ns is None and "There is no floor" in " ".join(wrong.notes)
 
@@ -163,6 +167,92 @@ def test_no_bound_is_above_the_floor():
 def test_a_model_that_does_not_fit_is_refused(held, layer, words):
     with pytest.raises(GpuprobeError, match=words):
         model_of(held, layer)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "words"),
+    [
+        ({}, None),
+        ({"vocabulary": 7990, "tensor_parallel": 8}, None),
+        ({"vocabulary": 1000, "tensor_parallel": 8}, None),  # Its lm_head was not split.
+        ({"vocabulary": 4000, "tensor_parallel": 8}, "4,000, and the trace's lm_head is 1,000"),
+        ({"hidden_size": 1024}, "hidden size is 1,024, and the trace's o_proj is 1,000 wide"),
+        ({"hidden_size": 512}, "hidden size is 512"),
+    ],
+)
+def test_a_model_must_have_the_shapes_that_the_trace_shows(sizes, words):
+    analysis = analysed(replace(weights(), **{"hidden_size": 1000, "vocabulary": 1000} | sizes))
+    analysis.ranks[0].work.operations.output_width[:] = 1000
+    with pytest.raises(GpuprobeError, match=words) if words else nullcontext():
+        assert build_report(analysis).kinds["decode"].model.floor_ns == approx(342 * US)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "bits", "source", "note", "has_floor"),
+    [
+        ("marlin::Marlin<half>", 16, "config", "its kernel is for quantised weights", False),
+        ("marlin::Marlin<half>", 16, "recorded", None, True),
+        ("marlin::Marlin<half>", 4, "config", None, True),
+        ("nvjet_tst_64x8_TNT", 8, "headers", "its kernel is for unquantised weights", True),
+        ("nvjet_tst_64x8_TNT", 16, "config", None, True),
+    ],
+)
+def test_kernels_for_another_width_put_the_model_in_doubt(kernel, bits, source, note, has_floor):
+    layer = [(kernel if name == "gemm" else name, us) for name, us in DENSE]
+    report = build_report(analysed(weights(bits=bits, source=source), layer), target=5000)
+    model = report.kinds["decode"].model
+    assert (row(model, "o_proj").note, bool(model.floor_ns)) == (note, has_floor)
+    assert any("Kernels for" in text for text in model.notes) == bool(note)
+    assert any(change.operators for change in report.plan.changes) == (not note)
+
+
+@pytest.mark.parametrize(("peak", "is_doubted"), [(2e12, False), (2.5e12, True)])
+def test_a_slow_lm_head_puts_the_model_in_doubt(peak, is_doubted):
+    kernels = [*DENSE * LAYERS, ("rms_norm", 2), ("gemm", 200), ("argmax", 5)]
+    model = model_of(weights(), kernels=kernels, peak=Peak(peak, "given"))
+    assert any("Even lm_head" in note for note in model.notes) == is_doubted
+
+
+def test_two_passes_in_a_step_are_not_taken_for_half_the_bandwidth():
+    model = model_of(weights(), kernels=[("embedding", 1), *DENSE * LAYERS, *ENDING] * 2)
+    assert row(model, "o_proj").count_per_step == 2 * LAYERS
+    assert {cost.bytes_per_step for cost in model.operators} == {None}
+    assert model.floor_ns == approx(342 * US) and "holds 2 passes" in model.notes[0]
+
+
+def test_experts_whose_products_have_no_known_name_have_no_bytes():
+    experts = row(model_of(weights(moe=True), [*MOE[:-1], ("mystery", 100)]), "experts")
+    assert (experts.ns_per_step, experts.bytes_per_step) == (2 * US * LAYERS, None)
+
+
+def test_a_stage_has_the_same_layer_numbers_everywhere():
+    held = weights()
+    held.layers = [replace(layer, index=layer.index + 12) for layer in held.layers]
+    assert model_of(held).first_layer == 12
+    assert set(kernels_frame(analysed(held)).layer.dropna()) == {12, 13, 14, 15}
+
+
+def test_a_plan_says_why_a_row_passes_the_floor():
+    peak = Peak(0.9e12, "given")
+    kernels = [(name, us if name == "gemm" else 1) for name, us in [*DENSE * LAYERS, *ENDING]]
+    plan = build_report(analysed(weights(), kernels=kernels, peak=peak), target=9000).plan
+    assert plan.changes[0].tokens_per_second > 1e6 / 380
+    assert plan.notes[0].startswith("Row 1 passes 2,632 tokens/s") and "0.24 ms" in plan.notes[0]
+    assert not any("passes" in n for n in build_report(analysed(None), target=2000).plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("requests", "words"), [(1, "reading below peak"), (128, "where arithmetic may be the limit")]
+)
+def test_a_plan_does_not_blame_bandwidth_at_a_large_batch(requests, words):
+    text = build_report(analysed(weights(), requests=requests), target=5000).plan.beyond_floor
+    assert f"0.14 ms {words}" in text and text.count("below peak") == (requests == 1)
+
+
+@pytest.mark.parametrize(("label", "is_offered"), [(None, True), ("ProfilerStep#1", False)])
+def test_speculation_is_offered_only_to_a_language_model(label, is_offered):
+    plan = build_report(analysed(None, kernels=[("gemm", 100)] * 10, label=label), target=1500).plan
+    assert [change.id for change in plan.changes] == ["speculation"] * is_offered
 
 
 def test_recorded_weights_that_do_not_fit_give_no_bytes():

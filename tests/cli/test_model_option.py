@@ -62,6 +62,7 @@ def test_the_parallel_sizes(processes, kernel, options, tp, layers, note):
         ({"tp": 2, "engine": Engine(tensor_parallel=4)}, "the engine says that it was 4"),
         ({"tp": 4, "world_size": 6}, "world size is 6"),
         ({"pp": 2}, "give --tp N as well"),
+        ({"pp": 2, "world_size": 3}, "give a number that divides that"),
         ({"tp": 0}, "give a number of ranks"),
     ],
 )

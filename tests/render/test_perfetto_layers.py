@@ -22,6 +22,7 @@ def labelled(monkeypatch):
 
     def by_name(rank):
         parts = [rank.process.names[name].split("/") for name in rank.work.operations.name]
+        weights = rank.process.weights
         is_marked = np.array(["marked" in part for part in parts])
         return Labels(
             layer=np.array([int(part[0] or -1) for part in parts], np.int16),
@@ -29,7 +30,9 @@ def labelled(monkeypatch):
             is_marked=is_marked,
             is_draft=np.array(["draft" in part for part in parts]),
             layers=np.ones(len(rank.markers), np.int64),
+            passes=np.ones(len(rank.markers), np.int64),
             source="recorded" if is_marked.any() else "inferred",
+            first_layer=weights.layers[0].index if weights else 0,
         )
 
     monkeypatch.setattr(tracks, "label_kernels", by_name)

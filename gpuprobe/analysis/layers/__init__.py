@@ -31,8 +31,9 @@ class Labels:
     is_marked: Bools  # a mark or a module's range names its operator, which is then not inferred
     is_draft: Bools  # it is a draft model's, whose layers are numbered apart
     layers: Ints  # of the target model, for each step as `work` numbers them; 0 if none were found
+    passes: Ints  # through those layers, likewise
     source: Literal["recorded", "inferred"]  # of the layers
-    first_layer: int = 0  # the whole model's number of layer 0, where marks tell it
+    first_layer: int = 0  # the whole model's number of layer 0, where marks or weights tell it
 
 
 @dataclass
@@ -54,14 +55,18 @@ def label_kernels(rank: Rank, rows: Bools | None = None) -> Labels | None:
     first_layer = min(firsts, default=0)
     _number_alike(steps, like, first_layer)
     readings = [step.reading for step in steps]
-    layers = np.zeros(len(rank.markers), np.int32)
-    layers[like.steps] = np.array([reading.layers for reading in readings])[like.example_of_step]
+    if (weights := rank.process.weights) and weights.layers:
+        first_layer = weights.layers[0].index
+    layers, passes = np.zeros((2, len(rank.markers)), np.int32)
+    counts = np.array([(reading.layers, reading.passes) for reading in readings])
+    layers[like.steps], passes[like.steps] = counts[like.example_of_step].T
     return Labels(
         layer=like.spread([reading.layer.astype(np.int16) for reading in readings], UNKNOWN),
         operator=like.spread([reading.operator for reading in readings], 0),
         is_marked=like.spread([step.is_marked for step in steps], 0),
         is_draft=like.spread([reading.is_draft for reading in readings], 0),
         layers=layers,
+        passes=passes,
         source="recorded" if firsts and rank.process.was_recorded else "inferred",
         first_layer=first_layer,
     )
@@ -87,6 +92,7 @@ def _read(rank: Rank, like: LikeSteps, rows: Ints) -> _Step:
         reading.layer[own], reading.operator[own] = found.layer, found.operator
         reading.is_draft[own] = found.is_draft | of_draft
         reading.layers, reading.has_head = found.layers, found.has_head
+        reading.passes = found.passes
     layer = np.where(is_kernel, operations.layer[rows], UNKNOWN)
     layer[(layer < 0) | (layer >= _MOST_LAYERS)] = UNKNOWN
     is_marked = apply_marks(reading, roles, layer, marks)

@@ -29,6 +29,7 @@ class Reading:
     is_draft: Bools
     layers: int = 0
     has_head: bool = False
+    passes: int = 0  # through those layers
 
     @classmethod
     def blank(cls, length: int) -> "Reading":
@@ -49,6 +50,7 @@ def read_step(kernels: Kernels, durations: Ints) -> Reading:
         if is_draft or len(own) == reading.layers:
             span = _label_pass(kernels, durations, one, own, reading)
             reading.is_draft[span] = is_draft
+            reading.passes += not is_draft
             reading.has_head |= not is_draft and Operator.LM_HEAD in reading.operator[span]
     return reading
 

@@ -1,5 +1,6 @@
 """A ranked list of changes that leads to a rate, or as near to it as they can."""
 
+import math
 from collections.abc import Iterator
 
 from gpuprobe.analysis.findings.case import Case
@@ -42,6 +43,7 @@ def make_plan(case: Case, wanted: float) -> Plan:
     plan.beyond_floor = _beyond_floor(run.step)
     plan.notes, plan.left_out = list(_notes(run, last)), left_out(run, chosen)
     plan.message += "." if plan.reaches_target else _fall_short(run, last, plan)
+    plan.notes[:0] = _above_the_floor(run, plan)
     return plan
 
 
@@ -58,7 +60,7 @@ def _fall_short(run: Run, step: Step, plan: Plan) -> str:
         now, then = (plan.target / one.rate for one in (run.step, step))
         width = run.median.tokens
         plan.reaches_target = False if then > width > 1 else None
-        after = f", or {at_most(then)} after them" * bool(plan.changes)
+        after = f", or {at_most(then)} after the changes" * bool(plan.changes)
         limit = f", of at most {number(width)}" * (width > 1)
         return (
             f", with no draft accepted. {goal} tokens/s needs {at_most(now)} accepted tokens a "
@@ -88,6 +90,20 @@ def _notes(run: Run, last: Step) -> Iterator[str]:
             yield f"Kernels overlap, so only {percent(last.exposure)} of their gains is counted."
 
 
+def _above_the_floor(run: Run, plan: Plan) -> Iterator[str]:
+    """A row may pass the rate that the report gives as the limit of the run as it is."""
+    if not (floor := run.step.floor):
+        return
+    for place, change in enumerate(plan.changes, 1):
+        if change.step_ns < floor and change.floor_ns:
+            yield (
+                f"Row {place} passes {at_most(1e9 / floor)} tokens/s, the most at today's floor, "
+                "only because a GPU then reads fewer bytes for each token. Its own floor is "
+                f"{duration(change.floor_ns)}."
+            )
+            return
+
+
 def _beyond_floor(step: Step) -> str | None:
     if not (floor := step.floor):
         return None
@@ -95,8 +111,15 @@ def _beyond_floor(step: Step) -> str | None:
     reading = max(step.exposure * sum(kernels.ns for kernels in readers), floor)
     is_range = any(k.most_bytes != k.measured.bytes_per_step for k in readers)
     slower = "reading more than that or below peak" if is_range else "reading below peak"
+    beyond_their_bytes = (
+        step.exposure * k.ns - 1e9 * (k.measured.bytes_per_step or 0) / (step.peak or math.inf)
+        for k in readers
+        if k.measured.caveat == "arithmetic"
+    )
+    arithmetic = min(max(sum(beyond_their_bytes), 0), reading - floor)
     parts = {
-        slower: reading - floor,
+        slower: reading - floor - arithmetic,
+        "where arithmetic may be the limit": arithmetic,
         "in other kernels": step.compute - reading,
         "in allreduces": step.allreduces,
         "waiting for other ranks": step.waiting,

@@ -17,6 +17,9 @@ _WIDEST_BITS = 16
 
 def speculate(run: Run, step: Step, wanted: float) -> PlannedChange | LeftOut:
     requests = run.kind.timed_requests
+    if run.case.main_kind != "decode" and run.compute.complete and not run.model:
+        why = "nothing shows that these steps are a language model's"
+        return LeftOut(_ID, f"Speculation is not estimated, since {why}.")
     if requests and is_bound_by_arithmetic(requests.median * (_DRAFTS + 1), _WIDEST_BITS):
         why = "at this batch, checking the drafts may be bound by arithmetic"
         return LeftOut(_ID, f"Speculation is not estimated, since {why}.")

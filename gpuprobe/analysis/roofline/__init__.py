@@ -62,7 +62,6 @@ def _model(basis: Basis, labels: Labels, times: Times, engine: Engine) -> Model:
     if differs := mismatch(weights, times):
         model.notes.append(f"No bytes are given, since the model does not fit: {differs}.")
         return model
-    model.first_layer = weights.layers[0].index if weights.layers else labels.first_layer
     add_bandwidth(model, times, weights, batches, basis.step_ns)
     model.notes += weights.notes + (weights.kv_notes if model.context_tokens else [])
     return model

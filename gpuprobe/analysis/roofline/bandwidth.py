@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpuprobe.analysis.layers import roles
+from gpuprobe.analysis.roofline.precision import other_width
 from gpuprobe.analysis.roofline.result import Model, OperatorCost
 from gpuprobe.analysis.roofline.times import ROWS, Times
 from gpuprobe.analysis.roofline.traffic import MOST_DECODE_TOKENS, Batches, Read, reads_of
@@ -16,6 +18,8 @@ _ARITHMETIC_FROM = 64
 # A projection that reaches this shows that the batch is small enough to be bound by memory.
 _BOUND_BY_MEMORY = 0.5
 _LATENCY_BELOW = 0.1  # of peak
+# lm_head is one large read, which kernels do at well over this share of peak.
+_IMPLAUSIBLE_BELOW, _PLAUSIBLY_SLOW_NS = 0.2, 100_000
 _NO_PRODUCTS = ("norm", "linear_conv", "unassigned")
 _CACHES = {"attention": "the KV cache", "linear_attention": "the states of linear attention"}
 
@@ -28,9 +32,14 @@ def add_bandwidth(
     for read in reads:
         by_operator[read.operator].append(read)
     for cost in model.operators:
-        if cost.name != "unassigned" and (own := by_operator.get(cost.name)):
+        if times.passes <= 1 and _is_whole(cost) and (own := by_operator.get(cost.name)):
             _of_operator(cost, own, times, model.peak_bytes_per_s)
     _explain(model, by_operator, weights, batches)
+    if times.passes > 1:
+        model.notes.append(
+            f"A step holds {times.passes} passes through the layers, which may be of different "
+            "models. So no operator has bytes, and the step's are those of one pass."
+        )
 
     model.bytes_per_step = sum(float(np.mean(r.least)) for r in reads if r.least is not None)
     model.most_bytes_per_step = sum(float(np.mean(r.most)) for r in reads if r.most is not None)
@@ -44,6 +53,15 @@ def add_bandwidth(
         model.bytes_per_step = model.most_bytes_per_step = None
         model.notes.append("The step's bytes are not known, since it reads only some experts.")
     _of_step(model, step_ns)
+    _doubt(model)
+
+
+def _is_whole(cost: OperatorCost) -> bool:
+    """The experts' routing may be named where their products are not."""
+    if cost.name == "experts" and cost.inferred:
+        products = roles.PRODUCT + roles.EXPERT_PRODUCT
+        return any(roles.role_of(kernel.name) in products for kernel in cost.kernels)
+    return cost.name != "unassigned"
 
 
 def _is_unknown(reads: Sequence[Read]) -> bool:
@@ -93,8 +111,11 @@ def _explain(
     )
     for cost in measured:
         own, share = reads[cost.name], cost.share_of_peak
+        width = weights.source != "recorded" and other_width(cost)
         if share is not None and share > 1:
             cost.caveat, cost.note = "above_peak", "above peak"
+        elif width:
+            cost.caveat, cost.note = "other_width", f"its kernel is for {width} weights"
         elif cost.name in _NO_PRODUCTS:
             continue
         elif _may_be_arithmetic(cost, own, weights, batches, shows_small_batch):
@@ -115,6 +136,32 @@ def _explain(
     if any(cost.caveat == "arithmetic" for cost in measured):
         why = "The batch size is not known. " if batches.tokens is None else ""
         model.notes.append(f"{why}Where arithmetic is the limit, low bandwidth is no fault.")
+
+
+def _doubt(model: Model) -> None:
+    """Signs that the bytes are not those that were read."""
+    costs = model.operators if model.weights_source != "recorded" else []
+    if narrower := [cost.name for cost in costs if other_width(cost) == "quantised"]:
+        model.notes.append(
+            f"Kernels for quantised weights ran ({some_of(narrower)}), and the model's are not "
+            "quantised, so there is no floor. Give the checkpoint that was served, or add the "
+            "server's log if the engine quantised it."
+        )
+        model.floor_ns = None
+    if wider := [cost.name for cost in costs if other_width(cost) == "unquantised"]:
+        model.notes.append(
+            f"Kernels for unquantised weights ran ({some_of(wider)}), and the model's are "
+            "quantised. Unless the engine unpacks them first, it is not the one that was served."
+        )
+    head = next((cost for cost in costs if cost.name == "lm_head" and not cost.caveat), None)
+    share = head and head.ns_per_step > _PLAUSIBLY_SLOW_NS and head.share_of_peak
+    if share and share < _IMPLAUSIBLE_BELOW:
+        model.notes.append(
+            f"Even lm_head, one large read, is at {percent(share)} of peak. Check that `--model`, "
+            "its split over ranks and the peak are those that ran."
+        )
+    if model.floor_ns and any(cost.caveat == "above_peak" for cost in model.operators):
+        model.notes.append("The floor counts the bytes that are above peak, so it may be too high.")
 
 
 def _may_be_arithmetic(

@@ -1,6 +1,6 @@
 """Whether the model that was given is the one that ran."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuprobe.analysis.roofline.times import ROWS, Times
 from gpuprobe.analysis.steps import Rank
@@ -19,6 +19,7 @@ _SIGNS = {
 }
 _RIVALS = (("MoE", "a dense MLP"), ("linear attention", "MLA", "attention with a QKV projection"))
 _OF_MIXER = dict(zip(("linear", "mla", "attention"), _RIVALS[1], strict=True))
+_PADDED, _TILE = 1.1, 64  # An engine may widen a matrix to suit its kernel.
 
 
 def mismatch(weights: Weights, times: Times) -> str | None:
@@ -37,6 +38,21 @@ def mismatch(weights: Weights, times: Times) -> str | None:
             rivals = next(rivals for rivals in _RIVALS if sort in rivals)
             if sort not in shown and (other := [rival for rival in rivals if rival in shown]):
                 return f"its layer {layer.index} has {sort}, and the trace's has {other[0]}"
+    return _other_shape(weights, times.widths)
+
+
+def _other_shape(weights: Weights, widths: Mapping[str, int]) -> str | None:
+    experts = next((layer.experts.total for layer in weights.layers if layer.experts), None)
+    for operator, what, size, splits in (
+        ("o_proj", "hidden size", weights.hidden_size, {1}),
+        ("router", "number of experts", experts, {1}),
+        ("lm_head", "vocabulary", weights.vocabulary, {1, weights.tensor_parallel or 1}),
+    ):
+        if not (size and (width := widths.get(operator))):
+            continue
+        if not any(size <= width * parts <= _PADDED * size + parts * _TILE for parts in splits):
+            shared = f" on each of {max(splits)} ranks" * (max(splits) > 1)
+            return f"its {what} is {size:,}, and the trace's {operator} is {width:,} wide{shared}"
     return None
 
 
@@ -51,8 +67,8 @@ def refuse_unless_one_fits(weights: Weights | None, kinds: Sequence[Times]) -> N
         return
     if all(found := [mismatch(weights, times) for times in kinds]):
         raise GpuprobeError(
-            f"--model does not fit the trace: {found[0]}; give the model that was served, and "
-            "--pp if it ran in pipeline stages"
+            f"--model does not fit the trace: {found[0]}; give the model that was served, with "
+            "--tp and --pp if it was divided otherwise"
         )
 
 

@@ -31,7 +31,7 @@ class OperatorCost(msgspec.Struct, kw_only=True):
     most_share_of_peak: float | None = None
     weight_bits: float | None = None  # for each parameter, with scales
     # Why its share of peak is no measure of its kernels.
-    caveat: Literal["above_peak", "arithmetic"] | None = None
+    caveat: Literal["above_peak", "arithmetic", "other_width"] | None = None
     note: str | None = None
     ns_by_layer: list[float]  # without its time outside layers
     kernels: list[OperatorKernel]  # the slowest first

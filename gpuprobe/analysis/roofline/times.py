@@ -23,6 +23,8 @@ class Times:
     operators: list[OperatorCost]  # the slowest first, and with no bytes yet
     # [step, layer, row of ROWS]: whether a kernel was given to it. The last layer is the outside.
     seen: Bools
+    passes: int  # through the layers, in most steps
+    widths: dict[str, int]  # of an operator's widest product, where the trace has shapes
 
 
 def layers_of(rank: Rank, rows: Bools, labels: Labels) -> int:
@@ -44,6 +46,7 @@ def time_operators(rank: Rank, rows: Bools, labels: Labels, layers: int) -> Time
     seen = np.zeros((steps, layers + 1, len(ROWS)), bool)
     by_layer, marked = np.zeros((layers + 1) * len(ROWS)), np.zeros(len(ROWS))
     name_ns, name_counts = np.zeros(names * len(ROWS)), np.zeros(names * len(ROWS))
+    widths = np.zeros(len(ROWS), np.int64)
     for block in blocks(len(operations)):
         step = work.step_of_operation[block]
         is_kernel = operations.kind[block] == int(OperationKind.KERNEL)
@@ -62,6 +65,8 @@ def time_operators(rank: Rank, rows: Bools, labels: Labels, layers: int) -> Time
         marked += np.bincount(row, labels.is_marked[kept], len(ROWS))
         name_ns += np.bincount(key, ns, len(name_ns))
         name_counts += np.bincount(key, minlength=len(name_counts))
+        if (operations.output_width[block] > 0).any():
+            np.maximum.at(widths, row, operations.output_width[kept])
 
     layer_ns = by_layer.reshape(-1, len(ROWS)).T / steps
     ns_of, counts_of = (sums.reshape(-1, len(ROWS)).T for sums in (name_ns, name_counts))
@@ -77,7 +82,13 @@ def time_operators(rank: Rank, rows: Bools, labels: Labels, layers: int) -> Time
         for row, name in enumerate(ROWS)
         if counts_of[row].any() or row == Operator.UNASSIGNED
     ]
-    return Times(layers, sorted(operators, key=lambda cost: -cost.ns_per_step), seen)
+    return Times(
+        layers,
+        sorted(operators, key=lambda cost: -cost.ns_per_step),
+        seen,
+        passes=int(np.bincount(labels.passes[places]).argmax()),
+        widths={name: width for name, width in zip(ROWS, widths.tolist(), strict=True) if width},
+    )
 
 
 def _kernels(names: list[str], ns: Floats, counts: Floats) -> list[OperatorKernel]:

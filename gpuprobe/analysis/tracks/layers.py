@@ -37,13 +37,11 @@ def layers(rank: Rank, tracks: WorkTracks) -> Iterator[Track]:
     inner = np.concatenate((np.zeros(len(whole), bool), owner != UNKNOWN))
     holder[inner] = owner[owner != UNKNOWN]
     order = np.argsort(spans.first[holder] * 2 + (holder >= len(whole)), kind="stable")
-    weights = rank.process.weights
-    first_layer = weights.layers[0].index if weights and weights.layers else labels.first_layer
 
     def details(rows: Ints) -> Details:
         first, is_layer = spans.first[rows], rows < len(whole)
         layer, is_draft = labels.layer[first].astype(np.int64), labels.is_draft[first]
-        layer[(layer != UNKNOWN) & ~is_draft] += first_layer
+        layer[(layer != UNKNOWN) & ~is_draft] += labels.first_layer
         # The track's name says so once for all, if even the layers are inferred.
         is_inferred = ~is_layer & ~labels.is_marked[first] & (labels.source != "inferred")
         what = np.where(is_layer, layer + len(Operator), labels.operator[first])

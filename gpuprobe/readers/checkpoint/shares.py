@@ -163,7 +163,8 @@ class Shares:
         source, name = self._checkpoint.source, self._config.architecture
         heads = self._config.num_attention_heads or None, self._config.kv_heads or None
         ranks, notes = self._serving.sharding.attention, (list(self._notes), self._kv_notes)
-        return Weights(source, name, layers, outside, self._unused, *notes, *heads, ranks)
+        widths = self._config.hidden_size or None, self._config.vocab_size or None
+        return Weights(source, name, layers, outside, self._unused, *notes, *heads, ranks, *widths)
 
     def _layer(self, index: int) -> LayerWeights:
         config, serving, own = self._config, self._serving, self._layers[index]

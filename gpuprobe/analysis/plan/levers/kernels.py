@@ -90,6 +90,8 @@ def _not_judged(run: Run) -> Offers:
     for cost in (k.measured for k in run.step.operators.values()):
         if cost.caveat == "arithmetic":
             why = "arithmetic may be the limit at this batch"
+        elif cost.caveat == "other_width":
+            why = "the kernels are for weights of another width than the model's"
         elif cost.caveat:
             why = "the bandwidth is above peak, so the bytes may be wrong"
         elif cost.name in CACHES and cost.bytes_per_step is None:
@@ -98,6 +100,8 @@ def _not_judged(run: Run) -> Offers:
             why = "only one token a step shows how many are read, so record a single request"
         elif cost.name == "unassigned":
             why = "their operators are not known"
+        elif cost.name.endswith(_PRODUCTS) and cost.bytes_per_step is None:
+            why = "their bytes are not known"
         else:
             continue
         reasons.setdefault(why, []).append(cost)

@@ -52,7 +52,7 @@ def _why_not(run: Run, weights: Weights) -> str | None:
         k.ns
         for k in step.operators.values()
         if k.name in ("unassigned", "draft")
-        or k.measured.caveat == "above_peak"
+        or k.measured.caveat in ("above_peak", "other_width")
         or (k.name in _SPLIT and k.name != "embedding" and not k.most_bytes)
     )
     if sum(unsized) * step.exposure > _MOST_UNASSIGNED * step.compute:
@@ -84,7 +84,7 @@ def _to_size(run: Run, step: Step, weights: Weights, size: int) -> Offers:
     if obstacle := _obstacle(run, weights, size, held):
         yield LeftOut(TENSOR_PARALLEL, f"TP={size} is ruled out, since {obstacle}.")
     elif each is None:
-        sizes = "--from INPUT" if calls.bytes else "--hidden N"
+        sizes = "--from INPUT" if calls.bytes else f"--hidden {weights.hidden_size or 'N'}"
         yield LeftOut(
             TENSOR_PARALLEL,
             f"{'After these changes, ' * (step is not run.step)}TP={size} gains only if an "

@@ -76,6 +76,7 @@ const BANDWIDTH_LOOKS = {
   null: ["Achieved", "compute", ""],
   above_peak: ["Over the peak: a cache, or a wrong estimate", "communication", "x"],
   arithmetic: ["May be bound by arithmetic", "not_visible", "."],
+  other_width: ["In doubt: its kernel is for weights of another width", "communication", "."],
 };
 
 function drawBandwidth(element, { peak: peakRate, bars: rows }) {

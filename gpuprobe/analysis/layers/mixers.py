@@ -27,6 +27,7 @@ _LATENT_FORMS = {
     # Without a latent for Q. The engines run its projection and KV's in opposite orders.
     "GGnG": (None, None, _KV),
 }
+_LATENT_PREFILL = re.compile(r"(aG|[tX])[nN]+(Gn+GG|(Gn+)?GGn+G)$")
 _NEAR = 24  # kernels, within which a mixer's projections lie
 
 
@@ -63,7 +64,8 @@ def find_cores(kernels: Kernels) -> list[Core]:
         mixes = bool(held & {r.ATTENTION, r.LATENT_ATTENTION, r.SCAN})
         cores.append(Core(span, mixer, bool(held & set(_WRITES)), mixes, products))
     mixers = Counter(core.mixer for core in cores)
-    if mixers["mla"] >= mixers["attention"] and not kernels.has(_LATENT, range(len(roles))):
+    is_mla = mixers["mla"] >= mixers["attention"] or _is_latent_prefill(kernels, cores)
+    if is_mla and not kernels.has(_LATENT, range(len(roles))):
         # The others have lost the form by which these were known.
         cores = [c._replace(mixer="mla") if c.mixer == "attention" else c for c in cores]
     return cores
@@ -76,6 +78,14 @@ def _has_latent_form(kernels: Kernels, span: range) -> bool:
         return False
     before = kernels.outline(wanted, range(max(span.start - _NEAR, 0), span.start))
     return bool(re.search("[nN]Gn+GG$", before))
+
+
+def _is_latent_prefill(kernels: Kernels, cores: list[Core]) -> bool:
+    """Only one product follows attention, so several layers must show the form after an MLP."""
+    wanted = r.PRODUCT + r.NORMS + r.ACTIVATION + r.ROUTING + r.EXPERT_PRODUCT
+    starts = [core.span.start for core in cores if core.mixer == "attention"][-3:]
+    outlines = (kernels.outline(wanted, range(max(end - _NEAR, 0), end)) for end in starts)
+    return len(starts) == 3 and all(map(_LATENT_PREFILL.search, outlines))
 
 
 def _continues(roles: str, last: int, place: int, is_latent: bool) -> bool:
@@ -126,7 +136,9 @@ def read_input(kernels: Kernels, spans: list[range], core: Core) -> Block:
     span = range(spans[-3 if is_interleaved else -1].start, end)
     products = kernels.places(r.PRODUCT, span)
     names: dict[int, Operator] = {}
-    if len(products) <= _MOST_INPUTS[core.mixer]:
+    # An engine's MLA has that form too. Transformers has no kernel of its own for rope.
+    may_be_latent = is_interleaved and kernels.has(r.ROPE, span)
+    if len(products) <= _MOST_INPUTS[core.mixer] and not may_be_latent:
         is_linear = core.mixer == "linear"
         names = dict.fromkeys(products, Operator.LINEAR_IN_PROJ if is_linear else Operator.QKV_PROJ)
         if not is_linear:

@@ -97,6 +97,7 @@ _RULES = (
     (ROUTING, "moe", r"reorder|pre_compute|gemm_(starts|data)|strides"),
     (EXPERT_PRODUCT, "moe", r"gemm(?!a)|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe"),
     (ROUTING, "moe", r""),
+    (QUANTISE, "attention", r"^_?per_(tensor|token_group)_quant"),
     (ATTENTION_AID, "", r"kv_indices|mla_metadata|prepare_varlen|merge_?(attn_)?state|concat_?mla"),
     (ATTENTION_AID, "", r"gather\w*_cache|get_mla_kv|concat\w*_mha_k|mla_sched"),
     (ATTENTION_AID, "attention", r"metadata|gather|copy|plan|indices|cp_out|prepare|transfer"),

@@ -159,3 +159,18 @@ def test_work_on_the_caches_around_the_model_is_no_layer(name, stray):
     labels = labels_of(step)
     assert labels.layers.tolist() == [len(LAYERS[name])]
     assert mistakes(step, labels) == []
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "mm:qkv_a norm norm mm:q_b mm:kv_b",
+        "mm:qkv_a norm mm:q_b mm:qkv_a norm mm:kv_b",
+        "~mm:q_b ~mm:qkv_a norm mm:kv_b",
+        "~mm:qkv_a norm ~mm:q_b norm ~mm:kv_b",  # Q, K and V of transformers look the same.
+    ],
+)
+def test_a_prefill_of_mla_in_plain_kernels_is_not_taken_for_qkv(inputs):
+    step = forward([f"norm {inputs} rope fa mm:o " + MLP] * 6)
+    labels = labels_of(step)
+    assert labels.layers.tolist() == [6] and mistakes(step, labels) == []

@@ -20,7 +20,10 @@ NAMES = {
         "triton_red_fused_abs_cutlass_scaled_mm_max_mul_silu_1",
         "swigluoai_and_mul_kernel",
     ),
-    r.QUANTISE: ("triton_poi_fused__to_copy_clamp_mul_reciprocal_0",),
+    r.QUANTISE: (
+        "triton_poi_fused__to_copy_clamp_mul_reciprocal_0",
+        "_per_tensor_quant_mla_fp8_stage1",
+    ),
     r.ROPE: ("flashinfer::BatchQKApplyRotaryPosIdsCosSinCacheHeadParallelismKernel",),
     r.KV_WRITE: ("_fused_qk_rope_reshape_and_cache_kernel", "store_kvcache"),
     r.LATENT_WRITE: ("set_mla_kv_buffer_kernel", "vllm::concat_and_cache_ds_mla_kernel"),

@@ -65,6 +65,10 @@ class Operations(Columns):
     correlation: Ints
     name: Ints  # index into Process.names
     message_bytes: Ints  # of a collective
+    # Where the source tells without a name: the engine's call that launched it, or its arguments.
+    collective: Ints  # a Collective; of a copy too, if it passes data to another rank
+    collective_call: Ints  # a number that neighbouring operations of one such call share
+    group: Ints  # index into Process.groups
     # Only where the hooks' marks or the trace's own module ranges tell.
     layer: Ints  # its number in the whole model
     operator: Ints
@@ -111,6 +115,13 @@ class Markers(Columns):
     index: Ints
     period: Ints
     follows_on: Ints  # 1 if a request waited all through its period
+
+
+class Group(msgspec.Struct, frozen=True):
+    """Ranks that meet at a collective."""
+
+    name: str | None  # "tp", "ep", "attention_tp", "dp" or "pp", or else the engine's own word
+    ranks: tuple[int, ...]  # as Process.rank numbers them
 
 
 class Graph(msgspec.Struct):
@@ -210,7 +221,10 @@ class Process:
     peak: Peak | None = None
     weights: Weights | None = None
     rank: int | None = None
-    group: int | None = None  # ranks that share collectives
+    group: int | None = (
+        None  # its tensor-parallel group, for collectives with no group of their own
+    )
+    groups: list[Group] = field(default_factory=list)
     # From this time on its time line, add this to get Unix time. They ascend, and the first also
     # holds for all earlier times. None if the source has no wall clock.
     wall_clock: list[tuple[int, int]] | None = None

@@ -1,12 +1,13 @@
 """Joins GPU operations to the calls that launched them, and calls to their steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from gpuprobe.analysis.steps.intervals import covered_before
-from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.kernels.collectives import Collective, classify
 from gpuprobe.model.kernels.columns import collective_kinds
 from gpuprobe.model.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
 from gpuprobe.util.columns import (
@@ -46,6 +47,20 @@ class Work:
     allreduces: Ints
     opaque: Bools
     calls_are_implied: bool  # by GPU records: their times and kinds say nothing of the host
+
+    @cached_property
+    def begins_collective(self) -> Bools:
+        """Of a collective that is made of several operations, only the first."""
+        return self.collective > 0
+
+    @cached_property
+    def is_fused(self) -> Bools:
+        """Kernels that both compute and communicate."""
+        return np.zeros(len(self.operations), bool)
+
+    def backend(self, row: int, names: Sequence[str]) -> str | None:
+        """Of the collective that this operation belongs to."""
+        return classify(names[self.operations.name[row]])[1]
 
     @cached_property
     def busy_ns(self) -> int:

@@ -13,6 +13,7 @@ class Collective(IntEnum):
     SENDRECV = 4
     OTHER = 5
     AMBIGUOUS = 6  # One entry point for every operation: it may or may not be an allreduce.
+    ALL_TO_ALL = 7
 
 
 _NCCL_PREFIXES = ("ncclDevKernel_", "ncclKernel_", "ncclSymkDevKernel_", "ncclSymDevKernel_")

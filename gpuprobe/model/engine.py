@@ -52,6 +52,10 @@ class Engine(msgspec.Struct):
     tokens_per_request: int | None = None  # in a decode step: one, and its draft tokens
     full_graph_sizes: list[int] | None = None  # those of `captured_sizes` that hold a whole pass
     downgrades: list[Downgrade] | None = None
+    custom_allreduce: bool | None = None  # whether its own allreduce is enabled on the TP group
+    custom_allreduce_max_bytes: int | None = None  # above which that hands a message to NCCL
+    # "flag", "topology", "p2p", "world-size" or "nodes"
+    custom_allreduce_off_because: str | None = None
     # These decide how advice is spelled.
     capture_option: str | None = None  # the setting that governs the sizes of decode graphs
     eager_flag: str | None = None  # the one that was given, where there are several

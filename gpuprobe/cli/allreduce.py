@@ -15,6 +15,7 @@ from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
     from gpuprobe.analysis.findings.floor import RunAllreduces
+    from gpuprobe.model.nccl_settings import RunSettings
 
 _MOST_CPU_RANKS = 64
 _LONGEST_SECONDS = 86_400
@@ -42,11 +43,15 @@ def allreduce(
             "--from",
             metavar="RUN",
             help=(
-                "Take the message sizes, allreduce count and ranks from a run folder or trace. "
-                "May be repeated."
+                "Take the message sizes, allreduce count, ranks and NCCL settings from a run "
+                "folder or trace. May be repeated."
             ),
         ),
     ] = None,
+    own_settings: Annotated[
+        bool,
+        typer.Option("--own-settings", help="Use this shell's NCCL variables, and not the run's."),
+    ] = False,
     hidden: Annotated[int | None, _count("The model's hidden size.")] = None,
     batch: Annotated[
         str | None,
@@ -112,7 +117,7 @@ def allreduce(
 
     \b
     Example:
-      gpuprobe allreduce --from run --hidden 4096 --sweep -o floor.json
+      gpuprobe allreduce --from run --sweep -o floor.json
 
     Exit codes: 0 measured, 1 a fault, 3 cannot run.
     """
@@ -142,7 +147,7 @@ def allreduce(
     if output and leads:
         _check_output(output, run or [])
 
-    seen = _allreduces_in(run, step) if run else []
+    seen, of_run = _read_run(run, step) if run else ([], None)
     sizes = choose_sizes(seen, hidden, batches, prefill, allreduces, dtype.value, sweep)
     in_run = seen[0].ranks if seen else None
     ranks = _ranks(ranks, in_run, backend, torchrun.world_size if torchrun else None)
@@ -172,7 +177,9 @@ def allreduce(
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     folder, result = Path(tempfile.mkdtemp(prefix="gpuprobe-allreduce-")), None
     try:
-        result = run_benchmark(plan, interpreter, folder, torchrun, progress)
+        result = run_benchmark(
+            plan, None if own_settings else of_run, interpreter, folder, torchrun, progress
+        )
     finally:
         if not (result and result.logs):
             shutil.rmtree(folder, ignore_errors=True)
@@ -220,13 +227,14 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError(output, "cannot write a file there", "choose another with -o")
 
 
-def _allreduces_in(inputs: list[Path], step: str | None) -> "list[RunAllreduces]":
+def _read_run(inputs: list[Path], step: str | None) -> "tuple[list[RunAllreduces], RunSettings]":
     from gpuprobe.analysis.findings.case import Case
     from gpuprobe.analysis.findings.floor import allreduces_of
+    from gpuprobe.analysis.nccl_settings import settings_of_run
 
     case = Case(load(inputs, step))
     if found := [kind for label in case.kinds if (kind := allreduces_of(case, label))]:
-        return found
+        return found, settings_of_run(case.analysis, case.engine)
     raise InputError(
         inputs[0],
         "none of its steps shows an allreduce",

@@ -60,6 +60,12 @@ class Traits:
         """Whether it is on and why, where that is not simply what the links allow."""
         return None
 
+    def nccl_variables(
+        self, given: Mapping[str, str], arguments: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """Those that it sets for its workers when started with `given`, where no hook saw them."""
+        return {}
+
     @property
     def dialect(self) -> "Dialect | None":
         """Imported when asked for, since most traces have no log."""

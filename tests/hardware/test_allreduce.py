@@ -7,15 +7,26 @@ import signal
 import subprocess
 import time
 
+import msgspec
 import psutil
 import pytest
 
 from gpuprobe.hardware.allreduce.floor_file import read_floor
+from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError
 from tests.support.commands import json_of
-from tests.support.common import GPUPROBE, ROOT, in_own_namespaces, real_part, run, unwrapped
+from tests.support.common import (
+    GPUPROBE,
+    ROOT,
+    column,
+    in_own_namespaces,
+    real_part,
+    run,
+    unwrapped,
+)
+from tests.support.sized_allreduces import write_sized_traces
 
 SMALL = ["--hidden", "6144", "--batch", "1", "--allreduces", "100", "--duration", "0.001"]
 GLOO = ["--backend", "gloo"]
@@ -175,6 +186,35 @@ def test_from_a_run_through_a_sweep_on_imitated_gpus_to_the_report(allreduce, tm
     assert (floor["size_match"], floor["setting"]) == ("tokens", "NCCL_P2P_LEVEL=SYS")
     assert floor["gain_ns_per_step"] == pytest.approx(50 * (48_000 - 26_614), rel=0.03)
     assert floor["message"].startswith("Synthetic floor: 50 allreduces at")
+
+
+def test_the_ranks_get_the_runs_settings_and_sizes(allreduce, tmp_path):
+    trace = tmp_path / "run"
+    write_sized_traces(trace, [8192, 8192, 65536])
+    recorded = {"NCCL_NVLS_ENABLE": "0", "NCCL_P2P_LEVEL": "SYS", "NCCL_NET_PLUGIN": "/tmp/own.so"}
+    manifest = msgspec.structs.replace(describe_run([], "off", None), environment=recorded)
+    create_run_folder(tmp_path / "folder", manifest)
+    options = ["--from", trace, "--from", tmp_path / "folder", "--duration", "0.001"]
+    shell = {"NCCL_NVLS_ENABLE": "1", "NCCL_PROTO": "LL", "NCCL_DEBUG": "INFO"}
+    faults = {"NCCL_NET_PLUGIN=/tmp/own.so": "die"}
+    code, text, result = allreduce(*options, gpus=[23, 23], faults=faults, **shell)
+    assert code == 0 and "Dropped from this shell: NCCL_PROTO=LL." in text
+    assert [(c["algorithm"], c["protocol"]) for c in result["choices"]] == [("Ring", "Simple")]
+    assert "What NCCL chose - Simple, Ring: AllReduce of" in text
+    small, large = (timing for timing in result["timings"] if timing["mode"] == "graph")
+    assert (small["bytes"], large["bytes"]) == (8192, 65536)
+    assert small["median_ns"] == pytest.approx(26_000 + 8192 / 20)
+    assert (small["calls_per_step"], large["calls_per_step"]) == (6, 3)
+    assert "9 allreduces of a decode step take 246 µs at their 2 sizes" in text
+    floor = json_of("report", trace, tmp_path / "folder", "--floor", tmp_path / "floor.json")[
+        "floor"
+    ]
+    assert floor["size_match"] == "exact"
+    assert column(floor["different_settings"], "name") == ["NCCL_NET_PLUGIN"]
+
+    _, _, own = allreduce(*options, "--own-settings", gpus=[23, 23], **shell)
+    assert (own["run_settings"], own["environment"]) == (None, shell)
+    assert [(c["algorithm"], c["protocol"]) for c in own["choices"]] == [("NVLS", "LL")]
 
 
 def test_a_wrong_sum_inside_a_graph_leaves_no_timing(allreduce):

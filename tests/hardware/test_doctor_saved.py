@@ -8,7 +8,16 @@ import pytest
 
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.common import column, real_trace, run
-from tests.support.doctor_output import HEAD, INIT, LOG, MATRIX, P2P, diagnose_saved, each_line
+from tests.support.doctor_output import (
+    HEAD,
+    INIT,
+    LOG,
+    MATRIX,
+    NEWER_CHOICES,
+    P2P,
+    diagnose_saved,
+    each_line,
+)
 from tests.support.hosts import two_sockets
 
 OLD_MATRIX = (
@@ -113,6 +122,21 @@ def test_a_log_in_any_form(doctor, form):
     assert "LL, Ring: collectives of 12,288 bytes" in seen.text
     assert "Simple, Tree: AllReduce of 4,096 bytes" in seen.text
     assert seen.ids() == ["through-host-memory", "custom-allreduce-off"]
+
+
+@pytest.mark.parametrize("form", [*WRAPPINGS, "run-together"])
+def test_symmetric_kernels_and_copy_engines(doctor, form):
+    seen = doctor(WRAPPINGS.get(form, lambda text: text.replace("\n", " "))(NEWER_CHOICES))
+    assert [tuple(choice.values()) for choice in seen["nccl_log"]["choices"]] == [
+        ("AllGather", "Copy Engine", "cudaMemcpy; CE synchronization with NVLS", *[4 << 20] * 2, 1),
+        ("AllGather", "Hierarchical CE", "RMA proxy + CE", 8 << 20, 8 << 20, 1),
+        ("AllReduce", "Symmetric", "AllReduce_AGxLL_R", 64, 8192, 5),
+        ("AlltoAll", "Copy Engine", "cudaMemcpy", 1024, 1024, 1),
+        ("ReduceScatter", "Symmetric", "ReduceScatter_LL", None, None, 2),
+    ]
+    assert "AllReduce_AGxLL_R, Symmetric: AllReduce of 64 to 8,192 bytes (5 calls)" in seen.text
+    assert "ReduceScatter in groups (2 calls)" in seen.text
+    assert "does not show the protocol" not in seen.text
 
 
 def test_nccls_lines_among_a_real_servers(doctor):

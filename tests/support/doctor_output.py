@@ -68,6 +68,23 @@ LOG = "NCCL version 2.21.5+cuda12.4\n" + "".join(
     )
 )
 
+# In the formats of NCCL 2.27 to 2.30.
+NEWER_CHOICES = "".join(
+    f"{HEAD}{line}\n"
+    for line in (
+        "AllReduce [Symmetric]: 8192 Bytes -> Kernel AllReduce_AGxLL_R nchannels 1 nthreads 512",
+        "AllReduce [Symmetric]: 64 Bytes -> Kernel AllReduce_AGxLL_R nchannels 1 nthreads 512 "
+        "nWorks 1",
+        "AllReduce [Symmetric]: 99999 Bytes -> Kernel AllReduce_AGxLL_R nchannels 2 nthreads 512 "
+        "nWorks 3",
+        "ReduceScatter [Symmetric]: 512 Bytes -> Kernel ReduceScatter_LL nchannels 1 nthreads 512 "
+        "nWorks 2",
+        "AllGather [Copy Engine]: 4194304 Bytes -> cudaMemcpy; CE synchronization with NVLS",
+        "AlltoAll [Copy Engine]: 1024 Bytes -> cudaMemcpy",
+        "AllGather [Hierarchical CE]: 8388608 Bytes -> RMA proxy + CE",
+    )
+)
+
 
 def each_line(form):
     return lambda text: "".join(form(line) + "\n" for line in text.splitlines())

@@ -1,17 +1,21 @@
 """Sets a run's allreduces beside a benchmark's. The gain is a bound, and never negative."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.message_sizes import sizes_in_median_step
+from gpuprobe.analysis.nccl_settings import settings_of_run
 from gpuprobe.model.floor import Floor, Mode, Point
-from gpuprobe.util.words import counted, duration, some_of, step_noun
+from gpuprobe.model.nccl_settings import RunSettings, Source, is_a_setting
+from gpuprobe.util.words import counted, duration, number, some_of, step_noun
 
 if TYPE_CHECKING:  # The findings import this module.
     from gpuprobe.analysis.findings.case import Case
 
+# From the closest to the loosest.
 Match = Literal["exact", "interpolated", "nearest", "tokens", "fastest"]
 _SAME_SIZE, _NEAR_SIZE = 1.01, 1.25
 # NCCL changes protocol as messages grow, so a line between sizes further apart says little.
@@ -22,7 +26,7 @@ _LATENCY_BYTES, _LATENCY_TOKENS = 64 << 10, 8
 _HOST_PACED_BYTES = 1 << 20
 # A benchmark also times the gaps between its kernels, so a run can beat it by about this much.
 _STILL_A_FLOOR = 1.5
-_NO_SETTINGS = ("NCCL_DEBUG", "NCCL_VERSION", "NCCL_SOCKET_IFNAME")
+_CHOOSE_GPUS = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES")
 
 
 class RunAllreduces(NamedTuple):
@@ -30,11 +34,30 @@ class RunAllreduces(NamedTuple):
 
     kind: str
     per_step: float
-    bytes: float | None
+    bytes: int | None  # the commonest size
     tokens: int | None
     ranks: int | None
     mode: Mode | None
     backends: list[str]
+    mixture: dict[int, float] | None = None  # where there are several sizes, the share of each
+    size_is_mean: bool = False
+
+    @property
+    def shares(self) -> dict[int, float]:
+        """Of each size, the commonest first."""
+        return self.mixture or ({self.bytes: 1} if self.bytes else {})
+
+
+class SizeFloor(msgspec.Struct):
+    bytes: int
+    count_per_step: float
+    floor_ns: float | None = None
+
+
+class Difference(msgspec.Struct):
+    name: str
+    run: str | None  # null is unset
+    benchmark: str | None
 
 
 class FloorComparison(msgspec.Struct):
@@ -45,7 +68,8 @@ class FloorComparison(msgspec.Struct):
     kind: str | None = None
     allreduces: float | None = None
     ranks: int | None = None
-    bytes_each: float | None = None
+    bytes_each: float | None = None  # null if they have several sizes
+    sizes: list[SizeFloor] = []
     ns_each: float | None = None  # the transfer, where it is told from waiting
     includes_waiting: bool | None = None
     wait_ns_per_step: float | None = None
@@ -55,6 +79,8 @@ class FloorComparison(msgspec.Struct):
     setting: str | None = None
     run_has_setting: bool | None = None  # null unless the run was recorded with its variables
     gain_ns_per_step: float | None = None  # an upper bound
+    settings_source: Source | None = None  # of the run's
+    different_settings: list[Difference] | None = None  # null unless both sides show theirs
 
 
 class _Reading(NamedTuple):
@@ -62,6 +88,7 @@ class _Reading(NamedTuple):
     match: Match
     points: Sequence[Point]
     note: str | None = None
+    by_size: Sequence[float] = ()  # in the order of the run's `shares`
 
 
 def allreduces_of(case: "Case", label: str) -> RunAllreduces | None:
@@ -73,17 +100,19 @@ def allreduces_of(case: "Case", label: str) -> RunAllreduces | None:
     basis = steps.basis if steps.basis.size else steps.every
     tokens = basis.spread("padded_tokens") or basis.spread("tokens")
     every, inside = basis.spread("collectives"), basis.spread("collectives_in_graph")
-    size = kind.allreduce.bytes_each
+    sizes = sizes_in_median_step(basis)
     return RunAllreduces(
         kind=label,
         per_step=kind.allreduce.per_step.median,
-        bytes=(size.median or None) if size else None,
-        tokens=(round(tokens.median) or None) if tokens else None,
+        bytes=next(iter(sizes.shares)) if sizes else None,
+        tokens=sizes.tokens if sizes else (round(tokens.median) or None) if tokens else None,
         ranks=_group_size(case),
         mode=("graph" if 2 * inside.median > every.median else "eager")
         if every and inside
         else None,
         backends=kind.allreduce.backends,
+        mixture=sizes.shares if sizes and len(sizes.shares) > 1 else None,
+        size_is_mean=bool(sizes and sizes.is_mean),
     )
 
 
@@ -111,7 +140,11 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
         return _refused(
             found, f"the input shows no allreduce in a {step_noun(found.kind or 'unknown')}"
         )
-    found.allreduces, found.bytes_each, found.ranks = run.per_step, run.bytes, run.ranks
+    found.allreduces, found.ranks = run.per_step, run.ranks
+    found.bytes_each = None if run.mixture else run.bytes
+    found.sizes = [
+        SizeFloor(size, round(share * run.per_step, 6)) for size, share in run.shares.items()
+    ]
     measured = sorted({point.ranks for point in floor.points})
     if run.ranks is None and len(measured) == 1:
         found.notes.append(
@@ -126,9 +159,8 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     points = [point for point in floor.points if run.ranks in (None, point.ranks)]
     if (reading := _read_off(points, run)) is None:
         sizes = some_of([f"{size:,}" for size in sorted({point.bytes for point in points})], 6)
-        own = (
-            f"the run's are {run.bytes:,.0f} bytes" if run.bytes else "the run's size is not known"
-        )
+        own = some_of([f"{size:,}" for size in run.shares], 6)
+        own = f"the run's are {own} bytes" if own else "the run's size is not known"
         if not run.bytes:
             found.notes.append(
                 "Benchmark the run's message size: `gpuprobe allreduce --from INPUT --hidden N -o "
@@ -138,17 +170,22 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
     first = reading.points[0]
     found.floor_ns, found.size_match = reading.ns, reading.match
     found.floor_mode, found.setting = first.mode, first.setting
+    for size, ns in zip(found.sizes, reading.by_size, strict=True):
+        size.floor_ns = ns
+    settings = settings_of_run(case.analysis, case.engine)
+    found.settings_source = settings.source
     if first.setting:
-        if manifests := case.analysis.trace.manifests:
-            own_value = manifests[0].environment.get
+        if settings.is_whole:
+            own_value = settings.variables.get
             found.run_has_setting = all(own_value(k) == v for k, v in floor.best_variables.items())
         found.notes.append(
             f"That floor was measured with the sweep's best setting, `{first.setting}`."
         )
-    found.notes += filter(None, (reading.note, _mode_note(run, reading)))
+    found.notes += _compare_settings(settings, floor, found)
+    found.notes += filter(None, (_sizes_note(run, found), reading.note, _mode_note(run, reading)))
     elsewhere = _other_hosts(case, floor)
     _weigh(case, run, found, reading, "the benchmark's host" if elsewhere else "this host")
-    found.notes += [*elsewhere, *_other_variables(case, floor, found), *floor.notes]
+    found.notes += [*elsewhere, *_other_gpus(case, floor), *floor.notes]
     if floor.synthetic:
         found.message = f"Synthetic floor: {found.message}"
     return found
@@ -173,7 +210,7 @@ def _read_off(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
     series: dict[tuple[Mode, str | None], list[Point]] = {}
     for point in points:
         series.setdefault((point.mode, point.setting), []).append(point)
-    readings = filter(None, (_at_size(one, run) for one in series.values()))
+    readings = filter(None, (_at_sizes(one, run) for one in series.values()))
 
     def preference(reading: _Reading) -> tuple[bool, bool, float]:
         held_back = any(point.host_bound for point in reading.points)
@@ -182,11 +219,25 @@ def _read_off(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
     return min(readings, key=preference, default=None)
 
 
-def _at_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
+def _at_sizes(points: Sequence[Point], run: RunAllreduces) -> _Reading | None:
+    """The mean over a step's calls, each at its own size."""
     lowest = {point.bytes: point for point in sorted(points, key=lambda point: -point.ns)}
-    size = run.bytes
-    if size is None:
+    if not run.shares:
         return _without_size(list(lowest.values()), run)
+    each = [reading for size in run.shares if (reading := _at_size(lowest, size))]
+    if len(each) < len(run.shares):
+        return None
+    times, notes = [one.ns for one in each], [one.note for one in each if one.note]
+    return _Reading(
+        float(np.dot(times, list(run.shares.values()))),
+        max((one.match for one in each), key=get_args(Match).index),
+        [point for one in each for point in one.points],
+        " ".join(notes[:2] + [f"{len(notes) - 2:,} more were not measured."] * (len(notes) > 2)),
+        times,
+    )
+
+
+def _at_size(lowest: Mapping[int, Point], size: int) -> _Reading | None:
     distance, near = min((max(own / size, size / own), own) for own in lowest)
     if distance <= _SAME_SIZE:
         return _Reading(lowest[near].ns, "exact", [lowest[near]])
@@ -220,6 +271,16 @@ def _without_size(points: Sequence[Point], run: RunAllreduces) -> _Reading | Non
         "to gain."
     )
     return _Reading(point.ns, "fastest", [point], note)
+
+
+def _sizes_note(run: RunAllreduces, found: FloorComparison) -> str | None:
+    if run.size_is_mean:
+        return "The input gives only the sum of a step's sizes, so they are assumed to be equal."
+    each = [
+        f"{number(size.count_per_step)} of {size.bytes:,} bytes at {_short(size.floor_ns or 0)}"
+        for size in found.sizes
+    ]
+    return f"The floor is the mean over a step's calls: {some_of(each)}." if run.mixture else None
 
 
 def _mode_note(run: RunAllreduces, reading: _Reading) -> str | None:
@@ -314,14 +375,43 @@ def _other_hosts(case: "Case", floor: Floor) -> list[str]:
     return []
 
 
-def _other_variables(case: "Case", floor: Floor, found: FloorComparison) -> list[str]:
+def _compare_settings(run: RunSettings, floor: Floor, found: FloorComparison) -> list[str]:
+    ours = {name: value for name, value in run.variables.items() if is_a_setting(name)}
+    the_run = "the run" if run.source == "workers" else "the run, it is assumed"
+    if floor.environment is None:
+        own = some_of([f"{name}={value}" for name, value in ours.items()], 8)
+        unseen = (
+            f"The benchmark does not show its NCCL settings. It needs those of {the_run}: {own}."
+        )
+        return [unseen] if ours else []
+    theirs = floor.environment | (floor.best_variables if found.run_has_setting else {})
+    if run.source == "unknown":
+        own = some_of([f"{k}={v}" for k, v in sorted(theirs.items()) if is_a_setting(k)], 8)
+        return [f"The run's NCCL settings are not known. The benchmark had {own}."] if own else []
+    found.different_settings = [
+        Difference(name, ours.get(name), theirs.get(name))
+        for name in sorted(ours | theirs if run.is_whole else ours)
+        if is_a_setting(name) and ours.get(name) != theirs.get(name)
+    ]
+    if not found.different_settings:
+        return []
+    each = [
+        f"{one.name} ({one.run or 'unset'} in {the_run}; {one.benchmark or 'unset'} in the "
+        "benchmark)"
+        for one in found.different_settings
+    ]
+    return [
+        f"This may not be the run's floor, since the run and the benchmark differ in "
+        f"{some_of(each)}. Benchmark it with `gpuprobe allreduce --from INPUT`."
+    ]
+
+
+def _other_gpus(case: "Case", floor: Floor) -> list[str]:
     manifests = case.analysis.trace.manifests
     if not manifests or floor.environment is None:
         return []
-    ours = manifests[0].environment
-    theirs = floor.environment | (floor.best_variables if found.run_has_setting else {})
-    changed = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
-    names = sorted(name for name in changed if not name.startswith(_NO_SETTINGS))
+    ours, theirs = manifests[0].environment, floor.environment
+    names = [name for name in _CHOOSE_GPUS if ours.get(name) != theirs.get(name)]
     return [f"The run and the benchmark differ in {some_of(names)}."] if names else []
 
 

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from ..logs.dialect import Dialect
 
 _ALLREDUCE_MOST_GPUS = 8
+_NCCL_VARIABLES_OF_FLAGS = {
+    "enable_nccl_nvls": {"NCCL_NVLS_ENABLE": "1"},
+    "enable_symm_mem": {"NCCL_NVLS_ENABLE": "1", "NCCL_CUMEM_ENABLE": "1"},
+    "enable_deterministic_inference": {
+        "NCCL_ALGO": "allreduce:tree",
+        "NCCL_MIN_NCHANNELS": "8",
+        "NCCL_MAX_NCHANNELS": "8",
+    },
+}
 
 
 class Sglang(Traits):
@@ -87,6 +96,18 @@ class Sglang(Traits):
         if by_links and gpus > _ALLREDUCE_MOST_GPUS:
             return None, f"beyond {_ALLREDUCE_MOST_GPUS} GPUs it depends on their model"
         return None
+
+    def nccl_variables(
+        self, given: Mapping[str, str], arguments: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """As of 0.5.23: its flags outrank the user's variables, and those its defaults."""
+        uses_cumem = arguments.get("moe_a2a_backend") == "deepep_v2"
+        defaults = {"NCCL_CUMEM_ENABLE": str(int(uses_cumem)), "NCCL_NVLS_ENABLE": "0"}
+        own = {name: value for name, value in defaults.items() if name not in given}
+        for flag, variables in _NCCL_VARIABLES_OF_FLAGS.items():
+            if arguments.get(flag) is True:
+                own |= variables
+        return own
 
     @cached_property
     def dialect(self) -> "Dialect":

@@ -19,10 +19,14 @@ from gpuprobe.hardware.allreduce.result import (
     Sweep,
     Timing,
 )
+from gpuprobe.hardware.allreduce.run_settings import adopt, changes_to_shell
 from gpuprobe.hardware.allreduce.settings import describe_own, list_settings
+from gpuprobe.hardware.doctor.nccl_log import Choice, read_choices
 from gpuprobe.hardware.harness.runner import RunError
 from gpuprobe.model.manifest import describe_run
-from gpuprobe.util.errors import GpuprobeError
+from gpuprobe.model.nccl_settings import RunSettings
+from gpuprobe.util.errors import GpuprobeError, InputError
+from gpuprobe.util.files import read_text
 from gpuprobe.util.words import counted, duration, percent, some_of
 
 Progress = Callable[[str], None]
@@ -30,11 +34,18 @@ _PROBE_SECONDS = 120
 
 
 def run_benchmark(
-    plan: Plan, python: str, folder: Path, torchrun: Torchrun | None, progress: Progress
+    plan: Plan,
+    of_run: RunSettings | None,
+    python: str,
+    folder: Path,
+    torchrun: Torchrun | None,
+    progress: Progress,
 ) -> Result:
     context = describe_run([], "off", None)  # It masks secrets, and bytes that are not text.
-    used = rank_environment(torchrun)
-    environment = {k: v for k, v in context.environment.items() if used.get(k) not in (None, "lo")}
+    from_run = adopt(of_run, context.environment) if of_run else None
+    used = rank_environment(torchrun, changes_to_shell(from_run))
+    shown = context.environment | (from_run.taken if from_run else {})
+    environment = {k: v for k, v in shown.items() if used.get(k) not in (None, "lo")}
     result = Result(
         kind="allreduce",
         backend=plan.backend,
@@ -42,6 +53,7 @@ def run_benchmark(
         dtype=plan.dtype,
         allreduces_per_step=plan.allreduces,
         environment=environment,
+        run_settings=from_run,
         python=python,
         gpuprobe=__version__,
         started=context.started,
@@ -49,7 +61,7 @@ def run_benchmark(
     settings = list_settings(environment, plan.rounds is not None)
     rounds: dict[str, list[trials.Trial]] = {}
     try:
-        with launched(python, folder, torchrun) as launcher:
+        with launched(python, folder, torchrun, used) as launcher:
             progress("starting torch")
             if obstacle := _examine(launcher, plan, settings, result):
                 result.findings, result.message = [obstacle], obstacle.message
@@ -66,15 +78,29 @@ def run_benchmark(
             setting.status, setting.note = "skipped", "not reached"
     if result.findings or "NCCL_DEBUG" in environment:
         result.logs = str(folder)
+        result.choices = _logged_choices(folder / _trial_name(0, 0) / "0.log")
     _conclude(plan, settings, result)
     return result
+
+
+def _trial_name(turn: int, setting: int) -> str:
+    return f"round-{turn + 1}-setting-{setting}"
+
+
+def _logged_choices(log: Path) -> list[Choice] | None:
+    """Only rank 0 logs them."""
+    try:
+        return read_choices(read_text(log)) or None
+    except InputError:  # The timings are worth having without it.
+        return None
 
 
 def _examine(
     launcher: Launcher, plan: Plan, settings: Sequence[Setting], result: Result
 ) -> Finding | None:
     torchrun = launcher.torchrun
-    started = launcher.start(plan.timeout, msgspec.to_builtins([plan, settings]))
+    taken = result.run_settings and result.run_settings.taken
+    started = launcher.start(plan.timeout, msgspec.to_builtins([plan, settings, taken]))
     if not started["torch"]:
         message = f"torch cannot be imported by {result.python}: {started['why_not']}."
         return Finding("no-torch", message, readiness.GET_TORCH)
@@ -113,7 +139,7 @@ def _run_trials(
                 continue
             progress(f"round {turn + 1} of {count}: {setting.name}" if plan.rounds else "measuring")
             trial = launcher.run(
-                f"round-{turn + 1}-setting-{number}",
+                _trial_name(turn, number),
                 "measure",
                 result.ranks or 0,
                 plan.timeout,
@@ -143,7 +169,7 @@ def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
     result.verdict = "failed" if faults else "measured" if complete else "unknown"
     sentences = []
     if result.timings:
-        sentences.append(_headline(plan, trials.as_served(result.timings)[0], result))
+        sentences.append(_headline(plan, trials.as_served(result.timings), result))
     elif result.findings and not (plan.rounds and result.ranks):
         sentences.append(result.findings[0].message)
     if plan.rounds and result.ranks:
@@ -166,13 +192,18 @@ def _conclude(plan: Plan, settings: Sequence[Setting], result: Result) -> None:
         )
 
 
-def _headline(plan: Plan, timing: Timing, result: Result) -> str:
+def _headline(plan: Plan, timings: Sequence[Timing], result: Result) -> str:
     among = counted(result.ranks or 0, "GPU" if plan.backend == "nccl" else "CPU process")
+    first = timings[0]
+    step = [t for t, size in zip(timings, plan.sizes, strict=True) if size.per_step] or [first]
+    total = duration(sum(timing.ns_per_step or 0 for timing in step))
+    calls = f"{sum(timing.calls_per_step or 0 for timing in step):g} allreduces of a decode step"
+    in_all = f"or {total} for the {calls}"
+    if len(step) > 1:
+        in_all = f"and {calls} take {total} at their {len(step)} sizes"
     return (
-        f"An allreduce of {timing.bytes:,} bytes on {among} takes "
-        f"{timing.median_ns / 1000.0:,.1f} µs{' in a graph' * (timing.mode == 'graph')}, or "
-        f"{duration(timing.ns_per_step or 0)} for the {plan.allreduces:g} allreduces of a decode "
-        "step."
+        f"An allreduce of {first.bytes:,} bytes on {among} takes "
+        f"{first.median_ns / 1000.0:,.1f} µs{' in a graph' * (first.mode == 'graph')}, {in_all}."
     )
 
 

@@ -81,8 +81,9 @@ class Ending(msgspec.Struct):
     measured: list[Measured] = []
 
 
-def rank_environment(torchrun: Torchrun | None) -> dict[str, str]:
-    environment = {k: v for k, v in unrecorded_environment().items() if k not in _BLOCKING}
+def rank_environment(torchrun: Torchrun | None, changes: Variables) -> dict[str, str]:
+    changed = {**unrecorded_environment(), **changes}
+    environment = {k: v for k, v in changed.items() if v is not None and k not in _BLOCKING}
     if torchrun:
         return environment
     environment.pop("NCCL_COMM_ID", None)
@@ -136,7 +137,9 @@ class Launcher:
 
 
 @contextlib.contextmanager
-def launched(python: str, folder: Path, torchrun: Torchrun | None) -> Iterator[Launcher]:
+def launched(
+    python: str, folder: Path, torchrun: Torchrun | None, environment: dict[str, str]
+) -> Iterator[Launcher]:
     ours, theirs = socket.socketpair()
     lifeline, held = os.pipe()
     with ours, open(held, "wb"):
@@ -144,7 +147,7 @@ def launched(python: str, folder: Path, torchrun: Torchrun | None) -> Iterator[L
             try:
                 process = subprocess.Popen(
                     [python, entry.__file__, str(theirs.fileno())],
-                    env=rank_environment(torchrun) | {"PYTHONUNBUFFERED": "1"},
+                    env=environment | {"PYTHONUNBUFFERED": "1"},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

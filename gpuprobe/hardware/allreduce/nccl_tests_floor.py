@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gpuprobe.hardware.allreduce.nccl_tests import Run, list_runs
+from gpuprobe.hardware.doctor.nccl_log import SYMMETRIC, read_choices
 from gpuprobe.model.floor import Floor, Point
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.words import counted
@@ -31,6 +32,11 @@ def read_nccl_tests(path: Path, text: str) -> Floor:
         notes.append("The benchmark did not check its sums.")
     if any(run.ranks() == 2 and not run.program for run in good):
         notes.append("The output names no program, so with two ranks it may be `sendrecv_perf`'s.")
+    if any(choice.algorithm == SYMMETRIC for choice in read_choices(text)):
+        notes.append(
+            "The benchmark ran NCCL's symmetric kernels, which a server gets only if it registers "
+            "its buffers as symmetric memory."
+        )
     points = [
         Point(ranks, row.bytes, "graph" if run.option("graph") else "eager", row.ns)
         for run in good

@@ -16,12 +16,14 @@ ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _HIDDEN, _ALLREDUCES = 6144, 157
 _BATCHES, _PREFILL_TOKENS, _PREFILL_BYTES = (1, 8, 64), 2048, 32 << 20
 _LARGEST_BYTES = 4 << 30
+_MOST_SIZES = 8  # of one kind of step
 
 
 class Size(msgspec.Struct):
     phase: Phase
     tokens: int | None
     bytes: int
+    per_step: float | None = None  # where a decode step's allreduces have several sizes
 
 
 class Sizes(msgspec.Struct):
@@ -79,17 +81,33 @@ def choose_sizes(
         return Size(phase, tokens, whole(tokens * token_bytes))
 
     def as_in_run(phase: Phase, kind: "RunAllreduces | None") -> list[Size]:
-        if kind and kind.bytes and not (hidden and kind.tokens):
-            return [Size(phase, kind.tokens, whole(kind.bytes))]
-        return [of_tokens(phase, kind.tokens)] if kind and kind.tokens else []
+        if not (kind and kind.bytes) or (hidden and kind.tokens):
+            return [of_tokens(phase, kind.tokens)] if kind and kind.tokens else []
+        if kind.size_is_mean:
+            caveats.append(
+                f"The run gives only the sum of a {phase} step's sizes, so they are assumed to be "
+                "equal."
+            )
+        if len(kind.shares) > _MOST_SIZES:
+            caveats.append(
+                f"A {phase} step has {len(kind.shares):,} sizes, and only the commonest "
+                f"{_MOST_SIZES} are timed."
+            )
+        shares = list(kind.shares.items())[:_MOST_SIZES]
+        is_split = phase == "decode" and len(shares) > 1
+        calls = allreduces or kind.per_step
+        return [
+            Size(phase, kind.tokens, whole(size), round(calls * share, 6) if is_split else None)
+            for size, share in shares
+        ]
 
     sizes = [] if batches else as_in_run("decode", decode)
     sizes = sizes or [of_tokens("decode", tokens) for tokens in batches or _BATCHES]
     large = [of_tokens("prefill", prefill)] if prefill else as_in_run("prefill", other)
-    if sweep and not (prefill or (large and large[0].bytes > max(s.bytes for s in sizes))):
+    if sweep and not (prefill or any(one.bytes > max(s.bytes for s in sizes) for one in large)):
         # A short prompt says nothing of what a setting does to large messages.
         by_tokens = [of_tokens("prefill", _PREFILL_TOKENS)] if token_bytes else []
-        large = by_tokens or [Size("prefill", None, _PREFILL_BYTES)]
+        large += by_tokens or [Size("prefill", None, _PREFILL_BYTES)]
     count = allreduces or next((kind.per_step for kind in (decode, other) if kind), None)
     if count is None:
         caveats.append(

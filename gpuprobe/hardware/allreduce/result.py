@@ -5,7 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from gpuprobe.hardware.doctor.nccl_log import Choice
 from gpuprobe.model.floor import Mode
+from gpuprobe.model.nccl_settings import Source, Unusable
 from gpuprobe.util.words import some_of
 
 Phase = Literal["decode", "prefill"]
@@ -60,6 +62,7 @@ class Timing(msgspec.Struct):
     ns_per_step: float | None  # of decode sizes
     host_bound: bool | None  # the host set the pace; null but for eager calls on GPUs
     round_medians_ns: list[float]
+    calls_per_step: float | None = None  # that `ns_per_step` is for
 
 
 class Finding(msgspec.Struct):
@@ -83,7 +86,7 @@ class Change(msgspec.Struct):
 
 class Setting(msgspec.Struct):
     name: str
-    variables: Variables  # on top of the user's own
+    variables: Variables  # on top of the result's `environment`
     status: str = "measured"  # or `skipped`, or the id of the finding that ended it
     note: str | None = None
     timings: list[Timing] = []
@@ -108,6 +111,26 @@ class Sweep(msgspec.Struct):
         return bool(self.best) or (self.noise is not None and self.noise <= _TOLERABLE_NOISE)
 
 
+class Unused(msgspec.Struct):
+    name: str
+    value: str
+    why: Unusable
+
+
+class FromRun(msgspec.Struct):
+    """What `--from` did to NCCL's variables."""
+
+    source: Source
+    taken: dict[str, str] = {}
+    set_by_engine: list[str] = []  # those of `taken` that it is only assumed to have set
+    differ_by_rank: list[str] = []
+    unused: list[Unused] = []
+    # These three have this shell's values.
+    overridden: dict[str, str] = {}
+    dropped: dict[str, str] = {}
+    kept: dict[str, str] = {}
+
+
 class Result(msgspec.Struct, kw_only=True):
     schema: int = 1
     kind: Literal["allreduce"]
@@ -119,7 +142,7 @@ class Result(msgspec.Struct, kw_only=True):
     ranks: int | None = None
     dtype: str
     allreduces_per_step: float
-    timings: list[Timing] = []  # with the user's own variables
+    timings: list[Timing] = []  # with the variables of `environment`
     sweep: Sweep | None = None
     findings: list[Finding] = []
     caveats: list[str] = []
@@ -128,6 +151,8 @@ class Result(msgspec.Struct, kw_only=True):
     torch: str | None = None
     nccl: str | None = None
     environment: dict[str, str] = {}
+    run_settings: FromRun | None = None
+    choices: list[Choice] | None = None  # with `environment`; null unless NCCL logged them
     python: str
     gpuprobe: str
     started: str

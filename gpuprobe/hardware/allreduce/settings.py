@@ -33,7 +33,7 @@ def spelled(variables: Mapping[str, str]) -> str:
 
 
 def list_settings(environment: Mapping[str, str], sweep: bool) -> list[Setting]:
-    """The default, which is the user's environment as it is, comes first."""
+    """The default, which is the run's or the user's environment as it is, comes first."""
     settings = [Setting(DEFAULT, {})]
     if not sweep:
         return settings
@@ -67,7 +67,7 @@ def describe_own(environment: Mapping[str, str], sweep: bool) -> list[str]:
             "overrides the variables of its kind and keeps the rest."
         )
     if re.search(r"(^|[;:])[^^;:]*LL128", environment.get("NCCL_PROTO", ""), re.IGNORECASE):
-        caveats.append("Your NCCL_PROTO forces LL128, which can corrupt data over PCIe. Unset it.")
+        caveats.append("This NCCL_PROTO forces LL128, which can corrupt data over PCIe. Unset it.")
     personal = environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     for path in (personal, "/etc/nccl.conf"):
         try:

@@ -79,6 +79,7 @@ def find_survivors(trial: Trial) -> Finding | None:
 def summarise(plan: Plan, rounds: Sequence[Trial]) -> list[Timing]:
     timings = []
     for size in plan.sizes:
+        calls = (size.per_step or plan.allreduces) if size.phase == "decode" else None
         for place, first in enumerate(rounds[0][0].measured):
             if first.bytes != size.bytes:
                 continue
@@ -105,9 +106,10 @@ def summarise(plan: Plan, rounds: Sequence[Trial]) -> list[Timing]:
                     samples=samples,
                     calls_per_sample=first.calls,
                     bus_gb_per_s=bus_bandwidth(size.bytes, middle, len(rounds[0])),
-                    ns_per_step=middle * plan.allreduces if size.phase == "decode" else None,
+                    ns_per_step=middle * calls if calls else None,
                     host_bound=host_ns >= _HOST_BOUND * middle if issued_singly else None,
                     round_medians_ns=figures[:, 0].tolist(),
+                    calls_per_step=calls,
                 )
             )
     return timings

@@ -12,6 +12,7 @@ from gpuprobe.util.masking import mask_setting, mask_text
 # In the order of NCCL's numbers, which older releases log in place of names.
 _ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")
 _PROTOCOLS = ("LL", "LL128", "Simple")
+SYMMETRIC = "Symmetric"
 _MOST_WARNINGS, _LONGEST_TEXT, _HEAD_CHARACTERS = 20, 300, 200
 
 # Processes share one stream, so a message may begin anywhere in a line, even in another message.
@@ -32,6 +33,15 @@ _NEXT_MESSAGE = re.compile(r"[\w.-]{1,64}:\d+:\d+ \[-?\d+\] .*| \[repeated \d+x 
 _NUMBER = r"(\d{1,18})"
 _END = rf"{_NUMBER}(?:\[\w+\])?"
 _CONNECTION = rf"(?:Channel|Ring) (\d+)(?:/\d+)? : {_END} -> {_END} (?:\[\w+\] )?via (.+)"
+# From NCCL 2.27, with nWorks from 2.28. Copy engines are logged from 2.29.
+_SYMMETRIC_KERNEL = (
+    rf"(\w+) \[Symmetric\]: {_NUMBER} Bytes -> Kernel (\w+) nchannels "
+    rf"(?:\d+ nthreads \d+ nWorks {_NUMBER})?"
+)
+_COPY_ENGINE = (
+    rf"(\w+) \[(Copy Engine|Hierarchical CE)\]: {_NUMBER} Bytes -> "
+    r"(cudaMemcpy(?:; CE synchronization with NVLS)?|RMA proxy \+ CE)"
+)
 _TRANSPORT = re.compile(
     r"P2P/(?:direct pointer|IPC|CUMEM|MNNVL|indirect)?(?:/read)?|SHM(?:/direct|/CE){0,2}"
     r"|NET/[A-Za-z][\w ]*(?=/)|direct shared memory"
@@ -60,10 +70,11 @@ class Transport(msgspec.Struct):
 
 class Choice(msgspec.Struct):
     collective: str | None
-    algorithm: str
-    protocol: str
-    min_bytes: int
-    max_bytes: int
+    algorithm: str  # or "Symmetric", "Copy Engine" or "Hierarchical CE"
+    protocol: str  # or, for those, the kernel or the way of copying
+    # Null if NCCL logged only the sums of grouped calls.
+    min_bytes: int | None = None
+    max_bytes: int | None = None
     calls: int = 0
 
 
@@ -105,6 +116,8 @@ class NcclLogReader:
         rules: dict[str, Callable[..., object]] = {
             _CONNECTION: self._connection,
             rf"(?:(\w+): )?{_NUMBER} Bytes -> Algo (\w+) proto (\w+) ": self._choice,
+            _SYMMETRIC_KERNEL: self._symmetric_kernel,
+            _COPY_ENGINE: lambda what, how, size, way: self._count((what, how, way), int(size)),
             rf"{_NUMBER} coll channels": self._number("channels"),
             rf"Channel \d+/{_NUMBER} : +\d+(?: +\d|\s*$)": self._number("channels"),
             rf"comm \w+ rank \d+ nRanks {_NUMBER} nNodes {_NUMBER} ": self._shape,
@@ -215,10 +228,17 @@ class NcclLogReader:
 
     def _choice(self, collective: str | None, size: str, algorithm: str, protocol: str) -> None:
         key = collective, _named(algorithm, _ALGORITHMS), _named(protocol, _PROTOCOLS)
-        choice = self._choices.setdefault(key, Choice(*key, int(size), int(size)))
-        choice.min_bytes = min(choice.min_bytes, int(size))
-        choice.max_bytes = max(choice.max_bytes, int(size))
-        choice.calls += 1
+        self._count(key, int(size))
+
+    def _symmetric_kernel(self, collective: str, size: str, kernel: str, works: str | None) -> None:
+        self._count((collective, SYMMETRIC, kernel[:_LONGEST_TEXT]), int(size), int(works or 1))
+
+    def _count(self, key: tuple[str | None, str, str], size: int, calls: int = 1) -> None:
+        choice = self._choices.setdefault(key, Choice(*key))
+        choice.calls += calls
+        if calls == 1:  # The size of several is their sum.
+            choice.min_bytes = size if choice.min_bytes is None else min(choice.min_bytes, size)
+            choice.max_bytes = max(choice.max_bytes or 0, size)
 
     def result(self) -> NcclLog:
         # Another program's unfinished line may be stuck to the front of a name.
@@ -241,12 +261,20 @@ class NcclLogReader:
                 Transport(name[:3], name, sorted(pairs), len(self._channels[name]))
                 for name, pairs in sorted(self._pairs.items())
             ],
-            choices=sorted(self._choices.values(), key=lambda c: (c.collective or "", c.min_bytes)),
+            choices=sorted(
+                self._choices.values(), key=lambda c: (c.collective or "", c.min_bytes or 0)
+            ),
             variables=sorted(self._variables),
             warnings=list(self._warnings),
             unfinished_ranks=self._unfinished_ranks(),
             custom_allreduce_off=sorted(self._texts["custom"]),
         )
+
+
+def read_choices(text: str) -> list[Choice]:
+    reader = NcclLogReader()
+    reader.feed(text)
+    return reader.result().choices
 
 
 def _is_prose(before: str, text: str) -> bool:

@@ -1,6 +1,8 @@
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.hardware.allreduce.result import DEFAULT, Change, Result, Setting, Sweep, Timing
+from gpuprobe.hardware.allreduce.run_settings import describe
 from gpuprobe.hardware.allreduce.settings import spelled
+from gpuprobe.render.text.doctor import choice_text
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     bullets,
@@ -31,13 +33,15 @@ def render_allreduce(result: Result) -> str:
         of = f" ({finding.setting})" if finding.setting and result.sweep else ""
         findings += wrap(f"{finding.id}{of}: {finding.message}", "- ")
         findings += wrap(finding.advice, "  > ", "    ")
-    sweep = result.sweep
+    sweep, from_run = result.sweep, result.run_settings
     return paragraphs(
         head,
         ["Findings", *findings] if findings else [],
         _timings(result) if result.timings else [],
         _sweep(sweep, _unit(result)) if sweep else [],
         _commands(sweep) if sweep and sweep.best else [],
+        ["NCCL's settings", *bullets(describe(from_run))] if from_run else [],
+        ["What NCCL chose", *bullets(map(choice_text, result.choices))] if result.choices else [],
         _machine(result) + bullets(result.caveats),
         [f"Logs: {plain(result.logs)}"] if result.logs else [],
     )
@@ -61,7 +65,7 @@ def _timings(result: Result) -> list[str]:
             "GB/s",
             f"({number(result.allreduces_per_step)} calls)",
         ],
-        *map(_timing_row, timings),
+        *(_timing_row(timing, result.allreduces_per_step) for timing in timings),
     ]
     notes = ["Times are for one call on the slowest rank. The results were correct."]
     if (most := max(timing.calls_per_sample for timing in timings)) > 1:
@@ -75,7 +79,9 @@ def _timings(result: Result) -> list[str]:
     return table(rows, left=(0, 3)) + wrap(" ".join(notes), "  ")
 
 
-def _timing_row(timing: Timing) -> list[str]:
+def _timing_row(timing: Timing, per_step: float) -> list[str]:
+    calls = timing.calls_per_step or per_step
+    part = f" for {number(calls)}" * (calls != per_step)
     return [
         timing.phase,
         NOT_KNOWN if timing.tokens is None else f"{timing.tokens:,}",
@@ -84,7 +90,7 @@ def _timing_row(timing: Timing) -> list[str]:
         microseconds(timing.median_ns),
         microseconds(timing.p99_ns),
         "<0.01" if 0 < timing.bus_gb_per_s < 0.005 else f"{timing.bus_gb_per_s:.2f}",
-        "" if timing.ns_per_step is None else milliseconds(timing.ns_per_step),
+        "" if timing.ns_per_step is None else milliseconds(timing.ns_per_step) + part,
     ]
 
 

@@ -138,9 +138,10 @@ def _transport(transport: Transport) -> str:
     return f"{transport.name} ({_MEANINGS[transport.kind]}), {channels}, ranks {pairs}"
 
 
-def _choice(choice: Choice) -> str:
-    sizes = " to ".join(dict.fromkeys(f"{size:,}" for size in (choice.min_bytes, choice.max_bytes)))
-    what = f"{choice.collective or 'collectives'} of {sizes} bytes"
+def choice_text(choice: Choice) -> str:
+    ends = (f"{size:,}" for size in (choice.min_bytes, choice.max_bytes) if size is not None)
+    sizes = " to ".join(dict.fromkeys(ends))
+    what = f"{choice.collective or 'collectives'} {f'of {sizes} bytes' if sizes else 'in groups'}"
     return f"{choice.protocol}, {choice.algorithm}: {what} ({counted(choice.calls, 'call')})"
 
 
@@ -162,5 +163,5 @@ def _log(log: NcclLog | None) -> Facts:
         ("Channels", listed(log.channels)),
         ("Path", listed([path.replace("NVL", "NVLink") for path in log.paths]) or "not logged"),
         *several("Transport", list(map(_transport, log.transports))),
-        *several("Protocol", list(map(_choice, log.choices))),
+        *several("Protocol", list(map(choice_text, log.choices))),
     ]

@@ -60,7 +60,7 @@ _CHOICES_BY_NAME = _words("""
     flashinfer_a2a_dispatch_type rl_on_policy_target hf_chat_template_name completion_template
     cuda_device_order cuda_module_loading cuda_arch_list cuda_alloc_conf pytorch_alloc_conf
     cublas_workspace_config nvidia_driver_capabilities torch_logs distributed_debug
-    nccl_debug nccl_net nccl_net_force_merge omp_proc_bind omp_places ucx_tls
+    nccl_debug nccl_net nccl_net_force_merge nccl_no_cache omp_proc_bind omp_places ucx_tls
     allowed_headers flash_attn_version runner_type device_ids
     plugins usage_source logging_stream deep_gemm_warmup main_cuda_version
     formatter proton_context proton_data retraction_backup

@@ -1,6 +1,5 @@
 """`report --floor`, and the output of nccl-tests. Tables written here are made up."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,21 +9,27 @@ import msgspec
 import pytest
 
 import gpuprobe
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.floor import Difference, SizeFloor, allreduces_of
 from gpuprobe.analysis.report import build_report
 from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.hardware.allreduce.nccl_tests import list_runs
+from gpuprobe.hardware.allreduce.plan import choose_sizes
 from gpuprobe.hardware.allreduce.result import BenchmarkGpu, Result, Sweep, Timing
 from gpuprobe.hardware.allreduce.settings import list_settings
 from gpuprobe.model.floor import Floor, Point, bus_bandwidth
 from gpuprobe.model.manifest import describe_run
+from gpuprobe.model.trace import CallKind, Configuration
 from gpuprobe.synthetic.nsys_writer import write_nsys
-from gpuprobe.synthetic.schedule import ALLREDUCE, KERNEL_NAMES, Scenario, build_schedule
+from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError
 from tests.support.commands import invoke, json_of, text_of
-from tests.support.common import analysed, real_trace, unwrapped
+from tests.support.common import ROOT, analysed, real_trace, unwrapped
+from tests.support.doctor_output import NEWER_CHOICES
 from tests.support.served_steps import in_lockstep
-from tests.support.timelines import analysis_of
-from tests.support.torch_writer import write_torch
+from tests.support.sized_allreduces import write_sized_traces
+from tests.support.timelines import ALLREDUCE as NCCL_ALLREDUCE
+from tests.support.timelines import Timeline, analysis_of
 
 TIMES = {8192: 25.0, 16384: 27.0, 1 << 24: 1200.0}
 
@@ -56,13 +61,7 @@ def saved(tmp_path):
 def run(tmp_path_factory):
     """157 allreduces of 12,288 bytes in a graph, at 48 µs, with a late rank."""
     folder = tmp_path_factory.mktemp("run")
-    schedule = build_schedule(Scenario(steps=4))
-    # The writer, like the profiler, gives no sizes inside a graph. The recorder does.
-    kernel = re.compile(rf'("name": {re.escape(json.dumps(KERNEL_NAMES[ALLREDUCE]))}[^{{]*{{)')
-    for rank in range(8):
-        write_torch(schedule, rank, path := folder / f"{rank}.json")
-        sized = r'\1"In msg nelems": 6144, "dtype": "BFloat16",'
-        path.write_text(kernel.sub(sized, path.read_text()))
+    write_sized_traces(folder, [12288], Scenario(steps=4))
     return folder
 
 
@@ -232,6 +231,67 @@ def test_the_advice_unsets_what_would_overrule_the_best_setting(analysis, tmp_pa
     assert "best setting" not in after.findings[0].advice
     assert (before.floor.run_has_setting, after.floor.run_has_setting) == (False, True)
     assert not any("differ in" in note for note in before.floor.notes + after.floor.notes)
+
+
+def test_each_size_is_compared_at_its_own_floor(tmp_path):
+    write_sized_traces(tmp_path / "run", [8192, 8192, 65536])
+    mixed = analysed(tmp_path / "run")
+    small, large = Point(2, 8192, "graph", 10e3), Point(2, 65536, "graph", 25e3)
+    found = beside(mixed, small, large, Point(2, 22528, "graph", 1e3))
+    assert (round(found.floor_ns), found.size_match, found.bytes_each) == (15e3, "exact", None)
+    assert found.sizes == [SizeFloor(8192, 6, 10e3), SizeFloor(65536, 3, 25e3)]
+    assert found.gain_ns_per_step == pytest.approx(9 * (found.ns_each - 15e3))
+    refused = beside(mixed, small, Point(2, 22528, "graph", 1e3))
+    assert refused.floor_ns is None and "the run's are 8,192, 65,536 bytes" in refused.message
+
+
+def test_the_b200_trace_has_two_sizes():
+    case = Case(analysed(real_trace("kineto/vllm-eager-tp8-rank0-b200.json.gz")))
+    run = allreduces_of(case, case.main_kind)
+    assert run.shares == {5_114_880: 37 / 73, 5_455_872: 36 / 73}
+    sizes = choose_sizes([run], None, [], None, None, "bfloat16", False).sizes
+    assert [size.bytes for size in sizes if size.phase == "prefill"] == [5_114_880, 5_455_872]
+
+
+@pytest.mark.parametrize(("total", "size"), [(4 * 8192, 8192), (4 * 8192 + 2, None)])
+def test_a_sum_gives_a_size_only_if_the_calls_can_be_alike(total, size):
+    timeline = Timeline().label(0, 50).call(1, kind=CallKind.GRAPH)
+    timeline.calls[-1] |= {
+        "kernels": 4,
+        "collectives": 4,
+        "allreduces": 4,
+        "allreduce_bytes": total,
+    }
+    for start in range(10, 50, 10):
+        timeline.ran(start, start + 5, NCCL_ALLREDUCE)
+    run = allreduces_of(Case(analysis_of(timeline)), "decode")
+    assert (run.bytes, run.size_is_mean) == (size, size is not None)
+
+
+def test_it_warns_of_other_settings_than_the_workers_had(analysis, saved):
+    point, own = Point(8, 12288, "graph", 26e3), {"NCCL_NVLS_ENABLE": "0", "NCCL_DEBUG": "INFO"}
+    run = recorded_with(analysis)
+    run = replace(run, trace=replace(run.trace, configurations=[Configuration(0, environment=own)]))
+    found = beside(run, point, environment={"NCCL_PROTO": "LL"})
+    assert found.different_settings == [
+        Difference("NCCL_NVLS_ENABLE", "0", None),
+        Difference("NCCL_PROTO", None, "LL"),
+    ]
+    assert "NCCL_NVLS_ENABLE (0 in the run; unset in the benchmark)" in found.notes[0]
+    alike = beside(run, point, environment={"NCCL_NVLS_ENABLE": "0"})
+    assert alike.different_settings == [] and "differ" not in " ".join(alike.notes)
+    unknown = beside(analysis, point, environment={"NCCL_PROTO": "LL"})
+    assert unknown.different_settings is None and "settings are not known" in unknown.notes[0]
+    notes = " ".join(
+        build_report(run, floor=read_floor(saved(NEWER_CHOICES + table()))).floor.notes
+    )
+    assert "needs those of the run: NCCL_NVLS_ENABLE=0." in notes and "symmetric kernels" in notes
+
+
+def test_a_floor_file_from_before_the_runs_settings_opens():
+    path = ROOT / "docs/guides/samples/floor.json"
+    assert "run_settings" not in path.read_text()
+    assert {point.setting for point in read_floor(path).points} == {None, "NCCL_P2P_LEVEL=SYS"}
 
 
 def test_what_went_wrong_in_the_benchmark_reaches_the_report(analysis, tmp_path):

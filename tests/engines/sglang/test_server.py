@@ -56,6 +56,8 @@ def test_every_step_has_its_batch_size_after_the_scheduler_is_killed(sglang, tmp
     report = serve(sglang, folder, REQUESTS, *flags, env={"NCCL_SECRET": "S3CR3T"})
     fraction = report["setup"]["arguments"]["mem_fraction_static"]
     assert_setup(report["setup"], folder, max_num_seqs=6, memory_fraction=pytest.approx(fraction))
+    set_by_sglang = {"NCCL_NVLS_ENABLE": "0", "NCCL_CUMEM_ENABLE": "0"}
+    assert report["setup"]["environment"].items() >= set_by_sglang.items()
     rows = steps_of(folder)
     assert table(rows, ["kind", "requests", "tokens"]) == [
         *[("prefill", 1, 3), *[("decode", 1, 1)] * 7],

@@ -47,6 +47,10 @@ def all_reduce(tensor, in_graph=False):
     if state.capturing is not None:
         assert tensor.nbytes in state.warm, "NCCL would connect during the capture"
         return state.capturing.append(tensor)
+    if os.environ.get("NCCL_DEBUG") == "INFO" and tensor.nbytes not in state.warm:
+        algorithm = "RING" if os.environ.get("NCCL_NVLS_ENABLE") == "0" else "NVLS"
+        chosen = f"Algo {algorithm} proto {os.environ.get('NCCL_PROTO', 'SIMPLE')} channel"
+        print(f"made-up:1:1 [0] NCCL INFO AllReduce: {tensor.nbytes} Bytes -> {chosen}", flush=True)
     state.warm.add(tensor.nbytes)
     state.calls += 1
     state.ns += made_up_ns(tensor.nbytes) + 5000 * (not in_graph)

@@ -178,14 +178,14 @@ def test_from_a_run_through_a_sweep_on_imitated_gpus_to_the_report(allreduce, tm
     assert (graph["mode"], graph["calls_per_sample"]) == ("graph", 20)
     assert graph["median_ns"] == pytest.approx(48_000 + 12288 / 20)
     assert eager["median_ns"] == pytest.approx(graph["median_ns"] + 5000)
-    assert graph["ns_per_step"] == pytest.approx(50 * graph["median_ns"])
+    assert graph["ns_per_step"] == pytest.approx(51 * graph["median_ns"])
     assert result["sweep"]["commands"] == ["export NCCL_P2P_LEVEL=SYS"]
     assert "trade-off (NCCL_PROTO=LL): It helps decode and hurts prefill" in text
 
     floor = json_of("report", trace, "--floor", tmp_path / "floor.json")["floor"]
     assert (floor["size_match"], floor["setting"]) == ("tokens", "NCCL_P2P_LEVEL=SYS")
-    assert floor["gain_ns_per_step"] == pytest.approx(50 * (48_000 - 26_614), rel=0.03)
-    assert floor["message"].startswith("Synthetic floor: 50 allreduces at")
+    assert floor["gain_ns_per_step"] == pytest.approx(51 * (48_000 - 26_614), rel=0.03)
+    assert floor["message"].startswith("Synthetic floor: 51 allreduces at")
 
 
 def test_the_ranks_get_the_runs_settings_and_sizes(allreduce, tmp_path):
@@ -205,7 +205,7 @@ def test_the_ranks_get_the_runs_settings_and_sizes(allreduce, tmp_path):
     assert (small["bytes"], large["bytes"]) == (8192, 65536)
     assert small["median_ns"] == pytest.approx(26_000 + 8192 / 20)
     assert (small["calls_per_step"], large["calls_per_step"]) == (6, 3)
-    assert "9 allreduces of a decode step take 246 µs at their 2 sizes" in text
+    assert "9 allreduces of a decode step take 0.25 ms at their 2 sizes" in text
     floor = json_of("report", trace, tmp_path / "folder", "--floor", tmp_path / "floor.json")[
         "floor"
     ]

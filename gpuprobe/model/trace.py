@@ -122,6 +122,8 @@ class Group(msgspec.Struct, frozen=True):
 
     name: str | None  # "tp", "ep", "attention_tp", "dp" or "pp", or else the engine's own word
     ranks: tuple[int, ...]  # as Process.rank numbers them
+    # NCCL's id, where the source has that and no ranks. Its members are the processes that name it.
+    communicator: int | None = None
 
 
 class Graph(msgspec.Struct):

@@ -68,14 +68,18 @@ def allreduce_sizes(
 
 def _allreduces(rank: Rank, found: RankCollectives) -> _Allreduces:
     rows, work = found.rows_of(rank.places), rank.work
-    rows = rows[found.kind[rows] == Collective.ALLREDUCE]
+    rows = rows[(found.kind[rows] == Collective.ALLREDUCE) & found.begins[rows]]
     own, call = message_bytes(work, found.rows[rows]), work.call_of_operation[found.rows[rows]]
     total, count = at(work.calls.allreduce_bytes, call), at(work.allreduces, call)
     is_mean = (own == UNKNOWN) & (total > 0) & (count > 0)
     size = np.where(is_mean, total // np.maximum(count, 1), own)
     sized = rows[size > 0]
-    times = (found.duration[sized], found.transfer[sized])
-    return _Allreduces(size[size > 0], *times, bool(is_mean.any()), len(rows) - len(sized))
+    duration, transfer = (
+        found.summed(values)[sized] for values in (found.duration, found.transfer)
+    )
+    return _Allreduces(
+        size[size > 0], duration, transfer, bool(is_mean.any()), len(rows) - len(sized)
+    )
 
 
 def _on_rank(one: _Allreduces, rows: Ints) -> SizeTime:

@@ -9,7 +9,7 @@ import numpy as np
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
 from gpuprobe.analysis.summary.compute import Floats, Part
-from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.util.columns import UNKNOWN, Ints, sum_by
 
@@ -67,7 +67,7 @@ def waiting(parts: Sequence[Part], matched: Mapping[int, RankCollectives]) -> Wa
         ranks=[one.summary(per_cell) for one in split],
         positions=int(positions),
         positions_per_cell=per_cell,
-        kernels=[_kernel(*item) for item in kernels[:_MOST_KERNELS]],
+        kernels=[_kernel(*item, seen) for item in kernels[:_MOST_KERNELS]],
         kernels_left_out=max(len(kernels) - _MOST_KERNELS, 0),
     )
 
@@ -99,9 +99,17 @@ class _Seen:
             rank=self.rank.number,
             wait_ns_per_step=float(self.wait.sum()) / len(self.met),
             transfer_ns_per_step=float(found.transfer[split].sum()) / len(self.met),
-            came_last=float(found.came_last[split].mean()),
+            came_last=float(found.came_last[split].sum() / found.begins[split].sum()),
             wait_ns_by_position=np.where(count, waits // np.maximum(count, 1), UNKNOWN),
         )
+
+    def described(self, name: str) -> tuple[Collective, str | None] | None:
+        """Its kind and backend, which the name alone may not tell. None if it did not run."""
+        work, names, rows = self.rank.work, self.rank.process.names, self.found.rows[self.rows]
+        numbers = [number for number, text in enumerate(names) if text == name]
+        for row in rows[np.isin(work.operations.name[rows], numbers)][:1].tolist():
+            return Collective(work.collective[row]), work.backend(row, names)
+        return None
 
     def by_name(self) -> dict[str, list[float]]:
         """For each step: the count, the time, the count of those matched, and their wait."""
@@ -125,9 +133,9 @@ def _kernels(seen: Sequence[_Seen]) -> list[tuple[str, list[list[float]]]]:
     return sorted(of_ranks.items(), key=lambda item: -median(row[1] for row in item[1]))
 
 
-def _kernel(name: str, of_ranks: Sequence[Sequence[float]]) -> KernelWait:
+def _kernel(name: str, of_ranks: Sequence[Sequence[float]], seen: Sequence[_Seen]) -> KernelWait:
     count, ns, split, wait = map(median, zip(*of_ranks, strict=True))
-    kind, backend = classify(name)
+    kind, backend = next(filter(None, (one.described(name) for one in seen)))
     return KernelWait(
         name=demangled(name),
         short_name=short_name(name),

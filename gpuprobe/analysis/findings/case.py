@@ -41,8 +41,8 @@ class Case:
         analysis = self.analysis
         if not analysis.ranks_were_chosen:
             return self
-        groups = {rank.process.group for rank in analysis.ranks}
-        peers = tuple(rank.number for rank in analysis.all_ranks if rank.process.group in groups)
+        groups = {rank.pace_group for rank in analysis.ranks}
+        peers = tuple(rank.number for rank in analysis.all_ranks if rank.pace_group in groups)
         return Case(choose(analysis, analysis.choice._replace(ranks=peers)), self.floor)
 
     @cached_property

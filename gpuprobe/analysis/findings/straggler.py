@@ -10,11 +10,13 @@ from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.util.columns import Bools
-from gpuprobe.util.words import duration, percent
+from gpuprobe.util.words import duration, percent, ranks_text
 
 _FEWEST_COLLECTIVES = 20
 _NOTABLE_WAIT = 0.03  # of the step
 _WAIT = ("comm_wait_ns",)
+_COMMUNICATION = HEADLINES["communication"]
+_AS_LATE = 0.8  # of the latest rank's delay
 _EXPLAINS = 0.6  # of the wait
 _LATE_PARTS = {
     "compute": HEADLINES["compute"],
@@ -31,6 +33,10 @@ _CAUSES = {
         "Pin its process to free cores of its GPU's NUMA node, with `taskset -acp CORES PID`.",
     ),
 }
+_UNEVEN_GROUPS = (
+    "Compare their requests and tokens with the other ranks' in `gpuprobe steps INPUT`. If those "
+    "are larger, balance the load between replicas; if not, look at what their GPUs share."
+)
 Part = tuple[Rank, Bools]
 
 
@@ -39,8 +45,8 @@ def straggler_rank(case: Case) -> Iterator[Finding]:
         return
     kind = case.steps_by_kind[case.main_kind]
     matched = kind.basis.where(lambda rank: rank.steps["collectives_matched"] > 0).parts
-    for group in dict.fromkeys(rank.process.group for rank, _ in matched):
-        members = [part for part in matched if part[0].process.group == group]
+    for group in dict.fromkeys(rank.pace_group for rank, _ in matched):
+        members = [part for part in matched if part[0].pace_group == group]
         if len(members) > 1:
             yield from _of_group(case, members, kind.steps_like_basis)
 
@@ -54,20 +60,40 @@ def _typical(parts: Sequence[Part], columns: Sequence[str], percentile: int = 50
     return float(np.median([np.percentile(times, percentile) for times in sums]))
 
 
+def _latest(members: list[Part]) -> list[Part]:
+    """The latest rank, and then the rest of its smaller group if all of that is as late.
+
+    A rank that is held up in one group comes late to the next, so who came last does not tell.
+    But all end the step together, and the rank that causes the delay spends least in collectives.
+    """
+    times = {part[0].number: _typical([part], _COMMUNICATION) for part in members}
+    members = sorted(members, key=lambda part: times[part[0].number])
+    least = times[members[0][0].number]
+    for ranks in sorted(members[0][0].met, key=len, reverse=True):
+        if ranks < times.keys():
+            usual = np.median([ns for number, ns in times.items() if number not in ranks])
+            if usual - max(times[number] for number in ranks) > _AS_LATE * (usual - least):
+                return [part for part in members if part[0].number in ranks]
+    return members[:1]
+
+
 def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
-    late = min(members, key=lambda part: _typical([part], _WAIT))
-    others = [part for part in members if part is not late]
+    latest = _latest(members)
+    late, numbers = latest[0], sorted(rank.number for rank, _ in latest)
+    others = [part for part in members if part[0].number not in numbers]
     collectives = _total(late, "collectives_matched")
     share = _total(late, "collectives_last") / collectives
 
     def excess(columns: Sequence[str]) -> float:
-        return _typical([late], columns) - _typical(others, columns)
+        return _typical(latest, columns) - _typical(others, columns)
 
-    wait, notable = -excess(_WAIT), _NOTABLE_WAIT * _typical(members, ["wall_ns"])
+    # A rank may wait little where it is matched, and make up for that where it is not.
+    wait = -max(excess(_WAIT), excess(_COMMUNICATION))
+    notable = _NOTABLE_WAIT * _typical(members, ["wall_ns"])
     # Halfway from chance to always: of two equal ranks, one comes last to half.
-    to_most = share > (1 + 1 / len(members)) / 2
+    to_most = share > (1 + 1 / min(map(len, late[0].met), default=len(members))) / 2
     # A host that begins each step late holds up only the step's first collective.
-    in_most_steps = _typical(others, _WAIT, 25) - _typical([late], _WAIT, 75) >= notable
+    in_most_steps = _typical(others, _WAIT, 25) - _typical(latest, _WAIT, 75) >= notable
     if collectives < _FEWEST_COLLECTIVES or wait < notable or not (to_most or in_most_steps):
         return
     excesses = {name: excess(columns) for name, columns in _LATE_PARTS.items()}
@@ -79,18 +105,21 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
         "neither compute nor host time alone explains that",
         f"Read its idle gaps with `gpuprobe steps INPUT --rank {rank.number} --index {index}`.",
     )
+    why = why.format(duration(excesses[largest]))
+    message = (
+        f"Rank {rank.number} {'holds the others up in most steps, and ' * (not to_most)}arrives "
+        f"last at {percent(share)} of {collectives:,} collectives: {why}."
+    )
+    if len(latest) > 1:
+        advice = _UNEVEN_GROUPS
+        message = f"The group of {ranks_text(numbers)} holds the others up. On each rank, {why}."
     yield Finding(
         id="straggler-rank",
         severity="warning",
-        rank=rank.number,
-        message=(
-            f"Rank {rank.number} "
-            f"{'holds the others up in most steps, and ' * (not to_most)}arrives last at "
-            f"{percent(share)} of {collectives:,} collectives: "
-            f"{why.format(duration(excesses[largest]))}."
-        ),
+        rank=rank.number if len(latest) == 1 else None,
+        message=message,
         evidence={
-            "ranks": [rank.number],
+            "ranks": numbers,
             "steps": int(mask.sum()),
             "collectives": collectives,
             "last_share": share,

@@ -37,7 +37,7 @@ class Run:
         self.compute, self.model = self.kind.compute, self.kind.model
         self.own = next(part for part in self.timed.parts if part[0].number == self.compute.rank)
         self.process = self.own[0].process
-        self.group = [p for p in self.timed.parts if p[0].process.group == self.process.group]
+        self.group = [p for p in self.timed.parts if p[0].pace_group == self.own[0].pace_group]
         self.allreduces = allreduces_of(case, case.main_kind or "")
         self.speculates = self.median.tokens > 1 or bool(case.engine.speculative_method)
 

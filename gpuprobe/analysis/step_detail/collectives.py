@@ -9,9 +9,9 @@ from gpuprobe.analysis.step_detail.same_step import SameStep
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
 from gpuprobe.analysis.steps.launches import Work
-from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.kernels.names import demangled
-from gpuprobe.model.trace import CallKind
+from gpuprobe.model.trace import CallKind, Group
 from gpuprobe.util.columns import UNKNOWN, Ints, at
 
 
@@ -33,6 +33,9 @@ class CollectiveDetail(msgspec.Struct):
     longest_wait_ns: int | None
     last_rank: int | None  # it need not be among those chosen
     ranks: list[OnRank]
+    # Where the input records them.
+    group: str | None
+    group_ranks: list[int] | None
 
 
 class RankTotal(msgspec.Struct):
@@ -46,7 +49,7 @@ class RankTotal(msgspec.Struct):
 
 
 class CollectiveGroup(msgspec.Struct):
-    """Ranks that ran the same sequence of collectives."""
+    """Ranks that ran the same sequence of collectives, in the same groups."""
 
     ranks: list[RankTotal]
     collectives: list[CollectiveDetail]
@@ -66,18 +69,22 @@ def known(values: Ints) -> list[int | None]:
 
 
 def describe_collectives(same: SameStep) -> list[CollectiveGroup]:
-    groups: dict[tuple[int | None, ...], list[Rank]] = {}
+    groups: dict[tuple[object, ...], list[Rank]] = {}
     for rank in same.analysis.ranks:
         found, place = same.collectives[rank.number], rank.places[0]
         if found.count[place]:
             key = (
-                id(found.leader),
-                found.meeting[place],
+                *((peers, meeting[place]) for peers, meeting in found.meetings.items()),
+                *_groups_of(rank, found.group[found.rows_of(rank.places)]),
                 rank.process.group,
                 found.sequence[place],
             )
             groups.setdefault(key, []).append(rank)
     return [_describe_group(ranks, same.collectives) for ranks in groups.values()]
+
+
+def _groups_of(rank: Rank, indexes: Ints) -> list[Group | None]:
+    return [None if index is None else rank.process.groups[index] for index in known(indexes)]
 
 
 def _describe_group(ranks: Sequence[Rank], matched: dict[int, RankCollectives]) -> CollectiveGroup:
@@ -100,19 +107,20 @@ def _describe_group(ranks: Sequence[Rank], matched: dict[int, RankCollectives]) 
 
     first, found = ranks[0], matched[ranks[0].number]
     rows, work = found.rows_of(first.places), first.work
-    transfers, last_ranks = known(found.transfer[rows]), known(_last_ranks(first, matched))
+    transfers, last_ranks = known(found.transfer[rows]), known(found.last_rank[rows])
+    groups = _groups_of(first, found.group[rows])
     details = []
     for position, operation in enumerate(found.rows[rows].tolist()):
         name = first.process.names[work.operations.name[operation]]
-        kind, backend = classify(name)
+        group = groups[position]
         on_ranks = [column[position] for column in columns]
         agreed = {cell.bytes for cell in on_ranks} - {None}
         waits = [cell.wait_ns for cell in on_ranks if cell.wait_ns is not None]
         details.append(
             CollectiveDetail(
                 position=position,
-                kind=kind.name.lower(),
-                backend=backend,
+                kind=Collective(work.collective[operation]).name.lower(),
+                backend=work.backend(operation, first.process.names),
                 name=demangled(name),
                 in_graph=bool(work.calls.kind[work.call_of_operation[operation]] == CallKind.GRAPH),
                 bytes=agreed.pop() if len(agreed) == 1 else None,
@@ -120,16 +128,8 @@ def _describe_group(ranks: Sequence[Rank], matched: dict[int, RankCollectives]) 
                 longest_wait_ns=max(waits, default=None),
                 last_rank=last_ranks[position],
                 ranks=on_ranks,
+                group=group.name if group else None,
+                group_ranks=list(group.ranks) if group and group.ranks else None,
             )
         )
     return CollectiveGroup(totals, details)
-
-
-def _last_ranks(rank: Rank, matched: dict[int, RankCollectives]) -> Ints:
-    own, place = matched[rank.number], rank.places[0]
-    last = np.full(own.count[place], UNKNOWN)
-    for number, other in matched.items() if own.meeting[place] != UNKNOWN else ():
-        if other.leader is own.leader:
-            rows = other.rows_of(np.flatnonzero(other.meeting == own.meeting[place]))
-            last[other.came_last[rows]] = number
-    return last

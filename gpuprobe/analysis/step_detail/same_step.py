@@ -46,8 +46,8 @@ def _pair(
 ) -> tuple[Pairing, Bools]:
     """By the best evidence there is: which of the other rank's steps it is."""
     mine, theirs = collectives[reference.number], collectives[other.number]
-    if mine.meeting[place] != UNKNOWN and mine.leader is theirs.leader:
-        return "collectives", theirs.meeting == mine.meeting[place]
+    if (met := mine.steps_that_met(theirs, place)) is not None:
+        return "collectives", met
     none = np.zeros(len(other.markers), bool)
     # At any one time, another stage or replica is at work on another batch.
     if reference.process.group != other.process.group or not len(none):

@@ -16,6 +16,7 @@ from gpuprobe.analysis.steps.inference import infer_markers
 from gpuprobe.analysis.steps.inference.outside import Outside, work_outside
 from gpuprobe.analysis.steps.launches import Work, join
 from gpuprobe.analysis.steps.markers import choose_markers, indexes_of
+from gpuprobe.analysis.steps.peers import pace_groups
 from gpuprobe.analysis.steps.replay import Replay, analyse_replay
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import INFERRED, Evidence, StepKind, StepPath, WindowCause
@@ -55,6 +56,8 @@ class Rank:
     markers: Markers
     bounds: Bounds
     identified: Bools  # all its kernels were
+    met: set[frozenset[int]]  # the sets of ranks with which its collectives were matched
+    pace_group: int  # shared by the ranks that wait for each other, directly or through others
     folded: Rows | None = None  # the chosen steps that have no row of their own
 
     @cached_property
@@ -187,10 +190,12 @@ class Analysis:
     def match_collectives(self) -> dict[int, RankCollectives]:
         """By rank. It is worked out again, since few uses need it and it is large to keep."""
         found = {
-            rank.number: RankCollectives(rank.process, rank.markers, rank.work, rank.identified)
+            rank.number: RankCollectives(
+                rank.number, rank.process, rank.markers, rank.work, rank.identified
+            )
             for rank in self.all_ranks
         }
-        split_collectives(list(found.values()), bool(self.missing_ranks), self.trace.engine)
+        split_collectives(list(found.values()), bool(self.missing_ranks), self.trace)
         return found
 
 
@@ -210,12 +215,18 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     works = [work.in_steps(markers) for work, (_, markers) in zip(works, members, strict=True)]
     replays = [analyse_replay(*member, work) for member, work in zip(members, works, strict=True)]
     collectives = [
-        RankCollectives(*member, work, replay.timed & (replay.columns["collectives"] != UNKNOWN))
-        for member, work, replay in zip(members, works, replays, strict=True)
+        RankCollectives(
+            number, *member, work, replay.timed & (replay.columns["collectives"] != UNKNOWN)
+        )
+        for number, member, work, replay in zip(numbers, members, works, replays, strict=True)
     ]
-    guessed = split_collectives(collectives, bool(missing), trace.engine)
+    guessed = split_collectives(collectives, bool(missing), trace)
+    met = (ranks for found in collectives for ranks in found.met)
+    paces = pace_groups(dict(zip(numbers, processes, strict=True)), met)
     ranks = [
-        _finish_rank(numbers[i], trace, *member, works[i], replays[i], collectives[i])
+        _finish_rank(
+            numbers[i], trace, *member, works[i], replays[i], collectives[i], paces[numbers[i]]
+        )
         for i, member in enumerate(members)
     ]
     return Analysis(
@@ -291,6 +302,7 @@ def _finish_rank(
     work: Work,
     replay: Replay,
     collectives: RankCollectives,
+    pace_group: int,
 ) -> Rank:
     # A step that the source ended in lacks launches, and would look eager and short.
     closed = markers.closed == 1
@@ -333,5 +345,7 @@ def _finish_rank(
         markers=markers,
         bounds=bounds,
         identified=collectives.identified,
+        met=collectives.met,
+        pace_group=pace_group,
         folded=folded_rows(process),
     )

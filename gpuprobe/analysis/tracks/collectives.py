@@ -9,7 +9,7 @@ from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
 from gpuprobe.analysis.tracks.track import Details, Track, Words
 from gpuprobe.analysis.tracks.work import WorkTracks
-from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import UNKNOWN, Ints, at, find
 
 _PARTS = ("waiting", "transfer", "transfer (came last)", "(not split)")
@@ -23,7 +23,7 @@ def collectives(
     rows = tracks.shown(work.collective > 0, work.step_of_operation)
     slot = find(found.rows, rows)
     start, end = work.operations.start[rows], work.operations.end[rows]
-    transfer, last_rank = at(found.transfer, slot), _last_ranks(found, matched)
+    transfer, last_rank = at(found.transfer, slot), at(found.last_rank, slot)
     divide = np.where(transfer == UNKNOWN, start, end - transfer)
     waited = np.flatnonzero(divide > start)
     # The waits come first, and then the rest of each collective.
@@ -33,7 +33,7 @@ def collectives(
         own = whose[parts]
         operation, place, split = rows[own], slot[own], transfer[own] != UNKNOWN
         part = np.select(
-            [parts < len(waited), ~split, at(found.came_last, place, False)],
+            [parts < len(waited), ~split, last_rank[own] == rank.number],
             [_WAITING, _UNSPLIT, _CAME_LAST],
             _TRANSFER,
         )
@@ -44,9 +44,13 @@ def collectives(
             "bytes": message_bytes(work, operation),
             "transfer_ns": transfer[own],
             "wait_ns": np.where(split, divide[own] - start[own], UNKNOWN),
-            "last_rank": at(last_rank, place),
+            "last_rank": last_rank[own],
         }
-        backend = Words(work.operations.name[operation], lambda name: classify(names[name])[1])
+        # One operation stands for all those of its name.
+        _, firsts, alike = np.unique(
+            work.operations.name[operation], return_index=True, return_inverse=True
+        )
+        backend = Words(operation[firsts][alike], lambda row: work.backend(row, names))
         name = Words(work.collective[operation] * len(_PARTS) + part, _part_name)
         return Details(name, "collective", {**arguments, "backend": backend})
 
@@ -66,15 +70,3 @@ def _part_name(code: int) -> str:
     kind, part = divmod(code, len(_PARTS))
     is_named = kind not in (Collective.OTHER, Collective.AMBIGUOUS)
     return f"{Collective(kind).name.lower() if is_named else 'collective'} {_PARTS[part]}"
-
-
-def _last_ranks(own: RankCollectives, matched: Mapping[int, RankCollectives]) -> Ints:
-    """For each of a rank's collectives, the rank that came last to it, or UNKNOWN."""
-    last = np.full(len(own.rows), UNKNOWN, np.int32)
-    steps = np.flatnonzero(own.meeting != UNKNOWN)
-    for number, other in matched.items() if len(steps) else ():
-        if other.leader is own.leader:
-            partner = find(other.meeting, own.meeting[steps])
-            met = partner != UNKNOWN
-            last[own.rows_of(steps[met])[other.came_last[other.rows_of(partner[met])]]] = number
-    return last

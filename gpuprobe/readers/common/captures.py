@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprobe.model.trace import Calls, Markers, Operations, Process, Ranges, Trace
+from gpuprobe.model.trace import Calls, Group, Markers, Operations, Process, Ranges, Trace
 from gpuprobe.readers.common.workers import Worker, event_times
 from gpuprobe.util.columns import UNKNOWN, Ints, at
 from gpuprobe.util.errors import SecondRunError
@@ -75,12 +75,15 @@ def _correlations(process: Process) -> Ints:
 def _joined(captures: Sequence[Worker]) -> Process:
     processes = [capture.process for capture in captures]
     names: dict[str, int] = {}
+    groups: dict[Group, int] = {}
     calls, operations, ranges, steps = [], [], [], []
     offset = 0
     for process in processes:
         name_ids = np.array([names.setdefault(n, len(names)) for n in process.names], np.int64)
         ran, hooks = process.operations, process.hook_steps
         calls.append(replace(process.calls, correlation=_moved(process.calls.correlation, offset)))
+        if group_ids := [groups.setdefault(group, len(groups)) for group in process.groups]:
+            ran = replace(ran, group=at(np.array(group_ids, np.int32), ran.group))
         operations.append(
             replace(ran, correlation=_moved(ran.correlation, offset), name=at(name_ids, ran.name))
         )
@@ -100,6 +103,7 @@ def _joined(captures: Sequence[Worker]) -> Process:
         pauses=max((process.pauses for process in processes), key=len),
         pauses_left_out=any(process.pauses_left_out for process in processes),
         names=list(names),
+        groups=list(groups),
         calls=Calls.concatenate(calls),
         operations=Operations.concatenate(operations),
         ranges=Ranges.concatenate(ranges),

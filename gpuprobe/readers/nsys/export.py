@@ -18,10 +18,17 @@ from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.common.hook_ranges import adopt_hook_ranges
 from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.common.modules import BY_PATH, Scopes, marks_of
-from gpuprobe.readers.nsys.nccl_ranges import ROLES, Nodes, messages_of
+from gpuprobe.readers.nsys.nccl_ranges import (
+    ROLES,
+    Combine,
+    Nodes,
+    Payloads,
+    common_by,
+    messages_of,
+)
 from gpuprobe.readers.nsys.sqlite_file import Database, TruncatedError, open_database
 from gpuprobe.readers.nsys.tables import ID_BITS, Table, Tables
-from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find, sum_known_by
 from gpuprobe.util.errors import ForeignFileError, InputError
 from gpuprobe.util.files import Content
 from gpuprobe.util.words import counted
@@ -58,7 +65,7 @@ def read(path: Path) -> Trace:
 def _trace(database: Database) -> Trace:
     tables = Tables(database)
     ranges = tables.ranges()
-    has_sizes = bool((ranges.columns["size"] != UNKNOWN).any())
+    has_sizes = bool((ranges.columns["payload"] != UNKNOWN).any())
     is_module = np.array([name.startswith(BY_PATH) for name in tables.names], bool)
     needs_origins = has_sizes or bool(is_module.any())
     nodes = tables.nodes() if needs_origins else None
@@ -86,8 +93,7 @@ def _trace(database: Database) -> Trace:
         if nodes and process.watched:
             made = nodes.of(owner)
             if has_sizes:
-                sizes = _message_sizes(process, called, ran, marked, made)
-                process.operations = replace(process.operations, message_bytes=sizes)
+                _adopt_payloads(process, tables.payloads, called, ran, marked, made)
             if len(scopes := _scopes(marked, is_module)):
                 origins = _origins(called, ran, made, np.arange(len(ran["start"])))
                 marks = marks_of(scopes, tables.names, origins.thread, origins.time)
@@ -129,15 +135,26 @@ def _only(table: Table, names: str) -> Table:
     return {name: table[name] for name in names.split()}
 
 
-def _message_sizes(process: Process, called: Table, ran: Table, marked: Table, made: Table) -> Ints:
+def _adopt_payloads(
+    process: Process, payloads: Payloads, called: Table, ran: Table, marked: Table, made: Table
+) -> None:
     role = np.array([ROLES.get(name, UNKNOWN) for name in process.names])[marked["name"]]
-    ranges = Messages(marked["globalTid"], marked["start"], marked["end"], role, marked["size"])
+    ranges = Messages(marked["globalTid"], marked["start"], marked["end"], role, marked["payload"])
+    ranges = ranges.take(role != UNKNOWN)
     kind = collective_kinds(process.operations, process.names)
     rows = np.flatnonzero(kind > 0)
     origins = replace(_origins(called, ran, made, rows), kind=kind[rows])
-    sizes = np.full(len(kind), UNKNOWN)
-    sizes[rows] = sizes_of(origins, messages_of(ranges.take(role != UNKNOWN)))
-    return sizes
+
+    def of_kernels(values: Ints, combine: Combine) -> Ints:
+        column = np.full(len(kind), UNKNOWN)
+        column[rows] = sizes_of(origins, messages_of(replace(ranges, size=values), combine))
+        return column
+
+    columns = {"message_bytes": of_kernels(payloads.sizes(ranges.size), sum_known_by)}
+    process.groups, indexes = payloads.groups(ranges.size)
+    if process.groups:
+        columns["group"] = of_kernels(indexes, common_by).astype(np.int16)
+    process.operations = replace(process.operations, **columns)
 
 
 def _scopes(marked: Table, is_module: Bools) -> Scopes:

@@ -1,12 +1,14 @@
-"""NCCL's NVTX ranges in an nsys export, and the sizes that their payloads give to its kernels."""
+"""NCCL's NVTX ranges in an nsys export, whose payloads give its kernels a size and a group."""
 
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import Group
 from gpuprobe.readers.common.message_sizes import Messages
 from gpuprobe.util.columns import (
     UNKNOWN,
@@ -17,7 +19,6 @@ from gpuprobe.util.columns import (
     distinct,
     find,
     max_by,
-    sum_known_by,
 )
 
 _GROUP_START = max(Collective) + 1
@@ -34,35 +35,72 @@ ROLES: dict[str, int] = {
     "ncclGroupEnd": _GROUP_END,
 }
 _SIZE_IN_JSON = re.compile(rb'"Message size \[bytes\]"\s*:\s*"?(\d{1,15})\b')
+_COMMUNICATOR_IN_JSON = re.compile(rb'"NCCL communicator ID"\s*:\s*"?(\d{1,20})\b')
 # By schema and payload size, for allgather and allreduce. From NCCL 2.25 a hash comes first.
 _SIZE_OFFSETS = {(0x1000004, 8): 0, (0x1000004, 16): 8, (0x1000005, 16): 0, (0x1000005, 24): 8}
 _BLOB_HEADER = struct.Struct("<8xQQQ")
+_FIELD = struct.Struct("<Q")
 _DEEPEST_CLONE = 16
+_MOST_COMMUNICATORS = 256
+
+Combine = Callable[[Ints, int, Ints], Ints]
 
 
-def size_in_json(payload: bytes) -> int:
-    """As `nsys export --include-json` writes it."""
-    match = _SIZE_IN_JSON.search(payload)
-    return int(match[1]) if match else UNKNOWN
+class Payloads:
+    """Numbers the distinct payloads of ranges. One that gives no size is UNKNOWN."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, int | None], int] = {}
+
+    def of_json(self, payload: bytes) -> int:
+        """As `nsys export --include-json` writes it."""
+        if not (size := _SIZE_IN_JSON.search(payload)):
+            return UNKNOWN
+        named = _COMMUNICATOR_IN_JSON.search(payload)
+        return self._number(int(size[1]), int(named[1]) if named else None)
+
+    def of_blob(self, payload: bytes) -> int:
+        """As `nsys export --include-blobs` writes it."""
+        try:
+            schema, length, start = _BLOB_HEADER.unpack_from(payload)
+            offset = _SIZE_OFFSETS[schema, length]
+            (first,), (size,) = (_FIELD.unpack_from(payload, start + gap) for gap in (0, offset))
+        except (struct.error, KeyError, OverflowError):
+            return UNKNOWN
+        return self._number(size, first if offset else None) if size < 2**50 else UNKNOWN
+
+    def _number(self, size: int, communicator: int | None) -> int:
+        return self._numbers.setdefault((size, communicator or None), len(self._numbers))
+
+    def sizes(self, numbers: Ints) -> Ints:
+        return at(np.array([size for size, _ in self._numbers], np.int64), numbers)
+
+    def groups(self, numbers: Ints) -> tuple[list[Group], Ints]:
+        """The communicators that these name, and each one's index among them."""
+        named, used = [communicator for _, communicator in self._numbers], distinct(numbers)
+        own = [None if number == UNKNOWN else named[number] for number in used.tolist()]
+        ids = list(dict.fromkeys(filter(None, own)))[:_MOST_COMMUNICATORS]
+        places: dict[int | None, int] = {one: place for place, one in enumerate(ids)}
+        indexes = np.array([places.get(one, UNKNOWN) for one in own], np.int64)
+        return [Group(None, (), one) for one in ids], indexes[np.searchsorted(used, numbers)]
 
 
-def size_in_blob(payload: bytes) -> int:
-    """As `nsys export --include-blobs` writes it."""
-    try:
-        schema, length, start = _BLOB_HEADER.unpack_from(payload)
-        (size,) = struct.unpack_from("<q", payload, start + _SIZE_OFFSETS[schema, length])
-    except (struct.error, KeyError, OverflowError):
-        return UNKNOWN
-    return size if 0 <= size < 2**50 else UNKNOWN
+def common_by(group: Ints, groups: int, values: Ints) -> Ints:
+    """The value that all the rows of a group have, or else UNKNOWN."""
+    largest = max_by(group, groups, values, UNKNOWN)
+    return np.where(any_by(group, groups, values != at(largest, group)), UNKNOWN, largest)
 
 
-def messages_of(ranges: Messages) -> Messages:
-    """`ranges` are NCCL's, with a value of ROLES for their kind."""
+def messages_of(ranges: Messages, combine: Combine) -> Messages:
+    """`ranges` are NCCL's, with a value of ROLES for their kind.
+
+    `combine` makes one `size` of those of the calls that are launched together.
+    """
     threads = (ranges.take(ranges.thread == thread) for thread in distinct(ranges.thread))
-    return Messages.concatenate([Messages.of(), *map(_grouped, threads)])
+    return Messages.concatenate([Messages.of(), *(_grouped(own, combine) for own in threads)])
 
 
-def _grouped(ranges: Messages) -> Messages:
+def _grouped(ranges: Messages, combine: Combine) -> Messages:
     """The calls in a group launch nothing. Its outermost end launches one kernel for them all."""
     ranges = ranges.sorted_by(ranges.start)
     depth = np.cumsum(ranges.kind == _GROUP_START) - np.cumsum(ranges.kind == _GROUP_END)
@@ -73,9 +111,8 @@ def _grouped(ranges: Messages) -> Messages:
     ends, members = ranges.take(closes), ranges.take(is_call & (depth > 0))
     group = np.cumsum(closes)[is_call & (depth > 0)]
     group[group == len(ends)] = UNKNOWN
-    kind = max_by(group, len(ends), members.kind, UNKNOWN)
-    is_mixed = any_by(group, len(ends), members.kind != at(kind, group))
-    size = np.where(is_mixed, UNKNOWN, sum_known_by(group, len(ends), members.size))
+    kind = common_by(group, len(ends), members.kind)
+    size = combine(group, len(ends), members.size)
     if open_at_first:
         size[:1] = UNKNOWN  # The trace began inside that group.
     alone = ranges.take(is_call & (depth == 0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers.common.api_calls import roles_of
-from gpuprobe.readers.nsys import nccl_ranges
+from gpuprobe.readers.nsys.nccl_ranges import Payloads
 from gpuprobe.readers.nsys.sqlite_file import Database
 from gpuprobe.readers.nsys.sqlite_pages import Wanted
 from gpuprobe.util.columns import (
@@ -63,6 +63,7 @@ class Tables:
         strings = database.rows("StringIds", "id", "value")
         self._string_ids = np.array([row[0] for row in strings], np.int64)
         self.names = [str(row[1] or "") for row in strings]
+        self.payloads = Payloads()
         # Files of one host share a clock once each is set against its session's start.
         self._epoch = int(database.value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") or 0)
 
@@ -129,14 +130,14 @@ class Tables:
             **dict.fromkeys(("eventType", "globalTid"), _OR_ZERO),
             **dict.fromkeys(("textId", "jsonTextId"), _OR_UNKNOWN),
             text=Wanted(UNKNOWN, lambda text: own_names.setdefault(text, shared + len(own_names))),
-            jsonText=Wanted(UNKNOWN, nccl_ranges.size_in_json),
-            binaryData=Wanted(UNKNOWN, nccl_ranges.size_in_blob),
+            jsonText=Wanted(UNKNOWN, self.payloads.of_json),
+            binaryData=Wanted(UNKNOWN, self.payloads.of_blob),
         )
         self.names += (text.decode(errors="replace") for text in own_names)
         own_name, closed = rows.pop("text"), rows["end"] != EARLIEST
         rows["name"] = np.where(own_name == UNKNOWN, self._names(rows.pop("textId")), own_name)
-        rows["size"] = np.maximum(rows.pop("jsonText"), rows.pop("binaryData"))
-        np.maximum(rows["size"], self._sizes_in_strings(rows.pop("jsonTextId")), out=rows["size"])
+        payload = np.maximum(rows.pop("jsonText"), rows.pop("binaryData"))
+        rows["payload"] = np.maximum(payload, self._payloads_in_strings(rows.pop("jsonTextId")))
         rows["closed"] = closed.astype(np.int8)
         rows["end"] = np.where(closed, rows["end"], rows["start"])
         rows["owner"] = rows["globalTid"]
@@ -157,11 +158,11 @@ class Tables:
     def _names(self, string_ids: Ints) -> Ints:
         return find(self._string_ids, string_ids).astype(np.int32, copy=False)
 
-    def _sizes_in_strings(self, string_ids: Ints) -> Ints:
+    def _payloads_in_strings(self, string_ids: Ints) -> Ints:
         ids = distinct(string_ids)
         texts = ("" if name == UNKNOWN else self.names[name] for name in self._names(ids))
-        sizes = np.array([nccl_ranges.size_in_json(text.encode()) for text in texts], np.int64)
-        return at(sizes, find(ids, string_ids))
+        numbers = np.array([self.payloads.of_json(text.encode()) for text in texts], np.int64)
+        return at(numbers, find(ids, string_ids))
 
     def _by_process(self, rows: Table, keep: Bools) -> ByProcess:
         """Each process's rows come in order of their start, which spares the analysis a copy."""

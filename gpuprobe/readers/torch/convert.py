@@ -126,6 +126,7 @@ def _convert(path: Path, head: _Head, tables: EventTables, is_cut_off: bool) -> 
         pid=pid if isinstance(pid, int) else None,
         host=head.host_name,
         rank=None if distributed.rank == UNKNOWN else distributed.rank,
+        groups=tables.groups.found,
         watched=len(called["start"]) > 0,
         names=list(tables.names),
         calls=build_calls(

@@ -16,7 +16,8 @@ from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers.common.api_calls import role_of
 from gpuprobe.readers.common.modules import BY_CLASS, operator_of_custom
-from gpuprobe.util.columns import UNKNOWN, Ints, joined
+from gpuprobe.readers.torch.groups import Groups
+from gpuprobe.util.columns import UNKNOWN, Ints, constant, joined
 
 Table = dict[str, Ints]
 
@@ -57,6 +58,9 @@ class _Arguments(msgspec.Struct, gc=False):
     elements: Any = msgspec.field(default=None, name="In msg nelems")
     shapes: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input type")
+    group_ranks: Any = msgspec.field(default=None, name="Process Group Ranks")
+    group_size: Any = msgspec.field(default=None, name="Group size")
+    group_name: Any = msgspec.field(default=None, name="Process Group Description")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -77,6 +81,7 @@ class EventTables:
         self.names: dict[str, int] = defaultdict(count().__next__)
         self.scope_names: dict[str, int] = defaultdict(count().__next__)
         self.pids: set[int | str | None] = set()
+        self.groups = Groups()
         self._threads: dict[Hashable, int] = defaultdict(count().__next__)
         self._role_of = cache(role_of)
         self._parts: dict[str, list[Table]] = defaultdict(list)
@@ -134,6 +139,7 @@ class EventTables:
             | {
                 "kind": np.array([_OPERATION_KINDS[e.cat or ""] for e in events], np.int8),
                 "name": self._name_ids(events),
+                "group": self._group_ids(arguments),
                 "stream": _integers([a.stream or 0 for a in arguments]),
                 "device": _integers([a.device or 0 for a in arguments]),
                 "correlation": _integers([a.correlation or UNKNOWN for a in arguments]),
@@ -185,6 +191,16 @@ class EventTables:
 
     def _name_ids(self, events: list[Event]) -> Ints:
         return _integers([self.names[event.name or ""] for event in events])
+
+    def _group_ids(self, arguments: list[_Arguments]) -> Ints:
+        if not any(map(attrgetter("group_ranks"), arguments)):
+            return constant(UNKNOWN, len(arguments))
+        index = self.groups.index
+        ids = [
+            index(a.group_ranks, a.group_size, a.group_name) if a.group_ranks else UNKNOWN
+            for a in arguments
+        ]
+        return np.array(ids, np.int16)
 
     def _thread_ids(self, events: list[Event]) -> Ints:
         return _integers([self._threads[event.tid] for event in events])

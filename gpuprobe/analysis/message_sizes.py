@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps.identities import message_bytes
 from gpuprobe.analysis.summary.kinds import Selection
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import pick

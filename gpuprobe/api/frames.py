@@ -8,10 +8,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.layers import label_kernels
-from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
+from gpuprobe.analysis.steps.identities import identify, kind_name, message_bytes
 from gpuprobe.model.kernels.categories import category_of
-from gpuprobe.model.kernels.collectives import classify
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import CallKind, OperationKind
@@ -93,17 +92,27 @@ def collectives_frame(analysis: Analysis) -> pd.DataFrame:
         transfer.append(at(found.transfer, slot))
         wait.append(at(np.where(split, found.duration - found.transfer, UNKNOWN), slot))
         came_last.append(at(np.where(split, found.came_last, UNKNOWN), slot))
+    parts = collectives.parts
+    seen = [identify(rank, rows) for rank, rows in parts]
+    kinds = [{kind: kind_name(kind) for kind in np.unique(own.kind).tolist()} for own in seen]
     columns = {
         **collectives.places(),
         "position": _nullable(position),
-        "kind": collectives.from_names(lambda name: classify(name)[0].name.lower()),
-        "backend": collectives.from_names(lambda name: classify(name)[1]),
+        "kind": _categorical([own.kind for own in seen], kinds),
+        "backend": _categorical(
+            [own.backend for own in seen], [dict(enumerate(own.backends)) for own in seen]
+        ),
         "name": collectives.from_names(demangled),
         **collectives.runs(),
         "transfer_ns": _nullable(transfer),
         "wait_ns": _nullable(wait),
         "came_last": _flags(came_last),
-        "bytes": _nullable([message_bytes(rank.work, rows) for rank, rows in collectives.parts]),
+        "bytes": _nullable([message_bytes(rank.work, rows) for rank, rows in parts]),
+        "group": _categorical(
+            [own.group for own in seen], [dict(enumerate(own.groups)) for own in seen]
+        ),
+        "fused": _flags([rank.work.is_fused[rows] for rank, rows in parts]),
+        "begins": _flags([rank.work.begins_collective[rows] for rank, rows in parts]),
     }
     return pd.DataFrame(columns, copy=False)
 

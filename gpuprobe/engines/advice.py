@@ -67,6 +67,10 @@ class Advice:
     def tensor_parallel(self, size: int) -> str | None:
         return None
 
+    def all_to_all_backend(self) -> str | None:
+        """The flag that chooses how tokens travel to their experts."""
+        return None
+
     def eight_bit_weights(self) -> str | None:
         """Quantises a 16-bit checkpoint as it loads."""
         return None

@@ -30,6 +30,8 @@ class EngineFacts(Protocol):
     max_requests: int | None
     tokens_per_request: int | None
     full_graph_sizes: list[int] | None
+    custom_allreduce: bool | None
+    custom_allreduce_off_because: str | None
     capture_option: str | None
     eager_flag: str | None
     piecewise_possible: bool | None

@@ -60,7 +60,6 @@ def test_the_known_answers_of_a_synthetic_trace(tmp_path):
         assert waits.came_last == pytest.approx(
             answers["allreduces_last"][1:, stack.rank].mean() / 9
         )
-    assert [kernel.count_per_step for kernel in charts.waiting.kernels] == [9]
 
 
 def test_time_inside_hidden_graphs_is_not_zero(tmp_path):
@@ -75,7 +74,6 @@ def test_time_inside_hidden_graphs_is_not_zero(tmp_path):
 def test_waiting_is_not_known_with_one_rank_of_eight():
     charts = build_charts(analysed(real_trace("kineto/vllm-eager-tp8-rank0-b200.json.gz")))
     assert charts.waiting.ranks == [] and charts.ranks[0].parts["waiting"].ns is None
-    assert {kernel.wait_ns_per_step for kernel in charts.waiting.kernels} == {None}
 
 
 def test_allreduces_are_grouped_by_size():

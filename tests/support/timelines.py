@@ -5,13 +5,23 @@ from dataclasses import fields
 import numpy as np
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.model.trace import CallKind, Calls, OperationKind, Operations, Process, Ranges, Trace
+from gpuprobe.model.trace import (
+    CallKind,
+    Calls,
+    Group,
+    OperationKind,
+    Operations,
+    Process,
+    Ranges,
+    Trace,
+)
 from tests.support.common import pick, rows_of
 
 DECODE = "execute_context_0(0)_generation_1(1)"
 PREFILL = "execute_context_1(9)_generation_0(0)"
 EMPTY = "execute_context_0(0)_generation_0(0)"
 ALLREDUCE = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
+ALLGATHER = "ncclDevKernel_AllGather_RING_LL"
 
 
 def table(cls, rows):
@@ -66,6 +76,19 @@ class Timeline:
             ranges=table(Ranges, self.ranges),
             **self.process,
         )
+
+
+def exchanging(steps, requests=None, group_name=None, gap=1000, **process):
+    """Replayed decode steps. Each lists its collectives' name, bytes and time, one to a `gap`."""
+    line, now = Timeline(groups=[Group(group_name, (0,))] if group_name else [], **process), 0
+    for step, batch in zip(steps, requests or [1] * len(steps), strict=True):
+        line.label(now, name=f"execute_context_0(0)_generation_{batch}({batch})")
+        line.call(now + 1, kind=CallKind.GRAPH)
+        for name, size, ns in step:
+            ends = now + max(gap, ns) + 10
+            line.ran(now + 2, ends - ns).ran(ends - ns, now := ends, name)
+            line.operations[-1] |= {"message_bytes": size, "group": 0 if group_name else -1}
+    return line
 
 
 def analysis_of(*timelines, pattern=None, **trace):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
+from gpuprobe.analysis.steps.identities import message_bytes
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import UNKNOWN, Ints, at, distinct
 
@@ -21,7 +21,7 @@ class SizeTime(msgspec.Struct):
 
     least_bytes: int
     most_bytes: int
-    median_bytes: float
+    median_bytes: int
     count: int
     median_ns: float
     p10_ns: float
@@ -89,7 +89,7 @@ def _on_rank(one: _Allreduces, rows: Ints) -> SizeTime:
     return SizeTime(
         least_bytes=int(size.min()),
         most_bytes=int(size.max()),
-        median_bytes=float(np.median(size)),
+        median_bytes=int(np.sort(size)[(len(size) - 1) // 2]),
         count=len(rows),
         median_ns=middle,
         p10_ns=low,
@@ -103,7 +103,7 @@ def _over_ranks(times: Sequence[SizeTime]) -> SizeTime:
     return SizeTime(
         least_bytes=min(time.least_bytes for time in times),
         most_bytes=max(time.most_bytes for time in times),
-        median_bytes=median(time.median_bytes for time in times),
+        median_bytes=median_low(time.median_bytes for time in times),
         count=median_low(time.count for time in times),
         median_ns=median(time.median_ns for time in times),
         p10_ns=median(time.p10_ns for time in times),

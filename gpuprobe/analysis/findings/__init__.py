@@ -9,6 +9,7 @@ from gpuprobe.analysis.findings import (
     logged_decode,
     measurement,
     mode,
+    nccl_fallback,
     padding,
     pauses,
     replay,
@@ -41,6 +42,7 @@ _TIME_RULES: tuple[Rule, ...] = (
     hardware.throttled,
     straggler.straggler_rank,
     shares.comm_bound,
+    nccl_fallback.nccl_fallback,
     shares.launch_bound,
     shares.host_bound,
 )

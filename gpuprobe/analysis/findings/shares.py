@@ -8,6 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_share
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.floor import FloorComparison, compare_with_floor
+from gpuprobe.analysis.summary.communication import KindTotal, totals_by_kind
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.words import counted, duration, number, percent, step_noun
@@ -76,6 +77,17 @@ def _share_of(case: Case, name: str) -> _Share | None:
     return _Share(case, name)
 
 
+def is_bound_by_allreduces(case: Case) -> bool:
+    share = _share_of(case, "communication")
+    return bool(share and share.is_large() and not heavier_than_allreduces(share.kind))
+
+
+def heavier_than_allreduces(kind: KindSummary) -> KindTotal | None:
+    """The kind of collective that takes most time, waiting aside, unless that is the allreduce."""
+    totals = totals_by_kind(kind.communication or (), waiting=False)
+    return totals[0] if totals and totals[0].kind != "allreduce" else None
+
+
 def comm_bound(case: Case) -> Iterator[Finding]:
     share = _share_of(case, "communication")
     if not (share and share.is_large()):
@@ -90,31 +102,62 @@ def comm_bound(case: Case) -> Iterator[Finding]:
     parts = {name: share.budget[f"comm_{name}_ns"] for name in ("transfer", "wait", "unsplit")}
     largest = max(parts, key=parts.__getitem__)
     compared = compare_with_floor(case, case.floor) if case.floor else None
-    floor = compared if compared and compared.gain_ns_per_step is not None else None
+    heavier = heavier_than_allreduces(share.kind)
+    floor = compared if compared and compared.gain_ns_per_step is not None and not heavier else None
+    totals = totals_by_kind(share.kind.communication or ())
+    most = ""
+    if len(totals) > 1:
+        most = f" {percent(totals[0].share)} of their time is in {totals[0].counted}."
+    elif totals and totals[0].kind != "other":
+        most = f" They are {totals[0].plural}."
     if largest == "unsplit":
         advice = "Give every rank's trace: much of this may be waiting for a straggler."
         if len(case.analysis.all_ranks) > 1 and not case.analysis.missing_ranks:
             advice = f"It may include waiting: compare the ranks with {share.look_at_a_step()}."
     elif largest == "wait":
         advice = f"Most of it is waiting: find the straggler with {share.look_at_a_step()}."
+    elif heavier:
+        advice = (
+            f"The transfer is mostly in {heavier.plural}, which an allreduce benchmark does not "
+            f"measure. {advice_beyond_allreduces(case, heavier)}"
+        )
     else:
         advice = _transfer_advice(case, share.kind, floor)
     yield share.finding(
         "comm-bound",
-        f"Communication is {share.text}: {' '.join(facts)}.",
+        f"Communication is {share.text}: {' '.join(facts)}.{most}",
         f"{floor.message} {advice}" if floor else advice,
         "straggler-rank" if largest == "wait" else None,
         backends=backends,
+        collective=totals[0].kind if totals else None,
+        collective_share=totals[0].share if totals else None,
         collectives=every and every.median,
         collectives_in_graph=inside and inside.median,
         **{f"{name}_ns": ns for name, ns in parts.items()},
     )
 
 
-def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | None) -> str:
+def advice_beyond_allreduces(case: Case, heaviest: KindTotal) -> str:
+    engine = case.engine
+    # Under data parallelism, experts get their tokens by allgather and reduce-scatter by default.
+    gathers = heaviest.kind in ("allgather", "reduce_scatter") and (engine.data_parallel or 1) > 1
+    if heaviest.kind == "all_to_all" or gathers:
+        flag = engine.advice.all_to_all_backend()
+        how = f" with {flag}" if flag else ""
+        return f"If they carry the experts' tokens, compare another all-to-all backend{how}."
+    if heaviest.kind == "sendrecv":
+        return "Run `gpuprobe doctor` to check the links between these ranks."
+    return _fewer_ranks(case)
+
+
+def _fewer_ranks(case: Case) -> str:
     ranks = case.engine.tensor_parallel or len(case.analysis.all_ranks)
-    flag = case.engine.advice.tensor_parallel(ranks // 2)
-    fewer_ranks = f"If the model fits, try half the ranks{f' with {flag}' if flag else ''}."
+    flag = case.engine.advice.tensor_parallel(ranks // 2) if ranks > 1 else None
+    return f"If the model fits, try half the ranks{f' with {flag}' if flag else ''}."
+
+
+def _transfer_advice(case: Case, kind: KindSummary, floor: FloorComparison | None) -> str:
+    fewer_ranks = _fewer_ranks(case)
     allreduce = kind.allreduce
     if not (allreduce and "NCCL" in allreduce.backends and allreduce.transfer_ns_each):
         return fewer_ranks

@@ -40,7 +40,7 @@ def make_plan(case: Case, wanted: float) -> Plan:
         plan.message = (
             f"With no gain that could be estimated, a request stays at {rate_text(now)} tokens/s"
         )
-    plan.beyond_floor = _beyond_floor(run.step)
+    plan.beyond_floor = _beyond_floor(run)
     plan.notes, plan.left_out = list(_notes(run, last)), left_out(run, chosen)
     plan.message += "." if plan.reaches_target else _fall_short(run, last, plan)
     plan.notes[:0] = _above_the_floor(run, plan)
@@ -104,7 +104,8 @@ def _above_the_floor(run: Run, plan: Plan) -> Iterator[str]:
             return
 
 
-def _beyond_floor(step: Step) -> str | None:
+def _beyond_floor(run: Run) -> str | None:
+    step = run.step
     if not (floor := step.floor):
         return None
     readers = [k for k in step.operators.values() if k.most_bytes and k.name != "norm"]
@@ -122,8 +123,9 @@ def _beyond_floor(step: Step) -> str | None:
         "where arithmetic may be the limit": arithmetic,
         "in other kernels": step.compute - reading,
         "in allreduces": step.allreduces,
+        "in other collectives": run.other_collectives_ns,
         "waiting for other ranks": step.waiting,
-        "idle or elsewhere": step.launches + step.gaps + step.rest,
+        "idle or elsewhere": step.launches + step.gaps + step.rest - run.other_collectives_ns,
     }
     listed = sorted(parts.items(), key=lambda part: -part[1])
     rest = ", ".join(f"{duration(ns)} {how}" for how, ns in listed if ns >= _NOTABLE * step.ns)

@@ -11,6 +11,7 @@ from gpuprobe.analysis.findings.floor import allreduces_of
 from gpuprobe.analysis.plan.host import issuing_ns
 from gpuprobe.analysis.plan.step import Kernels, Step
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary.communication import totals_by_kind
 from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import Bools
@@ -101,6 +102,14 @@ class Run:
         each = allreduce and (allreduce.transfer_ns_each or allreduce.ns_each)
         exposed = median_of(self.own, ["comm_transfer_ns", "comm_unsplit_ns"])
         return min(each.median * allreduce.per_step.median, exposed) if allreduce and each else 0
+
+    @cached_property
+    def other_collectives_ns(self) -> float:
+        """The part of the step's `rest` that they take."""
+        totals = totals_by_kind(self.kind.communication or (), waiting=False)
+        others = sum(total.ns for total in totals if total.kind != "allreduce")
+        exposed = median_of(self.own, ["comm_transfer_ns", "comm_unsplit_ns"])
+        return max(min(others, exposed - self.step.allreduces, self.step.rest), 0)
 
     def _operators(self) -> dict[str, Kernels]:
         costs = [cost for cost in self.model.operators if cost.kernels] if self.model else []

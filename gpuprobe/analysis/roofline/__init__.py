@@ -24,14 +24,24 @@ class Basis(NamedTuple):
     step_ns: float | None  # None if they may hold a wait for other work
 
 
-def summarise_models(bases: Mapping[str, Basis], engine: Engine) -> dict[str, Model]:
+def label_bases(bases: Mapping[str, Basis]) -> dict[int, Labels]:
+    """By rank, for those on which layers are found."""
+    found = {}
+    for rank in {basis.rank.number: basis.rank for basis in bases.values()}.values():
+        rows = np.any([basis.rows for basis in bases.values() if basis.rank is rank], axis=0)
+        if labels := label_kernels(rank, rows):
+            found[rank.number] = labels
+    return found
+
+
+def summarise_models(
+    bases: Mapping[str, Basis], labels_by_rank: Mapping[int, Labels], engine: Engine
+) -> dict[str, Model]:
     """For each kind in which layers are found."""
     models: dict[str, Model] = {}
-    for rank in {basis.rank.number: basis.rank for basis in bases.values()}.values():
-        own = {kind: basis for kind, basis in bases.items() if basis.rank is rank}
-        labels = label_kernels(rank, np.any([basis.rows for basis in own.values()], axis=0))
-        if labels is None:
-            continue
+    for number, labels in labels_by_rank.items():
+        own = {kind: basis for kind, basis in bases.items() if basis.rank.number == number}
+        rank = next(iter(own.values())).rank
         times = {
             kind: time_operators(rank, basis.rows, labels, layers)
             for kind, basis in own.items()

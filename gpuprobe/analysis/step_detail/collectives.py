@@ -8,11 +8,11 @@ import numpy as np
 from gpuprobe.analysis.step_detail.same_step import SameStep
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
-from gpuprobe.analysis.steps.launches import Work
+from gpuprobe.analysis.steps.identities import message_bytes
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.kernels.names import demangled
 from gpuprobe.model.trace import CallKind, Group
-from gpuprobe.util.columns import UNKNOWN, Ints, at
+from gpuprobe.util.columns import UNKNOWN, Ints
 
 
 class OnRank(msgspec.Struct):
@@ -36,6 +36,8 @@ class CollectiveDetail(msgspec.Struct):
     # Where the input records them.
     group: str | None
     group_ranks: list[int] | None
+    begins: bool  # false for the later kernels of a collective that has several
+    fused: bool
 
 
 class RankTotal(msgspec.Struct):
@@ -53,15 +55,6 @@ class CollectiveGroup(msgspec.Struct):
 
     ranks: list[RankTotal]
     collectives: list[CollectiveDetail]
-
-
-def message_bytes(work: Work, operations: Ints) -> Ints:
-    """A call knows only the sum of its allreduces, which is a size if it holds just one."""
-    call = work.call_of_operation[operations]
-    alone = (work.collective[operations] == Collective.ALLREDUCE) & (at(work.allreduces, call) == 1)
-    of_call = np.where(alone, at(work.calls.allreduce_bytes, call), UNKNOWN)
-    own = work.operations.message_bytes[operations].astype(np.int64)
-    return np.where(own == UNKNOWN, of_call, own)
 
 
 def known(values: Ints) -> list[int | None]:
@@ -130,6 +123,8 @@ def _describe_group(ranks: Sequence[Rank], matched: dict[int, RankCollectives]) 
                 ranks=on_ranks,
                 group=group.name if group else None,
                 group_ranks=list(group.ranks) if group and group.ranks else None,
+                begins=bool(work.begins_collective[operation]),
+                fused=bool(work.is_fused[operation]),
             )
         )
     return CollectiveGroup(totals, details)

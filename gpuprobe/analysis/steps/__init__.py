@@ -22,7 +22,7 @@ from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import INFERRED, Evidence, StepKind, StepPath, WindowCause
 from gpuprobe.model.trace import Markers, PastStart, Process, Trace
 from gpuprobe.model.wall_clock import unix_times
-from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, blocks, constant
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, constant, find
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.util.words import ranks_text
@@ -58,6 +58,7 @@ class Rank:
     identified: Bools  # all its kernels were
     met: set[frozenset[int]]  # the sets of ranks with which its collectives were matched
     pace_group: int  # shared by the ranks that wait for each other, directly or through others
+    split: tuple[Ints, Ints]  # the operations that were matched across ranks, and their transfer
     folded: Rows | None = None  # the chosen steps that have no row of their own
 
     @cached_property
@@ -110,6 +111,11 @@ class Rank:
         """Of `graph` or `kernel`: the whole step's, unless a draft model's were told apart."""
         own = self.steps[f"target_{kind}_launches"]
         return np.where(own == UNKNOWN, self.steps[f"{kind}_launches"], own)
+
+    def transfer_of(self, operations: Ints) -> Ints:
+        """UNKNOWN where it was not told from waiting."""
+        rows, transfer = self.split
+        return at(transfer, find(rows, operations))
 
     def take(self, rows: Bools) -> "Rank":
         """Only these, and no folded rows."""
@@ -347,5 +353,6 @@ def _finish_rank(
         identified=collectives.identified,
         met=collectives.met,
         pace_group=pace_group,
+        split=(split := np.flatnonzero(transfer != UNKNOWN), transfer[split]),
         folded=folded_rows(process),
     )

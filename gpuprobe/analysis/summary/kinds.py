@@ -8,11 +8,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuprobe.analysis.roofline import Basis, summarise_models
+from gpuprobe.analysis.layers import Labels
+from gpuprobe.analysis.roofline import Basis, label_bases, summarise_models
 from gpuprobe.analysis.roofline.result import Model
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.analysis.steps.folded import percentiles
+from gpuprobe.analysis.summary.communication import Communication, summarise_communication
 from gpuprobe.analysis.summary.compute import Compute, summarise_compute
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.model.engine import Engine
@@ -97,6 +99,8 @@ class KindSummary(msgspec.Struct):
     allreduce: Allreduce | None
     compute: Compute | None
     model: Model | None
+    communication: list[Communication] | None = None
+    communication_ranks: list[int] | None = None  # over which it is the mean
 
 
 def spread(per_rank: Sequence[NDArray[Any]]) -> Spread | None:
@@ -273,9 +277,23 @@ def summarise_kinds(kinds: Mapping[str, KindSteps], engine: Engine) -> dict[str,
         for rank, rows in kinds[label].basis.parts
         if own.wall_ns and own.compute and own.compute.rank == rank.number
     }
-    for label, model in summarise_models(bases, engine).items():
+    labels = label_bases(bases)
+    for label, model in summarise_models(bases, labels, engine).items():
         summaries[label].model = model
+    for label, own in summaries.items():
+        read = {
+            n: found for n, found in labels.items() if own.model and n == bases[label].rank.number
+        }
+        _add_communication(own, kinds[label].basis, read)
     return summaries
+
+
+def _add_communication(own: KindSummary, basis: Selection, labels: Mapping[int, Labels]) -> None:
+    rows = summarise_communication(basis.parts, labels)
+    # An empty list says that there is none, which the headline may have cause to doubt.
+    if rows or (rows is not None and own.headlines and own.headlines["communication"].ns):
+        own.communication = rows
+        own.communication_ranks = [rank.number for rank, _ in basis.parts]
 
 
 def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:

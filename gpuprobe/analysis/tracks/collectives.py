@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gpuprobe.analysis.step_detail.collectives import message_bytes
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
+from gpuprobe.analysis.steps.identities import identify, message_bytes
 from gpuprobe.analysis.tracks.track import Details, Track, Words
 from gpuprobe.analysis.tracks.work import WorkTracks
 from gpuprobe.model.kernels.collectives import Collective
@@ -19,9 +19,9 @@ _WAITING, _TRANSFER, _CAME_LAST, _UNSPLIT = range(len(_PARTS))
 def collectives(
     rank: Rank, tracks: WorkTracks, matched: Mapping[int, RankCollectives]
 ) -> Iterator[Track]:
-    work, found, names = rank.work, matched[rank.number], rank.process.names
+    work, found = rank.work, matched[rank.number]
     rows = tracks.shown(work.collective > 0, work.step_of_operation)
-    slot = find(found.rows, rows)
+    slot, seen = find(found.rows, rows), identify(rank, rows)
     start, end = work.operations.start[rows], work.operations.end[rows]
     transfer, last_rank = at(found.transfer, slot), at(found.last_rank, slot)
     divide = np.where(transfer == UNKNOWN, start, end - transfer)
@@ -46,13 +46,10 @@ def collectives(
             "wait_ns": np.where(split, divide[own] - start[own], UNKNOWN),
             "last_rank": last_rank[own],
         }
-        # One operation stands for all those of its name.
-        _, firsts, alike = np.unique(
-            work.operations.name[operation], return_index=True, return_inverse=True
-        )
-        backend = Words(operation[firsts][alike], lambda row: work.backend(row, names))
+        backend = Words(seen.backend[own], seen.backends.__getitem__)
+        group = Words(seen.group[own], dict(enumerate(seen.groups)).get)
         name = Words(work.collective[operation] * len(_PARTS) + part, _part_name)
-        return Details(name, "collective", {**arguments, "backend": backend})
+        return Details(name, "collective", {**arguments, "backend": backend, "group": group})
 
     yield Track(
         "Collectives",

@@ -17,6 +17,15 @@ Action = Callable[
 NUMBER = r"(-?\d{1,12}(?:\.\d+)?)"
 _BAR = re.compile(r"(?P<title>.*?):? *\d+%(?:\|[^|]*| Completed )\| *(\d{1,9})/(\d{1,9}) ")
 _MOST_BARS = 64
+CUSTOM_ALLREDUCE_OFF = (
+    r"Custom ?(?:[Aa]ll[Rr]educe(?:V2)?|collectives) (?:is|are) disabled (?:because|due to) "
+)
+_WHY_CUSTOM_IS_OFF = {
+    "PCIe-only": "topology",
+    "P2P": "p2p",
+    "unsupported world": "world-size",
+    "node": "nodes",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,18 @@ def read_nccl_version(start: Start, record: Record) -> None:
     if found := re.search(r"nccl==(\d+\.\d+\.\d+)", record.message):
         start.nccl_version = found[1]
     start.join("began to set up NCCL", "nccl")
+
+
+def read_custom_allreduce_off(start: Start, record: Record) -> None:
+    causes = (cause for words, cause in _WHY_CUSTOM_IS_OFF.items() if words in record.message)
+    start.engine.custom_allreduce = False
+    start.engine.custom_allreduce_off_because = next(causes, None)
+
+
+def read_custom_allreduce_flag(start: Start, arguments: str) -> None:
+    if switch(arguments, "disable_custom_all_reduce"):
+        start.engine.custom_allreduce = False
+        start.engine.custom_allreduce_off_because = "flag"
 
 
 def moves(words: str, phase: StartUpPhase = "starting") -> Action:

@@ -61,6 +61,9 @@ class SglangAdvice(Advice):
     def tensor_parallel(self, size: int) -> str:
         return f"`--tensor-parallel-size {size}`"
 
+    def all_to_all_backend(self) -> str:
+        return "`--moe-a2a-backend`"
+
     def eight_bit_weights(self) -> str:
         return "`--quantization fp8`"
 

@@ -91,6 +91,9 @@ class VllmAdvice(Advice):
     def tensor_parallel(self, size: int) -> str:
         return f"`--tensor-parallel-size {size}`"
 
+    def all_to_all_backend(self) -> str:
+        return "`--all2all-backend`"
+
     def eight_bit_weights(self) -> str:
         """The older name still works in 0.35, with a warning."""
         return f"`--quantization fp8{'_per_tensor' if self._is_at_least(0, 35) else ''}`"

@@ -11,14 +11,16 @@ from markupsafe import Markup
 
 from gpuprobe.analysis.findings.finding import with_effects
 from gpuprobe.analysis.roofline.result import Model, OperatorCost
+from gpuprobe.analysis.summary.communication import collective_noun
 from gpuprobe.render import topology_tables
+from gpuprobe.render.text import communication
 from gpuprobe.render.text.breakdown import left_out_text
 from gpuprobe.render.text.changes import basis_text, times_text
 from gpuprobe.render.text.compute import category_title
 from gpuprobe.render.text.log import log_facts, log_sentence
 from gpuprobe.render.text.operators import bandwidth_cells, names_text, step_text
 from gpuprobe.render.text.plan import has_work
-from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds, plain
+from gpuprobe.render.text.terminal import NOT_KNOWN, microseconds, milliseconds, plain
 from gpuprobe.render.text.verdict import evidence_text, scope_text
 from gpuprobe.util import words
 
@@ -91,6 +93,13 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "counted": words.counted,
     "ranks": words.ranks_text,
     "shares": words.shares_text,
+    "us": _if_known(microseconds),
+    "collective": collective_noun,
+    "message_size": lambda row: (
+        (communication.size_text(row) or "").replace("-", "\N{EN DASH}") or _NOT_KNOWN
+    ),
+    "follows": lambda row: communication.follows_text(row) or _NOT_KNOWN,
+    "shares_of_kinds": communication.shares_of_kinds,
     "category": category_title,
     "code": with_code,
     "value": value_text,

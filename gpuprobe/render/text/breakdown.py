@@ -1,15 +1,14 @@
-"""Where the main kind of step's time goes: its shares, its allreduces, and what timing cost."""
+"""Where the main kind of step's time goes: its shares, and what timing cost."""
 
 from collections.abc import Callable
 from itertools import compress
 
 from gpuprobe.analysis.findings.ceilings import Ceilings
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary.kinds import Allreduce, Headline, KindSummary, Spread
+from gpuprobe.analysis.summary.kinds import Headline, KindSummary, Spread
 from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
-    microseconds,
     milliseconds,
     table,
     wrap,
@@ -126,29 +125,6 @@ def _bar(headline: Headline) -> list[str]:
     return [time, part, ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
 
 
-def allreduce_lines(report: Report, label: str, with_split: bool) -> list[str]:
-    kind = report.kinds[label]
-    allreduce = kind.allreduce
-    if allreduce is None:
-        return ["Allreduce: not known."]
-    step = step_noun(label)
-    if not allreduce.per_step.highest_rank:
-        return [f"Allreduce: none in a typical {step}."]
-    facts = [f"{number(allreduce.per_step.median)} per {step}"]
-    if allreduce.backends:
-        facts[0] += f" ({', '.join(allreduce.backends)})"
-    if allreduce.bytes_each:
-        facts.append(f"{allreduce.bytes_each.median:,.0f} bytes each")
-    if allreduce.ns_per_step:
-        facts.append(f"{milliseconds(allreduce.ns_per_step.median)} ms in total")
-    if kind.collectives and kind.collectives_in_graph and kind.collectives_in_graph.median:
-        inside, every = median_text(kind.collectives_in_graph), median_text(kind.collectives)
-        facts.append(f"with {inside} of {every} collectives inside graphs")
-    of_some_ranks = bool(report.chosen and report.chosen.ranks)
-    split = _allreduce_split(allreduce, of_some_ranks) if with_split else []
-    return wrap(f"Allreduce: {', '.join(facts)}.") + split
-
-
 def distortion_lines(found: Distortion) -> list[str]:
     if not (found.ratio and found.inside_ns and found.outside_ns):
         return [f"Profiler overhead: not known, since {found.why_unknown}."]
@@ -161,26 +137,3 @@ def distortion_lines(found: Distortion) -> list[str]:
         + ("" if closing is None else f" Closing a timing window adds {milliseconds(closing)} ms.")
         + (" These were the first steps, so that may include warm-up." * first_steps)
     )
-
-
-def _allreduce_split(allreduce: Allreduce, of_some_ranks: bool) -> list[str]:
-    if not allreduce.ns_each:
-        return []
-    each = f"{median_text(allreduce.ns_each, microseconds)} µs each"
-    transfer, wait = allreduce.transfer_ns_each, allreduce.wait_ns_each
-    if not (transfer and wait):
-        return [f"  {each}, not split into transfer and waiting."]
-    lines = wrap(
-        f"{each}: {microseconds(transfer.median)} µs of transfer and "
-        f"{microseconds(wait.median)} µs of waiting ({microseconds(wait.lowest_rank)}-"
-        f"{microseconds(wait.highest_rank)} µs across ranks).",
-        "  ",
-    )
-    if allreduce.last_rank_share is not None:
-        share = percent(allreduce.last_rank_share)
-        rank = "Of the chosen ranks, rank" if of_some_ranks else "Rank"
-        lines.append(
-            f"  {rank} {allreduce.last_rank} is most often the last to arrive ({share} of "
-            "allreduces)."
-        )
-    return lines

@@ -10,12 +10,17 @@ from gpuprobe.analysis.summary.totals import Totals
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import INFERRED
 from gpuprobe.render.text.breakdown import (
-    allreduce_lines,
     breakdown_lines,
     distortion_lines,
     median_text,
 )
 from gpuprobe.render.text.changes import change_lines, times_text
+from gpuprobe.render.text.communication import (
+    FEWEST_ROWS_SHOWN,
+    MOST_ROWS_SHOWN,
+    allreduce_lines,
+    communication_lines,
+)
 from gpuprobe.render.text.compute import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
 from gpuprobe.render.text.findings import finding_lines
 from gpuprobe.render.text.log import log_lines
@@ -49,7 +54,9 @@ class _Shown(NamedTuple):
     breakdowns: int = 0  # before and after a change
     # These two give way only to a change.
     main_breakdown: bool = True
-    details: bool = True  # of allreduces, and the cost of timing
+    details: bool = True  # of collectives, and the cost of timing
+    collectives: int = FEWEST_ROWS_SHOWN
+    notes_on_collectives: bool = False
     categories: bool = False
     totals: bool = False
     kernels: int = 0
@@ -100,8 +107,14 @@ def render_report(report: Report, whole: bool = False) -> str:
     show_changes(len(report.changes))
     show_if_room(shown._replace(breakdowns=len(report.changes)))
     show_caveats(caveats if whole else min(caveats, SCREEN_LINES))
-    if (main := report.kinds.get(report.main_kind or "")) and main.model:
+    main = report.kinds.get(report.main_kind or "")
+    if main and main.model:
         shown = shown._replace(operators=FEWEST_OPERATORS_SHOWN)
+    rows = len(main.communication or ()) if main else 0
+    show_if_room(shown._replace(notes_on_collectives=True))
+    for count in range(shown.collectives, rows if whole else min(rows, MOST_ROWS_SHOWN)):
+        show_if_room(shown._replace(collectives=count + 1))
+    if main and main.model:
         for count in range(shown.operators, len(main.model.operators)):
             show_if_room(shown._replace(operators=count + 1))
     if shown.caveats >= caveats and len(shown.findings) == len(findings):
@@ -117,11 +130,14 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
     overview += wrap(times_text(report)) if shown.times else []
     if shown.totals and report.step_source == INFERRED and report.kinds:
         overview += _totals_in_brief(report.totals)
-    breakdown, kernels, allreduce = [], [], []
+    breakdown, kernels, collectives = [], [], []
     if label := report.main_kind:
         breakdown = breakdown_lines(report, label) if shown.main_breakdown else [_NO_ROOM]
-        allreduce = allreduce_lines(report, label, shown.details)
-        allreduce += distortion_lines(report.distortion) if shown.details else []
+        if shown.details:
+            rows, notes = shown.collectives, shown.notes_on_collectives
+            collectives = communication_lines(report.kinds[label], rows, notes)
+        collectives += allreduce_lines(report, label, shown.details)
+        collectives += distortion_lines(report.distortion) if shown.details else []
         compute, model = report.kinds[label].compute, report.kinds[label].model
         if shown.operators and compute and model:
             kernels = operator_lines(model, compute, len(report.ranks) > 1, shown.operators, whole)
@@ -139,7 +155,7 @@ def _text(report: Report, shown: _Shown, whole: bool) -> str:
         overview,
         breakdown,
         kernels,
-        allreduce,
+        collectives,
         log_lines(report.log),
         caveat_lines([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
     )

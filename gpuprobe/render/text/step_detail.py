@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuprobe.analysis.listing import Listing
 from gpuprobe.analysis.step_detail import Gap, KernelGroup, RankDetail, StepDetail
-from gpuprobe.analysis.step_detail.collectives import CollectiveGroup
+from gpuprobe.analysis.step_detail.collectives import CollectiveDetail, CollectiveGroup
 from gpuprobe.render.text.compute import category_title
 from gpuprobe.render.text.steps import render_steps
 from gpuprobe.render.text.terminal import (
@@ -13,6 +13,8 @@ from gpuprobe.render.text.terminal import (
     WIDTH,
     microseconds,
     paragraphs,
+    plain,
+    shorten,
     table,
     table_with_names,
     wrap,
@@ -21,6 +23,7 @@ from gpuprobe.render.text.verdict import caveat_lines
 from gpuprobe.util.words import counted, ranks_text, some_of
 
 _MOST_NAMES = 12
+_LONGEST_GROUP = 12
 _MATRIX_TITLE = (
     "Time of each collective on each rank (r0, r1, ...), in µs. Waiting is that time minus the "
     "transfer."
@@ -146,7 +149,8 @@ def _gap_row(gap: Gap) -> list[str]:
 
 def _collectives(group: CollectiveGroup) -> list[list[str]]:
     numbers = [total.rank for total in group.ranks]
-    title = f"{counted(len(group.collectives), 'collective')} on {ranks_text(numbers)}"
+    count = sum(collective.begins for collective in group.collectives)
+    title = f"{counted(count, 'collective')} on {ranks_text(numbers)}"
     rows = [["  rank", "µs", "transfer", "waiting", "unsplit", "came last"]]
     rows += (
         [
@@ -168,13 +172,20 @@ def _collectives(group: CollectiveGroup) -> list[list[str]]:
     return blocks
 
 
+def _kind(collective: CollectiveDetail) -> str:
+    if not collective.begins:
+        return "  continued"
+    traits = (shorten(plain(collective.group or ""), _LONGEST_GROUP), "fused" * collective.fused)
+    return collective.kind + f" ({', '.join(filter(None, traits))})" * any(traits)
+
+
 def _matrix(group: CollectiveGroup, first: int, stop: int) -> list[str]:
     head = ["  #", "kind", "bytes", "transfer", "max wait", "last"]
     rows = [[*head, *(f"r{total.rank}" for total in group.ranks[first:stop])]]
     rows += (
         [
             f"  {collective.position}",
-            collective.kind,
+            _kind(collective),
             _count(collective.bytes),
             *map(microseconds, (collective.transfer_ns, collective.longest_wait_ns)),
             NOT_KNOWN if collective.last_rank is None else f"r{collective.last_rank}",

@@ -7,6 +7,7 @@ LEVERS: tuple[Lever, ...] = (
     launches.replay_graphs,
     communication.late_rank,
     communication.allreduce_floor,
+    communication.other_collectives,
     kernels.operator_bandwidth,
     kernels.fewer_weight_bytes,
     parallelism.tensor_parallel,

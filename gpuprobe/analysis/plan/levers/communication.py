@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.floor import compare_with_floor
-from gpuprobe.analysis.findings.shares import floor_advice, sweep_command
+from gpuprobe.analysis.findings.shares import (
+    advice_beyond_allreduces,
+    floor_advice,
+    heavier_than_allreduces,
+    sweep_command,
+)
 from gpuprobe.analysis.findings.straggler import straggler_rank
 from gpuprobe.analysis.plan.levers.lever import Offers, Option, sentences
 from gpuprobe.analysis.plan.result import LeftOut
@@ -13,7 +18,7 @@ from gpuprobe.analysis.plan.step import Step
 from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.util.words import duration
 
-_LATE, _FLOOR = "late-rank", "allreduce-floor"
+_LATE, _FLOOR, _OTHERS = "late-rank", "allreduce-floor", "other-collectives"
 _NOTABLE = 0.03  # of the step
 
 
@@ -45,12 +50,22 @@ def _without_delay(run: Run, step: Step, straggler: Finding) -> Step:
     return step.with_waiting(1 - gain / max(run.step.waiting, gain, 1))
 
 
+def other_collectives(run: Run, step: Step) -> Offers:
+    heavier = heavier_than_allreduces(run.kind)
+    if heavier and run.other_collectives_ns > _NOTABLE * step.ns:
+        yield LeftOut(
+            _OTHERS,
+            f"Faster {heavier.plural}, which take {duration(heavier.ns)}, are not estimated, since "
+            f"no benchmark here measures them. {advice_beyond_allreduces(run.case, heavier)}",
+        )
+
+
 def allreduce_floor(run: Run, step: Step) -> Offers:
     floor = run.case.floor
     if run.allreduces is None or step.ranks != run.step.ranks:
         return
     if floor is None:
-        if step.allreduces > _NOTABLE * step.ns:
+        if step.allreduces > _NOTABLE * step.ns and not heavier_than_allreduces(run.kind):
             yield LeftOut(
                 _FLOOR,
                 f"Faster allreduces, which take {duration(step.allreduces)}, need a benchmark: "

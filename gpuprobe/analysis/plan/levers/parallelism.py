@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpuprobe.analysis.findings.floor import RunAllreduces, benchmark_ns
+from gpuprobe.analysis.findings.shares import heavier_than_allreduces
 from gpuprobe.analysis.plan.levers.kernels import why_no_bandwidth
 from gpuprobe.analysis.plan.levers.lever import Offers, Option, sentences
 from gpuprobe.analysis.plan.result import LeftOut
@@ -46,6 +47,8 @@ def _why_not(run: Run, weights: Weights) -> str | None:
     has_groups = engine.has_several_groups or (engine.attention_groups or 1) > 1
     if has_groups or weights.tensor_parallel not in (None, step.ranks):
         return "the ranks are split in other ways too"
+    if heavier := heavier_than_allreduces(run.kind):
+        return f"{heavier.plural} take longer than allreduces, and would change too"
     if not weights.layers:
         return "the model's architecture is not known"
     unsized = (

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...logs.record import Record
 from ...logs.rules import (
+    CUSTOM_ALLREDUCE_OFF,
     Action,
     Rule,
     bar_in,
@@ -12,6 +13,7 @@ from ...logs.rules import (
     loads,
     moves,
     number_in,
+    read_custom_allreduce_off,
     read_nccl_version,
     setting,
     show_bar,
@@ -172,6 +174,7 @@ RULES = (
     Rule(r"Compiling num tokens", moves("compiled a size"), None, Stage.START_UP),
     _rule(r"Capture [\w ]{0,30}(?:CUDA|cuda|NPU|npu) graph end", _captured),
     _rule(r"sglang is using nccl==", read_nccl_version),
+    _rule(CUSTOM_ALLREDUCE_OFF, read_custom_allreduce_off),
     _rule(r"max_total_num_tokens=", _initialised),
     _rule(r"The server is fired up and ready", _ready),
     _rule(r"Dummy health check server (?:started|scheduled)", _node_ready),

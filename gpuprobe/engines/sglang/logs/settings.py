@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ...downgrades import read_downgrade
 from ...logs.record import Record
-from ...logs.rules import setting, sizes, switch, whole_number
+from ...logs.rules import read_custom_allreduce_flag, setting, sizes, switch, whole_number
 from ...logs.start import Start
 
 _DISABLED = "disabled"
@@ -59,6 +59,7 @@ def read_settings(start: Start, record: Record) -> None:
         engine.overlap_scheduling = not is_off
     host, port = setting(text, "host"), whole_number(text, "port")
     start.address = (host, port) if host and port and not is_headless else None
+    read_custom_allreduce_flag(start, text)
     _read_modes(start, text)
     _read_flags(start, text)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...logs.record import Record
 from ...logs.rules import (
+    CUSTOM_ALLREDUCE_OFF,
     Action,
     Rule,
     fail,
@@ -13,6 +14,7 @@ from ...logs.rules import (
     moves,
     number_in,
     read_address,
+    read_custom_allreduce_off,
     read_nccl_version,
     stop,
 )
@@ -106,6 +108,7 @@ RULES = (
     _rule(r"Chunked prefill is enabled", _limits),
     _rule(r"Asynchronous scheduling is (?:en|dis)abled", _scheduling),
     _rule(r"vLLM is using nccl==", read_nccl_version),
+    _rule(CUSTOM_ALLREDUCE_OFF, read_custom_allreduce_off),
     _rule(r"Using V2 Model Runner", _runner),
     _rule(
         r"world_size=\d+ rank=|rank \d+ in world size|Using cache directory",

@@ -4,7 +4,7 @@ import re
 
 from ...downgrades import read_downgrade
 from ...logs.record import Record
-from ...logs.rules import setting, sizes, switch, whole_number
+from ...logs.rules import read_custom_allreduce_flag, setting, sizes, switch, whole_number
 from ...logs.start import Start
 from ...logs.workers import Bar
 
@@ -46,6 +46,7 @@ def read_arguments(start: Start, record: Record) -> None:
     start.resources.max_batched_tokens = whole_number(text, "max_num_batched_tokens")
     by_phase = (name for name in _SIZED_BY_PHASE if re.search(rf"{name}['\"]: ?[\[\d]", text))
     engine.capture_option = next(by_phase, None)
+    read_custom_allreduce_flag(start, text)
     start.move("read its arguments")
 
 

@@ -1,0 +1,64 @@
+"""What each operation of a collective belongs to: its kind, backend, message size and group."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.steps.launches import Work
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.util.columns import UNKNOWN, Ints, at
+
+
+class Identities(NamedTuple):
+    rows: Ints  # of the rank's operations
+    kind: Ints
+    size: Ints
+    backend: Ints  # index into `backends`
+    backends: list[str | None]
+    group: Ints  # index into `groups`
+    groups: list[str | None]
+
+
+def identify(rank: Rank, rows: Ints) -> Identities:
+    work, operations = rank.work, rank.work.operations
+    firsts = _first_operations(work, rows)
+    kind = work.collective[firsts].astype(np.int64)
+    names = operations.name[firsts].astype(np.int64) * len(Collective) + kind
+    _, examples, backend = np.unique(names, return_index=True, return_inverse=True)
+    return Identities(
+        rows=rows,
+        kind=kind,
+        size=message_bytes(work, firsts),
+        backend=backend,
+        backends=[work.backend(row, rank.process.names) for row in firsts[examples].tolist()],
+        group=operations.group[firsts],
+        groups=[group.name for group in rank.process.groups],
+    )
+
+
+def kind_name(kind: int) -> str:
+    return Collective(kind).name.lower()
+
+
+def message_bytes(work: Work, operations: Ints) -> Ints:
+    """A call knows only the sum of its allreduces, which is a size if it holds just one."""
+    call = work.call_of_operation[operations]
+    alone = (work.collective[operations] == Collective.ALLREDUCE) & (at(work.allreduces, call) == 1)
+    of_call = np.where(alone, at(work.calls.allreduce_bytes, call), UNKNOWN)
+    own = work.operations.message_bytes[operations].astype(np.int64)
+    return np.where(own == UNKNOWN, of_call, own)
+
+
+def _first_operations(work: Work, rows: Ints) -> Ints:
+    """Of the collectives that these belong to: the last to begin on the same stream."""
+    if work.begins_collective[rows].all():
+        return rows
+    every = np.flatnonzero(work.collective > 0)
+    stream = work.operations.stream[every]
+    order = np.argsort(stream, kind="stable")
+    places = np.arange(len(every))
+    latest = np.maximum.accumulate(np.where(work.begins_collective[every[order]], places, 0))
+    firsts = np.empty_like(every)
+    firsts[order] = every[order[np.where(stream[order[latest]] == stream[order], latest, places)]]
+    return firsts[np.searchsorted(every, rows)]

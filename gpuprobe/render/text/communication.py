@@ -1,0 +1,119 @@
+"""The collectives of the main kind of step, by kind, backend and message size."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+from gpuprobe.analysis.report import Report
+from gpuprobe.analysis.summary.communication import Communication, collective_noun, totals_by_kind
+from gpuprobe.analysis.summary.kinds import KindSummary
+from gpuprobe.render.text.breakdown import median_text
+from gpuprobe.render.text.terminal import (
+    NOT_KNOWN,
+    WIDTH,
+    microseconds,
+    milliseconds,
+    plain,
+    shorten,
+    table,
+    wrap,
+)
+from gpuprobe.util.words import counted, number, percent, some_of, step_noun
+
+FEWEST_ROWS_SHOWN, MOST_ROWS_SHOWN = 2, 5
+_PARTS = {"mlp": "the MLP", "embedding": "the embedding", "lm_head": "the LM head"}
+_LONGEST_NAME = 60
+
+
+def count_text(count: float) -> str:
+    return "<0.1" if 0 < count < 0.05 else number(round(count, 1))
+
+
+def size_text(row: Communication) -> str | None:
+    if row.least_bytes is None:
+        return None
+    return f"{row.least_bytes:,}" + f"-{row.most_bytes:,}" * (row.bytes is None)
+
+
+def follows_text(row: Communication) -> str | None:
+    parts = (row.follows or {}).items()
+    return ", ".join(f"{count_text(n)} after {_PARTS.get(part, part)}" for part, n in parts) or None
+
+
+def shares_of_kinds(rows: Sequence[Communication]) -> str:
+    return ", ".join(f"{percent(t.share)} in {t.counted}" for t in totals_by_kind(rows))
+
+
+def communication_lines(kind: KindSummary, most: int, with_notes: bool) -> list[str]:
+    if not (rows := kind.communication):
+        return []
+    # A line about one more row would take the room of that row.
+    shown = rows if len(rows) == most + 1 and not with_notes else rows[:most]
+    ranks = len(kind.communication_ranks or ())
+    basis = f"Collectives, mean of {ranks} ranks" if ranks > 1 else "Collectives, mean"
+    cells = [[basis, "bytes", "per step", "ms", "", "µs each", "transfer", "waiting"]]
+    cells += map(_cells, shown)
+    is_split = any(row.transfer_ns_each is not None for row in shown)
+    cells = [list(compress(row, (*[True] * 6, is_split, is_split))) for row in cells]
+    excess = max(map(len, table(cells))) - WIDTH
+    room = max(len(row[0]) for row in cells) - max(excess, 0)
+    header, *body = table([[shorten(row[0], room), *row[1:]] for row in cells])
+
+    lines = []
+    if len({row.kind for row in rows}) > 1:
+        total = milliseconds(sum(row.ns_per_step for row in rows))
+        lines += wrap(f"Collective time, {total} ms a step: {shares_of_kinds(rows)}.")
+    lines.append(header)
+    for row, line in zip(shown, body, strict=True):
+        lines += [line, *(wrap(_note(row), "    ", "      ") if with_notes else [])]
+    if rest := rows[len(shown) :]:
+        time = milliseconds(sum(row.ns_per_step for row in rest))
+        lines.append(f"  And {counted(len(rest), 'smaller row')} of {time} ms, listed by --all.")
+    return lines
+
+
+def _cells(row: Communication) -> list[str]:
+    name = collective_noun(row.kind) + f" by {row.backend}" * bool(row.backend)
+    traits = ", ".join(filter(None, (row.group, "fused" * row.fused)))
+    return [
+        plain(f"  {name}" + f" ({traits})" * bool(traits)),
+        size_text(row) or NOT_KNOWN,
+        count_text(row.count_per_step),
+        milliseconds(row.ns_per_step),
+        "" if row.share is None else percent(row.share),
+        *map(microseconds, (row.ns_each, row.transfer_ns_each, row.wait_ns_each)),
+    ]
+
+
+def _note(row: Communication) -> str:
+    names = dict.fromkeys(shorten(kernel.short_name, _LONGEST_NAME) for kernel in row.kernels)
+    unsplit = row.unsplit_ns_per_step if row.transfer_ns_each is not None else 0
+    facts = (
+        some_of(list(names), 2),
+        follows_text(row),
+        "its time includes compute" * row.fused,
+        f"{milliseconds(unsplit)} ms is not split" * bool(unsplit),
+    )
+    return "; ".join(filter(None, facts))
+
+
+def allreduce_lines(report: Report, label: str, with_last_rank: bool) -> list[str]:
+    kind, step = report.kinds[label], step_noun(label)
+    allreduce = kind.allreduce
+    if allreduce is None:
+        return ["Allreduce: not known."]
+    if not allreduce.per_step.highest_rank:
+        return [f"Allreduce: none in a typical {step}."]
+    facts = [f"{number(allreduce.per_step.median)} per {step}"]
+    rows = kind.communication or ()
+    if allreduce.bytes_each and not any(r.least_bytes for r in rows if r.kind == "allreduce"):
+        facts.append(f"{allreduce.bytes_each.median:,.0f} bytes on average")
+    every, inside = kind.collectives, kind.collectives_in_graph
+    if every and inside and inside.median:
+        some = f"with {median_text(inside)} of {median_text(every)} collectives"
+        facts.append(f"{'all' if inside.median == every.median else some} inside graphs")
+    text = f"Allreduce: {', '.join(facts)}."
+    if with_last_rank and allreduce.last_rank_share is not None:
+        rank = "Of the chosen ranks, rank" if report.chosen and report.chosen.ranks else "Rank"
+        share = percent(allreduce.last_rank_share)
+        text += f" {rank} {allreduce.last_rank} is most often the last to arrive ({share})."
+    return wrap(text)

@@ -46,13 +46,18 @@ def static_runtime_flags(compiler: list[str]) -> list[str]:
 
 def write_collective_patterns(folder: Path) -> None:
     """The library and the analysis classify kernels by one table."""
-    patterns = runpy.run_path("gpuprobe/model/kernels/collectives.py")["PATTERNS"]
-    rows = (
-        f'{{"{text}", Collective({int(kind)}), {str(backend == "NCCL").lower()}}},\n'
-        for text, kind, backend in patterns
-    )
+    table = runpy.run_path("gpuprobe/model/kernels/collectives.py")
+    backends = list(dict.fromkeys(["NCCL", *(pattern.backend for pattern in table["PATTERNS"])]))
+    lines = [f"constexpr size_t kNameLimit = {table['NAME_LIMIT']};"]
+    lines.append("constexpr Pattern kPatterns[] = {")
+    for text, kind, backend, part in table["PATTERNS"]:
+        words = ", ".join(f'"{word}"' for word in text.lower().split())
+        traits = f"{str(backend == 'NCCL').lower()}, {backends.index(backend)}, Part({int(part)})"
+        lines.append(f"{{{{{words}}}, {{Collective({int(kind)}), {traits}}}}},")
+    pieces = ", ".join(f"{{{int(whole)}, {int(piece)}}}" for whole, piece in table["PIECES"])
+    lines += ["};", f"constexpr uint8_t kPieces[][2] = {{{pieces}}};", ""]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "collective_patterns.inc").write_text("".join(rows))
+    (folder / "collective_patterns.inc").write_text("\n".join(lines))
 
 
 class BuildLibraries(build_ext):

@@ -164,6 +164,7 @@ void on_capture_ended(Recorder& recorder, const CUpti_CallbackData& data, CUresu
 
 void on_graph_call(Recorder& recorder, Role role, const CUpti_CallbackData& data) {
   if (data.callbackSite == CUPTI_API_ENTER) {
+    end_kernel_sequence();
     if (role == Role::BeginCapture) recorder.timing.capture_begins();
     if (role == Role::Clone || role == Role::Instantiate) recorder.node_marks.begin_cloning();
     return;

@@ -214,6 +214,7 @@ void Recorder::open_step(const Span& given, const std::string* range_name) {
   const Cause traced = timing.step_begins(step.kind, steps_.load(std::memory_order_relaxed));
   pending_allreduce = {};
   std::lock_guard lock(step_mutex_);
+  end_kernel_sequence();
   close_span(next_boundary());
   open_.is_step = 1;
   open_.kind = step.kind;
@@ -281,7 +282,7 @@ void Recorder::count_captured(const Call& call) {
 
 Kernel Recorder::identify(Handle function, const char* name) {
   const KernelClass found = classifier.classify(function, name);
-  Kernel kernel{found.collective, -1};
+  Kernel kernel = next_kernel(found);
   if (found.nccl) {
     const PendingAllreduce pending = std::exchange(pending_allreduce, {});
     if (pending.present && !pending.size_missing) kernel.allreduce_bytes = pending.bytes;
@@ -309,6 +310,7 @@ void Recorder::kernel_launched(const Call& call, Handle function, const char* na
 }
 
 void Recorder::graph_launched(const Call& call, Handle executable, bool captured) {
+  end_kernel_sequence();
   if (captured) return count_captured(call);
   const int64_t end = call.start ? now() : 0;
   const std::optional<Contents> contents = graphs.replayed(executable);

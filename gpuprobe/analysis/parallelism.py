@@ -6,7 +6,6 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis
 from gpuprobe.model.kernels.collectives import Collective
-from gpuprobe.model.kernels.columns import collective_kinds
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.words import counted
 
@@ -61,6 +60,6 @@ def parallelism_of(analysis: Analysis, tp: int | None, pp: int | None) -> Parall
 def _collectives(analysis: Analysis) -> set[int]:
     kinds: set[int] = set()
     for rank in analysis.all_ranks:
-        own = collective_kinds(rank.process.operations, rank.process.names)
+        own = rank.work.collective
         kinds.update(np.unique(own[own > 0]).tolist())
     return kinds

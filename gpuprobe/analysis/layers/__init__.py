@@ -60,10 +60,14 @@ def label_kernels(rank: Rank, rows: Bools | None = None) -> Labels | None:
     layers, passes = np.zeros((2, len(rank.markers)), np.int32)
     counts = np.array([(reading.layers, reading.passes) for reading in readings])
     layers[like.steps], passes[like.steps] = counts[like.example_of_step].T
+    operator = like.spread([reading.operator for reading in readings], 0)
+    is_marked = like.spread([step.is_marked for step in steps], 0)
+    # An all-to-all shows where the experts are, and is no part of their time.
+    operator[rank.work.members.rows] = is_marked[rank.work.members.rows] = 0
     return Labels(
         layer=like.spread([reading.layer.astype(np.int16) for reading in readings], UNKNOWN),
-        operator=like.spread([reading.operator for reading in readings], 0),
-        is_marked=like.spread([step.is_marked for step in steps], 0),
+        operator=operator,
+        is_marked=is_marked,
         is_draft=like.spread([reading.is_draft for reading in readings], 0),
         layers=layers,
         passes=passes,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpuprobe.analysis.layers import roles as r
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.util.columns import (
     UNKNOWN,
@@ -112,5 +113,14 @@ def _roles(rank: Rank, is_marked: bool) -> Ints | None:
     roles = np.empty(len(operations), np.int8)
     for block in blocks(len(operations)):
         roles[block] = table.take(operations.name[block])
+    # The call that launched a kernel may say more than its name.
+    told = np.flatnonzero((operations.collective > 0) & (rank.work.collective > 0))
+    pairs = (operations.name[told].astype(np.int64) + 1) * len(Collective) + rank.work.collective[
+        told
+    ]
+    distinct, which = np.unique(pairs, return_inverse=True)
+    found = (divmod(pair, len(Collective)) for pair in distinct.tolist())
+    letters = [r.role_of_collective(names[n - 1] if n else "", kind) for n, kind in found]
+    roles[told] = np.array(list(map(ord, letters)), np.int8)[which]
     roles[operations.kind == int(OperationKind.MEMORY)] = ord(r.COPY)
     return roles

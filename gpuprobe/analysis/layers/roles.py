@@ -96,6 +96,7 @@ _RULES = (
     (NORM, "moe", r"gemma_rmsnorm"),
     (ROUTING, "moe", r"reorder|pre_compute|gemm_(starts|data)|strides"),
     (EXPERT_PRODUCT, "moe", r"gemm(?!a)|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe"),
+    (EXPERT_PRODUCT, "moe", r"mega_moe_impl"),
     (ROUTING, "moe", r""),
     (QUANTISE, "attention", r"^_?per_(tensor|token_group)_quant"),
     (ATTENTION_AID, "", r"kv_indices|mla_metadata|prepare_varlen|merge_?(attn_)?state|concat_?mla"),
@@ -124,16 +125,15 @@ _RULES = (
     (SUM, "", r"^at::native::reduce_kernel"),
     (GLUE, "", r"^at::native::|elementwise|cub::|^rocprim::|^mem(cpy|set)|rocclr_(fill|copy)"),
 )
-_FUSES_NORM = re.compile(r"fusion|norm", re.IGNORECASE)
+_FUSES_NORM = re.compile(r"(?!.*qk_?norm).*(fusion|norm|LamportMHC|LamportTwoShot)", re.IGNORECASE)
+_MOVES_TOKENS = re.compile(r"moe|_ep\b|^(?!.*(lse|dcp)).*(dispatch|combine)", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
 def role_of(name: str) -> str:
     category = category_of(name)
     if category == COLLECTIVE:
-        if classify(name)[0] == Collective.SENDRECV:
-            return TRANSFER
-        return EXCHANGE_AND_NORM if _FUSES_NORM.search(short_name(name)) else EXCHANGE
+        return role_of_collective(name, classify(name)[0])
     short = short_name(name).lower()
     if re.match(r"triton_(poi|red|per|for|spl)_", short):
         return next(role for role, pattern in _COMPILED if re.search(pattern, short))
@@ -141,6 +141,16 @@ def role_of(name: str) -> str:
         if within in ("", category) and re.search(pattern, short):
             return role
     return UNKNOWN_ROLE
+
+
+def role_of_collective(name: str, kind: int) -> str:
+    if kind == Collective.SENDRECV:
+        return TRANSFER
+    short = short_name(name)
+    if kind == Collective.ALL_TO_ALL:
+        # Others exchange attention's heads or its context.
+        return ROUTING if _MOVES_TOKENS.search(short) else EXCHANGE
+    return EXCHANGE_AND_NORM if _FUSES_NORM.match(short) else EXCHANGE
 
 
 def is_among(codes: Ints, roles: str) -> Bools:

@@ -7,7 +7,7 @@ from gpuprobe.analysis.step_detail.collectives import CollectiveGroup, describe_
 from gpuprobe.analysis.step_detail.same_step import Pairing, SameStep
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.budget import Gaps, idle_gaps
-from gpuprobe.model.kernels.categories import category_of
+from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.util.columns import UNKNOWN, Ints
@@ -141,15 +141,17 @@ def _name_of(rank: Rank, name: int) -> str:
 
 def _by_name(rank: Rank, kernels: Ints) -> list[KernelGroup]:
     ran = rank.work.operations.take(kernels)
-    groups: dict[str, KernelGroup] = {}
-    for number, duration in zip(ran.name.tolist(), (ran.end - ran.start).tolist(), strict=True):
-        if (name := _name_of(rank, number)) not in groups:
-            category = category_of(name) if name else None
-            groups[name] = KernelGroup(
+    groups: dict[tuple[str, bool], KernelGroup] = {}
+    columns = ran.name, ran.end - ran.start, rank.work.collective[kernels] > 0
+    for number, duration, communicates in zip(*(c.tolist() for c in columns), strict=True):
+        name = _name_of(rank, number)
+        if (key := (name, communicates)) not in groups:
+            category = COLLECTIVE if communicates else category_of(name) if name else None
+            groups[key] = KernelGroup(
                 demangled(name) or None, short_name(name) or None, category, 0, 0
             )
-        groups[name].count += 1
-        groups[name].ns += duration
+        groups[key].count += 1
+        groups[key].ns += duration
     return sorted(groups.values(), key=lambda group: -group.ns)
 
 

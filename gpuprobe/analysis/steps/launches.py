@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from gpuprobe.analysis.steps.intervals import covered_before
-from gpuprobe.model.kernels.collectives import Collective, classify
-from gpuprobe.model.kernels.columns import collective_kinds
+from gpuprobe.model.kernels.collectives import Collective, classify, fused_with
+from gpuprobe.model.kernels.columns import Members, collective_kinds, find_members, of_names
 from gpuprobe.model.trace import CallKind, Calls, Markers, OperationKind, Operations, Process
 from gpuprobe.util.columns import (
     EARLIEST,
@@ -22,6 +22,7 @@ from gpuprobe.util.columns import (
     find,
     group_rows,
     is_constant,
+    max_by,
     previous,
     row_type,
     sum_by,
@@ -35,6 +36,8 @@ class Work:
 
     operations: Operations
     collective: Ints  # of each operation; UNKNOWN where a kernel's name is not known
+    members: Members
+    is_fused: Bools  # kernels that communicate as they compute, which count as compute
     call_of_operation: Ints
     step_of_operation: Ints
     calls: Calls
@@ -51,16 +54,25 @@ class Work:
     @cached_property
     def begins_collective(self) -> Bools:
         """Of a collective that is made of several operations, only the first."""
-        return self.collective > 0
+        return _begins(self.members, len(self.operations))
 
-    @cached_property
-    def is_fused(self) -> Bools:
-        """Kernels that both compute and communicate."""
-        return np.zeros(len(self.operations), bool)
+    def first_operations(self, rows: Ints) -> Ints:
+        """Of the collectives that these operations belong to."""
+        return self.members.first[np.searchsorted(self.members.rows, rows)]
+
+    def main_operations(self, rows: Ints) -> Ints:
+        """Those that name the collectives that these operations belong to."""
+        return self.members.main[np.searchsorted(self.members.rows, rows)]
 
     def backend(self, row: int, names: Sequence[str]) -> str | None:
-        """Of the collective that this operation belongs to."""
-        return classify(names[self.operations.name[row]])[1]
+        """Of the collective that this operation belongs to. None if no name tells."""
+        if self.collective[row] <= 0:
+            return None
+        main = self.main_operations(np.array([row]))[0]
+        if self.operations.kind[main] == OperationKind.MEMORY:
+            return "copy engine"
+        name = self.operations.name[main]
+        return None if name == UNKNOWN else classify(names[name])[1]
 
     @cached_property
     def busy_ns(self) -> int:
@@ -74,7 +86,8 @@ class Work:
 
     def allreduce_bytes(self) -> Ints:
         """Of each call: from its GPU records, or else from what was seen at launch."""
-        calls, rows = self.calls, np.flatnonzero(self.collective == Collective.ALLREDUCE)
+        calls, rows = self.calls, np.flatnonzero(self.begins_collective)
+        rows = rows[self.collective[rows] == Collective.ALLREDUCE]
         sizes = self.operations.message_bytes[rows]
         if not (sizes > 0).any():
             return _where(
@@ -88,7 +101,30 @@ class Work:
         last_begun = np.searchsorted(markers.start, self.calls.start, side="right") - 1
         inside = self.calls.start < at(markers.end, last_begun, EARLIEST)
         step = np.where(inside, last_begun, UNKNOWN).astype(row_type(len(markers)))
-        return replace(self, step_of_call=step, step_of_operation=at(step, self.call_of_operation))
+        work = replace(self, step_of_call=step, step_of_operation=at(step, self.call_of_operation))
+        return work._cut_between_steps()
+
+    def _cut_between_steps(self) -> "Work":
+        """Names alone may have joined the last collective of a step to the first of the next."""
+        rows, first, main = self.members
+        step = self.step_of_operation
+        if first is rows or not len(cut := np.flatnonzero(step[rows] != step[first])):
+            return self
+        pairs = np.stack((first[cut], step[rows[cut]]))
+        _, places, piece = np.unique(pairs, axis=1, return_index=True, return_inverse=True)
+        first, begun = first.copy(), rows[cut[places]]
+        first[cut] = begun[piece.ravel()]
+
+        def more(counts: Ints, added: Ints) -> Ints:
+            of_call = sum_by(self.call_of_operation[added], len(counts))
+            return counts + of_call * (self.recorded & (counts != UNKNOWN))
+
+        return replace(
+            self,
+            members=Members(rows, first, main),
+            collectives=more(self.collectives, begun),
+            allreduces=more(self.allreduces, begun[self.collective[begun] == Collective.ALLREDUCE]),
+        )
 
 
 def join(process: Process, imply_calls: bool = False) -> Work:
@@ -98,6 +134,13 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     calls = _implied_calls(operations) if implied else process.calls
     call_of = find(calls.correlation, operations.correlation)
     collective = collective_kinds(operations, process.names)
+
+    def replay(rows: Ints) -> Ints:
+        return np.where(at(calls.kind, call_of[rows]) == CallKind.GRAPH, call_of[rows], UNKNOWN)
+
+    members = find_members(operations, process.names, collective, replay)
+    collective[members.rows] = collective[members.main]
+    operations, begins = _shared_among(members, operations), _begins(members, len(operations))
 
     def count(selected: Bools) -> Ints:
         return sum_by(call_of[selected], len(calls)).astype(row_type(len(operations)))
@@ -116,6 +159,8 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     return Work(
         operations=operations,
         collective=collective,
+        members=members,
+        is_fused=of_names(operations, process.names, fused_with) > 0,
         call_of_operation=call_of,
         step_of_operation=constant(UNKNOWN, len(operations)),
         calls=calls,
@@ -123,11 +168,32 @@ def join(process: Process, imply_calls: bool = False) -> Work:
         recorded=recorded,
         kernels=_where(seen, kernel_rows, calls.kernels),
         largest_launch=_where(seen, kernel_rows, calls.largest_launch),
-        collectives=_where(named, count(collective > 0), calls.collectives),
-        allreduces=_where(told_apart, count(collective == Collective.ALLREDUCE), calls.allreduces),
+        collectives=_where(named, count(begins), calls.collectives),
+        allreduces=_where(
+            told_apart, count(begins & (collective == Collective.ALLREDUCE)), calls.allreduces
+        ),
         opaque=opaque,
         calls_are_implied=implied,
     )
+
+
+def _begins(members: Members, operations: int) -> Bools:
+    begins = np.zeros(operations, bool)
+    begins[members.first] = True
+    return begins
+
+
+def _shared_among(members: Members, operations: Operations) -> Operations:
+    """A collective's size and group may be stated for only one of its operations."""
+    rows, first, _ = members
+    if first is rows:
+        return operations
+    place, columns = np.searchsorted(rows, first), {}
+    for name in ("message_bytes", "group"):
+        if not is_constant(column := getattr(operations, name)):
+            columns[name] = column.copy()
+            columns[name][rows] = max_by(place, len(rows), column[rows], UNKNOWN)[place]
+    return replace(operations, **columns)
 
 
 def _where(recorded: Bools, from_records: Ints, at_launch: Ints) -> Ints:

@@ -49,7 +49,8 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
         Evidence.NONE,
     )
 
-    collectives = total(work.collectives, is_launch)
+    # Pipeline stages may pass their data by a copy, which is no launch.
+    collectives = total(work.collectives, is_launch | (work.collectives > 0))
     in_graph = total(work.collectives, is_graph)
     counts = {
         "graph_launches": graph_launches,
@@ -59,8 +60,8 @@ def analyse_replay(process: Process, markers: Markers, work: Work) -> Replay:
     contents = {
         "collectives": collectives,
         "collectives_in_graph": np.where(watched & (collectives != UNKNOWN), in_graph, UNKNOWN),
-        "allreduces": total(work.allreduces, is_launch),
-        "allreduce_bytes": total(work.allreduce_bytes(), is_launch),
+        "allreduces": total(work.allreduces, is_launch | (work.allreduces > 0)),
+        "allreduce_bytes": total(work.allreduce_bytes(), is_launch | (work.allreduces > 0)),
     }
     for name, part in (("target", target), ("draft", draft)):
         counts[f"{name}_graph_launches"] = np.where(drafted, part.graph_launches, UNKNOWN)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.model.kernels.categories import CATEGORIES, COLLECTIVE, category_of
+from gpuprobe.model.kernels.categories import CATEGORIES, category_of
+from gpuprobe.model.kernels.collectives import fused_with
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.util.columns import Bools, blocks
@@ -37,6 +38,7 @@ class TopKernel(msgspec.Struct):
     ns_per_step: float
     count_per_step: float
     share: float | None
+    fused_with: str | None = None  # the kind of collective that it also performs
 
 
 class Compute(msgspec.Struct):
@@ -79,7 +81,8 @@ def _by_name(rank: Rank, masks: Sequence[Bools]) -> tuple[Floats, Floats]:
     counts, times = np.zeros(size), np.zeros(size)
     for block in blocks(len(operations)):
         kind = operations.kind[block]
-        key = row_of_step[work.step_of_operation[block]] * (kind != int(OperationKind.MEMORY))
+        computes = (kind != int(OperationKind.MEMORY)) & (work.collective[block] <= 0)
+        key = row_of_step[work.step_of_operation[block]] * computes
         key *= slots
         key += (operations.name[block].astype(np.int64) + 1) * (kind == int(OperationKind.KERNEL))
         counts += np.bincount(key, minlength=size)
@@ -94,12 +97,10 @@ def _summarise(rank: Rank, steps: int, counts: Floats, times: Floats) -> Compute
     for slot in np.flatnonzero(counts).tolist():
         sums[names[slot]] = sums.get(names[slot], 0) + np.array([times[slot], counts[slot]])
     complete, hidden = "" not in sums, sums.pop("", np.zeros(2))
-    of_category = {category: np.zeros(2) for category in (*CATEGORIES, COLLECTIVE)}
-    kernels = []
+    of_category = {category: np.zeros(2) for category in CATEGORIES}
+    kernels = list(sums)
     for name, found in sums.items():
-        of_category[category := category_of(name)] += found
-        if category != COLLECTIVE:
-            kernels.append(name)
+        of_category[category_of(name)] += found
     whole = float(sum(of_category[category][0] for category in CATEGORIES))
 
     def per_step(found: Floats) -> tuple[float, float, float | None]:
@@ -120,7 +121,13 @@ def _summarise(rank: Rank, steps: int, counts: Floats, times: Floats) -> Compute
         complete=complete,
         categories=categories,
         top_kernels=[
-            TopKernel(demangled(name), short_name(name), category_of(name), *per_step(sums[name]))
+            TopKernel(
+                demangled(name),
+                short_name(name),
+                category_of(name),
+                *per_step(sums[name]),
+                fused.name.lower() if (fused := fused_with(name)) else None,
+            )
             for name in kernels[:_TOP_KERNELS]
         ],
     )

@@ -18,7 +18,7 @@ from gpuprobe.analysis.summary.communication import Communication, summarise_com
 from gpuprobe.analysis.summary.compute import Compute, summarise_compute
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
 from gpuprobe.model.engine import Engine
-from gpuprobe.model.kernels.collectives import Collective, classify
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.recording_format import MEASURES
 from gpuprobe.model.step_fields import Evidence, Named, StepKind, StepPath
 from gpuprobe.model.trace import Histogram
@@ -192,8 +192,9 @@ class Selection:
             work = rank.work
             rows = np.flatnonzero(work.collective == int(kind) if kind else work.collective > 0)
             rows = rows[at(chosen, work.step_of_operation[rows], False)]
-            for name in np.flatnonzero(np.bincount(work.operations.name[rows])):
-                backends.add(classify(rank.process.names[name])[1] or "")
+            rows = work.main_operations(rows)
+            for row in rows[np.unique(work.operations.name[rows], return_index=True)[1]].tolist():
+                backends.add(work.backend(row, rank.process.names) or "unknown")
         return sorted(backends)
 
     def reasons(self) -> dict[str, float]:

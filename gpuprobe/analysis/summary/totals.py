@@ -39,7 +39,7 @@ def rank_totals(rank: Rank) -> Totals:
         kernel_launches=launches(CallKind.KERNEL),
         captured_launches=launches(CallKind.CAPTURED),
         kernels=_lower_bound(int((operations.kind == OperationKind.KERNEL).sum()), complete),
-        collectives=_lower_bound(int((work.collective > 0).sum()), complete),
+        collectives=_lower_bound(int(work.begins_collective.sum()), complete),
         gpu_busy_ns=_lower_bound(work.busy_ns, complete),
         complete=complete,
     )

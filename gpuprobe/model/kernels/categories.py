@@ -1,4 +1,4 @@
-"""What a kernel computes, as far as its name tells. Collectives are in kernel_names.py."""
+"""What a kernel computes, as far as its name tells. Collectives are in collectives.py."""
 
 import re
 from functools import lru_cache

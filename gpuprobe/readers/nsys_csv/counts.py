@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.collectives import Part, pattern_of
 from gpuprobe.model.trace import CallKind, Calls, Counts, Process, Trace
 from gpuprobe.readers.common.api_calls import BEGIN_CAPTURE, END_CAPTURE, role_of
 from gpuprobe.readers.nsys_csv.headers import Kind
@@ -71,7 +71,8 @@ def _trace(counts: Counts, caveats: list[str]) -> Trace:
 
 
 def _of_kernels(kernels: Mapping[str, int]) -> Counts:
-    collectives = sum(count for name, count in kernels.items() if classify(name)[0])
+    # With no order to go by, only the kernel that ends a collective can be counted.
+    collectives = sum(n for name, n in kernels.items() if pattern_of(name).part == Part.MAIN)
     return Counts(kernels=sum(kernels.values()), collectives=collectives) if kernels else Counts()
 
 

@@ -45,6 +45,16 @@ _ELEMENT_BYTES = {
     }.items()
     for name in names.split()
 }
+# In the argument `Collective name`, without its underscores. The first match wins.
+_COLLECTIVES = (
+    ("barrier", Collective.OTHER),
+    ("allreduce", Collective.ALLREDUCE),
+    ("allgather", Collective.ALLGATHER),
+    ("reducescatter", Collective.REDUCE_SCATTER),
+    ("alltoall", Collective.ALL_TO_ALL),
+    ("send|recv", Collective.SENDRECV),
+    ("broadcast|reduce|gather|scatter", Collective.OTHER),
+)
 _EVENTS_SEARCHED = 500_000
 _MOST_MICROSECONDS = 2**62 // 2000
 
@@ -55,6 +65,7 @@ class _Arguments(msgspec.Struct, gc=False):
     device: Any = None
     stream: Any = None
     dtype: Any = None
+    collective: Any = msgspec.field(default=None, name="Collective name")
     elements: Any = msgspec.field(default=None, name="In msg nelems")
     shapes: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"[]"), name="Input type")
@@ -144,6 +155,7 @@ class EventTables:
                 "device": _integers([a.device or 0 for a in arguments]),
                 "correlation": _integers([a.correlation or UNKNOWN for a in arguments]),
                 "message_bytes": _integers(sizes),
+                "collective": _collectives(events),
             }
         )
 
@@ -209,6 +221,22 @@ class EventTables:
 def _named(events: list[Event], is_wanted: Callable[[str], object]) -> list[Event]:
     wanted = {name for name in set(map(attrgetter("name"), events)) if name and is_wanted(name)}
     return [event for event in events if event.name in wanted] if wanted else []
+
+
+def _collectives(events: list[Event]) -> Ints:
+    """A copy inside a collective may be a local one."""
+    kinds = np.full(len(events), UNKNOWN, np.int8)
+    for row, event in enumerate(events):
+        if event.args and isinstance(name := event.args.collective, str):
+            is_kernel = _OPERATION_KINDS[event.cat or ""] == OperationKind.KERNEL
+            kinds[row] = _collective_named(name) if is_kernel else UNKNOWN
+    return kinds
+
+
+@lru_cache(maxsize=256)
+def _collective_named(name: str) -> int:
+    word = name.lower().replace("_", "")
+    return next((kind for pattern, kind in _COLLECTIVES if re.search(pattern, word)), UNKNOWN)
 
 
 def _is_allreduce_operator(name: str) -> bool:

@@ -36,7 +36,7 @@ def top_kernel_lines(compute: Compute) -> list[str]:
         [
             f"  {milliseconds(kernel.ns_per_step)} ms",
             f"{number(kernel.count_per_step)}x",
-            category_title(kernel.category),
+            category_title(kernel.category) + "+comm" * bool(kernel.fused_with),
             kernel.short_name,
         ]
         for kernel in compute.top_kernels[:TOP_KERNELS_SHOWN]

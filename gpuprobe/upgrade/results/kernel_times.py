@@ -114,7 +114,7 @@ def _operations(rank: Rank, step_of_place: Ints, labels: Labels | None) -> list[
         step = at(step_of_place, work.step_of_operation[block])
         is_copy = operations.kind[block] == int(OperationKind.MEMORY)
         is_kernel = operations.kind[block] == int(OperationKind.KERNEL)
-        counts = (step != UNKNOWN) & (is_copy | (is_kernel & (work.collective[block] == 0)))
+        counts = (step != UNKNOWN) & (is_copy | is_kernel) & (work.collective[block] == 0)
         if not counts.any():
             continue
         group, is_inferred = np.zeros(len(step), np.int32), np.zeros(len(step), bool)

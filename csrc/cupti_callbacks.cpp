@@ -75,7 +75,7 @@ Role roles[kMaxDriverId];
 struct CreatedNode {
   bool present;
   Handle graph;
-  uint64_t id;  // only of a kernel under a mark
+  uint64_t id;  // only of a kernel that may get a mark
 };
 thread_local CreatedNode created_node;
 
@@ -89,6 +89,13 @@ Handle kernel_function(Role role, const CUpti_CallbackData& data) {
   if (role == Role::Kernel) return arguments<cuLaunchKernel_params>(data).f;
   if (role == Role::KernelWithConfig) return arguments<cuLaunchKernelEx_params>(data).f;
   return nullptr;
+}
+
+Message message_of(Recorder& recorder, Role role, const CUpti_CallbackData& data) {
+  if (role == Role::GraphLaunch || !is_communicating()) return {};
+  if (role == Role::Memory) return message_of_copy();
+  const auto found = recorder.classifier.classify(kernel_function(role, data), data.symbolName);
+  return message_of_kernel(found.collective, found.nccl).message;
 }
 
 // The per-thread default stream has one handle on all threads.
@@ -111,9 +118,9 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
     *data.correlationData = (recorder.timing.in_window() ? recorder.now() : 0) |
                             (recorder.timing.capture_is_open() ? kMayBeCaptured : 0);
     // Now, since its record may be delivered before the call returns.
-    if (recorder.timing.in_window() && role != Role::Memory) {
-      const Mark mark = role == Role::GraphLaunch ? Mark{} : current_mark();
-      recorder.launch_marks.launching(data.correlationId, mark);
+    if (recorder.timing.in_window()) {
+      const Mark mark = role >= Role::GraphLaunch ? Mark{} : current_mark();
+      recorder.launch_marks.launching(data.correlationId, mark, message_of(recorder, role, data));
     }
     return;
   }
@@ -131,7 +138,10 @@ void on_work_call(Recorder& recorder, CuptiTracer& tracer, Role role,
     const bool captured = node.present && recorder.graphs.captures_here(launch.hStream);
     recorder.graph_launched(call, launch.hGraph, captured);
   } else {
-    if (node.id) recorder.node_marks.captured(node.graph, node.id, current_mark(), data.symbolName);
+    const Message message = node.id ? message_of(recorder, role, data) : Message{};
+    if (node.id && (message || current_mark())) {
+      recorder.node_marks.captured(node.graph, node.id, current_mark(), message, data.symbolName);
+    }
     recorder.kernel_launched(call, kernel_function(role, data), data.symbolName, node.graph,
                              node.present);
   }
@@ -215,7 +225,9 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
   const auto* graph = static_cast<const CUpti_GraphData*>(data.resourceDescriptor);
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED && graph) {
     const NodeKind kind = kind_of(graph->nodeType);
-    const bool is_marked = kind == NodeKind::Kernel && current_mark();
+    const bool is_marked =
+        kind == NodeKind::Kernel && recorder.settings.timing != TimingMode::Off &&
+        (current_mark() || is_communicating());
     created_node = {true, graph->graph, is_marked ? id_of(tracer.cupti, graph->node) : 0};
     recorder.graphs.node_created(graph->graph, kind);
   } else if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED && graph) {

@@ -201,9 +201,10 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
   TimedWork& work = recorder().timed_work;
   std::lock_guard lock(storing_mutex_);
   name_ids_.next_buffer();
-  operations_.clear();
+  timed_.operations.clear();
+  timed_.messages.clear();
   replayed_.clear();
-  const LaunchMarks& launch_marks = recorder().launch_marks;
+  LaunchMarks& launch_marks = recorder().launch_marks;
   NodeMarks& node_marks = recorder().node_marks;
   const bool clock_held = timing.clock_held();
   uint64_t delivered = 0;
@@ -212,20 +213,22 @@ void CuptiTracer::store_records(uint8_t* buffer, size_t valid_bytes) {
     delivered += 1;
     OperationRecord operation;
     if (!read_operation(record, operation) || !timing.admit(operation, clock_held)) continue;
-    if (operation.kind == OperationKind::Kernel) {
-      const auto* kernel = reinterpret_cast<const KernelActivity*>(record);
-      const auto name = name_ids_.find(work, kernel->name);
-      operation.name = name.id;
-      if (!kernel->graphNodeId) {
-        operation.mark = launch_marks.find(operation.correlation);
-      } else if (kernel->name && node_marks.are_in_use()) {
-        replayed_.push_back({operations_.size(), kernel->graphNodeId, name.hash});
-      }
+    timed_.operations.push_back(operation);
+    if (operation.kind != OperationKind::Kernel) {
+      launch_marks.mark(timed_);
+      continue;
     }
-    operations_.push_back(operation);
+    const auto* kernel = reinterpret_cast<const KernelActivity*>(record);
+    const auto name = name_ids_.find(work, kernel->name);
+    timed_.operations.back().name = name.id;
+    if (!kernel->graphNodeId) {
+      launch_marks.mark(timed_);
+    } else if (kernel->name && node_marks.are_in_use()) {
+      replayed_.push_back({timed_.operations.size() - 1, kernel->graphNodeId, name.hash});
+    }
   }
-  node_marks.mark(replayed_, operations_);
-  timing.store(operations_, delivered);
+  node_marks.mark(replayed_, timed_);
+  timing.store(timed_, delivered);
 }
 
 }  // namespace gpuprobe

@@ -40,7 +40,7 @@ class CuptiTracer final : public Tracer {
   std::atomic<bool> buffer_was_requested_{false};
   std::mutex storing_mutex_;
   KernelNameIds name_ids_;
-  std::vector<OperationRecord> operations_;
+  TimedOperations timed_;
   std::vector<NodeMarks::Replayed> replayed_;
   std::mutex buffers_mutex_;
   std::vector<uint8_t*> spare_buffers_;

@@ -26,8 +26,18 @@ enum class Cause : uint8_t { None, Scheduled, Asked, Change };
 enum class Stop : uint32_t { NotStopped, WriteFailed, DiskFull, SizeCap, FileLimit };
 enum class Answer : uint32_t { None, Accepted, Late, Refused, Done };
 
-// The full list is in gpuprobe/model/kernels/collectives.py.
-enum class Collective : uint8_t { None = 0, AllReduce = 1, Ambiguous = 6, Unnamed = 255 };
+// As in gpuprobe/model/kernels/collectives.py.
+enum class Collective : uint8_t {
+  None,
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  SendRecv,
+  Other,
+  Ambiguous,
+  AllToAll,
+  Unnamed = 255
+};
 
 // Why something was not stored. Each has a counter in the header.
 enum class Loss : uint32_t {
@@ -168,6 +178,21 @@ struct OperationRecord {
   Mark mark;
 };
 
+// The collective call that something was launched for, as the hooks or NCCL's ranges tell.
+struct Message {
+  int64_t bytes;   // -1 if not known
+  uint32_t call;   // all that one call launches shares it, and so do the replays of that
+  uint16_t group;  // its place in the facts' `groups`, plus 1; 0 if not known
+  Collective collective;
+  uint8_t replayed;
+  explicit operator bool() const { return collective != Collective::None; }
+};
+
+struct MessageRecord {
+  uint64_t row;  // among the operations of its frame
+  Message message;
+};
+
 // An executable graph. A later record with its id replaces it.
 struct GraphRecord {
   uint64_t id;  // from 1
@@ -283,7 +308,8 @@ enum class Section : uint32_t {
   ClockSteps,
   SliceHead,
   Cells,
-  Bins
+  Bins,
+  Messages
 };
 
 struct SectionHeader {
@@ -294,6 +320,7 @@ struct SectionHeader {
 
 static_assert(sizeof(Header) == 344 && sizeof(Span) == 256 && sizeof(CallRecord) == 72 &&
               sizeof(OperationRecord) == 40 && sizeof(GraphRecord) == 88 && sizeof(Cell) == 144 &&
-              sizeof(Bin) == 24 && sizeof(SliceHead) == 96 && sizeof(FrameHeader) == 64);
+              sizeof(Bin) == 24 && sizeof(SliceHead) == 96 && sizeof(FrameHeader) == 64 &&
+              sizeof(MessageRecord) == 24);
 
 }  // namespace gpuprobe

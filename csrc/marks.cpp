@@ -23,24 +23,37 @@ void begin_mark(Mark mark) {
 void end_mark() { depth -= depth > 0; }
 Mark current_mark() { return depth <= kDeepest ? open_marks[depth] : Mark{}; }
 
-void LaunchMarks::launching(uint32_t correlation, Mark mark) {
-  if (mark) {
+void LaunchMarks::launching(uint32_t correlation, Mark mark, const Message& message) {
+  if (mark || message) {
     // Its pages take memory only once they are written.
     std::call_once(allocated_, [&] {
       entries_ = static_cast<std::atomic<Entry>*>(calloc(kEntries, sizeof(std::atomic<Entry>)));
     });
   }
+  if (message) {
+    std::lock_guard lock(mutex_);
+    if (messages_.size() == kMostMessages) messages_.clear();  // Their records were lost.
+    messages_[correlation] = message;
+  }
   // A launch with no mark is noted too, since ids wrap.
   if (auto* entries = entries_.load(std::memory_order_acquire)) {
-    entries[correlation % kEntries].store({correlation, mark}, std::memory_order_relaxed);
+    const Entry entry{correlation, mark.layer, uint8_t(mark.operator_), bool(message)};
+    entries[correlation % kEntries].store(entry, std::memory_order_relaxed);
   }
 }
 
-Mark LaunchMarks::find(uint32_t correlation) const {
+void LaunchMarks::mark(TimedOperations& timed) {
   const auto* entries = entries_.load(std::memory_order_acquire);
-  if (!entries) return {};
-  const Entry entry = entries[correlation % kEntries].load(std::memory_order_relaxed);
-  return entry.correlation == correlation ? entry.mark : Mark{};
+  if (!entries) return;
+  OperationRecord& operation = timed.operations.back();
+  const Entry entry = entries[operation.correlation % kEntries].load(std::memory_order_relaxed);
+  if (entry.correlation != operation.correlation) return;
+  operation.mark = {entry.layer, entry.operator_};
+  if (!entry.has_message) return;
+  std::lock_guard lock(mutex_);
+  if (const auto found = messages_.extract(entry.correlation)) {
+    timed.messages.push_back({timed.operations.size() - 1, found.mapped()});
+  }
 }
 
 void NodeMarks::Table::forget(Handle owner) {
@@ -60,7 +73,8 @@ const char* NodeMarks::add(Table& table, Handle owner, uint64_t id, Node node) {
   if (given_up_ || !id) return nullptr;
   if (table.nodes.size() == kMostNodes) table.forget(kNoOwner);
   if (table.nodes.size() == kMostNodes) {
-    return "The graphs have more kernels than can be marked, so the layers of some are inferred.";
+    return "The graphs have more kernels than can be marked, so the layers of some are inferred, "
+           "and some collectives lack their size and group.";
   }
   if (table.nodes.emplace(id, node).second) {
     table.by_owner[owner].push_back(id);
@@ -68,14 +82,16 @@ const char* NodeMarks::add(Table& table, Handle owner, uint64_t id, Node node) {
     return nullptr;
   }
   give_up();
-  return "CUPTI gave two graph nodes one id, so the layers of replayed kernels are inferred.";
+  return "CUPTI gave two graph nodes one id, so the layers of replayed kernels are inferred, and "
+         "their collectives lack sizes and groups.";
 }
 
-void NodeMarks::captured(Handle graph, uint64_t node, Mark mark, const char* name) {
+void NodeMarks::captured(Handle graph, uint64_t node, Mark mark, const Message& message,
+                         const char* name) {
   if (!name) return;
   const auto name_hash = uint32_t(std::hash<std::string_view>()(name));
   std::unique_lock lock(mutex_);
-  const char* problem = add(defined_, graph, node, {mark, name_hash});
+  const char* problem = add(defined_, graph, node, {mark, name_hash, message});
   lock.unlock();
   if (problem) log_.problem(problem);
 }
@@ -102,7 +118,7 @@ void NodeMarks::adopt_clones(Table& table, Handle owner) {
   if (!clones) return;
   table.forget(owner);
   for (const Clone& clone : clones.mapped()) {
-    if (!clone.node.mark && !table.nodes.count(clone.id)) continue;
+    if (!clone.node.mark && !clone.node.message && !table.nodes.count(clone.id)) continue;
     if (const char* found = add(table, owner, clone.id, clone.node)) problem = found;
   }
   lock.unlock();
@@ -130,8 +146,9 @@ void NodeMarks::executable_destroyed(Handle executable) {
   }
 }
 
-void NodeMarks::mark(const std::vector<Replayed>& kernels,
-                     std::vector<OperationRecord>& operations) {
+void NodeMarks::mark(const std::vector<Replayed>& kernels, TimedOperations& timed) {
+  auto& [operations, messages] = timed;
+  const size_t eager_messages = messages.size();
   std::unique_lock lock(mutex_);
   bool names_agree = true;
   for (const Replayed& kernel : kernels) {
@@ -139,15 +156,19 @@ void NodeMarks::mark(const std::vector<Replayed>& kernels,
     if (found == running_.nodes.end()) continue;
     names_agree &= found->second.name_hash == uint32_t(kernel.name_hash);
     operations[kernel.row].mark = found->second.mark;
+    if (!found->second.message) continue;
+    messages.push_back({kernel.row, found->second.message});
+    messages.back().message.replayed = 1;
   }
   if (names_agree) return;
   // Then those whose names do agree may be another layer's.
   give_up();
   lock.unlock();
   for (const Replayed& kernel : kernels) operations[kernel.row].mark = {};
+  messages.resize(eager_messages);
   log_.problem(
       "A graph node ran another kernel than was captured, so the layers of replayed kernels are "
-      "inferred.");
+      "inferred, and their collectives lack sizes and groups.");
 }
 
 }  // namespace gpuprobe

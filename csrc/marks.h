@@ -1,4 +1,4 @@
-// Which layer and operator a kernel was launched for, from the launch to its GPU record.
+// Which layer, operator and collective a launch was for, from then until its GPU record.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,7 @@
 
 #include "format.h"
 #include "graphs.h"
+#include "timed_work.h"
 
 namespace gpuprobe {
 
@@ -20,17 +21,22 @@ Mark current_mark();
 // Of launches inside timing windows. An old one gives way to a new one, and then has no mark.
 class LaunchMarks {
  public:
-  void launching(uint32_t correlation, Mark mark);
-  Mark find(uint32_t correlation) const;
+  void launching(uint32_t correlation, Mark mark, const Message& message);
+  // Marks the last of the operations.
+  void mark(TimedOperations& timed);
 
  private:
   struct Entry {
     uint32_t correlation;
-    Mark mark;
+    uint16_t layer;
+    uint8_t operator_;
+    bool has_message;
   };
-  static constexpr size_t kEntries = 1 << 18;
+  static constexpr size_t kEntries = 1 << 18, kMostMessages = 1 << 15;
   std::atomic<std::atomic<Entry>*> entries_{nullptr};
   std::once_flag allocated_;
+  std::mutex mutex_;
+  std::unordered_map<uint32_t, Message> messages_;  // until their records come
 };
 
 // Of graph nodes, by CUPTI's ids. A replay's records carry the ids of the clones that instantiation
@@ -41,7 +47,7 @@ class NodeMarks {
 
   // Until a node has been marked, nobody need ask CUPTI for ids.
   bool are_in_use() const { return in_use_.load(std::memory_order_relaxed); }
-  void captured(Handle graph, uint64_t node, Mark mark, const char* name);
+  void captured(Handle graph, uint64_t node, Mark mark, const Message& message, const char* name);
   void cloned(uint64_t node, uint64_t original);
   // The clones that this thread makes between `begin_cloning` and one of the next two are its.
   void begin_cloning();
@@ -58,12 +64,13 @@ class NodeMarks {
     uint64_t node;
     size_t name_hash;
   };
-  void mark(const std::vector<Replayed>& kernels, std::vector<OperationRecord>& operations);
+  void mark(const std::vector<Replayed>& kernels, TimedOperations& timed);
 
  private:
   struct Node {
     Mark mark;
     uint32_t name_hash;
+    Message message;
   };
   struct Table {
     std::unordered_map<uint64_t, Node> nodes;

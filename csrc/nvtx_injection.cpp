@@ -16,7 +16,19 @@
 namespace gpuprobe {
 namespace {
 
-constexpr uint64_t kNcclAllReduceSchema = NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + 5;
+// A payload is {commHash, bytes} and for most calls a word more. Older releases have no commHash.
+struct NcclSchema {
+  uint64_t number;  // NVTX_SID_ in NCCL's nvtx.h
+  Collective kind;
+  size_t bytes_after_hash;
+};
+constexpr NcclSchema kNcclSchemas[] = {
+    {5, Collective::AllReduce, 16},     {4, Collective::AllGather, 8},
+    {7, Collective::ReduceScatter, 16}, {9, Collective::SendRecv, 16},
+    {10, Collective::SendRecv, 16},     {16, Collective::AllToAll, 8},
+    {6, Collective::Other, 16},         {8, Collective::Other, 16},
+    {17, Collective::Other, 16},        {18, Collective::Other, 16},
+};
 
 // What a domain or string handle points to. Never freed, so handles stay good after a fork.
 struct Registered {
@@ -89,23 +101,28 @@ HandleType register_text(const Char* text) {
   return reinterpret_cast<HandleType>(found);
 }
 
-// The payload is {commHash, bytes, op}; older releases have no commHash.
-void note_allreduce(const nvtxPayloadData_t& payload) {
+void note_payload(const NcclSchema& schema, const nvtxPayloadData_t& payload) {
   const auto* fields = static_cast<const char*>(payload.payload);
+  const bool has_hash = payload.size == schema.bytes_after_hash + 8;
   int64_t bytes = -1;
   uint32_t communicator = 0;
-  if (fields && (payload.size == 24 || payload.size == 16)) {
-    memcpy(&bytes, fields + payload.size - 16, sizeof(bytes));
-    if (payload.size == 24) memcpy(&communicator, fields, sizeof(communicator));
+  if (fields && (has_hash || payload.size == schema.bytes_after_hash)) {
+    memcpy(&bytes, fields + 8 * has_hash, sizeof(bytes));
+    if (has_hash) memcpy(&communicator, fields, sizeof(communicator));
   }
-  PerProcess<Recorder>::get().nccl_allreduce_called(bytes, communicator);
+  PerProcess<Recorder>::get().nccl_called(schema.kind, bytes, communicator);
 }
 
 void note_nccl_call(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attributes) {
   if (!domain || !attributes || attributes->payloadType != NVTX_PAYLOAD_TYPE_EXT) return;
   if (reinterpret_cast<Registered*>(domain)->text != "NCCL") return;
   const auto* payload = reinterpret_cast<const nvtxPayloadData_t*>(attributes->payload.ullValue);
-  if (payload && payload->schemaId == kNcclAllReduceSchema) note_allreduce(*payload);
+  if (!payload) return;
+  for (const NcclSchema& schema : kNcclSchemas) {
+    if (payload->schemaId == NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + schema.number) {
+      return note_payload(schema, *payload);
+    }
+  }
 }
 
 // Returns the range's id if it began a step or a step's draft, else 0.

@@ -15,16 +15,6 @@ using namespace std::chrono_literals;
 constexpr int64_t kLongestSpanBetweenStepsNs = 1'000'000'000;
 constexpr auto kKeepersInterval = 100ms, kPatienceAtExit = 2000ms;
 
-// NCCL's range gives the size, and this thread's next NCCL kernel carries it. Within a group the
-// launch comes after the ranges have closed, and may serve several of them.
-struct PendingAllreduce {
-  int64_t bytes;
-  uint32_t communicator;
-  bool present;
-  bool size_missing;
-};
-thread_local PendingAllreduce pending_allreduce;
-
 // By whole words, since a pair of counters carries from one into the other when it wraps.
 Contents difference(const Contents& now, const Contents& before) {
   uint64_t words[2][sizeof(Contents) / 8];
@@ -212,7 +202,7 @@ void Recorder::open_step(const Span& given, const std::string* range_name) {
   start_keeper();
   // Before the step's start is taken: closing a window waits for the GPU.
   const Cause traced = timing.step_begins(step.kind, steps_.load(std::memory_order_relaxed));
-  pending_allreduce = {};
+  forget_nccl_ranges();
   std::lock_guard lock(step_mutex_);
   end_kernel_sequence();
   close_span(next_boundary());
@@ -282,12 +272,12 @@ void Recorder::count_captured(const Call& call) {
 
 Kernel Recorder::identify(Handle function, const char* name) {
   const KernelClass found = classifier.classify(function, name);
-  Kernel kernel = next_kernel(found);
-  if (found.nccl) {
-    const PendingAllreduce pending = std::exchange(pending_allreduce, {});
-    if (pending.present && !pending.size_missing) kernel.allreduce_bytes = pending.bytes;
-    kernel.communicator = pending.communicator;
-  }
+  if (!is_communicating()) return next_kernel(found);
+  const auto [message, communicator] = message_of_kernel(found.collective, found.nccl);
+  if (found.nccl) forget_nccl_ranges();
+  Kernel kernel = next_kernel(found, message.collective, message.call);
+  if (message) kernel.allreduce_bytes = message.bytes;
+  kernel.communicator = communicator;
   return kernel;
 }
 
@@ -333,14 +323,11 @@ void Recorder::memory_call_made(const Call& call) {
   store_call(call, end, CallKind::Memory);
 }
 
-void Recorder::nccl_allreduce_called(int64_t bytes, uint32_t communicator) {
-  const int64_t known_bytes = std::max<int64_t>(bytes, 0);
-  pending_allreduce.present = true;
-  pending_allreduce.communicator = communicator;
-  pending_allreduce.size_missing |= bytes < 0;
-  pending_allreduce.bytes += known_bytes;
+void Recorder::nccl_called(Collective kind, int64_t bytes, uint32_t communicator) {
+  note_nccl_range(kind, bytes, communicator);
+  if (kind != Collective::AllReduce) return;
   add_to(log.header().nccl_allreduce_calls, 1);
-  add_to(log.header().nccl_allreduce_bytes, known_bytes);
+  add_to(log.header().nccl_allreduce_bytes, std::max<int64_t>(bytes, 0));
 }
 
 }  // namespace gpuprobe

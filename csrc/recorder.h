@@ -11,6 +11,7 @@
 #include "kernels.h"
 #include "log.h"
 #include "marks.h"
+#include "messages.h"
 #include "per_process.h"
 #include "settings.h"
 #include "step_label.h"
@@ -57,7 +58,7 @@ class Recorder {
                        bool captured);
   void graph_launched(const Call& call, Handle executable, bool captured);
   void memory_call_made(const Call& call);
-  void nccl_allreduce_called(int64_t bytes, uint32_t communicator);
+  void nccl_called(Collective kind, int64_t bytes, uint32_t communicator);
 
   const Settings settings = Settings::from_environment();
   Folder folder{settings.folder, settings.size_cap};

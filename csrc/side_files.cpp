@@ -56,6 +56,7 @@ bool SideFiles::add_timing(const TimedWork::Batch& batch, int64_t working_step) 
                                                .covering(0, 0, start, end)
                                                .add(Section::Calls, batch.calls)
                                                .add(Section::Operations, batch.operations)
+                                               .add(Section::Messages, batch.messages)
                                                .add(Section::Names, names)
                                                .compressed());
   if (!stored) file.names.clear();

@@ -13,7 +13,7 @@ constexpr size_t kMostNameBytes = 16 << 20;
 void TimedWork::open(const Window& window) {
   std::lock_guard lock(mutex_);
   window_ = window;
-  if (batches_.size() < kMostBatches) batches_.push_back({window, {}, {}});
+  if (batches_.size() < kMostBatches) batches_.push_back({window, {}, {}, {}});
 }
 
 TimedWork::Batch* TimedWork::batch_with_room() {
@@ -24,7 +24,7 @@ TimedWork::Batch* TimedWork::batch_with_room() {
   }
   if (batches_.size() == kMostBatches) return nullptr;
   if (last) wake_keeper_();
-  batches_.push_back({window_, {}, {}});
+  batches_.push_back({window_, {}, {}, {}});
   return &batches_.back();
 }
 
@@ -37,11 +37,15 @@ bool TimedWork::add(const CallRecord& call) {
   return true;
 }
 
-bool TimedWork::add(const std::vector<OperationRecord>& operations) {
+bool TimedWork::add(const TimedOperations& timed) {
+  const auto& [operations, messages] = timed;
   if (operations.empty()) return true;
   std::lock_guard lock(mutex_);
   Batch* batch = batch_with_room();
   if (!batch) return false;
+  for (const auto& [row, message] : messages) {
+    batch->messages.push_back({batch->operations.size() + row, message});
+  }
   batch->operations.reserve(kRecordsInABatch + operations.size());
   batch->operations.insert(batch->operations.end(), operations.begin(), operations.end());
   return true;

@@ -18,6 +18,11 @@ struct Window {
   int64_t working_step;
 };
 
+struct TimedOperations {
+  std::vector<OperationRecord> operations;
+  std::vector<MessageRecord> messages;
+};
+
 // The calls and GPU records of timing windows, on their way to the keeper.
 class TimedWork {
  public:
@@ -25,6 +30,7 @@ class TimedWork {
     Window window;
     std::vector<CallRecord> calls;
     std::vector<OperationRecord> operations;
+    std::vector<MessageRecord> messages;
   };
 
   explicit TimedWork(std::function<void()> wake_keeper) : wake_keeper_(std::move(wake_keeper)) {}
@@ -32,7 +38,7 @@ class TimedWork {
   void open(const Window& window);
   // These return false if the keeper is so far behind that nothing more is taken.
   bool add(const CallRecord& call);
-  bool add(const std::vector<OperationRecord>& operations);
+  bool add(const TimedOperations& timed);
   // 0 once there are too many.
   uint32_t name_id(std::string_view name);
 

@@ -275,8 +275,9 @@ bool Timing::admit(OperationRecord& operation, bool clock_held) {
   return has_times;
 }
 
-void Timing::store(const std::vector<OperationRecord>& operations, uint64_t delivered) {
-  if (!work_.add(operations)) log_.lose(Loss::TimingUnstored, operations.size());
+void Timing::store(const TimedOperations& timed, uint64_t delivered) {
+  const std::vector<OperationRecord>& operations = timed.operations;
+  if (!work_.add(timed)) log_.lose(Loss::TimingUnstored, operations.size());
   delivered_ += delivered;
   records_ += operations.size();
   if (!window_was_asked_) unasked_records_ += operations.size();

@@ -55,7 +55,7 @@ class Timing {
   // On CUPTI's threads. They take no lock of ours, since a flush that holds it waits for them.
   // The first also moves the operation from CUPTI's clock onto our time line.
   bool admit(OperationRecord& operation, bool clock_held);
-  void store(const std::vector<OperationRecord>& operations, uint64_t delivered);
+  void store(const TimedOperations& timed, uint64_t delivered);
   // Whether the wall clock has gone on steadily since the window opened.
   bool clock_held();
 

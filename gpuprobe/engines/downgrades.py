@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from .native import Recorder
@@ -63,9 +63,21 @@ def read_downgrade(message: str) -> dict[str, str | None] | None:
     return downgrade
 
 
+def downgrades_in_log(native: Recorder) -> AbstractContextManager[None]:
+    def read(message: str) -> bool:
+        if downgrade := read_downgrade(message):
+            native.facts(downgrade=downgrade)
+        return downgrade is not None
+
+    return watching_log("graph", read)
+
+
 @contextmanager
-def downgrades_in_log(native: Recorder) -> Iterator[None]:
-    """Sees each record as it is made. No level, handler or filter changes, nor what is printed."""
+def watching_log(word: str, read: Callable[[str], bool]) -> Iterator[None]:
+    """`read` gets each message with the word, and says whether it was of use.
+
+    No level, handler or filter changes, nor what is printed.
+    """
     make_record, room = logging.getLogRecordFactory(), _MOST_IN_A_WATCH
 
     def watching(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -73,10 +85,8 @@ def downgrades_in_log(native: Recorder) -> Iterator[None]:
         record = make_record(*args, **kwargs)
         # A message that cannot be formatted is for the engine's own handlers to report.
         with suppress(Exception):
-            may_tell = room and "graph" in str(record.msg).lower()
-            if may_tell and (downgrade := read_downgrade(record.getMessage())):
+            if room and word in str(record.msg).lower() and read(record.getMessage()):
                 room -= 1
-                native.facts(downgrade=downgrade)
         return record
 
     logging.setLogRecordFactory(watching)

@@ -1,6 +1,7 @@
 """Marks what a model's parts launch with their layer and operator.
 
-The marks are on only during a capture and inside timing windows, so other steps pay nothing.
+These marks are on only during a capture and inside timing windows, so other steps pay nothing.
+collective_marks.py adds its own sites, most of which are kept on.
 """
 
 from __future__ import annotations
@@ -28,6 +29,13 @@ class Site(NamedTuple):
     operator: str
     # These are marked only while it runs. If it is opaque to torch.compile, so are they.
     inner: Sequence[Site] = ()
+    wrap: Callable[[Method], Method] | None = None  # for a mark that is not a layer's
+
+
+def is_compiling_test() -> Callable[[], bool]:
+    """A model that is not compiled may yet call a marked method from a helper that is."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return getattr(compiler, "is_dynamo_compiling", bool)
 
 
 def sites_of(
@@ -64,17 +72,31 @@ class _Wrapped(NamedTuple):
     was_own: bool  # The object had the method in its own dictionary.
 
 
+def _put(owner: Any, name: str, method: Method | None) -> None:
+    """None removes it. An object's own `__setattr__` is passed by."""
+    if isinstance(owner, type):
+        setattr(owner, name, method) if method else delattr(owner, name)
+    elif method is None:
+        del vars(owner)[name]
+    else:
+        vars(owner)[name] = method
+
+
 class Marks:
     def __init__(self, native: Recorder, patcher: Patcher) -> None:
         self._native, self._patcher = native, patcher
-        # Only the recorder's own GPU records can carry them.
-        self.are_wanted = (
-            os.environ.get("GPUPROBE_TIMING") != "off"
-            and "NSYS_PROFILING_SESSION_ID" not in os.environ
-        )
+        self.sees_launches = "NSYS_PROFILING_SESSION_ID" not in os.environ
+        # Only the recorder's own GPU records can carry a layer's.
+        self.are_wanted = self.sees_launches and os.environ.get("GPUPROBE_TIMING") != "off"
         self.in_windows: Sequence[Site] = ()
         self.window_is_open = False
         self._for_window: list[_Wrapped] = []
+        self._kept: list[_Wrapped] = []
+
+    def keep(self, sites: Sequence[Site]) -> None:
+        """In place of those that were kept before. These are on in every step."""
+        self._unwrap(self._kept)
+        self._wrap(sites, self._kept)
 
     def switch_window(self) -> None:
         self.window_is_open = not self.window_is_open
@@ -95,9 +117,12 @@ class Marks:
         for site in sites:
             if (owner := site.owner()) is not None:
                 # On the object: its class may serve a draft model too.
-                own, wrapper = vars(owner), self._wrapper(getattr(owner, site.method), site)
+                own, original = vars(owner), getattr(owner, site.method)
+                wrapper = site.wrap(original) if site.wrap else self._wrapper(original, site)
+                # Engines read a library's signatures, to learn which arguments it takes.
+                wrapper.__wrapped__ = original  # type: ignore[attr-defined]
                 wrapped.append(_Wrapped(site, weakref.ref(wrapper), site.method in own))
-                own[site.method] = wrapper
+                _put(owner, site.method, wrapper)
 
     def _unwrap(self, wrapped: list[_Wrapped]) -> None:
         """If something else has replaced a method meanwhile, that stays."""
@@ -105,19 +130,15 @@ class Marks:
             site, reference, was_own = wrapped.pop()
             own, wrapper = getattr(site.owner(), "__dict__", {}), reference()
             if wrapper is not None and own.get(site.method) is wrapper:
-                original = own.pop(site.method).__wrapped__
-                if was_own:
-                    own[site.method] = original
+                _put(site.owner(), site.method, wrapper.__wrapped__ if was_own else None)
 
     def _wrapper(self, original: Method, site: Site) -> Method:
         begin, end = self._native.begin_mark, self._native.end_mark
         layer = -1 if site.layer is None else site.layer
         operator, inner, at = OPERATORS.index(site.operator), site.inner, self.at
-        compiler = getattr(sys.modules.get("torch"), "compiler", None)
-        is_compiling = getattr(compiler, "is_dynamo_compiling", bool)
+        is_compiling = is_compiling_test()
 
         def marked(*args: Any, **kwargs: Any) -> Any:
-            # A model that is not compiled may yet call a module from a helper that is.
             if is_compiling():
                 return original(*args, **kwargs)
             begin(layer, operator)
@@ -129,5 +150,4 @@ class Marks:
             finally:
                 end()
 
-        marked.__wrapped__ = original  # type: ignore[attr-defined]
         return marked

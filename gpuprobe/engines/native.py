@@ -14,6 +14,10 @@ from functools import cache, cached_property, lru_cache
 # These numbers are part of the recording format.
 STEP_KINDS = {"unknown": 0, "decode": 1, "prefill": 2, "mixed": 3, "dummy": 4, "empty": 5}
 DECLARED_PATHS = {None: 0, "full": 1, "piecewise": 2, "eager": 3}
+COLLECTIVES = {
+    **{"allreduce": 1, "allgather": 2, "reduce_scatter": 3},
+    **{"sendrecv": 4, "other": 5, "all_to_all": 7},
+}
 OPERATORS = (
     *("unassigned", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj"),
     *("gate_up_proj", "activation", "down_proj", "router", "experts", "shared_experts"),
@@ -55,6 +59,10 @@ class Recorder:
         self.begin_mark: Callable[[int, int], object] = library.gpuprobe_mark_begin
         self.end_mark: Callable[[], object] = library.gpuprobe_mark_end
         library.gpuprobe_mark_begin.restype = library.gpuprobe_mark_end.restype = None
+        # Between them it launches for a collective, which collective_marks.py packs.
+        self.begin_collective: Callable[[bytes], object] = library.gpuprobe_collective_begin
+        self.end_collective: Callable[[], object] = library.gpuprobe_collective_end
+        library.gpuprobe_collective_begin.restype = library.gpuprobe_collective_end.restype = None
 
     def begin_step(
         self,

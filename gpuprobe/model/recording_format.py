@@ -110,6 +110,12 @@ OPERATION = struct(
     ("name", "<u4"),
     *each("<u2", "layer operator"),
 )
+MESSAGE = struct(
+    *each("<i8", "row bytes"),
+    ("call", "<u4"),
+    ("group", "<u2"),
+    *each("u1", "collective replayed"),
+)
 GRAPH = struct(
     ("id", "<i8"),
     ("contents", CONTENTS),
@@ -153,4 +159,5 @@ TABLES = {
     10: ("head", SLICE_HEAD),
     11: ("cells", CELL),
     12: ("bins", BIN),
+    13: ("messages", MESSAGE),
 }

@@ -351,13 +351,19 @@ void standin_launch_graph(uintptr_t executable, const int64_t* times) {
 void standin_push_range(const char* name) { nvtxRangePushA(name); }
 void standin_pop_range() { nvtxRangePop(); }
 
-// The range that ncclAllReduce makes. Before release 2.25 its payload has no communicator hash.
-void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload, uint64_t communicator) {
+// The range that a call of NCCL's makes. Before release 2.25 its payload has no communicator hash.
+void standin_nccl_range(const char* call, uint64_t bytes, bool old_payload, uint64_t communicator) {
+  // Each one's schema, and the size of its payload.
+  static const std::map<std::string, std::pair<uint64_t, size_t>> schemas = {
+      {"AllGather", {4, 16}}, {"AllReduce", {5, 24}}, {"Broadcast", {6, 24}},
+      {"ReduceScatter", {7, 24}}, {"Send", {9, 24}}, {"Recv", {10, 24}}, {"AlltoAll", {16, 16}}};
   static const nvtxDomainHandle_t domain = nvtxDomainCreateA("NCCL");
-  static const nvtxStringHandle_t name = nvtxDomainRegisterStringA(domain, "ncclAllReduce");
+  const nvtxStringHandle_t name =
+      nvtxDomainRegisterStringA(domain, (std::string("nccl") + call).c_str());
+  const auto [schema, size] = schemas.at(call);
   const uint64_t fields[] = {communicator, bytes, 0};
   nvtxPayloadData_t payload[] = {
-      {NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + 5, old_payload ? 16u : 24u, fields + old_payload}};
+      {NVTX_PAYLOAD_SCHEMA_ID_STATIC_START + schema, size - 8 * old_payload, fields + old_payload}};
   nvtxEventAttributes_t attributes{};
   attributes.version = NVTX_VERSION;
   attributes.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;

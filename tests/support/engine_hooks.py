@@ -8,6 +8,7 @@ import pytest
 
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.loading import Given, add_weights_and_peaks
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.operators import Operator
 from gpuprobe.readers import read_inputs
 from gpuprobe.readers.checkpoint import read_checkpoint
@@ -44,6 +45,27 @@ def marked_kernels(folder):
         (process.names[name], None if layer < 0 else layer, None if op < 0 else Operator(op).label)
         for name, layer, op in zip(ran.name, ran.layer.tolist(), ran.operator, strict=True)
         if name >= 0
+    ]
+
+
+def marked_collectives(folder, rank=0):
+    """Of each timed operation that has a collective's mark, in order: its name, kind and bytes,
+    its group's name and ranks, and the number of its call, counted from 0."""
+    process = analysed(folder).ranks[rank].process
+    ran = process.operations.sorted_by(process.operations.start)
+    ran = ran.take(ran.collective > 0)
+    calls = list(dict.fromkeys(ran.collective_call.tolist()))
+    return [
+        (
+            process.names[name] if name >= 0 else "copy",
+            Collective(kind).name.lower(),
+            None if size < 0 else int(size),
+            None if group < 0 else (process.groups[group].name, *process.groups[group].ranks),
+            calls.index(call),
+        )
+        for name, kind, size, group, call in zip(
+            ran.name, ran.collective, ran.message_bytes, ran.group, ran.collective_call, strict=True
+        )
     ]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..own_allreduce import why_it_is_off
 from .record import Record
 from .start import Stage, Start
 from .workers import Bar, Span, StartUpPhase
@@ -17,15 +18,6 @@ Action = Callable[
 NUMBER = r"(-?\d{1,12}(?:\.\d+)?)"
 _BAR = re.compile(r"(?P<title>.*?):? *\d+%(?:\|[^|]*| Completed )\| *(\d{1,9})/(\d{1,9}) ")
 _MOST_BARS = 64
-CUSTOM_ALLREDUCE_OFF = (
-    r"Custom ?(?:[Aa]ll[Rr]educe(?:V2)?|collectives) (?:is|are) disabled (?:because|due to) "
-)
-_WHY_CUSTOM_IS_OFF = {
-    "PCIe-only": "topology",
-    "P2P": "p2p",
-    "unsupported world": "world-size",
-    "node": "nodes",
-}
 
 
 @dataclass(frozen=True)
@@ -72,9 +64,8 @@ def read_nccl_version(start: Start, record: Record) -> None:
 
 
 def read_custom_allreduce_off(start: Start, record: Record) -> None:
-    causes = (cause for words, cause in _WHY_CUSTOM_IS_OFF.items() if words in record.message)
     start.engine.custom_allreduce = False
-    start.engine.custom_allreduce_off_because = next(causes, None)
+    start.engine.custom_allreduce_off_because = why_it_is_off(record.message)
 
 
 def read_custom_allreduce_flag(start: Start, arguments: str) -> None:

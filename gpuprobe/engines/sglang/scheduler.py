@@ -8,14 +8,17 @@ from types import ModuleType
 from typing import Any
 
 from ..captures import CAPTURES, Progress
+from ..collective_marks import COLLECTIVE_MARKS, CollectiveMarks
 from ..downgrades import downgrades_in_log
 from ..marks import MARKS
 from ..native import Recorder, recorder
+from ..own_allreduce import OWN_ALLREDUCE, OwnAllreduce
 from ..patching import DRAFT, Call, Patcher, name_and_version
 from ..pauses import watch_pauses
 from ..setup_facts import SETUP
 from ..weights import WEIGHTS
 from .captures import observe_captures
+from .collectives import mark_collectives, pipeline_sites, record_own_allreduce
 from .config import (
     CAUSES,
     DISABLED,
@@ -57,6 +60,8 @@ class SchedulerHooks:
         self.patcher = Patcher(native, "SGLang")
         self.steps = StepHooks(native, self.patcher)
         self.progress = Progress(native)
+        self.collectives = CollectiveMarks(native)
+        self.own_allreduce = OwnAllreduce(native)
         self.runner_observed = False
         self.ready = False
         self.device_phase: tuple[int, int] | None = None  # its start, on both clocks
@@ -66,10 +71,13 @@ class SchedulerHooks:
         self.patcher.observe_around(
             module.Scheduler, "__init__", CAUSES, lambda call: downgrades_in_log(self.native)
         )
+        self.patcher.observe_around(
+            module.Scheduler, "__init__", OWN_ALLREDUCE, self.own_allreduce.being_made
+        )
 
     def observe_runner(self, module: ModuleType) -> None:
         cls, phase = module.ModelRunner, self.patcher.observe_phase
-        self.runner_observed = phase(cls, "load_model", "load_model", first=self.loading)
+        self.runner_observed = phase(cls, "load_model", "load_model", self.loading, self.loaded)
         phase(cls, name_in(cls, "alloc_memory_pool", "init_memory_pool"), "kv_cache")
         if hasattr(cls, "init_device_graphs"):
             phase(cls, "init_device_graphs", "capture")
@@ -99,9 +107,13 @@ class SchedulerHooks:
             self.native.facts(engine={"capture_finished": False, "captured_sizes": []})
 
     def record_place(self, call: Call) -> None:
+        facts = read_place(call).facts()
+        self.native.facts(**facts)
+        self.collectives.rank = facts["rank"]
+
+    def doubt_unmarked_groups(self, call: Call) -> None:
         place = read_place(call)
-        self.native.facts(**place.facts())
-        if 1 < place.attention_groups < place.tp_size:
+        if 1 < place.attention_groups < place.tp_size and not self.collectives.has("attention_tp"):
             self.native.problem(
                 "SGLang's data-parallel attention may run some allreduces within an attention "
                 "group. They are matched across the whole TP group, which can overstate waiting."
@@ -116,6 +128,12 @@ class SchedulerHooks:
     def loading(self, call: Call) -> None:
         self.device_ready(call)
         self.find_runners(call)
+
+    def loaded(self, call: Call) -> None:
+        # The groups exist by now, and the experts' libraries have been imported.
+        if self.steps.marks.sees_launches:
+            marks = self.collectives, self.steps.marks
+            self.patcher.attempt(COLLECTIVE_MARKS, mark_collectives, *marks)
 
     def find_runners(self, call: Call) -> None:
         hooks = self.native, self.patcher, self.progress, self.steps.marks
@@ -181,6 +199,9 @@ class SchedulerHooks:
         attempt(SETUP, record_scheduler_setup, self.native, scheduler, call.argument("server_args"))
         attempt(WEIGHTS, self.record_weights, call)
         attempt(MARKS, self.prepare_marks, scheduler)
+        attempt(COLLECTIVE_MARKS, self.prepare_pipeline_marks)
+        attempt("the scheduler's rank", self.doubt_unmarked_groups, call)
+        attempt(OWN_ALLREDUCE, record_own_allreduce, self.own_allreduce, scheduler)
         attempt("pauses", watch_pauses, self.native, self.patcher)
         if not self.runner_observed:
             self.patcher.missing("start-up phases", "ModelRunner.load_model was not found")
@@ -191,6 +212,10 @@ class SchedulerHooks:
         if marks.are_wanted and effective:
             runner = scheduler.tp_worker.model_runner
             marks.in_windows = sites_for_windows(runner, effective.prefill)
+
+    def prepare_pipeline_marks(self) -> None:
+        if (marks := self.steps.marks).are_wanted:
+            marks.in_windows = [*marks.in_windows, *pipeline_sites(self.collectives)]
 
     def record_weights(self, call: Call) -> None:
         place = read_place(call)

@@ -7,9 +7,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from ..collective_marks import COLLECTIVE_MARKS, CollectiveMarks
 from ..downgrades import downgrades_in_log
 from ..marks import MARKS, Marks
 from ..native import Recorder, recorder
+from ..own_allreduce import OWN_ALLREDUCE, OwnAllreduce
 from ..patching import CONTEXT, DRAFT, Call, Patcher, name_and_version, positions_of
 from ..pauses import watch_pauses
 from ..setup_facts import SETUP
@@ -26,6 +28,7 @@ from .batch import (
     reason_for,
 )
 from .captures import CaptureHooks, captured_sizes, read_captured
+from .collectives import mark_collectives, pipeline_sites, record_own_allreduce
 from .config import observe_resolution, ranks_in_all, scheduling_facts
 from .direct_steps import DirectSteps, can_be_called_directly
 from .marks import find_sites
@@ -58,6 +61,8 @@ class WorkerHooks:
         self.captured: Captured | None = None
         self.direct_steps: DirectSteps | None = None
         self.marks = Marks(native, self.patcher)
+        self.collectives = CollectiveMarks(native)
+        self.own_allreduce = OwnAllreduce(native)
         self.captures = CaptureHooks(native, self.patcher)
 
     def worker_created(self, call: Call) -> None:
@@ -66,6 +71,9 @@ class WorkerHooks:
         self.native.expect_steps()
         observe, phase = self.patcher.observe_in_step, self.patcher.observe_phase
         phase(cls, "init_device", "init_device", then=self.device_ready)
+        self.patcher.observe_around(
+            cls, "init_device", OWN_ALLREDUCE, self.own_allreduce.being_made
+        )
         phase(cls, "load_model", "load_model")
         phase(cls, "determine_available_memory", "profile_and_compile")
         phase(cls, "initialize_from_config", "kv_cache", then=self.mode_resolved)
@@ -98,7 +106,7 @@ class WorkerHooks:
         replica = 0
         if parallel.distributed_executor_backend != "external_launcher":
             replica = getattr(parallel, "data_parallel_index", 0)
-        rank = worker.rank + replica * parallel.world_size
+        self.collectives.rank = rank = worker.rank + replica * parallel.world_size
         # A replica of a dense model keeps its number, and is told that it is the only one.
         replicas = parallel.data_parallel_size if replica < parallel.data_parallel_size else None
         self.native.facts(
@@ -130,6 +138,8 @@ class WorkerHooks:
         self.captures.observe(type(call.owner), cls)
         if self.marks.are_wanted:
             self.patcher.observe_around(cls, "capture_model", MARKS, self.marking)
+        self.patcher.observe(cls, "capture_model", COLLECTIVE_MARKS, self.capture_begins)
+        self.patcher.attempt(OWN_ALLREDUCE, record_own_allreduce, self.own_allreduce, call.owner)
         self.stop_direct_steps()
         if can_be_called_directly(cls):
             self.direct_steps = DirectSteps(
@@ -138,6 +148,14 @@ class WorkerHooks:
                 partial(self.step_begins, None),
                 partial(self.step_ends, None, None, None),
             )
+
+    def capture_begins(self, call: Call) -> None:
+        if not call.argument("profile_only"):
+            self.mark_collectives(call.owner)
+
+    def mark_collectives(self, runner: Any) -> None:
+        if self.marks.sees_launches:
+            mark_collectives(self.collectives, self.marks, runner)
 
     def marking(self, call: Call) -> AbstractContextManager[None]:
         return self.marks.at(() if call.argument("profile_only") else find_sites(call.owner))
@@ -208,9 +226,13 @@ class WorkerHooks:
         self.mode_resolved(call)
         self.record_setup(call)
         self.patcher.attempt(WEIGHTS, record_worker_weights, self.native, call.owner)
+        attempt, runner = self.patcher.attempt, call.owner.model_runner
+        attempt(COLLECTIVE_MARKS, self.mark_collectives, runner)
         if self.marks.are_wanted:
-            runner = call.owner.model_runner
-            self.marks.in_windows = self.patcher.attempt(MARKS, find_sites, runner) or ()
+            self.marks.in_windows = [
+                *(attempt(MARKS, find_sites, runner) or ()),
+                *(attempt(COLLECTIVE_MARKS, pipeline_sites, self.collectives, call.owner) or ()),
+            ]
         self.patcher.attempt("pauses", watch_pauses, self.native, self.patcher)
 
     def step_begins(self, worker: Any, output: Any) -> None:

@@ -49,7 +49,11 @@ NAME_LIMIT = 4095  # characters that are searched
 _REDUCE, _GATHER, _SCATTER = Collective.ALLREDUCE, Collective.ALLGATHER, Collective.REDUCE_SCATTER
 _TO_ALL, _OTHER = Collective.ALL_TO_ALL, Collective.OTHER
 # What a call may be made of. Its own kind then says more than its kernels' names.
-PIECES = ((_REDUCE, _SCATTER), (_REDUCE, _GATHER), (_TO_ALL, Collective.SENDRECV))
+PIECES = (
+    *((_REDUCE, _SCATTER), (_REDUCE, _GATHER), (_TO_ALL, Collective.SENDRECV)),
+    # With uneven sizes, these run as a broadcast or a reduce for each rank.
+    *((_GATHER, _OTHER), (_SCATTER, _OTHER)),
+)
 COMMUNICATING_WORDS = (
     *("allreduce", "all_reduce", "allgather", "all_gather", "reducescatter", "reduce_scatter"),
     *("alltoall", "all_to_all", "all2all", "sendrecv", "send_recv", "cross_device", "rdma"),

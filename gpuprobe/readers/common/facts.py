@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.model.engine import Downgrade, Engine, Phase
-from gpuprobe.model.trace import Configuration, Pause
+from gpuprobe.model.trace import Configuration, Group, Pause
 from gpuprobe.model.weights import Weights
 from gpuprobe.util.columns import UNKNOWN, Ints
 
@@ -29,6 +29,7 @@ class Facts(msgspec.Struct):
     rank: _Count | None = None
     world_size: _Count | None = None
     group: _Count | None = None
+    groups: list[Group] = []
     cupti_version: int | None = None
     synthetic: bool = False
     engine: Engine = msgspec.field(default_factory=Engine)

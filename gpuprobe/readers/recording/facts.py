@@ -46,6 +46,7 @@ def outline_of(
         weights=facts.weights,
         rank=facts.rank,
         group=facts.group,
+        groups=facts.groups,
         wall_clock=[(0, 0)],
         watched=watched,
         watched_until=int(header["watched_until"]) or None,

@@ -1,24 +1,39 @@
-"""The weights and the layer marks of a mixture of experts, on real vLLM on the CPU."""
+"""The weights and the marks of a mixture of experts, on real vLLM on the CPU."""
 
 import json
 import subprocess
 
 from gpuprobe.model.weights import Experts
 from tests.support.common import ROOT
-from tests.support.engine_hooks import marked_kernels
+from tests.support.engine_hooks import marked_collectives, marked_kernels
 from tests.support.real_servers import own_network
 from tests.support.vllm_cpu.checkpoints import MOE, save_model
 from tests.support.vllm_cpu.recorded import assert_weights, serve
 from tests.support.vllm_cpu.serve import NO_COMPILER
 
 
-def test_experts_are_sharded_between_two_ranks(vllm, tmp_path):
+def test_two_ranks_share_the_experts_and_mark_their_collectives(
+    vllm, standin_beside_torch, tmp_path
+):
     model, folder = save_model(MOE, tmp_path / "model"), tmp_path / "run"
     flags = ["-tp", "2", "--enforce-eager", "--enable-expert-parallel"]
-    serve(vllm("0.35"), folder, *flags, model=model, env=NO_COMPILER, requests=[([3], 2)])
+    env = NO_COMPILER | standin_beside_torch
+    serve(vllm("0.35"), folder, *flags, model=model, env=env, requests=[([3], 2)])
     for weights in assert_weights(folder, model, ranks=2):
         assert [layer.experts for layer in weights.layers] == [None, *[Experts(4, 2, 2)] * 2]
         assert weights.layers[1].operators["experts"].bytes == 2 * 3 * 64 * 128 * 4
+
+    config = json.loads((model / "config.json").read_text())
+
+    def one_pass(tokens):
+        """After the embedding, and twice in each layer."""
+        return [("allreduce", tokens * config["hidden_size"] * 4, ("tp", 0, 1))] * 7
+
+    # Each step runs eager, gathers the logits, and replays a graph of one token.
+    logits = ("allgather", config["vocab_size"] // 2 * 4, ("tp", 0, 1))
+    for rank in 0, 1:
+        marked = [one[1:4] for one in marked_collectives(folder, rank)]
+        assert marked == [*one_pass(3), logits, *one_pass(1), *one_pass(1), logits, *one_pass(1)]
 
 
 def test_each_layer_is_marked_once_in_a_capture_and_in_an_eager_step(

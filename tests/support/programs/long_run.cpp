@@ -17,7 +17,7 @@ void standin_launch_graph(uintptr_t executable, const int64_t* times);
 void standin_begin_capture(uintptr_t stream);
 uintptr_t standin_end_capture(uintptr_t stream, bool fails);
 uintptr_t standin_instantiate(uintptr_t graph);
-void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload, uint64_t communicator);
+void standin_nccl_range(const char* call, uint64_t bytes, bool old_payload, uint64_t communicator);
 void standin_set_time(int64_t time);
 bool standin_is_tracing();
 void standin_wait_for_gpu();
@@ -40,7 +40,7 @@ uintptr_t capture(int64_t time) {
     if (node % kNodesToAnAllreduce) {
       launch(("gemm_" + std::to_string(node % 23)).c_str(), time, 0, 0);
     } else {
-      standin_nccl_allreduce_range(8192, false, 1);
+      standin_nccl_range("AllReduce", 8192, false, 1);
       launch(kAllreduce, time, 0, 0);
     }
   }

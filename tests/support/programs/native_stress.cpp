@@ -19,7 +19,7 @@ void standin_begin_capture(uintptr_t stream);
 uintptr_t standin_end_capture(uintptr_t stream, bool fails);
 uintptr_t standin_instantiate(uintptr_t graph);
 void standin_destroy_executable(uintptr_t executable);
-void standin_nccl_allreduce_range(uint64_t bytes, bool old_payload, uint64_t communicator);
+void standin_nccl_range(const char* call, uint64_t bytes, bool old_payload, uint64_t communicator);
 void standin_push_range(const char* name);
 void standin_pop_range();
 void standin_set_correlation(uint32_t last);
@@ -47,7 +47,7 @@ void work(int thread, uintptr_t graph) {
     launch("kernel " + std::string(thread * 9 + i, 'x'));
     standin_pop_range();
   }
-  standin_nccl_allreduce_range(100, thread % 2, 1);
+  standin_nccl_range("AllReduce", 100, thread % 2, 1);
   launch("ncclDevKernel_AllReduce_Sum_bf16_RING_LL");
   standin_copy_or_set(thread % 2, 7, times().data());
   standin_launch_graph(graph, times().data());
@@ -56,7 +56,9 @@ void work(int thread, uintptr_t graph) {
 uintptr_t capture() {
   standin_begin_capture(8);
   gpuprobe_mark_begin(3, 6);
+  gpuprobe_collective_begin({2, 0, 4096, 0});
   launch("captured", 8);
+  gpuprobe_collective_end();
   gpuprobe_mark_end();
   return standin_instantiate(standin_end_capture(8, false));
 }

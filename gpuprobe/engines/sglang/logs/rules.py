@@ -5,7 +5,6 @@ from typing import Any
 
 from ...logs.record import Record
 from ...logs.rules import (
-    CUSTOM_ALLREDUCE_OFF,
     Action,
     Rule,
     bar_in,
@@ -22,6 +21,7 @@ from ...logs.rules import (
     whole_number,
 )
 from ...logs.start import Stage, Start
+from ...own_allreduce import CUSTOM_ALLREDUCE_OFF
 from .settings import (
     read_default_backend,
     read_mode_change,

@@ -5,7 +5,6 @@ from typing import Any
 
 from ...logs.record import Record
 from ...logs.rules import (
-    CUSTOM_ALLREDUCE_OFF,
     Action,
     Rule,
     fail,
@@ -19,6 +18,7 @@ from ...logs.rules import (
     stop,
 )
 from ...logs.start import Stage, Start
+from ...own_allreduce import CUSTOM_ALLREDUCE_OFF
 from . import settings, workers
 
 

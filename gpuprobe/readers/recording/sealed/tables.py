@@ -18,7 +18,7 @@ from gpuprobe.readers.recording.calls import (
 from gpuprobe.readers.recording.sealed import records
 from gpuprobe.readers.recording.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.recording.sealed.side_files import WindowFile
-from gpuprobe.util.columns import UNKNOWN, Ints, at, find, sum_by
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, at, find, sum_by
 
 # Kernels have name ids of their own, which are put beyond those of reasons and ranges.
 _KERNEL_IDS = 1 << 32
@@ -30,10 +30,11 @@ class Timed:
     calls: Records
     operations: Records
     names: dict[int, str]
+    messages: Records  # of some of the operations
 
     @classmethod
     def read(cls, kept: KeptSteps, windows: Iterable[WindowFile]) -> "Timed":
-        spans, calls, operations = [], [], []
+        spans, calls, operations, messages, rows = [], [], [], [], 0
         names: dict[int, str] = {}
         for frame in (frame for file in windows for frame in kept.side.frames_in(file.name)):
             content = frame.unpacked()
@@ -42,17 +43,25 @@ class Timed:
             else:
                 calls.append(content.table("calls"))
                 operations.append(content.table("operations"))
+                messages.append(content.table("messages"))
+                messages[-1]["row"] += rows
+                rows += len(operations[-1])
                 names |= content.texts("names")
         return cls(
             records.join(spans),
             records.join(calls, layout.CALL),
             records.join(operations, layout.OPERATION),
             names,
+            records.join(messages, layout.MESSAGE),
         )
 
 
 UNTIMED = Timed(
-    np.zeros(0, layout.SPAN), np.zeros(0, layout.CALL), np.zeros(0, layout.OPERATION), {}
+    np.zeros(0, layout.SPAN),
+    np.zeros(0, layout.CALL),
+    np.zeros(0, layout.OPERATION),
+    {},
+    np.zeros(0, layout.MESSAGE),
 )
 
 
@@ -62,7 +71,8 @@ def with_tables(
     """Also the device of each operation, and the id of each name. `spans` are in order."""
     names = names | {number + _KERNEL_IDS: name for number, name in timed.names.items()}
     name_ids = np.array(list(names), np.int64)
-    calls, operations, counted = _calls_of_whole_spans(spans, timed)
+    calls, has_place, counted = _calls_of_whole_spans(spans, timed)
+    operations = records.take(timed.operations, has_place)
     steps = records.take(spans, spans["is_step"] == 1)
     is_range = steps["range_name"] != 0
     ranges, hooked = (records.take(steps, rows) for rows in (is_range, ~is_range))
@@ -77,7 +87,10 @@ def with_tables(
                 _calls(calls),
             ]
         ),
-        operations=_operations(operations, name_ids),
+        operations=replace(
+            _operations(operations, name_ids),
+            **_message_columns(timed, has_place, len(process.groups)),
+        ),
         ranges=Ranges.of(
             len(ranges),
             **_shared_columns(ranges),
@@ -89,14 +102,14 @@ def with_tables(
     return filled, operations["device"].astype(np.int64), name_ids
 
 
-def _calls_of_whole_spans(spans: Records, timed: Timed) -> tuple[Records, Records, Records]:
-    """Calls, operations, and the spans whose counts stand in for calls.
+def _calls_of_whole_spans(spans: Records, timed: Timed) -> tuple[Records, Bools, Records]:
+    """Calls, which operations are kept, and the spans whose counts stand in for calls.
 
     A span counts all its launches. Calls take their place only where every one has been stored.
     """
     calls, operations = timed.calls, timed.operations
     if not len(calls):
-        return calls, operations[:0], spans
+        return calls, np.zeros(len(operations), bool), spans
     row = find(spans["serial"], calls["span"])
     stored = sum_by(row, len(spans), calls["kind"] != CallKind.MEMORY)
     launched = sum(
@@ -109,11 +122,29 @@ def _calls_of_whole_spans(spans: Records, timed: Timed) -> tuple[Records, Record
     # An operation with no call is worth a remark only if nothing else of its window is missing.
     call = find(correlation_keys(calls), correlation_keys(operations))
     has_place = at(is_kept, call, bool(is_kept.all() and is_whole[spans["window"] != 0].all()))
-    return (
-        records.take(calls, is_kept),
-        records.take(operations, has_place),
-        records.take(spans, ~is_whole),
-    )
+    return records.take(calls, is_kept), has_place, records.take(spans, ~is_whole)
+
+
+def _message_columns(timed: Timed, is_kept: Bools, groups: int) -> dict[str, Ints]:
+    """For the operations that are kept."""
+    messages = records.take(timed.messages, is_kept[timed.messages["row"]])
+    if not len(messages):
+        return {}
+    # Each replay of a captured call is a call of its own.
+    replay = timed.operations["correlation"][messages["row"]] * messages["replayed"]
+    call = np.unique(replay.astype(np.int64) << 32 | messages["call"], return_inverse=True)[1]
+    group = messages["group"].astype(np.int32) - 1
+    known = {
+        "collective": messages["collective"].astype(np.int8),
+        "collective_call": call.astype(np.int32),
+        "group": np.where(group < groups, group, np.int32(UNKNOWN)),
+        "message_bytes": messages["bytes"],
+    }
+    rows, length = (np.cumsum(is_kept) - 1)[messages["row"]], int(is_kept.sum())
+    columns = {name: np.full(length, UNKNOWN, values.dtype) for name, values in known.items()}
+    for name, values in known.items():
+        columns[name][rows] = values
+    return columns
 
 
 def _operations(ran: Records, name_ids: Ints) -> Operations:

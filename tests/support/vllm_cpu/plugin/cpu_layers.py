@@ -49,6 +49,7 @@ def _gpu():
 
 def _launch_kernels(cpu_moe, worker):
     """Each step runs the model eager, and then replays a graph of it."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.v1.attention.backends.cpu_attn import ops
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner
@@ -67,6 +68,8 @@ def _launch_kernels(cpu_moe, worker):
     _follow(ops, "cpu_attention_with_kv_cache", launches("attend"))
     _follow(ops, "cpu_attn_reshape_and_cache", launches("store"))
     _follow(cpu_moe, "cpu_fused_moe", launches("moe"))
+    _follow(CpuCommunicator, "all_reduce", launches("unheard_of"))
+    _follow(CpuCommunicator, "all_gather", launches("unheard_of"))
     _follow(UnquantizedLinearMethod, "apply", launches("gemm"))
     _follow(CPUModelRunner, "sample_tokens", lambda _: graphs and _gpu().replay(graphs[0]))
     CPUModelRunner.capture_model = capture_model

@@ -49,10 +49,12 @@ class Timeline:
         self.calls.append(row | {"correlation": len(self.calls) + 1})
         return self
 
-    def ran(self, start, end, name="gemm", stream=7, kind=OperationKind.KERNEL, orphan=False):
-        """An operation of the last call."""
+    def ran(
+        self, start, end, name="gemm", stream=7, kind=OperationKind.KERNEL, orphan=False, **told
+    ):
+        """An operation of the last call. `told` are further columns."""
         row = {"start": start, "end": end, "kind": kind, "stream": stream, "name": self._name(name)}
-        self.operations.append(row | {"correlation": 10**6 if orphan else len(self.calls)})
+        self.operations.append(row | told | {"correlation": 10**6 if orphan else len(self.calls)})
         return self
 
     def graph(self, at, kernels):

@@ -4,7 +4,7 @@ import pytest
 
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.kernels.collectives import Collective
-from gpuprobe.model.trace import Configuration, Group, OperationKind
+from gpuprobe.model.trace import CallKind, Configuration, Group, OperationKind
 from tests.support.common import column, pick
 from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, steps
 
@@ -117,6 +117,19 @@ def test_a_collective_of_several_operations_is_one_meeting():
     matched = analysis_of(early, late).match_collectives()
     assert [own.transfer.tolist() for own in matched.values()] == [[15, 5], [2, 18]]
     assert matched[0].last_rank.tolist() == [1, 1]
+
+
+def test_collectives_whose_operations_interleave_are_kept_apart():
+    def replay(pid, *spans):
+        line = Timeline(pid=pid).label(0).call(1, kind=CallKind.GRAPH)
+        for call, start, end in spans:
+            line.ran(start, end, "a", call, collective=Collective.ALLREDUCE, collective_call=call)
+        return line
+
+    woven = replay(1, (1, 100, 110), (2, 105, 150), (1, 120, 130), (2, 160, 170))
+    matched = analysis_of(woven, replay(2, (1, 118, 130), (2, 140, 170))).match_collectives()
+    assert matched[0].transfer_of_operations().tolist() == [2, 20, 10, 10]
+    assert matched[1].transfer.tolist() == [12, 30]
 
 
 def test_a_fused_kernel_is_never_split():

@@ -8,7 +8,7 @@ import pytest
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.engine import Engine
-from gpuprobe.model.step_fields import StepKind
+from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import CallKind, Group, Markers, Trace
 from gpuprobe.synthetic.moe import MoeScenario, build_moe_run, write_torch_traces
 from tests.support.common import analysed, as_json, column, rows_of
@@ -28,7 +28,7 @@ def as_recorded(run, has_groups=True):
         markers = []
         for number, step in enumerate(steps, replica):
             span = {"start": step.begins, "end": step.begins + 10, "closed": 1}
-            markers.append(span | {"number": number, "kind": kind, "requests": 4})
+            markers.append(span | {"number": number, "kind": kind, "declared_path": StepPath.FULL})
             line.call(step.begins + 1, kind=CallKind.GRAPH)
             for name, start, end, group in step.kernels:
                 told = {"group": ("tp", "ep").index(group)} if group and has_groups else {}

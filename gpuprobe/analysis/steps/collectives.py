@@ -24,7 +24,6 @@ from gpuprobe.util.columns import (
     find,
     pick,
     rows_from,
-    starts_of_runs,
     sum_by,
     sum_known_by,
 )
@@ -39,12 +38,14 @@ class RankCollectives:
         self.identified = identified
         self.operations = len(work.operations)
         rows = np.flatnonzero((work.collective > 0) & at(identified, work.step_of_operation, False))
-        launched_at = work.calls.start[work.call_of_operation[rows]]
-        self.rows = rows = rows[np.lexsort((launched_at, work.step_of_operation[rows]))]
+        # Operations on several streams interleave, and those of one collective must lie together.
+        firsts = work.first_operations(rows)
+        launched_at = work.calls.start[work.call_of_operation[firsts]]
+        self.rows = rows = rows[np.lexsort((firsts, launched_at, work.step_of_operation[rows]))]
         self.step, self.kind = work.step_of_operation[rows], work.collective[rows]
         self.duration = work.operations.end[rows] - work.operations.start[rows]
         self.group = pick(work.operations.group, rows)
-        self.begins = work.begins_collective[rows] | starts_of_runs(self.step)
+        self.begins = work.begins_collective[rows]
         self.count = sum_by(self.step, len(markers))
         self.first = np.cumsum(self.count) - self.count
         self.attendee = Attendee(number, process, markers, self._arrivals(work))
@@ -74,7 +75,6 @@ class RankCollectives:
             communicator=over_operations(
                 np.maximum, pick(work.calls.communicator, work.call_of_operation[rows])
             ),
-            is_fused=over_operations(np.maximum, work.is_fused[rows].astype(np.int8)),
         )
 
     @cached_property
@@ -162,8 +162,6 @@ def _split_circle(key: int, circle: Circle, members: Sequence[RankCollectives]) 
     for share, own in zip(shares, rows, strict=True):
         # Replicas agree on their batch size by an allreduce, each rank with its like elsewhere.
         meets &= share.arrivals.communicator[own] == communicator
-        # A fused kernel's time holds its compute, which differs between ranks.
-        meets &= share.arrivals.is_fused[own] == 0
     rows = [own[meets] for own in rows]
     durations = np.array([s.arrivals.duration[own] for s, own in zip(shares, rows, strict=True)])
     shortest, numbers = durations.min(axis=0), [share.rank.number for share in shares]

@@ -36,7 +36,6 @@ class Arrivals(Columns):
     duration: Ints  # of its operations, without the time between them
     group: Ints  # index into Process.groups
     communicator: Ints
-    is_fused: Ints
 
 
 class Attendee(NamedTuple):

@@ -21,6 +21,8 @@ from gpuprobe.util.words import counted, number, percent, some_of, step_noun
 
 FEWEST_ROWS_SHOWN, MOST_ROWS_SHOWN = 2, 5
 _PARTS = {"mlp": "the MLP", "embedding": "the embedding", "lm_head": "the LM head"}
+_BRIEF_PARTS = {"attention": "attn", "mlp": "MLP", "lm_head": "LM head"}
+_MINOR_PART = 0.1  # of a row's calls
 _LONGEST_NAME = 60
 
 
@@ -48,16 +50,7 @@ def communication_lines(kind: KindSummary, most: int, with_notes: bool) -> list[
         return []
     # A line about one more row would take the room of that row.
     shown = rows if len(rows) == most + 1 and not with_notes else rows[:most]
-    ranks = len(kind.communication_ranks or ())
-    basis = f"Collectives, mean of {ranks} ranks" if ranks > 1 else "Collectives, mean"
-    cells = [[basis, "bytes", "per step", "ms", "", "µs each", "transfer", "waiting"]]
-    cells += map(_cells, shown)
-    is_split = any(row.transfer_ns_each is not None for row in shown)
-    cells = [list(compress(row, (*[True] * 6, is_split, is_split))) for row in cells]
-    excess = max(map(len, table(cells))) - WIDTH
-    room = max(len(row[0]) for row in cells) - max(excess, 0)
-    header, *body = table([[shorten(row[0], room), *row[1:]] for row in cells])
-
+    header, *body = _table(shown, len(kind.communication_ranks or ()), not with_notes)
     lines = []
     if len({row.kind for row in rows}) > 1:
         total = milliseconds(sum(row.ns_per_step for row in rows))
@@ -71,9 +64,28 @@ def communication_lines(kind: KindSummary, most: int, with_notes: bool) -> list[
     return lines
 
 
+def _table(rows: Sequence[Communication], ranks: int, with_places: bool) -> list[str]:
+    basis = f"Collectives, mean of {ranks} ranks" if ranks > 1 else "Collectives, mean"
+    cells = [[basis, "bytes", "count", "ms", "", "µs each", "transfer", "waiting", "after"]]
+    cells += map(_cells, rows)
+    is_split = any(row.transfer_ns_each is not None for row in rows)
+    with_places &= any(row.follows for row in rows)
+    cells = [list(compress(row, (*[True] * 6, is_split, is_split, with_places))) for row in cells]
+    lines = table(cells, left=(0, len(cells[0]) - 1) if with_places else (0,))
+    if (excess := max(map(len, lines)) - WIDTH) <= 0:
+        return lines
+    if with_places:
+        return _table(rows, ranks, False)
+    room = max(len(row[0]) for row in cells) - excess
+    return table([[shorten(row[0], room), *row[1:]] for row in cells])
+
+
 def _cells(row: Communication) -> list[str]:
     name = collective_noun(row.kind) + f" by {row.backend}" * bool(row.backend)
     traits = ", ".join(filter(None, (row.group, "fused" * row.fused)))
+    parts = [
+        part for part, n in (row.follows or {}).items() if n > _MINOR_PART * row.count_per_step
+    ]
     return [
         plain(f"  {name}" + f" ({traits})" * bool(traits)),
         size_text(row) or NOT_KNOWN,
@@ -81,6 +93,7 @@ def _cells(row: Communication) -> list[str]:
         milliseconds(row.ns_per_step),
         "" if row.share is None else percent(row.share),
         *map(microseconds, (row.ns_each, row.transfer_ns_each, row.wait_ns_each)),
+        ", ".join(_BRIEF_PARTS.get(part, part) for part in parts),
     ]
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpuprobe.analysis.layers import label_kernels
+from gpuprobe.analysis.layers.roles import includes_compute
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
 from gpuprobe.analysis.steps.identities import identify, kind_name, message_bytes
 from gpuprobe.model.kernels.categories import category_of
@@ -102,7 +103,7 @@ def collectives_frame(analysis: Analysis) -> pd.DataFrame:
         "backend": _categorical(
             [own.backend for own in seen], [dict(enumerate(own.backends)) for own in seen]
         ),
-        "name": collectives.from_names(demangled),
+        "name": (names := collectives.from_names(demangled)),
         **collectives.runs(),
         "transfer_ns": _nullable(transfer),
         "wait_ns": _nullable(wait),
@@ -111,7 +112,7 @@ def collectives_frame(analysis: Analysis) -> pd.DataFrame:
         "group": _categorical(
             [own.group for own in seen], [dict(enumerate(own.groups)) for own in seen]
         ),
-        "fused": _flags([rank.work.is_fused[rows] for rank, rows in parts]),
+        "fused": names.isin([name for name in names.categories if includes_compute(name)]),
         "begins": _flags([rank.work.begins_collective[rows] for rank, rows in parts]),
     }
     return pd.DataFrame(columns, copy=False)

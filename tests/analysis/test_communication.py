@@ -2,15 +2,24 @@
 
 import json
 import re
+from itertools import product
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import gpuprobe
 from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.layers.follows import PARTS, parts_before
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.summary.communication import MOST_SIZES
+from gpuprobe.api.frames import collectives_frame
+from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.render.text.report import SCREEN_LINES, render_report
+from gpuprobe.synthetic.moe import MoeScenario, build_moe_run, write_torch_traces
 from tests.support.common import analysed, as_json, real_trace, run, unwrapped
+from tests.support.html_pages import Sections
 from tests.support.timelines import ALLGATHER, ALLREDUCE, Timeline, analysis_of, exchanging
 
 TWO_GPUS = "nsys/vllm-2gpu-nccl.sqlite"
@@ -127,3 +136,57 @@ def test_the_b200_shows_only_sizes_that_calls_had():
     assert re.search(r"5,114,880 +37 ", text) and re.search(r"5,455,872 +36 ", text)
     assert "5,283,040" not in render_report(report, whole=True)
     assert [row.follows for row in rows] == [{"attention": 36, "embedding": 1}, {"mlp": 36}]
+
+
+def test_a_collective_of_two_kernels_counts_once_with_the_time_of_both():
+    line = Timeline()
+    for start in (0, 100, 200):
+        line.label(start).call(start + 1, kind=CallKind.GRAPH).ran(start + 2, start + 10)
+        line.ran(start + 10, start + 40, "twoshotAllreduceKernel")
+        line.ran(start + 40, start + 50, "rmsNormLamport")
+    analysis = analysis_of(line)
+    (row,) = build_report(analysis).kinds["decode"].communication
+    assert (row.kind, row.count_per_step, row.ns_each, row.fused) == ("allreduce", 1, 40, True)
+    assert [kernel.ns_per_step for kernel in row.kernels] == [30, 10]
+    frame = collectives_frame(analysis)
+    assert (set(frame["kind"]), frame["begins"].sum(), frame["fused"].sum()) == (
+        {"allreduce"},
+        3,
+        3,
+    )
+
+
+def test_an_unread_block_does_not_make_its_allreduce_follow_attention():
+    step = [ALLREDUCE, "o_proj", ALLREDUCE, "norm", "unassigned", ALLREDUCE, "experts", ALLREDUCE]
+    line = Timeline().label(0).call(1, kind=CallKind.GRAPH)
+    for time, name in enumerate(step, 2):
+        line.ran(time, time + 1, name)
+    (rank,) = analysis_of(line).ranks
+    operators = [0 if name == ALLREDUCE else Operator[name.upper()] for name in step]
+    labels = SimpleNamespace(operator=np.array(operators))
+    parts = parts_before(rank.work, labels, rank.work.members.rows).tolist()
+    assert parts == [-1, PARTS.index("attention"), -1, PARTS.index("mlp")]
+
+
+def test_each_group_of_a_mixture_of_experts_is_split_as_it_was_made(tmp_path):
+    moe = build_moe_run(MoeScenario(layers=3, steps=6))
+    write_torch_traces(moe, tmp_path)
+    report = as_json("report", tmp_path, "--target", "9000")
+    rows = report["kinds"]["decode"]["communication"]
+    assert [(r["kind"], r["group"], r["count_per_step"]) for r in rows] == [
+        ("all_to_all", "ep", 6),
+        ("allreduce", "tp", 3),
+    ]
+    steps = [step for own in moe.steps.values() for step in own[1:]]
+    for row, part in product(rows, ("transfer_ns", "wait_ns")):
+        made = sum(step.answers[row["group"]][part] for step in steps) / len(steps)
+        assert row[f"{part}_per_step"] == pytest.approx(made)
+    assert "gpuprobe allreduce" not in json.dumps([report["findings"], report["plan"]])
+    assert "all_to_all (ep)" in run("steps", tmp_path, "--index", "2").stdout
+    profile = gpuprobe.load(tmp_path)
+    assert "all-to-all ep not known 6 " in Sections(profile.report_html()).text["waiting"]
+    frame = profile.collectives
+    assert set(zip(frame["kind"], frame["group"], strict=True)) == {
+        ("all_to_all", "ep"),
+        ("allreduce", "tp"),
+    }

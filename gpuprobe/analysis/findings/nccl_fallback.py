@@ -61,6 +61,7 @@ def nccl_fallback(case: Case) -> Iterator[Finding]:
         return
     sizes = found.size[fallen & fell[found.step] & (found.size != UNKNOWN)]
     smallest = int(sizes.min()) if len(sizes) else None
+    explained: _Explained | None
     if found.backends:
         explained = _seen_to_fall(case, rank, fell, (in_step > 0) & ~fell, found, smallest)
     else:

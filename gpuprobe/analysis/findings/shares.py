@@ -85,7 +85,9 @@ def is_bound_by_allreduces(case: Case) -> bool:
 def heavier_than_allreduces(kind: KindSummary) -> KindTotal | None:
     """The kind of collective that takes most time, waiting aside, unless that is the allreduce."""
     totals = totals_by_kind(kind.communication or (), waiting=False)
-    return totals[0] if totals and totals[0].kind != "allreduce" else None
+    # Where allreduces cannot be counted, a kernel of no known kind may well be one.
+    allreduces = ("allreduce",) if kind.allreduce else ("allreduce", "other")
+    return totals[0] if totals and totals[0].kind not in allreduces else None
 
 
 def comm_bound(case: Case) -> Iterator[Finding]:

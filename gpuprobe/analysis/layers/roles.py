@@ -153,6 +153,12 @@ def role_of_collective(name: str, kind: int) -> str:
     return EXCHANGE_AND_NORM if _FUSES_NORM.match(short) else EXCHANGE
 
 
+def includes_compute(collective: str) -> bool:
+    """Whether a collective's kernel is named as one that does the norm beside it too."""
+    short = short_name(collective)
+    return "norm" in short.lower() or bool(_FUSES_NORM.match(short))
+
+
 def is_among(codes: Ints, roles: str) -> Bools:
     return np.isin(codes, list(roles.encode()))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from gpuprobe.analysis.layers.roles import includes_compute
 from gpuprobe.analysis.step_detail.same_step import SameStep
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
@@ -124,7 +125,7 @@ def _describe_group(ranks: Sequence[Rank], matched: dict[int, RankCollectives]) 
                 group=group.name if group else None,
                 group_ranks=list(group.ranks) if group and group.ranks else None,
                 begins=bool(work.begins_collective[operation]),
-                fused=bool(work.is_fused[operation]),
+                fused=includes_compute(name),
             )
         )
     return CollectiveGroup(totals, details)

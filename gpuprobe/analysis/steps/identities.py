@@ -7,6 +7,7 @@ import numpy as np
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.launches import Work
 from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import OperationKind
 from gpuprobe.util.columns import UNKNOWN, Ints, at
 
 
@@ -22,17 +23,17 @@ class Identities(NamedTuple):
 
 def identify(rank: Rank, rows: Ints) -> Identities:
     work, operations = rank.work, rank.work.operations
-    firsts = _first_operations(work, rows)
-    kind = work.collective[firsts].astype(np.int64)
-    names = operations.name[firsts].astype(np.int64) * len(Collective) + kind
+    mains = work.main_operations(rows)
+    is_copy = operations.kind[mains] == OperationKind.MEMORY
+    names = 2 * operations.name[mains].astype(np.int64) + is_copy
     _, examples, backend = np.unique(names, return_index=True, return_inverse=True)
     return Identities(
         rows=rows,
-        kind=kind,
-        size=message_bytes(work, firsts),
+        kind=work.collective[rows].astype(np.int64),
+        size=message_bytes(work, rows),
         backend=backend,
-        backends=[work.backend(row, rank.process.names) for row in firsts[examples].tolist()],
-        group=operations.group[firsts],
+        backends=[work.backend(row, rank.process.names) for row in rows[examples].tolist()],
+        group=operations.group[rows],
         groups=[group.name for group in rank.process.groups],
     )
 
@@ -48,17 +49,3 @@ def message_bytes(work: Work, operations: Ints) -> Ints:
     of_call = np.where(alone, at(work.calls.allreduce_bytes, call), UNKNOWN)
     own = work.operations.message_bytes[operations].astype(np.int64)
     return np.where(own == UNKNOWN, of_call, own)
-
-
-def _first_operations(work: Work, rows: Ints) -> Ints:
-    """Of the collectives that these belong to: the last to begin on the same stream."""
-    if work.begins_collective[rows].all():
-        return rows
-    every = np.flatnonzero(work.collective > 0)
-    stream = work.operations.stream[every]
-    order = np.argsort(stream, kind="stable")
-    places = np.arange(len(every))
-    latest = np.maximum.accumulate(np.where(work.begins_collective[every[order]], places, 0))
-    firsts = np.empty_like(every)
-    firsts[order] = every[order[np.where(stream[order[latest]] == stream[order], latest, places)]]
-    return firsts[np.searchsorted(every, rows)]

@@ -62,6 +62,8 @@ class Work:
 
     def main_operations(self, rows: Ints) -> Ints:
         """Those that name the collectives that these operations belong to."""
+        if self.members.main is self.members.rows:
+            return rows
         return self.members.main[np.searchsorted(self.members.rows, rows)]
 
     def backend(self, row: int, names: Sequence[str]) -> str | None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpuprobe.analysis.layers import Labels
 from gpuprobe.analysis.layers.follows import PARTS, parts_before
+from gpuprobe.analysis.layers.roles import includes_compute
 from gpuprobe.analysis.roofline.result import OperatorKernel
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.identities import Identities, identify, kind_name
@@ -55,7 +56,7 @@ class Communication(msgspec.Struct):
     short_name: str | None  # of the first of `kernels`
     kernels: list[OperatorKernel]  # the slowest first
     group: str | None  # several are joined by "+"
-    fused: bool  # its time includes compute
+    fused: bool  # its time may include a norm
     follows: dict[str, float] | None  # how many in a step come after each part of the model
 
 
@@ -101,7 +102,6 @@ class _Ran(Columns):
     group: Ints
     kernel: Ints
     begins: Ints
-    fused: Ints
     ns: Ints
     transfer: Ints
     follows: Ints
@@ -151,7 +151,7 @@ def summarise_communication(
 def identify_in_steps(rank: Rank, places: Ints) -> Identities:
     work, is_chosen = rank.work, np.zeros(len(rank.markers), bool)
     is_chosen[places] = True
-    rows = np.flatnonzero(work.collective > 0)
+    rows = work.members.rows
     return identify(rank, rows[at(is_chosen, work.step_of_operation[rows], False)])
 
 
@@ -169,7 +169,6 @@ def _ran_on(rank: Rank, places: Ints, labels: Labels | None, words: _Words) -> _
         group=words.renumber(found.group, found.groups),
         kernel=words.renumber(operations.name[rows], rank.process.names),
         begins=begins.view(np.int8),
-        fused=work.is_fused[rows].view(np.int8),
         ns=operations.end[rows] - operations.start[rows],
         transfer=rank.transfer_of(rows),
         follows=follows,
@@ -225,7 +224,7 @@ def _row(ran: _Ran, steps: int, whole: int, words: _Words) -> Communication:
         short_name=kernels[0].short_name if kernels else None,
         kernels=kernels,
         group="+".join(sorted(words[group] for group in groups)) or None,
-        fused=bool(ran.fused.any()),
+        fused=any(includes_compute(kernel.name) for kernel in kernels),
         follows=_follows(ran.follows, count / steps),
     )
 

@@ -99,8 +99,8 @@ class KindSummary(msgspec.Struct):
     allreduce: Allreduce | None
     compute: Compute | None
     model: Model | None
-    communication: list[Communication] | None = None
-    communication_ranks: list[int] | None = None  # over which it is the mean
+    communication: list[Communication] | None
+    communication_ranks: list[int] | None  # over which it is the mean
 
 
 def spread(per_rank: Sequence[NDArray[Any]]) -> Spread | None:
@@ -319,6 +319,8 @@ def _summarise(kind: KindSteps, compute: Compute | None) -> KindSummary:
         allreduce=_allreduce(every, basis),
         compute=compute,
         model=None,
+        communication=None,
+        communication_ranks=None,
     )
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
+from gpuprobe.engines.own_allreduce import CUSTOM_ALLREDUCE_OFF
 from gpuprobe.util.masking import mask_setting, mask_text
 
 # In the order of NCCL's numbers, which older releases log in place of names.
@@ -56,9 +57,7 @@ _HARMLESS = re.compile(
     r"|NET/OFI .*(?:initiali|provider)"
 )
 _FOLDED = re.compile(r"NCCL INFO .{0,1000}\[repeated \d+x across cluster")
-_CUSTOM_ALLREDUCE_OFF = re.compile(
-    r"Custom ?(?:[Aa]ll[Rr]educe(?:V2)?|collectives) (?:is|are) disabled (?:because|due to) [^.\n]+"
-)
+_CUSTOM_ALLREDUCE_OFF = re.compile(rf"{CUSTOM_ALLREDUCE_OFF}[^.\n]+")
 
 
 class Transport(msgspec.Struct):

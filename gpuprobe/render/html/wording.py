@@ -98,7 +98,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "message_size": lambda row: (
         (communication.size_text(row) or "").replace("-", "\N{EN DASH}") or _NOT_KNOWN
     ),
-    "follows": lambda row: communication.follows_text(row) or _NOT_KNOWN,
+    "places": communication.places_in_model,
     "shares_of_kinds": communication.shares_of_kinds,
     "category": category_title,
     "code": with_code,

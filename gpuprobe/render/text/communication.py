@@ -36,9 +36,9 @@ def size_text(row: Communication) -> str | None:
     return f"{row.least_bytes:,}" + f"-{row.most_bytes:,}" * (row.bytes is None)
 
 
-def follows_text(row: Communication) -> str | None:
+def places_in_model(row: Communication) -> list[str]:
     parts = (row.follows or {}).items()
-    return ", ".join(f"{count_text(n)} after {_PARTS.get(part, part)}" for part, n in parts) or None
+    return [f"{count_text(count)} after {_PARTS.get(part, part)}" for part, count in parts]
 
 
 def shares_of_kinds(rows: Sequence[Communication]) -> str:
@@ -102,8 +102,8 @@ def _note(row: Communication) -> str:
     unsplit = row.unsplit_ns_per_step if row.transfer_ns_each is not None else 0
     facts = (
         some_of(list(names), 2),
-        follows_text(row),
-        "its time includes compute" * row.fused,
+        ", ".join(places_in_model(row)),
+        "its time may include a norm" * row.fused,
         f"{milliseconds(unsplit)} ms is not split" * bool(unsplit),
     )
     return "; ".join(filter(None, facts))

@@ -74,3 +74,8 @@ def test_a_benchmark_of_allreduces_is_advised_only_if_they_dominate(gather, word
     assert f"Faster {words}" in left_out
     for advice in (found.advice, left_out):
         assert ("gpuprobe allreduce" in advice) == (words == "allreduces")
+
+
+def test_a_kernel_that_may_be_an_allreduce_is_not_said_to_be_none():
+    found = findings_of(*in_lockstep({}, {}, transfer=260, name="ncclDevKernel_Generic"))
+    assert "allreduce" not in found["comm-bound"].advice + found["comm-bound"].message

@@ -72,6 +72,10 @@ class _Wrapped(NamedTuple):
     was_own: bool  # The object had the method in its own dictionary.
 
 
+def _place(site: Site) -> tuple[int, str]:
+    return id(site.owner()), site.method
+
+
 def _put(owner: Any, name: str, method: Method | None) -> None:
     """None removes it. An object's own `__setattr__` is passed by."""
     if isinstance(owner, type):
@@ -95,8 +99,9 @@ class Marks:
 
     def keep(self, sites: Sequence[Site]) -> None:
         """In place of those that were kept before. These are on in every step."""
-        self._unwrap(self._kept)
-        self._wrap(sites, self._kept)
+        if [_place(site) for site in sites] != [_place(kept.site) for kept in self._kept]:
+            self._unwrap(self._kept)
+            self._wrap(sites, self._kept)
 
     def switch_window(self) -> None:
         self.window_is_open = not self.window_is_open
@@ -130,7 +135,7 @@ class Marks:
             site, reference, was_own = wrapped.pop()
             own, wrapper = getattr(site.owner(), "__dict__", {}), reference()
             if wrapper is not None and own.get(site.method) is wrapper:
-                _put(site.owner(), site.method, wrapper.__wrapped__ if was_own else None)
+                _put(site.owner(), site.method, own[site.method].__wrapped__ if was_own else None)
 
     def _wrapper(self, original: Method, site: Site) -> Method:
         begin, end = self._native.begin_mark, self._native.end_mark

@@ -93,6 +93,25 @@ def hooks() -> list[Figure]:
     return figures
 
 
+def collective_calls() -> list[Figure]:
+    import numpy as np
+
+    from gpuprobe.engines.collective_marks import Collective, CollectiveMarks
+    from gpuprobe.engines.native import recorder
+    from tests.standin.bare import attach
+
+    attach()
+    native, tensor, calls = recorder(), np.zeros(8), 10_000
+    assert native
+
+    def repeat(call: Callable[[Any], object]) -> Callable[[], object]:
+        return lambda: [call(tensor) for _ in range(calls)]
+
+    marked = CollectiveMarks(native).marked(id, Collective("allreduce"), 0)
+    cost = added(repeat(marked), repeat(id), 1e6 / calls)
+    return [Figure("The mark on an eager collective call", "µs", target=2, **cost)]
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -157,6 +176,7 @@ MEASUREMENTS = {
     launch_outside_windows: "off",
     launch_inside_windows: "full",
     hooks: "sampled",
+    collective_calls: "sampled",
     kernel_records: "full",
     a_million_steps: "sampled",
     start_up: "sampled",

@@ -11,6 +11,7 @@ import pytest
 from gpuprobe.readers import read_inputs
 from gpuprobe.record.environment import LIBRARY
 from tests.support.common import ROOT, as_json, column, python, real_part, run, steps_of, unwrapped
+from tests.support.engine_hooks import marked_collectives
 
 # As root, the driver library may create device files.
 AS_UNPRIVILEGED_USER = python("""
@@ -110,6 +111,26 @@ def test_real_nccl_delivers_its_ranges_and_sizes(tmp_path, release):
     assert names == ["ncclAllReduce", "ncclAllReduce", "ncclAllGather"]
     recording = as_json("report", tmp_path)["ranks"][0]["recording"]
     assert (recording["nccl_allreduce_calls"], recording["nccl_allreduce_bytes"]) == (2, 12288 + 40)
+
+
+@pytest.mark.parametrize("release", ["2.21", "2.30"])
+def test_real_nccl_states_the_size_of_each_kind(record, release):
+    folder = record(f"""
+        import ctypes
+        nccl = ctypes.CDLL("{real_part(f"nccl-{release}/nvidia/nccl/lib/libnccl.so.2")}")
+        FLOAT32, size = 7, ctypes.c_size_t
+        names = "AllGather ReduceScatter Broadcast Reduce Send Recv AlltoAll Gather Scatter".split()
+        with step("decode"):
+            for count, name in enumerate(names, 1):
+                if call := getattr(nccl, "nccl" + name, None):
+                    buffers = [None] * (1 if name in ("Send", "Recv") else 2)
+                    assert call(*buffers, size(count), FLOAT32, *[None] * 4) != 0
+                    gpu.kernel("ncclDevKernel_Generic")
+        """)
+    kinds = ["allgather", "reduce_scatter", "other", "other", "sendrecv", "sendrecv"]
+    kinds += ["all_to_all", "other", "other"] * (release != "2.21")
+    expected = [(kind, 4 * count) for count, kind in enumerate(kinds, 1)]
+    assert [one[1:3] for one in marked_collectives(folder)] == expected
 
 
 def test_the_library_links_to_neither_cuda_nor_python_and_exports_only_its_interface():

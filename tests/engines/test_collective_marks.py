@@ -133,25 +133,25 @@ started(Starting(gpu.kernel, sizes=(2, 1, 1)))()
 
 def test_sglang_tells_attentions_group_from_the_whole_one(record):
     change = f"""{FAKES}
-global groups, deep_ep, flashinfer
+from tests.support.programs import fake_sglang
 groups = fake.sglang_groups(gpu, 3, tp=[0, 1, 2, 3], attention_tp=[2, 3])
 deep_ep, flashinfer = fake.libraries(gpu)
-"""
-    program = f"""{FAKES}
-from tests.support.programs import fake_sglang
-def model(*_, **__):
+def model():
     groups.attention_tp._all_reduce_out_place(sized(64), "ca")
     groups.tp._all_gather_into_tensor(sized(400), sized(100))
     for size in 2, 4, 8:
         flashinfer.allreduce_fusion(input=sized(96), workspace=fake.Fields(world_size=size))
     deep_ep.Buffer().low_latency_dispatch(x=sized(30), topk_idx=None)
-fake_sglang.launch = lambda kernels=0, graphs=(): graphs and model()
-scheduler.serve(decode(2))
+def capture_one_shape(self, size):
+    return gpu.driver.standin_instantiate(gpu.capture(model)), 6
+DecodeCudaGraphRunner.capture_one_shape = capture_one_shape
+fake_sglang.launch = lambda kernels=0, graphs=(): [(gpu.replay(one), model()) for one in graphs]
 """
+    program = "scheduler.serve(decode(2))"
     attention_dp = {"attention_dp": True, "dp_size": 2, "dp_rank": 1}
     folder = server_of(record)(program, change, tp_rank=3, tp_size=4, **attention_dp)
     attention, whole = ("attention_tp", 2, 3), (0, 1, 2, 3)
-    assert [one[1:4] for one in marked_collectives(folder)] == [
+    assert [one[1:4] for one in marked_collectives(folder)] == 2 * [
         *[("allreduce", 64, attention), ("allgather", 100, ("tp", *whole))],
         *[("allreduce", 96, group) for group in (attention, ("tp", *whole), None)],
         ("all_to_all", 30, ("ep", *whole)),

@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from ..captures import CAPTURES, PROGRESS, Progress, capturing
+from ..collective_marks import COLLECTIVE_MARKS
 from ..marks import MARKS, Marks
 from ..native import Recorder
-from ..patching import Call, Patcher
+from ..patching import Call, Hook, Patcher
 from .graphs import tokens_per_request
 from .marks import sites_for_capture
 
@@ -19,7 +20,9 @@ _METHODS = ("capture_one_shape", "capture_one_batch_size")
 _PREFILL_RUNNERS = ("PrefillCudaGraphRunner", "PiecewiseCudaGraphRunner")
 
 
-def observe_captures(native: Recorder, patcher: Patcher, progress: Progress, marks: Marks) -> None:
+def observe_captures(
+    native: Recorder, patcher: Patcher, progress: Progress, marks: Marks, mark_collectives: Hook
+) -> None:
     """Of every graph runner imported so far. A draft's are imported late, so this is repeated."""
     for module_name, module in list(sys.modules.items()):
         if not (module_name.startswith("sglang.srt.") and module_name.endswith("graph_runner")):
@@ -29,6 +32,7 @@ def observe_captures(native: Recorder, patcher: Patcher, progress: Progress, mar
                 for method in vars(cls).keys() & _METHODS:
                     patcher.observe_around(cls, method, CAPTURES, partial(_one_size, native))
                     patcher.observe_around(cls, method, PROGRESS, partial(_one_turn, progress))
+                    patcher.observe(cls, method, COLLECTIVE_MARKS, mark_collectives)
                     if marks.are_wanted:
                         patcher.observe_around(cls, method, MARKS, partial(_marking, marks))
 

@@ -77,7 +77,7 @@ class SchedulerHooks:
 
     def observe_runner(self, module: ModuleType) -> None:
         cls, phase = module.ModelRunner, self.patcher.observe_phase
-        self.runner_observed = phase(cls, "load_model", "load_model", self.loading, self.loaded)
+        self.runner_observed = phase(cls, "load_model", "load_model", first=self.loading)
         phase(cls, name_in(cls, "alloc_memory_pool", "init_memory_pool"), "kv_cache")
         if hasattr(cls, "init_device_graphs"):
             phase(cls, "init_device_graphs", "capture")
@@ -129,14 +129,13 @@ class SchedulerHooks:
         self.device_ready(call)
         self.find_runners(call)
 
-    def loaded(self, call: Call) -> None:
-        # The groups exist by now, and the experts' libraries have been imported.
+    def mark_collectives(self, call: Call) -> None:
+        """Before each capture and before serving, since SGLang imports some libraries late."""
         if self.steps.marks.sees_launches:
-            marks = self.collectives, self.steps.marks
-            self.patcher.attempt(COLLECTIVE_MARKS, mark_collectives, *marks)
+            mark_collectives(self.collectives, self.steps.marks)
 
     def find_runners(self, call: Call) -> None:
-        hooks = self.native, self.patcher, self.progress, self.steps.marks
+        hooks = self.native, self.patcher, self.progress, self.steps.marks, self.mark_collectives
         self.patcher.attempt(CAPTURES, observe_captures, *hooks)
 
     def device_ready(self, call: Call) -> None:
@@ -199,6 +198,7 @@ class SchedulerHooks:
         attempt(SETUP, record_scheduler_setup, self.native, scheduler, call.argument("server_args"))
         attempt(WEIGHTS, self.record_weights, call)
         attempt(MARKS, self.prepare_marks, scheduler)
+        attempt(COLLECTIVE_MARKS, self.mark_collectives, call)
         attempt(COLLECTIVE_MARKS, self.prepare_pipeline_marks)
         attempt("the scheduler's rank", self.doubt_unmarked_groups, call)
         attempt(OWN_ALLREDUCE, record_own_allreduce, self.own_allreduce, scheduler)

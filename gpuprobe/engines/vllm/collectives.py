@@ -89,7 +89,7 @@ def _receiving(collectives: CollectiveMarks, group: int, original: Method) -> Me
     def recv(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         with suppress(Exception):
-            own = vars(result)  # Reading `tensors` as an attribute would launch the copy now.
+            own = result.__dict__  # Reading `tensors` as an attribute would launch the copy now.
             size = bytes_of(list(own["tensors"].values()))
             received = Collective("sendrecv", lambda *_: size, by_copy=True)
             own["_comm_postprocess"] = [

@@ -62,5 +62,5 @@ def test_each_layer_is_marked_once_in_a_capture_and_in_an_eager_step(
 def test_marks_change_nothing_that_dynamo_traces(vllm):
     program = [vllm("0.35") / "bin/python", "-m", "tests.support.vllm_cpu.compiled_marks"]
     seen = json.loads(subprocess.check_output([*own_network(), *program], cwd=ROOT))
-    assert (seen["compilations"], seen["fired"]) == (1, [[3, 6]])
-    assert [graph.count(" = torch.") for graph in seen["graphs"]] == [2, 2]
+    assert (seen["compilations"], seen["fired"]) == (1, [[3, 6], [1, 5, 8, 0]])
+    assert [graph.count(" = torch.") for graph in seen["graphs"]] == [2, 2, 2]

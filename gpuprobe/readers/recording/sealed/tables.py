@@ -134,7 +134,7 @@ def _message_columns(timed: Timed, is_kept: Bools, groups: int) -> dict[str, Int
     replay = timed.operations["correlation"][messages["row"]] * messages["replayed"]
     call = np.unique(replay.astype(np.int64) << 32 | messages["call"], return_inverse=True)[1]
     group = messages["group"].astype(np.int32) - 1
-    known = {
+    known: dict[str, Ints] = {
         "collective": messages["collective"].astype(np.int8),
         "collective_call": call.astype(np.int32),
         "group": np.where(group < groups, group, np.int32(UNKNOWN)),

@@ -20,6 +20,7 @@ from gpuprobe.render.text.report import SCREEN_LINES, render_report
 from gpuprobe.synthetic.moe import MoeScenario, build_moe_run, write_torch_traces
 from tests.support.common import analysed, as_json, real_trace, run, unwrapped
 from tests.support.html_pages import Sections
+from tests.support.perfetto_file import parse
 from tests.support.timelines import ALLGATHER, ALLREDUCE, Timeline, analysis_of, exchanging
 
 TWO_GPUS = "nsys/vllm-2gpu-nccl.sqlite"
@@ -185,8 +186,8 @@ def test_each_group_of_a_mixture_of_experts_is_split_as_it_was_made(tmp_path):
     assert "all_to_all (ep)" in run("steps", tmp_path, "--index", "2").stdout
     profile = gpuprobe.load(tmp_path)
     assert "all-to-all ep not known 6 " in Sections(profile.report_html()).text["waiting"]
+    slices = parse(profile.report_perfetto()).of("collective")
+    drawn = {(one.name.split()[0], one.arguments["group"]) for one in slices}
+    assert drawn == {("all_to_all", "ep"), ("allreduce", "tp")}
     frame = profile.collectives
-    assert set(zip(frame["kind"], frame["group"], strict=True)) == {
-        ("all_to_all", "ep"),
-        ("allreduce", "tp"),
-    }
+    assert set(zip(frame["kind"], frame["group"], strict=True)) == drawn

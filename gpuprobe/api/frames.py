@@ -11,7 +11,7 @@ from gpuprobe.analysis.layers import label_kernels
 from gpuprobe.analysis.layers.roles import includes_compute
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
 from gpuprobe.analysis.steps.identities import identify, kind_name, message_bytes
-from gpuprobe.model.kernels.categories import category_of
+from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import CallKind, OperationKind
@@ -45,11 +45,21 @@ def kernels_frame(analysis: Analysis) -> pd.DataFrame:
         **kernels.places(),
         "name": kernels.from_names(demangled),
         "short_name": kernels.from_names(short_name),
-        "category": kernels.from_names(category_of),
+        "category": _categories(kernels),
         **kernels.runs(),
         **_labels(kernels.parts),
     }
     return pd.DataFrame(columns, copy=False)
+
+
+def _categories(kernels: "_Operations") -> Any:
+    """The call that launched a kernel may say more than its name."""
+    categories = kernels.from_names(category_of)
+    communicates = _joined([rank.work.collective[rows] for rank, rows in kernels.parts]) > 0
+    if communicates.any():
+        categories = categories.set_categories(sorted({*categories.categories, COLLECTIVE})).copy()
+        categories[communicates] = COLLECTIVE
+    return categories
 
 
 def _labels(parts: Sequence[tuple[Rank, Ints]]) -> dict[str, Any]:

@@ -96,6 +96,8 @@ def _bounded(rank: Rank, rows: Ints) -> dict[str, Bools]:
         name: hidden & (headline in NEED_KERNELS) | lacks_calls & (headline in NEED_CALLS)
         for name, (headline, _) in PARTS.items()
     }
+    for name, (headline, _) in PARTS.items():
+        bounded[name] |= (rank.steps["maybe_comm_ns"][rows] > 0) & (headline == "communication")
     bounded["host"] |= rank.steps["edge"][rows] == 1
     unsplit = rank.steps["comm_unsplit_ns"][rows] > 0
     return bounded | {name: bounded[name] | unsplit for name in ("transfer", "waiting")}

@@ -8,6 +8,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.gains import gain_without
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES
+from gpuprobe.analysis.summary.kinds import why_communication_is_in_doubt
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools
@@ -86,7 +87,7 @@ class MedianStep:
         self.kind, self.timed = case.kinds[label], case.steps_by_kind[label].basis
         assert self.kind.wall_ns and self.kind.headlines and self.kind.budget
         self.ns, self.headlines = self.kind.wall_ns.median, self.kind.headlines
-        self.budget = self.kind.budget
+        self.budget, self.doubt = self.kind.budget, why_communication_is_in_doubt(self.timed)
         self.floor_ns = (self.kind.model and self.kind.model.floor_ns) or 0
         # What timing added may be in any share, and is gone from an untraced step anyway.
         self.overhead = case.overhead_ns
@@ -109,8 +110,11 @@ class MedianStep:
         """Time that may also belong to these headlines."""
         hidden = any(self.headlines[name].lower_bound for name in names)
         idle = any(name not in ("compute", "communication") for name in names)
+        in_compute = self.timed.spread("maybe_comm_ns") if "communication" in names else None
         return (
-            hidden * self.budget["graph_opaque_ns"].median + idle * self.budget["unknown_ns"].median
+            hidden * self.budget["graph_opaque_ns"].median
+            + idle * self.budget["unknown_ns"].median
+            + (in_compute.median if in_compute else 0)
         )
 
     def least_ns(self, names: tuple[str, ...]) -> float:
@@ -119,7 +123,9 @@ class MedianStep:
     def ceiling(self, names: tuple[str, ...]) -> Ceiling:
         for headline in map(self.headlines.__getitem__, names):
             if headline.ns is None or headline.lower_bound:
-                return Ceiling(why_unknown=headline.why_unknown or "partly hidden inside graphs")
+                in_compute = self.doubt if headline is self.headlines["communication"] else None
+                why = headline.why_unknown or in_compute or "partly hidden inside graphs"
+                return Ceiling(why_unknown=why)
         if (least := self.least_ns(names)) <= 0:
             return Ceiling(why_unknown="it may be the whole step")
         return Ceiling(self.ns - least, self.tokens * 1e9 / least)
@@ -148,6 +154,8 @@ def _reach(step: MedianStep, wanted: float, goal: str) -> tuple[Reach, str]:
             f"{duration(step.ns - left)} a step, and {duration(now - room)} of that must go."
         )
     why = "it depends on time that the input does not show, or on profiler overhead"
+    if step.doubt:
+        why = f"some communication may count as compute ({step.doubt})"
     if min(left, now) <= needed:
         why = (
             f"decode steps could reach it, but prefills take {percent(step.interrupted)} of the "

@@ -18,6 +18,7 @@ from gpuprobe.analysis.steps.launches import Work, join
 from gpuprobe.analysis.steps.markers import choose_markers, indexes_of
 from gpuprobe.analysis.steps.peers import pace_groups
 from gpuprobe.analysis.steps.replay import Replay, analyse_replay
+from gpuprobe.analysis.steps.unrecognised import has_peers, maybe_communication
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import INFERRED, Evidence, StepKind, StepPath, WindowCause
 from gpuprobe.model.trace import Markers, PastStart, Process, Trace
@@ -41,6 +42,7 @@ ROW_FIELDS = (
     *("collectives_matched", "collectives_last"),
     *("time", "duration_ns", "traced_for"),
     "context_tokens",
+    "maybe_comm_ns",
 )
 
 
@@ -56,6 +58,7 @@ class Rank:
     markers: Markers
     bounds: Bounds
     identified: Bools  # all its kernels were
+    has_peers: bool | None  # with which its steps should exchange data
     met: set[frozenset[int]]  # the sets of ranks with which its collectives were matched
     pace_group: int  # shared by the ranks that wait for each other, directly or through others
     split: tuple[Ints, Ints]  # the operations that were matched across ranks, and their transfer
@@ -231,7 +234,14 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
     paces = pace_groups(dict(zip(numbers, processes, strict=True)), met)
     ranks = [
         _finish_rank(
-            numbers[i], trace, *member, works[i], replays[i], collectives[i], paces[numbers[i]]
+            numbers[i],
+            trace,
+            *member,
+            works[i],
+            replays[i],
+            collectives[i],
+            paces[numbers[i]],
+            has_peers(trace, len(members), processes[i]),
         )
         for i, member in enumerate(members)
     ]
@@ -309,6 +319,7 @@ def _finish_rank(
     replay: Replay,
     collectives: RankCollectives,
     pace_group: int,
+    peers: bool | None,
 ) -> Rank:
     # A step that the source ended in lacks launches, and would look eager and short.
     closed = markers.closed == 1
@@ -330,6 +341,7 @@ def _finish_rank(
         "period_ns": np.where(markers.period == UNKNOWN, periods[: len(markers)], markers.period),
         "time": unix_times(process, markers.start),
     }
+    columns["maybe_comm_ns"] = maybe_communication(work, process, peers, columns)
     columns |= duration_columns(
         markers, work, bounds.timed, resumes, columns["wall_ns"], columns["period_ns"]
     )
@@ -351,6 +363,7 @@ def _finish_rank(
         markers=markers,
         bounds=bounds,
         identified=collectives.identified,
+        has_peers=peers,
         met=collectives.met,
         pace_group=pace_group,
         split=(split := np.flatnonzero(transfer != UNKNOWN), transfer[split]),

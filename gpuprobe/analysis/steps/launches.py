@@ -34,6 +34,7 @@ from gpuprobe.util.columns import (
 class Work:
     """One rank's operations, in order of their adjusted start, and its calls."""
 
+    process: Process
     operations: Operations
     collective: Ints  # of each operation; UNKNOWN where a kernel's name is not known
     members: Members
@@ -103,33 +104,15 @@ class Work:
         last_begun = np.searchsorted(markers.start, self.calls.start, side="right") - 1
         inside = self.calls.start < at(markers.end, last_begun, EARLIEST)
         step = np.where(inside, last_begun, UNKNOWN).astype(row_type(len(markers)))
-        work = replace(self, step_of_call=step, step_of_operation=at(step, self.call_of_operation))
-        return work._cut_between_steps()
-
-    def _cut_between_steps(self) -> "Work":
-        """Names alone may have joined the last collective of a step to the first of the next."""
-        rows, first, main = self.members
-        step = self.step_of_operation
-        if first is rows or not len(cut := np.flatnonzero(step[rows] != step[first])):
-            return self
-        pairs = np.stack((first[cut], step[rows[cut]]))
-        _, places, piece = np.unique(pairs, axis=1, return_index=True, return_inverse=True)
-        first, begun = first.copy(), rows[cut[places]]
-        first[cut] = begun[piece.ravel()]
-
-        def more(counts: Ints, added: Ints) -> Ints:
-            of_call = sum_by(self.call_of_operation[added], len(counts))
-            return counts + of_call * (self.recorded & (counts != UNKNOWN))
-
-        return replace(
-            self,
-            members=Members(rows, first, main),
-            collectives=more(self.collectives, begun),
-            allreduces=more(self.allreduces, begun[self.collective[begun] == Collective.ALLREDUCE]),
-        )
+        work, of_operation = self, at(step, self.call_of_operation)
+        rows, first, _ = self.members
+        if first is not rows and (of_operation[rows] != of_operation[first]).any():
+            # Names alone have joined the last collective of a step to the first of the next.
+            work = join(self.process, self.calls_are_implied, step)
+        return replace(work, step_of_call=step, step_of_operation=of_operation)
 
 
-def join(process: Process, imply_calls: bool = False) -> Work:
+def join(process: Process, imply_calls: bool = False, step_of_call: Ints | None = None) -> Work:
     """With `imply_calls`, a source that has only GPU records gets a call for each launch."""
     operations = _in_running_order(process.operations)
     implied = imply_calls and not process.watched and len(operations) > 0
@@ -137,10 +120,12 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     call_of = find(calls.correlation, operations.correlation)
     collective = collective_kinds(operations, process.names)
 
-    def replay(rows: Ints) -> Ints:
-        return np.where(at(calls.kind, call_of[rows]) == CallKind.GRAPH, call_of[rows], UNKNOWN)
+    def scope(rows: Ints) -> Ints:
+        call = call_of[rows]
+        step = UNKNOWN if step_of_call is None else at(step_of_call, call)
+        return np.where(at(calls.kind, call) == CallKind.GRAPH, call, -2 - step)
 
-    members = find_members(operations, process.names, collective, replay)
+    members = find_members(operations, process.names, collective, scope)
     collective[members.rows] = collective[members.main]
     operations, begins = _shared_among(members, operations), _begins(members, len(operations))
 
@@ -159,6 +144,7 @@ def join(process: Process, imply_calls: bool = False) -> Work:
     named = seen & ~has(collective == UNKNOWN)
     told_apart = named & ~has(collective == Collective.AMBIGUOUS)
     return Work(
+        process=process,
         operations=operations,
         collective=collective,
         members=members,

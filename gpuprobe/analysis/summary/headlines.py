@@ -24,6 +24,8 @@ def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
     }
     if row["collectives"] is None:
         times |= {name: times[name] or None for name in NEED_KERNELS}
+    if row["maybe_comm_ns"]:
+        times["communication"] = times["communication"] or None
     if row["kernel_launches"] is None:
         times |= dict.fromkeys(NEED_CALLS)
     if row["edge"]:  # The idle time before it is not explained.

@@ -379,6 +379,7 @@ def headlines_of(basis: Selection) -> dict[str, Headline]:
         for name in ("collectives", "kernel_launches")
     )
     at_edge = basis.mostly(lambda rank: rank.steps["edge"] == 1)
+    doubt = why_communication_is_in_doubt(basis)
     headlines = {}
     for name, part in spreads.items():
         lower_bound = hidden and name in NEED_KERNELS
@@ -388,9 +389,23 @@ def headlines_of(basis: Selection) -> dict[str, Headline]:
             headlines[name] = Headline(None, None, False, "no step before it")
         elif part is None or (lower_bound and not part.median):
             headlines[name] = Headline(None, None, lower_bound, "hidden inside graphs")
+        elif name == "communication" and doubt and not part.median:
+            headlines[name] = Headline(None, None, True, doubt)
         else:
+            lower_bound |= name == "communication" and doubt is not None
             headlines[name] = Headline(part, part.median / whole if whole else None, lower_bound)
     return headlines
+
+
+def why_communication_is_in_doubt(basis: Selection) -> str | None:
+    """Why some of it may count as compute. A few such steps do not move a median."""
+    doubtful = basis.where(lambda rank: rank.steps["maybe_comm_ns"] > 0)
+    if not doubtful.size or 2 * doubtful.size < basis.size:
+        return None
+    if doubtful.mostly(lambda rank: (rank.steps["collectives"] == 0) & bool(rank.has_peers)):
+        return "no collective was recognised"
+    is_fused = any(rank.work.is_fused.any() for rank, _ in doubtful.parts)
+    return "fused with compute" if is_fused else "a kernel was not recognised"
 
 
 def _allreduce(every: Selection, basis: Selection) -> Allreduce | None:

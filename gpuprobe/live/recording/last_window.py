@@ -14,6 +14,7 @@ from gpuprobe.live.recording.steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Process, Trace
+from gpuprobe.readers.common.facts import Facts
 from gpuprobe.readers.recording.sealed import records
 from gpuprobe.readers.recording.sealed.kept_steps import KeptSteps
 from gpuprobe.readers.recording.sealed.reader import Reader
@@ -36,7 +37,7 @@ class LastWindow:
         self._read: dict[int, object] = {}  # by window, how much there was of it
         self._next_read = 0.0
 
-    def update(self, outline: Process, kept: KeptSteps) -> None:
+    def update(self, outline: Process, kept: KeptSteps, facts: Facts) -> None:
         if time.monotonic() < self._next_read:
             return
         began, ring = time.thread_time(), kept.file.ring
@@ -52,7 +53,7 @@ class LastWindow:
             self._read[window] = state
             if state == read.get(window):
                 break
-            trace = Trace()
+            trace = Trace(engine=facts.engine, world_size=facts.world_size)
             Reader(outline, kept, Choice(), None).read_windows(files, trace)
             if self.take_from(trace):
                 break
@@ -62,7 +63,7 @@ class LastWindow:
     def take_from(self, trace: Trace) -> bool:
         """Whether it has a timed decode step."""
         self.uses_several_gpus |= len(trace.processes) > 1
-        ranks = analyse(replace(trace, processes=trace.processes[:1], world_size=None)).ranks
+        ranks = analyse(replace(trace, processes=trace.processes[:1])).ranks
         if not (ranks and (rank := _last_timed_steps(ranks[0]))):
             return False
         starts, allreduces = rank.steps["start"], rank.steps["allreduce_ns"]

@@ -181,7 +181,7 @@ class RecordedProcess:
             kept = KeptSteps(file, side)
             self._recent.update(kept.read, self._counts.last_working_step)
             if file.steps:
-                self._window.update(process, kept)
+                self._window.update(process, kept, file.facts)
 
     def _moments(self) -> Iterator[tuple[int, str]]:
         """When it last did each thing, on its time line."""

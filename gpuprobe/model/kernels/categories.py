@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuprobe.model.kernels.collectives import classify
+from gpuprobe.model.kernels.collectives import COMMUNICATING_WORDS, Part, classify, pattern_of
 from gpuprobe.model.kernels.names import demangled, short_name
 
 CATEGORIES = ("attention", "gemm", "moe", "quantisation", "norm", "sampling", "other")
@@ -56,6 +56,11 @@ RULES = (
     Rule("norm", r"(?<!re)(?<!de)norm(?!al_)|rowwisemoments|gammabeta"),
     Rule("quantisation", r"quant|cvt_(fp|bf)|convert_fp8|absmax|segmented_max|ue8m0|scale_1x128"),
 )
+_COMMUNICATES = re.compile(rf"(?<![a-z])(?:{'|'.join(COMMUNICATING_WORDS)}|a2a(?![a-z0-9]))")
+# Kernels that stay on one GPU use these words too.
+_MAY_COMMUNICATE = re.compile(
+    r"(?<![a-z])(?:dispatch|p2p|peer|ipc|(?:one|two|1|2)_?shot|(?:moe|ep|expert|token)s?[_:]+combine)"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -68,3 +73,16 @@ def category_of(name: str) -> str:
         if re.search(pattern, short) and re.search(whole_name_has, demangled(name)):
             return category
     return "other"
+
+
+@lru_cache(maxsize=4096)
+def looks_like_communication(name: str, may_have_peers: bool = True) -> bool:
+    """Of a kernel that the table of collectives lacks."""
+    short, part = short_name(name), pattern_of(name).part
+    if part < Part.LOCAL or re.match(r"triton_(poi|red|per|tem|for|spl|fused)_", short):
+        return False
+    # Each word of a name in camel case begins after an underscore.
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=A2A)(?=[A-Z])", "_", short).lower()
+    if _COMMUNICATES.search(words) or _COMMUNICATES.search(short.lower()):
+        return True
+    return may_have_peers and part != Part.LOCAL and bool(_MAY_COMMUNICATE.search(words))

@@ -55,9 +55,12 @@ class Members(NamedTuple):
 
 
 def find_members(
-    operations: Operations, names: Sequence[str], kinds: Ints, replay: Callable[[Ints], Ints]
+    operations: Operations, names: Sequence[str], kinds: Ints, scope: Callable[[Ints], Ints]
 ) -> Members:
-    """`operations` are in order of start. `replay` gives rows their graph launch, or UNKNOWN."""
+    """`operations` are in order of start.
+
+    A collective lies within one `scope`: a graph launch, from 0 up, or else a step, below 0.
+    """
     rows = np.flatnonzero(kinds > 0)
     own = operations.take(rows)
     part = _parts(own, names)
@@ -72,10 +75,10 @@ def find_members(
     # Each collective's operations become neighbours: those of calls, and then each backend's.
     order = np.argsort(np.where(in_call, -2, backend), kind="stable")
     called, named = np.split(order, [np.count_nonzero(in_call)])
-    order[: len(called)], begins[: len(called)] = _by_call(own, called, replay(rows))
+    order[: len(called)], begins[: len(called)] = _by_call(own, called, scope(rows))
     if has_parts.any():
         is_next = _runs_next(operations, rows[named])
-        is_next &= ~starts_of_runs(backend[named]) & ~starts_of_runs(replay(rows[named]))
+        is_next &= ~starts_of_runs(backend[named]) & ~starts_of_runs(scope(rows[named]))
         begins[len(called) :] = ~_continues(part[named], kinds[rows[named]], is_next)
 
     firsts, number = np.flatnonzero(begins), np.cumsum(begins) - 1
@@ -88,13 +91,13 @@ def find_members(
     return Members(rows, first, main)
 
 
-def _by_call(own: Operations, called: Ints, replay: Ints) -> tuple[Ints, Bools]:
+def _by_call(own: Operations, called: Ints, scope: Ints) -> tuple[Ints, Bools]:
     """A call's number may be used again later, and is in every replay of a graph."""
-    is_replayed = replay[called] != UNKNOWN
+    is_replayed = scope[called] >= 0
     # A graph's branches interleave, so within a replay only the number tells.
     keys = own.collective_call[called] * is_replayed, own.correlation[called]
     order = called[np.lexsort(keys)]
-    begins = starts_of_runs(own.collective_call[order]) | starts_of_runs(replay[order])
+    begins = starts_of_runs(own.collective_call[order]) | starts_of_runs(scope[order])
     return order[np.lexsort((order, np.cumsum(begins)))], begins
 
 

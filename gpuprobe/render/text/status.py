@@ -176,12 +176,14 @@ def _batch(requests: float | None) -> str | None:
 
 
 def _breakdown_table(ranks: list[RankStatus]) -> list[str]:
-    rows = []
+    rows, doubts = [], set()
     for rank in ranks:
         if rank.recorded and (timed := rank.recorded.breakdown):
             age = max(rank.recorded.polled_ns - timed.timed_ns, 0) / 1e9
             row = {"Rank": _rank_text(rank), "age": time_span(age), "batch": _batch(timed.requests)}
             row["step"] = milliseconds(timed.wall_ns)
             rows.append(row | {_PARTS[n]: headline_text(h) for n, h in timed.headlines.items()})
+            doubts.add(timed.headlines["communication"].why_unknown)
     title = "A decode step in the last timing window, in ms"
-    return [title, *_table(rows, always=rows[0])] if rows else []
+    notes = [f"  Communication is not known: {why}." for why in sorted(filter(None, doubts))]
+    return [title, *_table(rows, always=rows[0]), *notes] if rows else []

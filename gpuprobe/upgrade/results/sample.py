@@ -152,6 +152,9 @@ def _timed(rank: Rank, chosen: Bools, room: Room) -> Series | None:
     hidden = {"not_visible"}
     if (steps["collectives"][chosen] == UNKNOWN).any():
         hidden.update(NEED_KERNELS)
+    communicates = sum(steps[column][chosen].sum() for column in HEADLINES["communication"])
+    if steps["maybe_comm_ns"][chosen].any() and not communicates:
+        hidden.add("communication")
     if (steps["kernel_launches"][chosen] == UNKNOWN).any():
         hidden.update(NEED_CALLS)
     parts = {

@@ -24,14 +24,14 @@ from gpuprobe.model.kernels.names import demangled, short_name
 PACKAGES = re.compile(r"vllm|sglang|sgl_kernel|flashinfer\w*|deep_ep\w*|nccl")
 # A kernel in such a folder or file is listed whatever its name.
 COMMUNICATING_PLACE = re.compile(
-    r"(?:^|/)(?:comm|communication|distributed)/|all_?(?:reduce|gather|to_?all)"
+    r"(?:^|/)(?:comm|communication|distributed)/|lamport|all_?(?:reduce|gather|to_?all)"
 )
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 ATTRIBUTE = re.compile(
     r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__)\s*\((?:[^()]|\([^()]*\))*\)"
 )
 # Some projects hide __global__ in a macro such as PUSH_KERNEL.
-CUDA_KERNEL = re.compile(r"\b(?:__global__|[A-Z_]*_KERNEL)\s[\w\s]*?\bvoid\s+(\w+)\s*\(")
+CUDA_KERNEL = re.compile(r"\b(?:__global__|[A-Z_]*_(?:KERNEL|GLOBAL))\s[\w\s]*?\bvoid\s+(\w+)\s*\(")
 NAMESPACE = re.compile(r"^namespace\s+([\w:]+)\s*\{", re.MULTILINE)
 MANGLED = re.compile(rb"(?<=\0)_Z(?!N\d+_INTERNAL_)\w+(?=\0)")
 

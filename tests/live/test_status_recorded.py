@@ -224,6 +224,19 @@ def test_the_view_has_each_ranks_pace_and_the_breakdown_that_report_gives(record
     assert max(map(len, pace + breakdown)) <= 100
 
 
+def test_the_view_does_not_take_unrecognised_communication_for_none(record, watch):
+    folder = record("""
+        recorder().facts(rank=0, world_size=2)
+        for _ in range(30):
+            with step("decode", requests=4):
+                gpu.kernel("kernel_7f3a")
+        gpu.driver.standin_wait_for_gpu()
+        """)
+    status = watch(folder)()
+    assert status.ranks[0].recorded.breakdown.headlines["communication"].ns is None
+    assert "Communication is not known: no collective was recognised." in render_status(status)
+
+
 @pytest.mark.slow
 def test_a_hang_after_max_size_was_passed_is_a_stall(puppet, watch, folder):
     server = puppet(before=[*GPUPROBE, "record", "-o", folder, "--max-size", "1M", "--"], name="w")

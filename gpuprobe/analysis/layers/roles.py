@@ -96,7 +96,7 @@ _RULES = (
     (NORM, "moe", r"gemma_rmsnorm"),
     (ROUTING, "moe", r"reorder|pre_compute|gemm_(starts|data)|strides"),
     (EXPERT_PRODUCT, "moe", r"gemm(?!a)|matmul_ogs|marlin|^bmm_|_mm|fused_moe_kernel|fmoe"),
-    (EXPERT_PRODUCT, "moe", r"mega_moe_impl"),
+    (EXPERT_PRODUCT, "moe", r"mega_moe\w*_impl"),
     (ROUTING, "moe", r""),
     (QUANTISE, "attention", r"^_?per_(tensor|token_group)_quant"),
     (ATTENTION_AID, "", r"kv_indices|mla_metadata|prepare_varlen|merge_?(attn_)?state|concat_?mla"),
@@ -125,7 +125,9 @@ _RULES = (
     (SUM, "", r"^at::native::reduce_kernel"),
     (GLUE, "", r"^at::native::|elementwise|cub::|^rocprim::|^mem(cpy|set)|rocclr_(fill|copy)"),
 )
-_FUSES_NORM = re.compile(r"(?!.*qk_?norm).*(fusion|norm|LamportMHC|LamportTwoShot)", re.IGNORECASE)
+_FUSES_NORM = re.compile(
+    r"(?!.*qk_?norm).*(fusion|norm|mhc|LamportTwoShot|Boundary|beam)", re.IGNORECASE
+)
 _MOVES_TOKENS = re.compile(r"moe|_ep\b|^(?!.*(lse|dcp)).*(dispatch|combine)", re.IGNORECASE)
 
 

@@ -24,7 +24,7 @@ def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
     }
     if row["collectives"] is None:
         times |= {name: times[name] or None for name in NEED_KERNELS}
-    if row["maybe_comm_ns"]:
+    if row.get("maybe_comm_ns"):
         times["communication"] = times["communication"] or None
     if row["kernel_launches"] is None:
         times |= dict.fromkeys(NEED_CALLS)

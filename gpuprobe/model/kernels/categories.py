@@ -78,11 +78,11 @@ def category_of(name: str) -> str:
 @lru_cache(maxsize=4096)
 def looks_like_communication(name: str, may_have_peers: bool = True) -> bool:
     """Of a kernel that the table of collectives lacks."""
-    short, part = short_name(name), pattern_of(name).part
-    if part < Part.LOCAL or re.match(r"triton_(poi|red|per|tem|for|spl|fused)_", short):
+    if pattern_of(name).part != Part.UNLISTED:
         return False
+    short = short_name(name)
     # Each word of a name in camel case begins after an underscore.
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=A2A)(?=[A-Z])", "_", short).lower()
     if _COMMUNICATES.search(words) or _COMMUNICATES.search(short.lower()):
         return True
-    return may_have_peers and part != Part.LOCAL and bool(_MAY_COMMUNICATE.search(words))
+    return may_have_peers and bool(_MAY_COMMUNICATE.search(words))

@@ -72,6 +72,11 @@ def _helpers(backend: str, *texts: str) -> list[Pattern]:
     return _rows(backend, _OTHER, *texts, part=Part.HELPER)
 
 
+def _cute(name: str) -> tuple[str, str]:
+    """A short class name, which in a launched name follows its module's."""
+    return f"={name}", f"{name}_object_at_"
+
+
 def _by_operation(backend: str, lead: str) -> list[Pattern]:
     """For a library that names a kernel after its operation."""
     kinds = {"allreduce": _REDUCE, "allgather": _GATHER, "reducescatter": _SCATTER}
@@ -108,7 +113,20 @@ PATTERNS: tuple[Pattern, ...] = (
         part=Part.LOCAL,
     ),
     *_rows(_FI, _REDUCE, "cake_ _gemm_allreduce_", part=Part.FUSED),
-    *_rows("DeepGEMM", _TO_ALL, "_mega_moe_impl", part=Part.FUSED),
+    *_rows("DeepGEMM", _TO_ALL, "_mega_moe_ _impl", part=Part.FUSED),
+    *_rows("custom", _SCATTER, "DenseGemmReduceScatter", part=Part.FUSED),
+    *_rows("custom", _GATHER, "all_gather_gemm DenseGemmKernel", part=Part.FUSED),
+    # These only pack or check what a collective sends.
+    *_rows(
+        None,
+        Collective.NONE,
+        "_dcp_ a2a pack_",
+        "moe_pre_dispatch",
+        "dispatch_layout",
+        "=dispatch_probability_kernel",
+        "_validate_lamport_",
+        part=Part.LOCAL,
+    ),
     *_nccl("ncclDevKernel_"),
     *_nccl("ncclKernel_"),
     *_nccl("ncclSymkDevKernel_"),
@@ -169,6 +187,12 @@ PATTERNS: tuple[Pattern, ...] = (
     # Attention over a context that is divided among ranks.
     *_rows(_FI, _TO_ALL, "helixAllToAllKernel", "cake_dcp_alltoall_"),
     *_rows("custom", _TO_ALL, "=dispatch_output_lse_kernel", part=Part.FIRST),
+    *_helpers(
+        "custom",
+        *(f"{unnamed} =signal_kernel" for unnamed in ("anonymous", "<unnamed>", "_GLOBAL__N")),
+    ),
+    *_rows("custom", _TO_ALL, "ipc_a2a =bump_signal_kernel", part=Part.FIRST),
+    *_rows("custom", _TO_ALL, "ipc_a2a =spin_wait_kernel"),
     *_rows("custom", _TO_ALL, "=wait_lse_combine_kernel"),
     *_rows("custom", _GATHER, "direct_dcp_ _gather_multimem_kernel"),
     # That model's attention and gating kernels share the inkling_ prefix.
@@ -201,7 +225,37 @@ PATTERNS: tuple[Pattern, ...] = (
         "=front_all_gather_kernel",
         "muse_spark_all_gather_",
     ),
-    *_helpers(_MODEL, "inkling =pushBarrier"),
+    *_helpers(
+        _MODEL,
+        "inkling =pushBarrier",
+        "inkling =gatherBarrier",
+        "inkling =barrier",
+        "=_peer_barrier_kernel",
+    ),
+    *_rows(_MODEL, _SCATTER, "=_publish_input_kernel", part=Part.FIRST),
+    *_rows(_MODEL, _SCATTER, "=_reduce_insert_kernel"),
+    *_rows(_MODEL, _GATHER, "=_sconv_publish_kernel", part=Part.FIRST),
+    *_rows(_MODEL, _GATHER, "=_gather_norm_kernel"),
+    *_rows(_MODEL, _REDUCE, "beam =finalizeScatter", part=Part.FIRST),
+    *_rows(
+        _MODEL,
+        _REDUCE,
+        "beam =oneshot",
+        "beam =finishTwoshot",
+        "beam_ar =kernel",
+        "=all_reduce_mhc_post_kernel",
+        "_DraftAllReduceBoundaryKernel",
+    ),
+    *_rows(
+        _MODEL,
+        _GATHER,
+        *_cute("_AllGatherKernel"),
+        "AllGatherRows",
+        "_AllGatherDualNormKernel",
+        "_AllGather DeviceKernel",
+    ),
+    *_rows(_MODEL, _TO_ALL, *_cute("EpDispatch"), *_cute("EpCombine")),
+    *_helpers(_MODEL, *_cute("LamportCopy")),
     *_rows(
         "custom",
         _REDUCE,
@@ -214,6 +268,7 @@ PATTERNS: tuple[Pattern, ...] = (
         "=fused_all_reduce_1shot",
         "=fused_all_reduce_2shot",
         "=fused_all_reduce_pull",
+        "=moe_finalize_all_reduce_kernel",
         "all_reduce_rmsnorm_ shot_push_kernel",
         "=all_reduce_ring_simple_kernel",
         "=all_reduce_hier_ring_kernel",
@@ -289,8 +344,7 @@ PATTERNS: tuple[Pattern, ...] = (
     *_rows(
         _FI,
         _REDUCE,
-        "SharedOnlyPublishDeviceKernel",
-        "FinalizePublishDeviceKernel",
+        "PublishDeviceKernel",
         part=Part.FIRST,
     ),
     *_rows(_FI, _REDUCE, "_OwnerReduceMulticastDeviceKernel", part=Part.SECOND),
@@ -299,15 +353,26 @@ PATTERNS: tuple[Pattern, ...] = (
         _REDUCE,
         "_LamportResidualRMSNormDeviceKernel",
         "_LamportMHCDeviceKernel",
+        "_MaterializeRMSNormDeviceKernel",
+        "BoundaryDeviceKernel",
+        "all_reduce_norm NormDeviceKernel",
         "_LamportTwoShotDeviceKernel",
         "_LamportGemmaRMSNormMxfp8Kernel",
         "_FusedAllReduceDeviceKernel",
         "_MoeFinalizeAllReduceRMSNormHTDeviceKernel",
     ),
-    *_rows(_MODEL, _REDUCE, "=TwoShotAllReduce", "TwoShotAllReduce_object_at_"),
+    *_rows(_MODEL, _REDUCE, "TwoShotAllReduce"),
     *_rows("quick reduce", _REDUCE, "allreduce_prototype_twoshot"),
     # The rest matter only inside a collective call. What sounds like communication is not local.
-    *_rows(None, Collective.NONE, *COMMUNICATING_WORDS, part=Part.UNLISTED),
+    *_rows(
+        None,
+        Collective.NONE,
+        *COMMUNICATING_WORDS,
+        "a2a",
+        "_dispatch",
+        "_combine",
+        part=Part.UNLISTED,
+    ),
     *_rows(
         None,
         Collective.NONE,
@@ -346,7 +411,6 @@ PATTERNS: tuple[Pattern, ...] = (
         "fused_moe",
         "moe_align",
         "moe_sum",
-        "dispatch_layout",
         part=Part.LOCAL,
     ),
 )

@@ -77,6 +77,13 @@ NAMES = {
     "arnorm": "void flashinfer::allreduce_fusion_kernel_oneshot_lamport<1, 8>(Params)",
     "gather": "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
     "send": "ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)",
+    "dispatch": "void tensorrt_llm::kernels::moe_comm::moeA2ADispatchKernel<8>(Params)",
+    "return": "void deep_ep::internode_ll::combine<false, 6144, 11, 4>(void*)",
+    "heads": "void tensorrt_llm::kernels::helixAllToAllKernel<false>(Params)",
+    "mega": "void deep_gemm::sm100_fp8_fp4_mega_moe_impl<256u, 7168u>(void*)",
+    "mmar": "kernel_cake_blackwell_gemm_allreduce_oneshot_n16_bf16_ws8",
+    "publish": "kernel_cutlass_kernel_comm_SharedOnlyPublishDeviceKernel_object_at__0",
+    "lamport": "kernel_cutlass_kernel_comm_LamportResidualRMSNormDeviceKernel_object_at__0",
     "backward": "void flash::flash_bwd_dq_dk_dv_loop_kernel<Traits>(Params)",
     "mystery": "kernel_7f3a",
 }
@@ -193,6 +200,14 @@ LAYERS = {
     "fused allreduce": ["mm:qkv rope kv fa mm:o arnorm mm:up silu mm:down arnorm"] * 8,
     "mixed batch": ["norm mm:qkv rope kv prefill merge decode mm:o " + MLP] * 8,
     "mixtral": [ATTENTION + _MOE] * 8,
+    "expert parallel": [ATTENTION + "norm mm:router topk dispatch " + _ROUTED + "return"] * 8,
+    "expert parallel, plain products": [
+        ATTENTION + "norm mm:router topk dispatch mm:experts silu:experts mm:experts return"
+    ]
+    * 8,
+    "context parallel": ["norm mm:qkv rope kv fa heads mm:o " + MLP] * 8,
+    "fused collectives": ["norm mm:qkv rope kv fa mmar:o norm mm:router topk mega:experts"] * 8,
+    "allreduce in two kernels": [ATTENTION + "publish lamport mm:up silu mm:down ar"] * 8,
     "llama4": [LLAMA, ATTENTION + "norm mm:router " + _SHARED + _ROUTED + "add"] * 4,
     "qwen-moe": [ATTENTION + "norm " + _SHARED + _GATE + "mm:router " + _ROUTED + "add"] * 8,
     "qwen-moe, router first": [ATTENTION + "norm mm:router " + _SHARED + _GATE + _ROUTED] * 8,

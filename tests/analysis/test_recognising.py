@@ -108,7 +108,7 @@ def test_no_output_rests_on_communication_that_was_not_found(monkeypatch, tmp_pa
     assert report["kinds"]["decode"]["communication"] is None
     (line,) = (one for one in text_of("report", "x").splitlines() if "  Communication" in one)
     assert "no collective was recognised" in line and "0.00" not in line
-    text_of("report", "x", "--html", page := tmp_path / "page.html")
+    text_of("report", "x", "-o", page := tmp_path / "page.html")
     assert ">no collective was recognised<" in page.read_text()
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.floor import allreduces_of
 from gpuprobe.analysis.report import build_report
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.engine import Engine
@@ -76,6 +78,11 @@ def test_only_the_groups_of_a_missing_rank_stay_unsplit(tmp_path, named):
     analysis = analysed(tmp_path)
     assert_split(analysis.only([0, 1, 2, 3, 6, 7]), ["tp"])
     assert_split(analysis.only([4]), [])
+
+
+def test_a_floor_is_for_the_allreduces_group_and_not_for_the_world(tmp_path):
+    write_torch_traces(RUN, tmp_path)
+    assert allreduces_of(Case(analysed(tmp_path)), "decode").ranks == 2
 
 
 def stragglers(analysis):

@@ -119,6 +119,8 @@ def allreduces_of(case: "Case", label: str) -> RunAllreduces | None:
 def _group_size(case: "Case") -> int | None:
     """None where the input may be any part of a group."""
     ranks, engine = case.analysis.all_ranks, case.engine
+    if size := ranks[0].allreduce_ranks:
+        return size
     if (engine.tensor_parallel or 0) > 1:
         return engine.tensor_parallel
     groups = [rank.process.group for rank in ranks]

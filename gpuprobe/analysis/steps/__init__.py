@@ -19,11 +19,12 @@ from gpuprobe.analysis.steps.markers import choose_markers, indexes_of
 from gpuprobe.analysis.steps.peers import pace_groups
 from gpuprobe.analysis.steps.replay import Replay, analyse_replay
 from gpuprobe.analysis.steps.unrecognised import has_peers, maybe_communication
+from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import INFERRED, Evidence, StepKind, StepPath, WindowCause
 from gpuprobe.model.trace import Markers, PastStart, Process, Trace
 from gpuprobe.model.wall_clock import unix_times
-from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, constant, find
+from gpuprobe.util.columns import LATEST, UNKNOWN, Bools, Ints, at, blocks, constant, distinct, find
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time
 from gpuprobe.util.words import ranks_text
@@ -109,6 +110,13 @@ class Rank:
     def outside_steps(self) -> Outside:
         """Only where steps were inferred."""
         return work_outside(self.work, self.finished)
+
+    @cached_property
+    def allreduce_ranks(self) -> int | None:
+        """Among how many ranks its allreduces run, if the input records that alike for them all."""
+        used = distinct(self.work.operations.group[self.work.collective == Collective.ALLREDUCE])
+        sizes = {0 if i == UNKNOWN else len(self.process.groups[i].ranks) for i in used.tolist()}
+        return sizes.pop() or None if len(sizes) == 1 else None
 
     def target_launches(self, kind: str) -> Ints:
         """Of `graph` or `kernel`: the whole step's, unless a draft model's were told apart."""

@@ -116,7 +116,8 @@ class SchedulerHooks:
         if 1 < place.attention_groups < place.tp_size and not self.collectives.has("attention_tp"):
             self.native.problem(
                 "SGLang's data-parallel attention may run some allreduces within an attention "
-                "group. They are matched across the whole TP group, which can overstate waiting."
+                "group. Their groups are not recorded, so they are not split into transfer and "
+                "waiting."
             )
 
     def record_request(self, server_args: Any) -> None:

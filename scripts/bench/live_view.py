@@ -51,7 +51,7 @@ def main(steps: int = 1_000_000, ranks: int = 8) -> None:
 
     print(f"{ranks} ranks of synthetic steps. Times are CPU time.")
     with tempfile.TemporaryDirectory() as scratch:
-        program = build_long_run(build_standin(Path(scratch)))
+        program = build_long_run(build_standin(Path(scratch)), Path(scratch))
         for length in SHORT_STEPS, steps:
             record(folder := Path(scratch, str(length)), program, length, ranks)
             seconds, peak = min(status_cost(folder) for _ in range(ROUNDS))

@@ -77,7 +77,7 @@ def main(steps: int, parent: Path) -> int:
     short, long, met = parent / "short", parent / f"long-{steps}", []
     if not long.exists():
         (parent / "standin").mkdir(parents=True, exist_ok=True)
-        program = build_long_run(build_standin(parent / "standin"))
+        program = build_long_run(build_standin(parent / "standin"), parent / "standin")
         if not short.exists():
             record(program, short, SHORT_STEPS)
         sizes = record(program, long, steps)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuprobe.analysis.parallelism import parallelism_of
 from gpuprobe.analysis.setup import describe_setup, gpu_name
@@ -18,15 +18,14 @@ from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end
 from gpuprobe.model.weights import Peak, Weights
 from gpuprobe.readers import open_inputs
-from gpuprobe.readers.checkpoint import Checkpoint, read_checkpoint
-from gpuprobe.readers.checkpoint.agreement import mismatch
-from gpuprobe.readers.checkpoint.serving import Serving
-from gpuprobe.readers.checkpoint.shares import Shares
 from gpuprobe.readers.recording.sealed.filling import Depth, fill
 from gpuprobe.readers.recording.sealed.streaming import Parts
 from gpuprobe.util.columns import constant
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage
+
+if TYPE_CHECKING:  # Few commands are given a model, and the others need not load its readers.
+    from gpuprobe.readers.checkpoint import Checkpoint
 
 _MOST_RANKS = 4096
 
@@ -42,7 +41,7 @@ def decode_paths(trace: Trace) -> set[StepPath]:
 class Given(NamedTuple):
     """What the user adds to the inputs, for the roofline."""
 
-    model: Checkpoint | None = None
+    model: "Checkpoint | None" = None
     peak: Peak | None = None
     tp: int | None = None
     pp: int | None = None
@@ -59,8 +58,12 @@ class Given(NamedTuple):
                     f"{flag} {size!r}: give a number of ranks, 1 to {_MOST_RANKS:,}"
                 )
         peak = given_peak(bandwidth)
+        if model is None:
+            return cls(peak=peak)
+        from gpuprobe.readers.checkpoint import read_checkpoint
+
         with stage("Reading the model"):
-            return cls(None if model is None else read_checkpoint(model), peak, tp, pp)
+            return cls(read_checkpoint(model), peak, tp, pp)
 
 
 def add_weights_and_peaks(analysis: Analysis, given: Given) -> Analysis:
@@ -70,6 +73,10 @@ def add_weights_and_peaks(analysis: Analysis, given: Given) -> Analysis:
         process.peak = given.peak or peak_of(gpu_name(process, analysis.trace), process.peak)
     if given.model is None or not analysis.all_ranks:
         return analysis
+    from gpuprobe.readers.checkpoint.agreement import mismatch
+    from gpuprobe.readers.checkpoint.serving import Serving
+    from gpuprobe.readers.checkpoint.shares import Shares
+
     engine, setup = analysis.trace.engine, describe_setup(analysis)
     tensor, stages, note = parallelism_of(analysis, given.tp, given.pp)
     sizes = tensor, engine.data_parallel or 1, engine.attention_groups or 1

@@ -1,6 +1,7 @@
 """The command line. Commands import the analysis only when they run, so that --help is quick."""
 
 import codecs
+import gc
 import io
 import os
 import sys
@@ -95,6 +96,7 @@ def _fill_closed_streams() -> None:
 
 def main() -> None:
     """The one place where errors become exit codes."""
+    gc.set_threshold(100_000)  # By default, importing the analysis sets off hundreds of passes.
     _fill_closed_streams()
     codecs.register_error("gpuprobe", _as_ascii)
     for stream in (sys.stdout, sys.stderr):

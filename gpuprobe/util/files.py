@@ -69,9 +69,11 @@ class Content:
         self, errors: str = "replace", size: int = BLOCK_BYTES, is_search: bool = False
     ) -> Iterator[bytes]:
         """Its text, in blocks. A search stops early, so what lies further on is not checked."""
-        decoder = text_decoder(errors)
+        decoder, follows_ascii = text_decoder(errors), False
         for block in self._blocks(size, looks_ahead=not is_search):
-            yield decoder.decode(block).encode()
+            # Nearly all of a trace is ASCII, which would come back as it went in.
+            yield block if follows_ascii and block.isascii() else decoder.decode(block).encode()
+            follows_ascii = decoder.encoding is webencodings.UTF8 and block[-1:].isascii()
         yield decoder.decode(b"", final=True).encode()
 
     def head(self, size: int) -> bytes:

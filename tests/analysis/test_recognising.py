@@ -7,7 +7,7 @@ from gpuprobe.analysis.summary.headlines import headlines_of_row
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.trace import CallKind, OperationKind
-from tests.support.collective_names import MEGA_MOE, NORMALISE, PUBLISH, RING, TWO_SHOT
+from tests.support.collectives.names import MEGA_MOE, NORMALISE, PUBLISH, RING, TWO_SHOT
 from tests.support.commands import give_input, json_of, text_of
 from tests.support.common import pick, rows_of, steps_of, unwrapped
 from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, steps

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.collective_names import (
+from tests.support.collectives.names import (
     BY_PRIMITIVE,
     COMBINE,
     DISPATCH,

@@ -16,6 +16,7 @@ from gpuprobe.model.manifest import create_run_folder, describe_run
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError
+from tests.support.collectives.sizes import write_sized_traces
 from tests.support.commands import json_of
 from tests.support.common import (
     GPUPROBE,
@@ -26,7 +27,6 @@ from tests.support.common import (
     run,
     unwrapped,
 )
-from tests.support.sized_allreduces import write_sized_traces
 
 SMALL = ["--hidden", "6144", "--batch", "1", "--allreduces", "100", "--duration", "0.001"]
 GLOO = ["--backend", "gloo"]

@@ -6,7 +6,7 @@ from gpuprobe.model.kernels.categories import looks_like_communication
 from gpuprobe.model.kernels.collectives import classify, fused_with
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.readers import read_inputs
-from tests.support.collective_names import BY_PRIMITIVE, NOT_COLLECTIVES, reference_names
+from tests.support.collectives.names import BY_PRIMITIVE, NOT_COLLECTIVES, reference_names
 from tests.support.common import ROOT, real_trace
 
 

@@ -23,11 +23,11 @@ from gpuprobe.model.trace import CallKind, Configuration
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.errors import InputError
+from tests.support.collectives.sizes import write_sized_traces
 from tests.support.commands import invoke, json_of, text_of
 from tests.support.common import ROOT, analysed, real_trace, unwrapped
 from tests.support.doctor_output import NEWER_CHOICES
 from tests.support.served_steps import in_lockstep
-from tests.support.sized_allreduces import write_sized_traces
 from tests.support.timelines import ALLREDUCE as NCCL_ALLREDUCE
 from tests.support.timelines import Timeline, analysis_of
 

@@ -42,6 +42,14 @@ def test_with_a_straggler_the_bound_is_what_the_run_without_that_share_gives(lat
     assert bound == pytest.approx(real.tokens_per_second, rel=1e-4)
 
 
+def test_the_bound_holds_where_waiting_is_not_told_from_transfer():
+    ranks = [RANK, RANK, RANK | {"launch": 4000}]
+    report = report_of(*in_lockstep(*ranks, transfer=750), world_size=4)
+    assert report.kinds["decode"].budget["comm_unsplit_ns"].median > 0
+    real = report_of(*in_lockstep(*(rank | {"launch": 0} for rank in ranks), transfer=750))
+    assert rates(report)["launches"] >= real.ceilings.tokens_per_second
+
+
 @pytest.mark.parametrize(
     ("target", "verdict"), [(99, "met"), (199, "within_reach"), (201, "out_of_reach")]
 )

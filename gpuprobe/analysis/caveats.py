@@ -257,8 +257,8 @@ def _collectives(analysis: Analysis) -> Iterator[str]:
         yield "Allreduces are not known where a collective kernel does not name its operation."
     if any(((r.steps["allreduces"] > 0) & (r.steps["allreduce_bytes"] < 0)).any() for r in ranks):
         yield (
-            "Some allreduce sizes are not in the input. NCCL's come with `gpuprobe record` or the "
-            ".nsys-rep itself; the torch profiler needs record_shapes."
+            "Some allreduce sizes are not in the input. They come with `gpuprobe record`, and "
+            "NCCL's with the .nsys-rep itself; the torch profiler needs record_shapes."
         )
 
 

@@ -46,9 +46,9 @@ void gpuprobe_mark_end() { end_mark(); }
 
 // Until its end, this thread launches for that collective. `group` counts the facts' `groups`.
 void gpuprobe_collective_begin(const int64_t (&numbers)[4]) {
-  const auto [kind, group, bytes, by_copy] = numbers;
+  const auto [kind, group, bytes, style] = numbers;
   begin_collective(Collective(kind), group >= 0 && group < UINT16_MAX ? group + 1 : 0, bytes,
-                   by_copy);
+                   CallStyle(style));
 }
 
 void gpuprobe_collective_end() { end_collective(); }

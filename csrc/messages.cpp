@@ -18,6 +18,7 @@ struct Calls {
   uint32_t nccl_kinds;  // a bit for each of `nccl` that holds something
   EngineCall open[kDeepest + 1];  // the first is never written, and stands for none
   KernelMessage nccl[kKinds];
+  Message latest;
 
   const EngineCall& innermost() const { return open[depth <= kDeepest ? depth : 0]; }
 };
@@ -46,12 +47,18 @@ KernelMessage nccl_range_of(const Calls& own, Collective by_name) {
 
 }  // namespace
 
-void begin_collective(Collective kind, uint16_t group, int64_t bytes, bool by_copy) {
+void begin_collective(Collective kind, uint16_t group, int64_t bytes, CallStyle style) {
   Calls& own = calls;
   const EngineCall outer = own.innermost();
   if (++own.depth > kDeepest) return;
-  const bool is_part = outer.message.collective == kind;
-  own.open[own.depth] = is_part ? outer : EngineCall{new_message(kind, group, bytes), by_copy};
+  if (outer.message.collective == kind) {
+    own.open[own.depth] = outer;
+    return;
+  }
+  if (style != CallStyle::SecondHalf || own.latest.collective != kind) {
+    own.latest = new_message(kind, group, bytes);
+  }
+  own.open[own.depth] = {own.latest, style == CallStyle::ByCopy};
 }
 
 void end_collective() { calls.depth -= calls.depth > 0; }
@@ -64,6 +71,7 @@ void note_nccl_range(Collective kind, int64_t bytes, uint32_t communicator) {
     if (sum < 0 || bytes < 0 || __builtin_add_overflow(sum, bytes, &sum)) sum = -1;
   } else {
     pending.message = new_message(kind, 0, bytes);
+    own.latest = {};
   }
   pending.communicator = communicator;
   own.nccl_kinds |= 1u << size_t(kind);

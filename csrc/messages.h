@@ -5,9 +5,15 @@
 
 namespace gpuprobe {
 
+enum class CallStyle {
+  Plain,
+  ByCopy,     // its copies belong to it too
+  SecondHalf  // of this thread's latest call, if that is of the same kind
+};
+
 // Between these, the thread launches for an engine's collective. They nest, and an inner call of
-// the same kind is part of the outer. Its copies belong to it only if they are `by_copy`.
-void begin_collective(Collective kind, uint16_t group, int64_t bytes, bool by_copy);
+// the same kind is part of the outer.
+void begin_collective(Collective kind, uint16_t group, int64_t bytes, CallStyle style);
 void end_collective();
 
 // NCCL's range gives the size, and this thread's next NCCL kernel carries it. Within a group the

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from .patching import Method
 
 COLLECTIVE_MARKS = "the sizes and groups of collectives"
 NO_GROUP = -1
+# As CallStyle in csrc/messages.h. In a plain call, copies only stage the data.
+PLAIN, BY_COPY, SECOND_HALF = range(3)
 
 _pack = struct.Struct("4q").pack
 _NAMES_OF_THE_INPUT = ("input_", "input", "tensor", "x", "hidden_states")
@@ -48,7 +51,7 @@ class Collective(NamedTuple):
 
     kind: str
     measure: Measure = input_at(0)
-    by_copy: bool = False  # Its copies pass the data. In other calls they only stage it.
+    style: int = PLAIN
 
 
 # These are methods of classes, so the object comes first. A combine is given padded buffers.
@@ -82,6 +85,7 @@ class CollectiveMarks:
         self.rank: int | None = None  # as the recording numbers it
         # It only grows, since earlier marks refer to it.
         self._groups: list[dict[str, Any]] = []
+        self._latest_send = threading.local()
 
     def group_of(self, name: str, coordinator: Any) -> int:
         if self.rank is None:
@@ -143,14 +147,14 @@ class CollectiveMarks:
 
     def marked(self, original: Method, collective: Collective, group: int) -> Method:
         begin, end = self._native.begin_collective, self._native.end_collective
-        kind, measure, by_copy = COLLECTIVES[collective.kind], *collective[1:]
-        unsized, is_compiling = _pack(kind, group, -1, by_copy), is_compiling_test()
+        kind, measure, style = COLLECTIVES[collective.kind], *collective[1:]
+        unsized, is_compiling = _pack(kind, group, -1, style), is_compiling_test()
 
         def marked(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
             try:
-                numbers = _pack(kind, group, measure(args, kwargs), by_copy)
+                numbers = _pack(kind, group, measure(args, kwargs), style)
             except Exception:
                 numbers = unsized
             begin(numbers)
@@ -164,12 +168,22 @@ class CollectiveMarks:
     def _with_its_hook(self, original: Method, collective: Collective, group: int) -> Method:
         """A low-latency call only sends. It returns a function that launches the receiving half."""
         send = self.marked(original, collective, group)
-        receive = self.marked(lambda hook: hook(), _COMBINE, group)
+        alone, joined = (
+            self.marked(lambda hook: hook(), _COMBINE._replace(style=style), group)
+            for style in (PLAIN, SECOND_HALF)
+        )
+        latest = self._latest_send
+
+        def receive(token: object, hook: Method) -> Any:
+            # Where two batches overlap, the other's call comes between the halves.
+            is_next = vars(latest).pop("token", None) is token
+            return (joined if is_next else alone)(hook)
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            latest.token = token = object()
             result = send(*args, **kwargs)
             if type(result) is tuple and result and isinstance(result[-1], _FUNCTIONS):
-                return *result[:-1], partial(receive, result[-1])
+                return *result[:-1], partial(receive, token, result[-1])
             return result
 
         return call

@@ -48,10 +48,31 @@ assert "use_fp8" in inspect.signature(buffer.low_latency_dispatch).parameters
     assert [one[:4] for one in marked_collectives(folder)] == 2 * [
         *[("reduce", "allreduce", 64, tp), ("reduce", "allreduce", None, tp)],
         *[("gather", "allgather", 30, dp), ("fused", "allreduce", 96, tp)],
-        *[("send_half", "all_to_all", 32, ep), ("receive_half", "all_to_all", None, ep)],
+        *[("send_half", "all_to_all", 32, ep), ("receive_half", "all_to_all", 32, ep)],
     ]
     assert own_allreduce(folder) == (True, 4095, None)
     assert "could not record" not in caveats(folder)
+
+
+@pytest.mark.parametrize("timing", ["off", "full"])
+def test_a_low_latency_calls_halves_are_one_unless_another_comes_between(record, site, timing):
+    program = """
+groups = fake.vllm_groups(gpu, 0, tp=[0, 1], ep=[0, 1])
+buffer = fake.libraries(gpu)[0].Buffer()
+send = lambda: buffer.low_latency_dispatch(sized(8), None)[-1]
+def overlapped():
+    first, second = send(), send()
+    first(), second()
+def parted():
+    hook = send()
+    groups.tp.device_communicator.all_reduce(sized(64)), hook()
+worker = Worker()
+serve = started(worker)
+for worker.forward in lambda: send()(), overlapped, parted:
+    serve()
+"""
+    folder = record(VLLM + program, "--timing", timing, env=site())
+    assert column(steps_of(folder), "collectives") == [1, 4, 3]
 
 
 def test_a_dense_replicas_groups_take_the_recordings_ranks_and_sizes_need_no_timing(record, site):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..collective_marks import (
+    BY_COPY,
     NO_GROUP,
     Collective,
     CollectiveMarks,
@@ -72,7 +73,7 @@ def pipeline_sites(collectives: CollectiveMarks, worker: Any) -> list[Site]:
     sites = collectives.sites(group, _BETWEEN_STAGES, index)
     # From 0.35, copy engines may take NCCL's place. Their waits leave no GPU record.
     if (transport := getattr(worker, "_pp_transport", None)) is not None:
-        to_peer = {"copy": Collective("sendrecv", _bytes_of_rows, by_copy=True)}
+        to_peer = {"copy": Collective("sendrecv", _bytes_of_rows, BY_COPY)}
         sites += collectives.sites(getattr(transport, "copier", None), to_peer, index)
         sites.append(site_of(transport, "recv", partial(_receiving, collectives, index)))
     return sites
@@ -91,7 +92,7 @@ def _receiving(collectives: CollectiveMarks, group: int, original: Method) -> Me
         with suppress(Exception):
             own = result.__dict__  # Reading `tensors` as an attribute would launch the copy now.
             size = bytes_of(list(own["tensors"].values()))
-            received = Collective("sendrecv", lambda *_: size, by_copy=True)
+            received = Collective("sendrecv", lambda *_: size, BY_COPY)
             own["_comm_postprocess"] = [
                 collectives.marked(later, received, group) for later in own["_comm_postprocess"]
             ]

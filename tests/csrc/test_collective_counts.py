@@ -1,6 +1,8 @@
 """The recorder counts collectives at launch as the analysis does from GPU records."""
 
 import json
+import shutil
+from random import Random
 
 import pytest
 
@@ -90,3 +92,13 @@ def test_all_to_all_kernels_are_communication_in_the_report(launch):
     headlines = as_json("report", folder)["kinds"]["decode"]["headlines"]
     assert headlines["communication"]["ns"]["median"] == 4 * 5000
     assert headlines["compute"]["ns"]["median"] == 2 * 5000
+
+
+def test_launch_counts_and_gpu_records_agree_on_any_order(launch):
+    names = sorted({name for sequence, *_ in SEQUENCES for name in sequence})
+    names += ["nvlink_push_kernel", "cross_device_all_gather"]
+    random = Random(0)
+    steps = [random.choices(random.sample(names, 4), k=8) for _ in range(300)]
+    at_launch = counts(folder := launch(steps, "off"))
+    shutil.rmtree(folder)
+    assert at_launch == counts(launch(steps, "full"))

@@ -14,7 +14,7 @@ def of_names(operations: Operations, names: Sequence[str], value: Callable[[str]
     """A small number for each kernel; UNKNOWN where it has no name, and 0 for all else."""
     is_kernel = operations.kind == OperationKind.KERNEL
     of_name = np.full(len(names), UNKNOWN, np.int8)
-    for name in np.flatnonzero(any_by(operations.name, len(names), is_kernel)):
+    for name in np.flatnonzero(any_by(operations.name, len(names), is_kernel)).tolist():
         if names[name]:
             of_name[name] = value(names[name])
     return np.where(is_kernel, at(of_name, operations.name), np.int8(0))

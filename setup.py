@@ -50,7 +50,8 @@ def write_collective_patterns(folder: Path) -> None:
     backends = list(dict.fromkeys(["NCCL", *(pattern.backend for pattern in table["PATTERNS"])]))
     lines = [f"constexpr size_t kNameLimit = {table['NAME_LIMIT']};"]
     lines.append("constexpr Pattern kPatterns[] = {")
-    for text, kind, backend, part in table["PATTERNS"]:
+    for text, kind, backend, part in (*table["PATTERNS"], table["UNLISTED"]):
+        kind = 0 if part == table["Part"].FUSED else kind
         words = ", ".join(f'"{word}"' for word in text.lower().split())
         traits = f"{str(backend == 'NCCL').lower()}, {backends.index(backend)}, Part({int(part)})"
         lines.append(f"{{{{{words}}}, {{Collective({int(kind)}), {traits}}}}},")

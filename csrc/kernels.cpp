@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <iterator>
 #include <utility>
 
 #include "shared_field.h"
@@ -17,8 +16,6 @@ struct Pattern {
 
 // setup.py writes kPatterns, kPieces and kNameLimit from gpuprobe/model/kernels/collectives.py.
 #include "collective_patterns.inc"
-
-constexpr uint16_t kNoPattern = std::size(kPatterns);
 
 bool is_of_identifier(char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9'); }
 
@@ -41,34 +38,27 @@ bool holds(const char* name, const char* word) {
   return false;
 }
 
-uint16_t match(const char* name) {
+// Out of line, so that a launch that finds its kernel in the cache has no such buffer.
+[[gnu::noinline]] uint16_t match(const char* name) {
   char lower[kNameLimit + 1];
   const size_t length = strnlen(name, kNameLimit);
   std::transform(name, name + length, lower,
                  [](char c) { return c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c; });
   lower[length] = 0;
-  for (uint16_t number = 0; number < kNoPattern; ++number) {
+  // The last pattern has no words, and matches any name.
+  for (uint16_t number = 0;; ++number) {
     const auto& words = kPatterns[number].words;
     if (holds(lower, words[0]) && holds(lower, words[1]) && holds(lower, words[2])) return number;
   }
-  return kNoPattern;
 }
 
-KernelClass class_of(uint16_t number) {
-  if (number == kNoPattern) return {Collective::None, false, 0, Part::Unlisted};
-  KernelClass found = kPatterns[number].found;
-  if (found.part == Part::Fused) found.collective = Collective::None;
-  return found;
-}
+KernelClass class_of(uint16_t number) { return kPatterns[number].found; }
 
-// What this thread launched last. gpuprobe/model/kernels/columns.py decides the same for a trace.
-struct Sequence {
-  bool is_open;      // the last kernel was a collective's, by its name alone
-  KernelClass last;  // a helper only if the collective has nothing else so far
-  bool has_call;
-  uint32_t call;  // the last that was counted
-};
-thread_local Sequence sequence;
+// The last kernel, if its name alone made it a collective's. It is a helper only if the collective
+// has nothing else so far. One thread launches a worker's kernels, and a thread_local costs more.
+constexpr KernelClass kNoCollective{Collective::None, false, 0, Part::Unlisted};
+std::atomic<KernelClass> last_kernel{kNoCollective};
+thread_local int64_t counted_call = -1;
 
 Collective settled(KernelClass found, Collective stated) {
   if (found.part == Part::Unlisted || found.part == Part::Helper) return stated;
@@ -80,30 +70,35 @@ Collective settled(KernelClass found, Collective stated) {
 
 }  // namespace
 
+// gpuprobe/model/kernels/columns.py decides the same for a trace.
 Kernel next_kernel(KernelClass found, Collective stated, uint32_t call) {
-  Sequence& own = sequence;
-  const bool was_open = std::exchange(own.is_open, false);
   if (stated != Collective::None) {
+    end_kernel_sequence();
     const Collective kind = settled(found, stated);
-    if (kind == Collective::None || (own.has_call && own.call == call)) return {Collective::None};
-    own.has_call = true;
-    own.call = call;
+    if (kind == Collective::None || std::exchange(counted_call, call) == call) {
+      return {Collective::None};
+    }
     return {kind, true};
   }
-  if (found.part >= Part::Fused) return {found.collective};
+  if (found.part >= Part::Fused) {
+    end_kernel_sequence();
+    return {found.collective};
+  }
 
-  const KernelClass last = own.last;
-  const bool is_next = was_open && last.backend == found.backend;
-  own.is_open = true;
+  const KernelClass last = last_kernel.load(std::memory_order_relaxed);
+  const bool is_next = last.collective != Collective::None && last.backend == found.backend;
   if (is_next && found.part == Part::Helper) return {Collective::None};
-  own.last = found;
+  last_kernel.store(found, std::memory_order_relaxed);
   if (is_next && last.part == Part::Helper) return {found.collective, false};
   const bool is_later = found.part == Part::Ring ? last.part == Part::Ring : found.part > last.part;
   if (is_next && is_later && last.collective == found.collective) return {Collective::None};
   return {found.collective, true};
 }
 
-void end_kernel_sequence() { sequence.is_open = false; }
+void end_kernel_sequence() {
+  if (last_kernel.load(std::memory_order_relaxed).collective == Collective::None) return;
+  last_kernel.store(kNoCollective, std::memory_order_relaxed);
+}
 
 KernelClass KernelClassifier::classify(const void* function, const char* name) {
   if (!name || !*name) return {Collective::Unnamed, false, 0, Part::Unlisted};

@@ -10,7 +10,7 @@ namespace gpuprobe {
 // As in gpuprobe/model/kernels/collectives.py.
 enum class Part : uint8_t { Helper, First, Second, Main, Ring, Fused, Local, Unlisted };
 
-struct KernelClass {
+struct alignas(4) KernelClass {
   Collective collective;
   bool nccl;
   uint8_t backend;
@@ -25,7 +25,7 @@ struct Kernel {
   uint32_t communicator = 0;
 };
 
-// For the calling thread's next launch. `stated` and `call` are those of the collective call that
+// For the next launch. `stated` and `call` are those of the collective call that
 // it is inside, if any.
 Kernel next_kernel(KernelClass found, Collective stated = Collective::None, uint32_t call = 0);
 // At a step or a graph, which no collective spans.

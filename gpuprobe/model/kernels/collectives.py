@@ -414,7 +414,7 @@ PATTERNS: tuple[Pattern, ...] = (
         part=Part.LOCAL,
     ),
 )
-_UNLISTED = Pattern("", Collective.NONE, None, Part.UNLISTED)
+UNLISTED = Pattern("", Collective.NONE, None, Part.UNLISTED)
 _WORDS = [(pattern.text.lower().replace("=", "").split(), pattern) for pattern in PATTERNS]
 
 
@@ -424,7 +424,7 @@ def pattern_of(kernel_name: str) -> Pattern:
     for words, pattern in _WORDS:
         if words[0] in name and all(_holds(name, word) for word in pattern.text.lower().split()):
             return pattern
-    return _UNLISTED
+    return UNLISTED
 
 
 def _holds(name: str, word: str) -> bool:

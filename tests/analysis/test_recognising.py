@@ -110,6 +110,9 @@ def test_no_output_rests_on_communication_that_was_not_found(monkeypatch, tmp_pa
     assert "no collective was recognised" in line and "0.00" not in line
     text_of("report", "x", "-o", page := tmp_path / "page.html")
     assert ">no collective was recognised<" in page.read_text()
+    assert "runs no collective" not in page.read_text()
+    assert "Allreduce: none recognised" in text_of("report", "x")
+    assert "Collectives: none recognised." in text_of("steps", "x", "--index", 2)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ class StepDetail(msgspec.Struct):
     ranks_without_it: list[int]
     collective_groups: list[CollectiveGroup]
     ranks_with_unseen_collectives: list[int]  # they may have run some, and none is listed
+    may_hide_communication: bool = False  # within compute
 
 
 def describe_step(same: SameStep) -> StepDetail:
@@ -90,6 +91,7 @@ def describe_step(same: SameStep) -> StepDetail:
             for rank in ranks
             if rank.steps["collectives"][0] != 0 and not rank.identified[rank.places[0]]
         ],
+        may_hide_communication=any(rank.steps["maybe_comm_ns"][0] > 0 for rank in ranks),
     )
 
 

@@ -115,7 +115,8 @@ def allreduce_lines(report: Report, label: str, with_last_rank: bool) -> list[st
     if allreduce is None:
         return ["Allreduce: not known."]
     if not allreduce.per_step.highest_rank:
-        return [f"Allreduce: none in a typical {step}."]
+        in_doubt = kind.headlines and kind.headlines["communication"].lower_bound
+        return [f"Allreduce: none {'recognised ' if in_doubt else ''}in a typical {step}."]
     facts = [f"{number(allreduce.per_step.median)} per {step}"]
     rows = kind.communication or ()
     if allreduce.bytes_each and not any(r.least_bytes for r in rows if r.kind == "allreduce"):

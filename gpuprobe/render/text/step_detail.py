@@ -203,4 +203,5 @@ def _collectives_not_listed(detail: StepDetail) -> list[str]:
             f"Collectives on {ranks_text(unseen)} cannot be listed, because some kernels of the "
             "step have no GPU record or no name."
         )
-    return [] if detail.collective_groups else ["Collectives: none."]
+    none = "none recognised" if detail.may_hide_communication else "none"
+    return [] if detail.collective_groups else [f"Collectives: {none}."]

@@ -47,6 +47,8 @@ def _why_not(run: Run, weights: Weights) -> str | None:
     has_groups = engine.has_several_groups or (engine.attention_groups or 1) > 1
     if has_groups or weights.tensor_parallel not in (None, step.ranks):
         return "the ranks are split in other ways too"
+    if run.median.doubt:
+        return f"some communication may count as compute ({run.median.doubt})"
     if heavier := heavier_than_allreduces(run.kind):
         return f"{heavier.plural} take longer than allreduces, and would change too"
     if not weights.layers:

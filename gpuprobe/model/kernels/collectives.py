@@ -122,6 +122,8 @@ PATTERNS: tuple[Pattern, ...] = (
         Collective.NONE,
         "_dcp_ a2a pack_",
         "moe_pre_dispatch",
+        "moe_dispatch_index",
+        "_dispatch_fill_masked_",
         "dispatch_layout",
         "=dispatch_probability_kernel",
         "_validate_lamport_",

@@ -14,7 +14,8 @@ from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import CallKind, Group, Markers, Trace
 from gpuprobe.synthetic.moe import MoeScenario, build_moe_run, write_torch_traces
 from tests.support.common import analysed, as_json, column, rows_of
-from tests.support.timelines import Timeline, table
+from tests.support.recordings import unpack_sample
+from tests.support.timelines import ALLREDUCE, Timeline, analysis_of, table
 
 RUN = build_moe_run(MoeScenario(steps=6, layers=3))
 
@@ -109,6 +110,22 @@ def test_a_peer_whose_wait_is_not_split_is_not_taken_for_the_straggler(late):
     analysis = analyse(trace)
     assert set(column(rows_of(analysis), "allreduce_wait_ns")) == {None}
     assert [finding.rank for finding in stragglers(analysis)] == [late]
+
+
+def test_a_late_rank_that_ties_with_its_peer_is_not_said_never_to_come_last():
+    lines = [Timeline(pid=100 + rank, rank=rank) for rank in range(3)]
+    for now in range(0, 30_000, 1000):
+        for line, arrival in zip(lines, (100, 500, 500), strict=True):
+            line.label(now).call(now, kind=CallKind.GRAPH)
+            line.ran(now, now + arrival).ran(now + arrival, now + 510, ALLREDUCE)
+    (finding,) = stragglers(analysis_of(*lines))
+    assert finding.evidence["last_share"] == 0
+    assert finding.message.startswith("Rank 1 holds the others up in most steps: its compute")
+
+
+def test_a_transfer_that_varies_by_step_does_not_hide_the_straggler(tmp_path):
+    (finding,) = stragglers(analysed(unpack_sample(1, tmp_path)))
+    assert (finding.rank, finding.cost.ns_per_step) == (1, 57_625)
 
 
 def test_a_replica_that_is_late_as_a_whole_is_named_as_a_whole():

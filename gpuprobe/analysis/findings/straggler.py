@@ -17,6 +17,7 @@ _NOTABLE_WAIT = 0.03  # of the step
 _WAIT = ("comm_wait_ns",)
 _COMMUNICATION = HEADLINES["communication"]
 _AS_LATE = 0.8  # of the latest rank's delay
+_TELLING_SHARE = 0.05  # of the collectives
 _EXPLAINS = 0.6  # of the wait
 _LATE_PARTS = {
     "compute": HEADLINES["compute"],
@@ -88,7 +89,8 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
         return _typical(latest, columns) - _typical(others, columns)
 
     # A rank may wait little where it is matched, and make up for that where it is not.
-    wait = -max(excess(_WAIT), excess(_COMMUNICATION))
+    # Transfer is left out, since its spread would blur a difference of medians.
+    wait = -max(excess(_WAIT), excess((*_WAIT, "comm_unsplit_ns")))
     notable = _NOTABLE_WAIT * _typical(members, ["wall_ns"])
     # Halfway from chance to always: of two equal ranks, one comes last to half.
     to_most = share > (1 + 1 / min(map(len, late[0].met), default=len(members))) / 2
@@ -106,10 +108,11 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
         f"Read its idle gaps with `gpuprobe steps INPUT --rank {rank.number} --index {index}`.",
     )
     why = why.format(duration(excesses[largest]))
-    message = (
-        f"Rank {rank.number} {'holds the others up in most steps, and ' * (not to_most)}arrives "
-        f"last at {percent(share)} of {collectives:,} collectives: {why}."
-    )
+    facts = [] if to_most else ["holds the others up in most steps"]
+    # It may tie with a peer that it has held up, and a share near 0 would read as an acquittal.
+    if to_most or share >= _TELLING_SHARE:
+        facts.append(f"arrives last at {percent(share)} of {collectives:,} collectives")
+    message = f"Rank {rank.number} {', and '.join(facts)}: {why}."
     if len(latest) > 1:
         advice = _UNEVEN_GROUPS
         message = f"The group of {ranks_text(numbers)} holds the others up. On each rank, {why}."

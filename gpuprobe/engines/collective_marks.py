@@ -21,6 +21,9 @@ PLAIN, BY_COPY, SECOND_HALF = range(3)
 
 _pack = struct.Struct("4q").pack
 _NAMES_OF_THE_INPUT = ("input_", "input", "tensor", "x", "hidden_states")
+# Arguments of FlashInfer's `allreduce_fusion`.
+_OF_EXPERTS = ("expanded_idx_to_permuted_idx", "moe_reduction_active_experts_token_input")
+_LIKE_THE_SUM = ("residual_in", "residual_out", "norm_out")
 
 Measure = Callable[[Sequence[Any], Mapping[str, Any]], int]
 
@@ -39,6 +42,13 @@ def input_at(position: int) -> Measure:
         return bytes_of(next(kwargs[name] for name in _NAMES_OF_THE_INPUT if name in kwargs))
 
     return measure
+
+
+def _fused_message(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """A kernel that first sums the experts' rows sends one row for each token, as in its output."""
+    if all(kwargs.get(name) is None for name in _OF_EXPERTS):
+        return input_at(0)(args, kwargs)
+    return next(kwargs[name].nbytes for name in _LIKE_THE_SUM if kwargs.get(name) is not None)
 
 
 def no_size(*_: Any) -> int:
@@ -133,7 +143,7 @@ class CollectiveMarks:
             by_size[size] = NO_GROUP if size in by_size else group
 
         def wrap(original: Method) -> Method:
-            allreduce = Collective("allreduce")
+            allreduce = Collective("allreduce", _fused_message)
             marked = {size: self.marked(original, allreduce, one) for size, one in by_size.items()}
             other = self.marked(original, allreduce, NO_GROUP)
 
@@ -172,7 +182,7 @@ class CollectiveMarks:
             self.marked(lambda hook: hook(), _COMBINE._replace(style=style), group)
             for style in (PLAIN, SECOND_HALF)
         )
-        latest = self._latest_send
+        latest, is_compiling = self._latest_send, is_compiling_test()
 
         def receive(token: object, hook: Method) -> Any:
             # Where two batches overlap, the other's call comes between the halves.
@@ -180,6 +190,8 @@ class CollectiveMarks:
             return (joined if is_next else alone)(hook)
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
             latest.token = token = object()
             result = send(*args, **kwargs)
             if type(result) is tuple and result and isinstance(result[-1], _FUNCTIONS):

@@ -35,10 +35,14 @@ def model():
     tp.all_reduce(input_="no tensor"), tp.custom_all_gather(sized(1))
     dp.all_gatherv([sized(10), sized(20)])
     flashinfer.allreduce_fusion(input=sized(96), workspace=Fields(world_size=2))
+    for sum_of_experts in {"residual_in": None, "residual_out": sized(12)}, {}:
+        flashinfer.allreduce_fusion(
+            sized(96), Fields(world_size=2), expanded_idx_to_permuted_idx=[], **sum_of_experts
+        )
     *_, hook = buffer.low_latency_dispatch((sized(30), sized(2)), None)
     gpu.kernel("gemm"), hook()
 graphs = []
-capture.graph = lambda *_: graphs.append((gpu.driver.standin_instantiate(gpu.capture(model)), 8))
+capture.graph = lambda *_: graphs.append((gpu.driver.standin_instantiate(gpu.capture(model)), 10))
 forward = lambda: (gpu.replay(graphs[-1]), model())
 started(Worker(forward, rank=1, replica=1, sizes=(2, 1, 2)))()
 assert "use_fp8" in inspect.signature(buffer.low_latency_dispatch).parameters
@@ -48,6 +52,7 @@ assert "use_fp8" in inspect.signature(buffer.low_latency_dispatch).parameters
     assert [one[:4] for one in marked_collectives(folder)] == 2 * [
         *[("reduce", "allreduce", 64, tp), ("reduce", "allreduce", None, tp)],
         *[("gather", "allgather", 30, dp), ("fused", "allreduce", 96, tp)],
+        *[("fused", "allreduce", 12, tp), ("fused", "allreduce", None, tp)],
         *[("send_half", "all_to_all", 32, ep), ("receive_half", "all_to_all", 32, ep)],
     ]
     assert own_allreduce(folder) == (True, 4095, None)

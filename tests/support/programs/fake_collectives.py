@@ -103,7 +103,7 @@ def libraries(gpu):
             gpu.kernel("send_half")
             return x, None, lambda: gpu.kernel("receive_half")
 
-    def allreduce_fusion(input, workspace, pattern=0):
+    def allreduce_fusion(input, workspace, pattern=0, **tensors):
         gpu.kernel("fused")
 
     return module("deep_ep", Buffer=Buffer), module(

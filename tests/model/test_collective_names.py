@@ -31,6 +31,13 @@ def test_a_similar_name_is_compute(name):
     assert looks_like_communication(name) == ("allreduce_kernel_v2" in name or "prep_" in name)
 
 
+@pytest.mark.parametrize(
+    "name", ["void mooncake::combine<7168>(void*)", "_ZN4uccl9internode13cached_notifyEPv"]
+)
+def test_another_librarys_exchange_is_suspect_unless_there_is_one_gpu(name):
+    assert looks_like_communication(name) and not looks_like_communication(name, False)
+
+
 @pytest.mark.slow
 def test_no_compute_kernel_of_a_real_trace_is_taken_for_communication():
     names = set()

@@ -59,7 +59,8 @@ RULES = (
 _COMMUNICATES = re.compile(rf"(?<![a-z])(?:{'|'.join(COMMUNICATING_WORDS)}|a2a(?![a-z0-9]))")
 # Kernels that stay on one GPU use these words too.
 _MAY_COMMUNICATE = re.compile(
-    r"(?<![a-z])(?:dispatch|p2p|peer|ipc|(?:one|two|1|2)_?shot|(?:moe|ep|expert|token)s?[_:]+combine)"
+    r"(?<![a-z])(?:dispatch|p2p|peer|ipc|int(?:er|ra)_?node|(?:one|two|1|2)_?shot"
+    r"|(?:moe|ep|expert|token)s?[_:]+combine|(?<=::)combine$)"
 )
 
 

@@ -127,6 +127,8 @@ PATTERNS: tuple[Pattern, ...] = (
         "dispatch_layout",
         "=dispatch_probability_kernel",
         "_validate_lamport_",
+        "moeA2A SanitizeExpertIds",
+        "moe_alltoall_sanitize_",
         part=Part.LOCAL,
     ),
     *_nccl("ncclDevKernel_"),

@@ -40,6 +40,7 @@ NOT_COLLECTIVES = [
     "void my::allreduce_kernel_v2<float>(float*)",
     "_ZN2my19prep_dispatchKernelEPf",
     "deep_ep::layout::get_dispatch_layout",
+    "tensorrt_llm::kernels::moe_alltoall::moeA2ASanitizeExpertIdsKernel(int*, int const*, int)",
     "mega_moe_pre_dispatch_kernel",
     "void flash::flash_fwd_splitkv_combine_kernel<Traits>(Params)",
 ]

@@ -225,9 +225,9 @@ void on_resource(Recorder& recorder, CuptiTracer& tracer, CUpti_CallbackId id,
   const auto* graph = static_cast<const CUpti_GraphData*>(data.resourceDescriptor);
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED && graph) {
     const NodeKind kind = kind_of(graph->nodeType);
-    const bool is_marked =
-        kind == NodeKind::Kernel && recorder.settings.timing != TimingMode::Off &&
-        (current_mark() || is_communicating());
+    const bool is_marked = kind == NodeKind::Kernel &&
+                           recorder.settings.timing != TimingMode::Off &&
+                           (current_mark() || is_communicating());
     created_node = {true, graph->graph, is_marked ? id_of(tracer.cupti, graph->node) : 0};
     recorder.graphs.node_created(graph->graph, kind);
   } else if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED && graph) {

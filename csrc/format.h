@@ -160,7 +160,7 @@ struct CallRecord {
 
 // What the hooks said a kernel was launched for.
 struct Mark {
-  uint16_t layer;     // in the whole model, plus 1; 0 if not known
+  uint16_t layer;      // in the whole model, plus 1; 0 if not known
   uint16_t operator_;  // as gpuprobe/model/operators.py numbers them; 0 if not known
   explicit operator bool() const { return layer || operator_; }
 };

@@ -17,7 +17,9 @@ struct Pattern {
 // setup.py writes kPatterns, kPieces and kNameLimit from gpuprobe/model/kernels/collectives.py.
 #include "collective_patterns.inc"
 
-bool is_of_identifier(char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9'); }
+bool is_of_identifier(char c) {
+  return c == '_' || (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9');
+}
 
 bool holds(const char* name, const char* word) {
   if (!word) return true;

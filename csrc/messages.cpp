@@ -15,7 +15,7 @@ struct EngineCall {
 
 struct Calls {
   size_t depth;
-  uint32_t nccl_kinds;  // a bit for each of `nccl` that holds something
+  uint32_t nccl_kinds;            // a bit for each of `nccl` that holds something
   EngineCall open[kDeepest + 1];  // the first is never written, and stands for none
   KernelMessage nccl[kKinds];
   Message latest;

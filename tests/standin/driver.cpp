@@ -355,8 +355,9 @@ void standin_pop_range() { nvtxRangePop(); }
 void standin_nccl_range(const char* call, uint64_t bytes, bool old_payload, uint64_t communicator) {
   // Each one's schema, and the size of its payload.
   static const std::map<std::string, std::pair<uint64_t, size_t>> schemas = {
-      {"AllGather", {4, 16}}, {"AllReduce", {5, 24}}, {"Broadcast", {6, 24}},
-      {"ReduceScatter", {7, 24}}, {"Send", {9, 24}}, {"Recv", {10, 24}}, {"AlltoAll", {16, 16}}};
+      {"AllGather", {4, 16}},     {"AllReduce", {5, 24}}, {"Broadcast", {6, 24}},
+      {"ReduceScatter", {7, 24}}, {"Send", {9, 24}},      {"Recv", {10, 24}},
+      {"AlltoAll", {16, 16}}};
   static const nvtxDomainHandle_t domain = nvtxDomainCreateA("NCCL");
   const nvtxStringHandle_t name =
       nvtxDomainRegisterStringA(domain, (std::string("nccl") + call).c_str());

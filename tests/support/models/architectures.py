@@ -14,6 +14,7 @@ from gpuprobe.analysis.layers.blocks import Kernels
 from gpuprobe.analysis.layers.reading import read_step
 from gpuprobe.analysis.layers.roles import role_of
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
 from gpuprobe.model.operators import Operator
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import CallKind, Calls, Markers, OperationKind, Operations, Process, Trace
@@ -316,7 +317,9 @@ def read(step):
     """As `labels_of` for one step with no marks, and many times quicker."""
     roles = "".join(role_of(kernel.name) for kernel in step)
     streams = "".join(chr(kernel.stream) for kernel in step)
-    return read_step(Kernels(roles, streams), _durations(step))
+    reading = read_step(Kernels(roles, streams), _durations(step))
+    reading.operator[[category_of(kernel.name) == COLLECTIVE for kernel in step]] = 0
+    return reading
 
 
 def _durations(step):

@@ -119,7 +119,7 @@ def capture_spans():
     native = Fields(span=lambda *_, **purpose: spans.append(purpose), problem=spans.append)
     native.facts = lambda **progress: spans.append(progress)
     no_marks = Fields(are_wanted=False)
-    observe_captures(native, Patcher(native, "SGLang"), Progress(native), no_marks)
+    observe_captures(native, Patcher(native, "SGLang"), Progress(native), no_marks, lambda *_: None)
     full, target = object.__new__(FullCudaGraphBackend), Fields(is_draft_worker=False)
     for cls, backend, rest in (
         (DecodeCudaGraphRunner, full, [None]),

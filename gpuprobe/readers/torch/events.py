@@ -155,7 +155,7 @@ class EventTables:
                 "device": _integers([a.device or 0 for a in arguments]),
                 "correlation": _integers([a.correlation or UNKNOWN for a in arguments]),
                 "message_bytes": _integers(sizes),
-                "collective": _collectives(events),
+                "collective": _collectives(events, arguments),
             }
         )
 
@@ -223,8 +223,10 @@ def _named(events: list[Event], is_wanted: Callable[[str], object]) -> list[Even
     return [event for event in events if event.name in wanted] if wanted else []
 
 
-def _collectives(events: list[Event]) -> Ints:
+def _collectives(events: list[Event], arguments: list[_Arguments]) -> Ints:
     """A copy inside a collective may be a local one."""
+    if not any(map(attrgetter("collective"), arguments)):
+        return constant(UNKNOWN, len(events))
     kinds = np.full(len(events), UNKNOWN, np.int8)
     for row, event in enumerate(events):
         if event.args and isinstance(name := event.args.collective, str):

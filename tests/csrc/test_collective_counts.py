@@ -46,6 +46,7 @@ def launch(record, tmp_path):
 
 @TIMINGS
 @pytest.mark.parametrize("is_reference", [False, True])
+@pytest.mark.slow_after_first
 def test_each_name_counts_as_its_kind(launch, timing, is_reference):
     own = BY_PRIMITIVE | dict.fromkeys(NOT_COLLECTIVES, "NONE")
     kinds = reference_names() if is_reference else own

@@ -109,6 +109,7 @@ def test_a_mark_is_its_threads_alone_and_may_nest_too_deeply(record):
         "renumbered",
     ],
 )
+@pytest.mark.slow_after_first
 def test_a_false_belief_about_nodes_gives_no_marks_and_never_wrong_ones(record, how):
     program = MODEL + "first, second = captured(), captured(2)\n    replay(first), replay(second)"
     folder = record(program, env={"STANDIN_NODES": how})

@@ -48,6 +48,7 @@ def test_a_real_trace_gives_the_same_steps_through_the_recorder(record, marking,
 
 @pytest.mark.parametrize(("timing", "timed_steps"), [("sampled", 21), ("full", 30), ("off", 0)])
 @pytest.mark.slow_after_first
+@pytest.mark.slow
 def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     folder = record(play(steps=30), "--timing", timing)
     assert "PROVEN: 30 of 30 decode steps" in record.result.stderr

@@ -146,6 +146,7 @@ def test_16_threads_launching_at_once_lose_no_count(record, tmp_path, timing):
     assert rows == [(16 * 9000, 16 * 30 * 43)] * 3
 
 
+@pytest.mark.slow
 def test_a_launch_outside_windows_takes_no_lock_allocation_or_system_call(record, tmp_path):
     audit = compile_library("audit.cpp", tmp_path / "audit.so")
     program = python("""

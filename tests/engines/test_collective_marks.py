@@ -144,6 +144,7 @@ OFF = "ca_comm = Fields(disabled=True); fake.warn"
         (f"{OFF}('Another thing is disabled because PCIe-only')", (False, None, None)),
     ],
 )
+@pytest.mark.slow_after_first
 def test_vllm_says_why_its_own_allreduce_is_off(record, site, made, expected):
     program = f"""
 groups = fake.vllm_groups(gpu, 0, tp=[0, 1])

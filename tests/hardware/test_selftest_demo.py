@@ -10,6 +10,7 @@ from gpuprobe.hardware.harness import machine
 from tests.support.common import run, unwrapped
 
 
+@pytest.mark.slow
 def test_demo_says_why_it_falls_back_to_synthetic_traces(standin, imitation, tmp_path):
     options = ("--python", imitation, "-o", tmp_path, "--format", "json")
     result = run("demo", *options, env={"STANDIN_TAKEN": "1"})

@@ -68,6 +68,7 @@ def test_real_logs(name):
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.slow_after_first
 def test_the_phase_is_true_at_every_line(name):
     lines = real_log(name).splitlines(keepends=True)
     reader, signs, phase, running, moves = ServerLog(), dict(SIGNS), "starting", 0, 0

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from gpuprobe.analysis.roofline.bandwidth import BOUND_BY_LATENCY
 from gpuprobe.analysis.roofline.result import OperatorCost
-
-# Below this share of peak, an operator's time is not spent reading its bytes.
-BOUND_BY_LATENCY = 0.1
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from gpuprobe.analysis.roofline.bandwidth import add_bandwidth
 from gpuprobe.analysis.roofline.fit import mismatch, refuse_unless_one_fits
 from gpuprobe.analysis.roofline.result import Model
 from gpuprobe.analysis.roofline.times import Times, layers_of, time_operators
-from gpuprobe.analysis.roofline.traffic import Batches
+from gpuprobe.analysis.roofline.traffic import Batches, known_mean
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.model.engine import Engine
 from gpuprobe.util.columns import Bools
@@ -61,8 +61,8 @@ def _model(basis: Basis, labels: Labels, times: Times, engine: Engine) -> Model:
         first_layer=labels.first_layer,
         peak_bytes_per_s=peak.bytes_per_s if peak else None,
         peak_source=peak.source if peak else None,
-        tokens_per_step=None if batches.tokens is None else float(batches.tokens.mean()),
-        context_tokens=None if batches.context is None else float(batches.context.mean()),
+        tokens_per_step=known_mean(batches.tokens),
+        context_tokens=known_mean(batches.context),
         operators=times.operators,
         notes=[],
     )

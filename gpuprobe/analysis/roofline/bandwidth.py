@@ -17,11 +17,12 @@ from gpuprobe.util.words import byte_size, duration, percent, some_of
 _ARITHMETIC_FROM = 64
 # A projection that reaches this shows that the batch is small enough to be bound by memory.
 _BOUND_BY_MEMORY = 0.5
-_LATENCY_BELOW = 0.1  # of peak
+# Below this share of peak, an operator's time is not spent reading its bytes.
+BOUND_BY_LATENCY = 0.1
 # lm_head is one large read, which kernels do at well over this share of peak.
 _IMPLAUSIBLE_BELOW, _PLAUSIBLY_SLOW_NS = 0.2, 100_000
 _NO_PRODUCTS = ("norm", "linear_conv", "unassigned")
-_CACHES = {"attention": "the KV cache", "linear_attention": "the states of linear attention"}
+CACHES = {"attention": "the KV cache", "linear_attention": "the states of linear attention"}
 
 
 def add_bandwidth(
@@ -43,7 +44,7 @@ def add_bandwidth(
 
     model.bytes_per_step = sum(float(np.mean(r.least)) for r in reads if r.least is not None)
     model.most_bytes_per_step = sum(float(np.mean(r.most)) for r in reads if r.most is not None)
-    if unknown := [text for name, text in _CACHES.items() if _is_unknown(by_operator[name])]:
+    if unknown := [text for name, text in CACHES.items() if _is_unknown(by_operator[name])]:
         model.notes.append(
             f"The bytes leave out {' and '.join(unknown)}, whose size the input does not show."
         )
@@ -122,7 +123,7 @@ def _explain(
             cost.caveat, cost.note = "arithmetic", "may be bound by arithmetic"
         elif cost.name == "experts" and cost.bytes_per_step != cost.most_bytes_per_step:
             cost.note = "depends on how many experts the batch picks"
-        elif (cost.most_share_of_peak or 1) < _LATENCY_BELOW and any(cost.ns_by_layer):
+        elif (cost.most_share_of_peak or 1) < BOUND_BY_LATENCY and any(cost.ns_by_layer):
             layers = np.count_nonzero(cost.ns_by_layer)
             cost.note = (
                 f"{duration(cost.ns_per_step / layers)} a layer to read "
@@ -176,7 +177,7 @@ def _may_be_arithmetic(
         return True
     if batches.tokens is None:
         return not shows_small_batch
-    if cost.name in _CACHES:
+    if cost.name in CACHES:
         requests = 1 if batches.requests is None else batches.requests
         return bool((batches.tokens / requests).mean() > MOST_DECODE_TOKENS)
     tokens = max(read.tokens or 0 for read in reads)

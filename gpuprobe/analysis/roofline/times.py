@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpuprobe.analysis.layers import Labels
 from gpuprobe.analysis.roofline.result import DRAFT, OperatorCost, OperatorKernel
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary.compute import Floats
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.operators import Operator
 from gpuprobe.model.trace import OperationKind
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, blocks
 
-Floats = NDArray[np.float64]
 ROWS = (*(operator.label for operator in Operator), DRAFT)
 
 

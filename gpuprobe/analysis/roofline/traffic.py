@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprobe.analysis.roofline.times import Floats
 from gpuprobe.analysis.steps import Rank
+from gpuprobe.analysis.summary.compute import Floats
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.weights import LayerWeights, Weight, Weights
@@ -58,7 +58,7 @@ class Read(NamedTuple):
 
 
 def reads_of(weights: Weights, batches: Batches) -> Iterator[Read]:
-    tokens, requests = _mean(batches.tokens), _mean(batches.requests)
+    tokens, requests = known_mean(batches.tokens), known_mean(batches.requests)
     for number, layer in enumerate(weights.layers):
         for operator, weight in layer.operators.items():
             if operator == "experts" and layer.experts:
@@ -77,7 +77,7 @@ def reads_of(weights: Weights, batches: Batches) -> Iterator[Read]:
             yield Read(OUTSIDE, operator, weight.bytes, weight.bytes, weight, passing)
 
 
-def _mean(values: Floats | None) -> float | None:
+def known_mean(values: Floats | None) -> float | None:
     return None if values is None else float(values.mean())
 
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 from gpuprobe.analysis.plan.levers.lever import Offers, Option, sentences
 from gpuprobe.analysis.plan.result import LeftOut
 from gpuprobe.analysis.plan.run import Run
-from gpuprobe.analysis.plan.step import BOUND_BY_LATENCY, Kernels, Step
-from gpuprobe.analysis.roofline.bandwidth import is_bound_by_arithmetic
+from gpuprobe.analysis.plan.step import Kernels, Step
+from gpuprobe.analysis.roofline.bandwidth import BOUND_BY_LATENCY, CACHES, is_bound_by_arithmetic
 from gpuprobe.analysis.roofline.result import OperatorCost
 from gpuprobe.util.words import duration, percent, some_of
 
 BANDWIDTH, FEWER_BYTES = "operator-bandwidth", "fewer-weight-bytes"
-CACHES = ("attention", "linear_attention")
 # Engines and checkpoints leave the router and lm_head as they are.
 _QUANTISED = ("_proj", "experts")
 _PRODUCTS = (*_QUANTISED, "router", "lm_head")

@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import choose
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.columns import Bools
 from gpuprobe.util.words import counted, percent, shares_text, step_noun

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.identities import message_bytes
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.util.columns import pick
 

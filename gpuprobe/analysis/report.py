@@ -24,7 +24,8 @@ from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import Chosen, describe_choice
 from gpuprobe.analysis.steps.times import Covered, time_covered
-from gpuprobe.analysis.summary.kinds import KindSummary, Selection
+from gpuprobe.analysis.summary.kinds import KindSummary
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.analysis.summary.slowest import SlowStep, slowest_step
 from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.analysis.summary.totals import Totals, add_up, rank_totals

@@ -29,7 +29,7 @@ from gpuprobe.analysis.missing import find_missing
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.inference.wording import Inference, why_none_match
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.analysis.summary.totals import add_up, rank_totals
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, INFERRED, Evidence, StepKind, StepPath
 from gpuprobe.util.words import counted, ranks_text, shares_text

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gpuprobe.analysis.report import build_report
-from gpuprobe.analysis.summary.kinds import kind_steps, summarise_kinds
+from gpuprobe.analysis.summary.kinds import summarise_kinds
+from gpuprobe.analysis.summary.selection import kind_steps
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.trace import CallKind, OperationKind
 from gpuprobe.render.text.report import SCREEN_LINES, render_report

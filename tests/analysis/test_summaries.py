@@ -6,7 +6,8 @@ import pytest
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS
 from gpuprobe.analysis.summary.headlines import headlines_of_row
-from gpuprobe.analysis.summary.kinds import Spread, kind_steps, summarise_kinds
+from gpuprobe.analysis.summary.kinds import summarise_kinds
+from gpuprobe.analysis.summary.selection import Spread, kind_steps
 from gpuprobe.model.step_fields import StepKind
 from tests.support.long_runs import MS, LongRun, trace_of
 from tests.support.served_steps import Served, in_lockstep

@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from gpuprobe.analysis.steps import analyse
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.trace import OperationKind, Trace
 from gpuprobe.render.comparison_markdown import render_markdown
 from gpuprobe.render.comparison_tables import compute_table

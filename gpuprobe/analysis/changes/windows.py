@@ -9,7 +9,8 @@ import numpy as np
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn, batch_class
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.times import time_of_row
-from gpuprobe.analysis.summary.kinds import Headline, Selection, headlines_of
+from gpuprobe.analysis.summary.headlines import Headline, headlines_of
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, starts_of_runs
 

@@ -9,7 +9,7 @@ from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edg
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.compute import Part
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
-from gpuprobe.analysis.summary.kinds import KindSteps
+from gpuprobe.analysis.summary.selection import KindSteps
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 # The headlines, with communication in its three columns: the headline and columns of each part.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import spread_of
+from gpuprobe.analysis.summary.selection import spread_of
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Histogram

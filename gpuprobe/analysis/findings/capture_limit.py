@@ -10,7 +10,7 @@ from gpuprobe.analysis.findings.evidence import Affected, path_of, ran_eager
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.logged_decode import logged_eager_batches, logged_finding
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import LATEST, Bools
 from gpuprobe.util.words import counted

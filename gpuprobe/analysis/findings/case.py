@@ -9,13 +9,8 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import choose
-from gpuprobe.analysis.summary.kinds import (
-    KindSteps,
-    KindSummary,
-    Selection,
-    kind_steps,
-    summarise_kinds,
-)
+from gpuprobe.analysis.summary.kinds import KindSummary, summarise_kinds
+from gpuprobe.analysis.summary.selection import KindSteps, Selection, kind_steps
 from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
 from gpuprobe.model.engine import ENGINES, Engine
 from gpuprobe.model.floor import Floor

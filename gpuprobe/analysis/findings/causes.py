@@ -8,7 +8,7 @@ from gpuprobe.analysis.findings.capture_limit import above_capture, limit_advice
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.declared import contradicted
 from gpuprobe.analysis.findings.unused_graphs import unused_by_target
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.engine import ENGINES
 from gpuprobe.util.words import percent, shares_text
 

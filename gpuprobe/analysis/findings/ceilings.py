@@ -7,8 +7,7 @@ import msgspec
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.gains import gain_without
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.headlines import HEADLINES
-from gpuprobe.analysis.summary.kinds import why_communication_is_in_doubt
+from gpuprobe.analysis.summary.headlines import HEADLINES, why_communication_is_in_doubt
 from gpuprobe.model.kernels.collectives import Collective
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools

@@ -8,7 +8,7 @@ from gpuprobe.analysis.findings.finding import Cost
 from gpuprobe.analysis.findings.gains import gain_without
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.words import duration

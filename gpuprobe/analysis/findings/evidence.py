@@ -7,7 +7,7 @@ import numpy as np
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.finding import Severity
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE, REPLAYED_PATHS, StepPath
 from gpuprobe.util.columns import Bools, Ints
 from gpuprobe.util.words import counted, ranks_text

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.message_sizes import sizes_in_median_step
-from gpuprobe.analysis.nccl_settings import settings_of_run
+from gpuprobe.analysis.nccl_settings import Difference, compare_settings, settings_of_run
 from gpuprobe.model.floor import Floor, Mode, Point
-from gpuprobe.model.nccl_settings import RunSettings, Source, is_a_setting
+from gpuprobe.model.nccl_settings import Source
 from gpuprobe.util.words import counted, duration, number, some_of, step_noun
 
 if TYPE_CHECKING:  # The findings import this module.
@@ -52,12 +52,6 @@ class SizeFloor(msgspec.Struct):
     bytes: int
     count_per_step: float
     floor_ns: float | None = None
-
-
-class Difference(msgspec.Struct):
-    name: str
-    run: str | None  # null is unset
-    benchmark: str | None
 
 
 class FloorComparison(msgspec.Struct):
@@ -183,7 +177,8 @@ def compare_with_floor(case: "Case", floor: Floor) -> FloorComparison:
         found.notes.append(
             f"That floor was measured with the sweep's best setting, `{first.setting}`."
         )
-    found.notes += _compare_settings(settings, floor, found)
+    found.different_settings, notes = compare_settings(settings, floor, bool(found.run_has_setting))
+    found.notes += notes
     found.notes += filter(None, (_sizes_note(run, found), reading.note, _mode_note(run, reading)))
     elsewhere = _other_hosts(case, floor)
     _weigh(case, run, found, reading, "the benchmark's host" if elsewhere else "this host")
@@ -375,37 +370,6 @@ def _other_hosts(case: "Case", floor: Floor) -> list[str]:
             f"and the run on {some_of(sorted(ours))}."
         ]
     return []
-
-
-def _compare_settings(run: RunSettings, floor: Floor, found: FloorComparison) -> list[str]:
-    ours = {name: value for name, value in run.variables.items() if is_a_setting(name)}
-    the_run = "the run" if run.source == "workers" else "the run, it is assumed"
-    if floor.environment is None:
-        own = some_of([f"{name}={value}" for name, value in ours.items()], 8)
-        unseen = (
-            f"The benchmark does not show its NCCL settings. It needs those of {the_run}: {own}."
-        )
-        return [unseen] if ours else []
-    theirs = floor.environment | (floor.best_variables if found.run_has_setting else {})
-    if run.source == "unknown":
-        own = some_of([f"{k}={v}" for k, v in sorted(theirs.items()) if is_a_setting(k)], 8)
-        return [f"The run's NCCL settings are not known. The benchmark had {own}."] if own else []
-    found.different_settings = [
-        Difference(name, ours.get(name), theirs.get(name))
-        for name in sorted(ours | theirs if run.is_whole else ours)
-        if is_a_setting(name) and ours.get(name) != theirs.get(name)
-    ]
-    if not found.different_settings:
-        return []
-    each = [
-        f"{one.name} ({one.run or 'unset'} in {the_run}; {one.benchmark or 'unset'} in the "
-        "benchmark)"
-        for one in found.different_settings
-    ]
-    return [
-        f"This may not be the run's floor, since the run and the benchmark differ in "
-        f"{some_of(each)}. Benchmark it with `gpuprobe allreduce --from INPUT`."
-    ]
 
 
 def _other_gpus(case: "Case", floor: Floor) -> list[str]:

@@ -7,7 +7,7 @@ from gpuprobe.analysis.findings.causes import NEARLY_ALL
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay
 from gpuprobe.analysis.findings.evidence import ran_eager
 from gpuprobe.analysis.findings.finding import Finding
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.util.words import counted, ranks_text
 

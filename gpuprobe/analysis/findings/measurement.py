@@ -10,7 +10,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_per_step
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.util.columns import any_by
 from gpuprobe.util.words import counted, percent, ranks_text
 

@@ -9,7 +9,7 @@ from gpuprobe.analysis.findings.costs import cost_per_step, unknown_cost
 from gpuprobe.analysis.findings.evidence import Affected, replayed
 from gpuprobe.analysis.findings.finding import Cost, Finding
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection, tally
+from gpuprobe.analysis.summary.selection import Selection, tally
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.words import percent, some_of
 

@@ -20,7 +20,7 @@ from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.findings.idle_replica import eager_while_idle
 from gpuprobe.analysis.lapses import IN_A_ROW, IN_A_ROW_OF_ANY_KIND
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN, Bools, starts_of_runs
 from gpuprobe.util.words import counted

@@ -9,7 +9,7 @@ from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Graph

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.times import coverage_text, require_wall_clock, rows_in_time
-from gpuprobe.analysis.summary.kinds import kind_steps
+from gpuprobe.analysis.summary.selection import kind_steps
 from gpuprobe.analysis.summary.slowest import keep_slowest
 from gpuprobe.model.selection import KINDS, Choice, Indexes
 from gpuprobe.model.wall_clock import trace_end

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.steps.times import time_of_row
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.util.columns import LATEST, UNKNOWN, Ints
 
 

@@ -8,7 +8,8 @@ from itertools import groupby, islice
 import numpy as np
 
 from gpuprobe.analysis.steps import Rank, analyse
-from gpuprobe.analysis.summary.kinds import KindSteps, headlines_of
+from gpuprobe.analysis.summary.headlines import headlines_of
+from gpuprobe.analysis.summary.selection import KindSteps
 from gpuprobe.live.recording.snapshot import Breakdown
 from gpuprobe.live.recording.steps import LATEST_DECODE_STEPS, is_decoding
 from gpuprobe.model.selection import Choice

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuprobe.analysis.summary.kinds import Headline
+from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.model.engine import Engine, Phase
 
 # In seconds. They are close together where decode steps fall.

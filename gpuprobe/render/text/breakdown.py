@@ -5,7 +5,9 @@ from itertools import compress
 
 from gpuprobe.analysis.findings.ceilings import Ceilings
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary.kinds import Headline, KindSummary, Spread
+from gpuprobe.analysis.summary.headlines import Headline
+from gpuprobe.analysis.summary.kinds import KindSummary
+from gpuprobe.analysis.summary.selection import Spread
 from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,

@@ -3,7 +3,7 @@
 from gpuprobe.analysis.changes import Change
 from gpuprobe.analysis.changes.windows import BeforeAndAfter, TimedSide
 from gpuprobe.analysis.report import Report
-from gpuprobe.analysis.summary.kinds import Headline
+from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.render.text.breakdown import part_names
 from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds, table, wrap
 from gpuprobe.util.time_of_day import clock_text, period_text

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuprobe.analysis.steps import Analysis, Rank
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.live.recording.run import RecordedRun
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.upgrade.results.kernel_times import IN_A_FILE

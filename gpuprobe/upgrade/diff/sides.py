@@ -16,7 +16,7 @@ from gpuprobe.analysis.missing import find_missing
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis
-from gpuprobe.analysis.summary.kinds import Selection
+from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.analysis.verify import Verdict, verify
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.upgrade.diff.batches import LIKE_TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
-from gpuprobe.analysis.summary.kinds import Selection, Spread
+from gpuprobe.analysis.summary.selection import Selection, Spread
 from gpuprobe.model.step_fields import Evidence, StepPath
 from gpuprobe.upgrade.results.kernel_times import IN_MEMORY, Kernels, Room, kernel_times
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, order_by, previous, starts_of_runs

@@ -10,7 +10,8 @@ import pytest
 
 import gpuprobe
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.floor import Difference, SizeFloor, allreduces_of
+from gpuprobe.analysis.findings.floor import SizeFloor, allreduces_of
+from gpuprobe.analysis.nccl_settings import Difference
 from gpuprobe.analysis.report import build_report
 from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.hardware.allreduce.nccl_tests import list_runs

@@ -1,5 +1,6 @@
 """From paths to an analysis, for the command line and the Python API alike."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from gpuprobe.readers.recording.sealed.streaming import Parts
 from gpuprobe.util.columns import constant
 from gpuprobe.util.errors import GpuprobeError, InputError
 from gpuprobe.util.progress import stage
+from gpuprobe.util.short_names import input_names, model_name, path_text
 
 if TYPE_CHECKING:  # Few commands are given a model, and the others need not load its readers.
     from gpuprobe.readers.checkpoint import Checkpoint
@@ -45,6 +47,16 @@ class Given(NamedTuple):
     peak: Peak | None = None
     tp: int | None = None
     pp: int | None = None
+
+    @property
+    def model_name(self) -> str | None:
+        """A file's name says which model it is only if the file is the whole model."""
+        if self.model is None:
+            return None
+        path = self.model.path
+        if path.suffix in (".json", ".safetensors") and not path.is_dir():
+            return self.model.config.architecture
+        return model_name(path_text(os.path.abspath(path)))
 
     @classmethod
     def read(
@@ -109,7 +121,7 @@ class Input:
     def __init__(
         self, paths: Sequence[Path], step: str | None, choice: Choice, given: Given | None = None
     ) -> None:
-        self._given = given or Given()
+        self._paths, self._given = paths, given or Given()
         self._pattern, self._choice = compile_step(step), choice
         with stage("Reading"):
             self._outline = open_inputs(paths, decode_paths)
@@ -140,7 +152,12 @@ class Input:
                 raise
             analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
         analysis = add_weights_and_peaks(analysis, self._given)
-        return replace(analysis, earlier_starts=self._earlier_starts)
+        return replace(
+            analysis,
+            earlier_starts=self._earlier_starts,
+            inputs=tuple(input_names(self._paths)),
+            given_model=self._given.model_name,
+        )
 
     def _go_back(self) -> bool:
         """To the newest of the earlier starts that the chosen time lies in."""

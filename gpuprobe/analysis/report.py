@@ -23,7 +23,7 @@ from gpuprobe.analysis.roofline.fit import unused_model_caveats
 from gpuprobe.analysis.setup import Setup, describe_setup
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.choosing import Chosen, describe_choice
-from gpuprobe.analysis.steps.times import Covered, time_covered
+from gpuprobe.analysis.steps.times import Covered, length_covered, time_covered
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.selection import Selection
 from gpuprobe.analysis.summary.slowest import SlowStep, slowest_step
@@ -78,6 +78,9 @@ class Report(msgspec.Struct):
     slowest_step: SlowStep | None  # of `main_kind`
     changes: list[Change]  # the latest of `changes_total`
     changes_total: int
+    inputs: list[str]  # without their folders
+    given_model: str | None  # the name of `--model`
+    covered_ns: int | None  # by the chosen steps, or by a log that is alone
 
 
 class Verification(Verdict, kw_only=True):
@@ -127,6 +130,9 @@ def build_report(
         slowest_step=slowest_step(main.every.where(lambda rank: rank.not_empty)) if main else None,
         changes=changes.latest,
         changes_total=changes.total,
+        inputs=list(analysis.inputs),
+        given_model=analysis.given_model,
+        covered_ns=length_covered(analysis),
     )
 
 

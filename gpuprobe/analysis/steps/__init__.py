@@ -184,6 +184,9 @@ class Analysis:
     bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
     # Those within the choice, read one at a time.
     earlier_starts: Callable[[], Iterable[EarlierStart]] = tuple
+    # What the user named, without folders.
+    inputs: tuple[str, ...] = ()
+    given_model: str | None = None
 
     @property
     def ranks_were_chosen(self) -> bool:

@@ -8,7 +8,7 @@ from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import began_in_time, trace_end
-from gpuprobe.util.columns import UNKNOWN, Bools
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time, period_text
 from gpuprobe.util.words import duration, ranks_text
@@ -25,9 +25,26 @@ def time_covered(ranks: Sequence[Rank]) -> Covered | None:
     dated = [rank.counted.steps for rank in ranks if rank.process.wall_clock and rank.step_count]
     if not dated:
         return None
-    first = min(int(steps["time"].min()) for steps in dated)
-    last = max(int((steps["time"] + steps["duration_ns"].clip(min=0)).max()) for steps in dated)
-    return Covered(iso_time(first), iso_time(last))
+    return Covered(*map(iso_time, _ends(dated, "time")))
+
+
+def length_covered(analysis: Analysis) -> int | None:
+    """Ranks with no wall clock may each count from another moment, so the longest is taken."""
+    if (log := analysis.trace.log) and log.is_alone:
+        first, last = log.state.first_line_time, log.state.last_line_time
+        return round((last - first) * 1e9) if first is not None and last and last > first else None
+    ranks = [rank for rank in analysis.ranks if rank.step_count]
+    if dated := [rank.counted.steps for rank in ranks if rank.process.wall_clock]:
+        spans = [_ends(dated, "time")]
+    else:
+        spans = [_ends([rank.counted.steps], "start") for rank in ranks]
+    return max((last - first for first, last in spans), default=None) or None
+
+
+def _ends(tables: Sequence[dict[str, Ints]], start: str) -> tuple[int, int]:
+    first = min(int(steps[start].min()) for steps in tables)
+    last = max(int((steps[start] + steps["duration_ns"].clip(min=0)).max()) for steps in tables)
+    return first, last
 
 
 def time_of_row(rank: Rank, row: int) -> str | None:

@@ -61,7 +61,8 @@ def record(
             metavar="N",
             min=0,
             max=65535,
-            help="Serve Prometheus metrics on this port; 0 picks a free one.",
+            help="Serve Prometheus metrics on this port; 0 picks a free one. A dashboard and "
+            "alerts are in share/gpuprobe/monitoring of gpuprobe's environment.",
         ),
     ] = None,
     metrics_host: Annotated[

@@ -39,9 +39,8 @@ METRICS = {
 }
 # A counter that appears at 1 shows no increase, so these begin at 0.
 _KINDS_FROM_THE_START = (StepKind.DECODE, StepKind.PREFILL, StepKind.MIXED)
-_PATHS_FROM_THE_START = [
-    path for path in StepPath if path not in (StepPath.UNKNOWN, StepPath.EMPTY)
-]
+_WATCHED_PATHS = tuple(path for path in StepPath if path != StepPath.EMPTY)
+_CLAIMED_PATHS = (StepPath.FULL, StepPath.PIECEWISE, StepPath.EAGER)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -129,17 +128,15 @@ def _of_recording(snapshot: RankSnapshot) -> Iterator[_Sample]:
         "open_step_age_seconds": age(snapshot.step_open_since_ns),
     }
     yield from (_Sample(metric, value, {}) for metric, value in gauges.items())
-    zeros = {
-        (kind.label, path.label): 0
-        for kind in _KINDS_FROM_THE_START
-        for path in _PATHS_FROM_THE_START
-        if snapshot.watched and snapshot.graph_launches is not None
-    }
-    for metric, counts in (
-        ("steps_total", zeros | _flat(snapshot.steps)),
-        ("declared_steps_total", _flat(snapshot.declared_steps)),
+    declared = snapshot.declared_steps
+    paths = _WATCHED_PATHS if snapshot.watched else (StepPath.UNKNOWN,)
+    for metric, steps, expected in (
+        ("steps_total", snapshot.steps, () if snapshot.graph_launches is None else paths),
+        # An engine that has claimed nothing so far may never do so.
+        ("declared_steps_total", declared, _CLAIMED_PATHS if declared else ()),
     ):
-        for (kind, path), count in counts.items():
+        zeros = {(kind.label, path.label): 0 for kind in _KINDS_FROM_THE_START for path in expected}
+        for (kind, path), count in (zeros | _flat(steps)).items():
             yield _Sample(metric, count, {"kind": kind, "path": path})
     yield from _step_times(snapshot)
 

@@ -8,9 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.error
+from itertools import pairwise
 
-import psutil
 import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,9 +20,10 @@ from gpuprobe.live.status import RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import invoke
-from tests.support.common import GPUPROBE, PRELUDE, ROOT, python, real_program
+from tests.support.common import ROOT, real_program
 from tests.support.live_servers import until
-from tests.support.real_servers import NO_PROXY
+from tests.support.monitoring import shipped
+from tests.support.monitoring.recorded import Recorded, family_of, samples_in, values
 
 MANUAL = (ROOT / "docs/monitoring.md").read_text()
 NOTHING_KNOWN = RankSnapshot(
@@ -31,44 +31,6 @@ NOTHING_KNOWN = RankSnapshot(
     | {"rank": 0, "pid": 7, "steps": {}, "declared_steps": {}, "rank_is_given": True}
     | {"ends_early": False, "watched": False, "step_times": {}, "polled_ns": 9 * 10**9}
 )
-# Each line on its stdin is a step. `open` stays open.
-SERVER = """
-import os, sys, time
-native = recorder()
-gpu.set_time(time.time_ns())
-native.facts(rank=0, group=0, engine={"name": "vllm", "version": "1"})
-phase = {"name": "capture", "start_ns": gpu.time}
-native.facts(phase=phase, graphs_planned=2, graphs_captured=1)
-graph = gpu.graph_of(9)
-links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-print(os.getpid(), sum("socket:" in link for link in links), flush=True)
-for line in sys.stdin:
-    native.facts(phase=phase | {"duration_ns": 1})
-    native.begin_step("decode")
-    native.decide_step("full", 1, None)
-    gpu.kernel() if "eager" in line else gpu.replay(graph)
-    gpu.allreduce(8)
-    gpu.driver.standin_wait_for_gpu()
-    if "open" not in line:
-        native.end_step()
-print("served to the end", flush=True)
-sys.exit(5)
-"""
-
-
-def samples_in(text):
-    found = [s for family in text_string_to_metric_families(text) for s in family.samples]
-    assert len({(s.name, *sorted(s.labels.items())) for s in found}) == len(found)
-    return found
-
-
-def family_of(name):
-    return re.sub("_(bucket|sum|count)$", "", name)
-
-
-def values(samples, name, **labels):
-    own = [s for s in samples if s.name == f"gpuprobe_{name}"]
-    return [s.value for s in own if labels.items() <= s.labels.items()]
 
 
 def rendered(*snapshots, **fields):
@@ -107,6 +69,24 @@ def test_step_times_are_a_histogram():
     assert (count.name, count.value) == ("gpuprobe_step_duration_seconds_count", 4)
 
 
+def test_buckets_are_narrow_and_keep_the_bounds_that_queries_may_name():
+    bounds = [float(bound) for bound in STEP_TIME_BOUNDS if float(bound) <= 1]
+    assert (bounds[0], bounds[-1]) == (0.001, 1)
+    assert max(high / low for low, high in pairwise(bounds)) == pytest.approx(1.25)
+    earlier = "0.001 0.002 0.003 0.005 0.0075 0.01 0.015 0.02 0.03 0.04 0.05 0.075 0.1 0.15 0.25"
+    assert {*earlier.split(), "0.5", "1.0", "2.5", "5.0", "10.0", "30.0"} <= set(STEP_TIME_BOUNDS)
+
+
+def test_a_rare_path_is_there_at_0_before_its_first_step():
+    watched = replace(NOTHING_KNOWN, watched=True, graph_launches=0)
+    for path in "eager", "partial", "unknown":
+        assert values(rendered(watched), "steps_total", kind="decode", path=path) == [0]
+    assert not values(rendered(replace(watched, watched=False)), "steps_total", path="eager")
+    assert not values(rendered(watched), "declared_steps_total")
+    claiming = rendered(replace(watched, declared_steps={"prefill": {"piecewise": 1}}))
+    assert values(claiming, "declared_steps_total", kind="decode", path="eager") == [0]
+
+
 def test_a_status_with_no_recording():
     ranks = [RankStatus(n, "capturing", None, graphs_captured=n, graphs_planned=9) for n in (0, 1)]
     status = Status(1, False, "stalled", ranks, lagging_ranks=[0])
@@ -126,68 +106,13 @@ def test_labels_stay_text_and_tell_unnumbered_ranks_apart():
     assert values(samples, "recording_intact", host=awkward, pid="8") == [1]
 
 
-class Recorded:
-    def __init__(self, standin, folder):
-        options = ["-o", folder, "--metrics-port", "0", "--nvml-interval", "0"]
-        self.record = subprocess.Popen(
-            [*GPUPROBE, "record", *options, "--", *python(PRELUDE + SERVER)],
-            cwd=ROOT,
-            env=os.environ | {"STANDIN": str(standin)},
-            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
-            text=True,
-        )
-        told = self.record.stderr.readline() + self.record.stderr.readline()
-        self.url, port = re.search(r"metrics at (http://127.0.0.1:(\d+)/metrics)", told).groups()
-        self.address = "127.0.0.1", int(port)
-        self.pid, self.sockets = map(int, self.record.stdout.readline().split())
-        # Unlike children(), this bears a helper that ends meanwhile, as the topology's does.
-        (self.helper,) = (
-            p
-            for p in psutil.process_iter(["ppid", "cmdline"])
-            if p.info["ppid"] == self.record.pid
-            and "metrics_server" in " ".join(p.info["cmdline"] or [])
-        )
-
-    def send(self, *steps):
-        print(*steps, sep="\n", file=self.record.stdin, flush=True)
-
-    def scrape_with(self, name, **labels):
-        def scrape():
-            try:
-                samples = samples_in(NO_PROXY.open(self.url, timeout=30).read().decode())
-            except urllib.error.HTTPError as error:
-                assert error.code == 503, error.read()
-                return None
-            return any(values(samples, name, **labels)) and samples
-
-        return until(scrape)
-
-    def ask(self, request):
-        with socket.create_connection(self.address, 30) as client:
-            client.sendall(request)
-            with contextlib.suppress(ConnectionResetError):
-                return client.makefile("rb").read()
-        return b""
-
-    def helper_has_ended(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return self.helper.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    def finish(self):
-        assert self.record.communicate(timeout=60)[0] == "served to the end\n"
-        return self.record.returncode
-
-
 @pytest.fixture
 def recorded(standin, tmp_path):
-    started = Recorded(standin, tmp_path / "run")
-    yield started
-    if not started.record.stdin.closed:
-        started.record.communicate(timeout=60)
+    with Recorded(standin, tmp_path / "run") as started:
+        yield started
 
 
-def test_all_that_the_manual_uses_is_served(recorded):
+def test_all_that_the_manual_the_dashboard_and_the_alerts_use_is_served(recorded):
     at_first = recorded.scrape_with("graphs_planned")
     assert values(at_first, "steps_total", kind="decode", path="eager", rank="0") == [0]
     assert values(at_first, "phase", phase="capturing") == [1]
@@ -198,7 +123,7 @@ def test_all_that_the_manual_uses_is_served(recorded):
     assert [values(samples, "steps_total", kind="decode", path=p) for p in ("full", "eager")] == [
         *([2], [1])
     ]
-    assert values(samples, "declared_steps_total") == [3]
+    assert values(samples, "declared_steps_total", kind="decode") == [3, 0, 0]
     assert values(samples, "graph_launches_total") == [2]
     assert values(samples, "kernel_launches_total") == [4]
     assert values(samples, "step_allreduce_seconds") == [5e-6]
@@ -214,11 +139,10 @@ def test_all_that_the_manual_uses_is_served(recorded):
     for name, labels in rows:
         served = {label for s in samples if family_of(s.name) == name for label in s.labels}
         assert served - {"rank", "synthetic"} == set(re.findall(r"\w+", labels))
-    selectors = re.findall(r"gpuprobe_(\w+)\{(.*?)\}", MANUAL)
-    assert len(selectors) == 4
-    for name, matchers in selectors:
-        for label, wanted in re.findall(r'(\w+)=~?"(.*?)"', matchers):
-            assert all(values(samples, name, **{label: value}) for value in wanted.split("|"))
+    examples = re.findall(r"```promql\n(.*?)```", MANUAL, re.DOTALL)
+    queries = [*examples, *shipped.ALERTS.values(), *shipped.VARIABLES.values()]
+    queries += [target["expr"] for target in shipped.TARGETS.values()]
+    assert {query: names for query in queries if (names := shipped.unserved(query, samples))} == {}
     assert recorded.finish() == 5 and recorded.helper_has_ended()
 
 

@@ -133,7 +133,7 @@ def test_one_wheel_serves_every_python_and_holds_the_whole_package(built, reposi
     platform = re.sub(r"\W", "_", sysconfig.get_platform())
     assert built["wheel"].name == f"gpuprobe-{__version__}-py3-none-{platform}.whl"
     with zipfile.ZipFile(built["wheel"]) as wheel:
-        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        names = {name for name in wheel.namelist() if not re.search(r"\.(dist-info|data)/", name)}
         libraries = {"gpuprobe/libgpuprobe.so", "gpuprobe/readers/nsys/libsqlite_pages.so"}
         libraries.add("gpuprobe/record/libprivate_processes.so")
         wheel.extractall(tmp_path, libraries)
@@ -152,6 +152,11 @@ def test_the_sdist_holds_the_sources_and_no_binary(built, repository):
 
 def test_record_and_demo_work(installed, tmp_path):
     assert_works(installed, tmp_path)
+
+
+def test_the_dashboard_and_the_alerts_are_where_the_manual_says(installed):
+    found = installed.parent / "share/gpuprobe/monitoring"
+    assert sorted(os.listdir(found)) == sorted(os.listdir(ROOT / "monitoring"))
 
 
 def test_record_works_around_an_interpreter_of_another_environment(installed, tmp_path):

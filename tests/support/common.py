@@ -56,7 +56,7 @@ def in_own_namespaces(*kinds):
 
 
 def real_part(relative):
-    only_in_a_full_run("real servers, NVIDIA's tools and libraries, and Perfetto")
+    only_in_a_full_run("real servers, NVIDIA's tools and libraries, Prometheus and Perfetto")
     part = REAL_PARTS / Path(relative).parts[0]
     if not (part / ".installed").exists():
         pytest.skip(f"needs {part}: run .ci/install-real-parts")

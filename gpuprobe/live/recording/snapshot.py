@@ -5,10 +5,11 @@ import msgspec
 from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.model.engine import Engine, Phase
 
-# In seconds. They are close together where decode steps fall.
+# In seconds. A quantile may be off by the width of its bucket, which is at most 25% up to 1 s.
+_IN_A_DECADE = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7.5, 8.5)
 STEP_TIME_BOUNDS = (
-    *("0.001", "0.002", "0.003", "0.005", "0.0075", "0.01", "0.015", "0.02", "0.03", "0.04"),
-    *("0.05", "0.075", "0.1", "0.15", "0.25", "0.5", "1.0", "2.5", "5.0", "10.0", "30.0"),
+    *(f"{decade * factor:g}" for decade in (0.001, 0.01, 0.1) for factor in _IN_A_DECADE),
+    *("1.0", "1.5", "2.5", "5.0", "10.0", "30.0"),
 )
 
 

@@ -1,0 +1,103 @@
+"""What the dashboard must keep to be believed and to import, and the alerts under promtool."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from gpuprobe.model.phases import PHASES
+from gpuprobe.render.prometheus import METRICS
+from tests.support.common import ROOT
+from tests.support.monitoring.prometheus import program
+from tests.support.monitoring.shipped import ALERTS, DASHBOARD, FOLDER, PANELS, TARGETS, unserved
+
+CASES = Path(__file__).with_name("alert_cases.yml")
+each_panel = pytest.mark.parametrize(
+    "panel", PANELS, ids=lambda panel: panel["targets"][0]["refId"]
+)
+
+
+def test_it_needs_no_plugin_and_no_answer_at_import():
+    assert {panel["type"] for panel in PANELS} <= {"table", "timeseries", "state-timeline"}
+    # File provisioning does not fill in `__inputs`, and an `id` belongs to one Grafana.
+    assert DASHBOARD["uid"] and not {"id", "__inputs"} & set(DASHBOARD)
+    source, *variables = DASHBOARD["templating"]["list"]
+    assert (source["name"], source["type"]) == ("datasource", "datasource")
+    assert {user["datasource"]["uid"] for user in PANELS + variables} == {"${datasource}"}
+
+
+def test_panels_have_their_own_ids_queries_and_places():
+    panels = DASHBOARD["panels"]
+    assert len({panel["id"] for panel in panels}) == len(panels)
+    assert len(TARGETS) == sum(len(panel["targets"]) for panel in PANELS)
+    cells = [
+        (place["x"] + x, place["y"] + y)
+        for place in (panel["gridPos"] for panel in panels)
+        for x in range(place["w"])
+        for y in range(place["h"])
+    ]
+    assert len(set(cells)) == len(cells) and max(x for x, _ in cells) == 23
+
+
+def test_every_metric_and_phase_is_shown():
+    queries = " ".join(target["expr"] for target in TARGETS.values())
+    assert [name for name in METRICS if f"gpuprobe_{name}" not in queries] == []
+    (panel,) = (panel for panel in PANELS if TARGETS["Phase"] in panel["targets"])
+    words = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    codes = re.findall(r'(\d+) \* .*phase="(\w+)"', TARGETS["Phase"]["expr"])
+    assert [words[code]["text"] for code, _ in codes] == [name for _, name in codes] == [*PHASES]
+
+
+@each_panel
+def test_a_panel_does_not_mislead(panel):
+    defaults = panel["fieldConfig"]["defaults"]
+    assert defaults["noValue"].startswith("not known") and panel["description"]
+    assert not defaults["custom"].get("spanNulls") and "stacking" not in defaults["custom"]
+    assert "SYNTHETIC" in json.dumps(panel)
+    for target in panel["targets"]:
+        assert not re.search(r"\bvector\(|\babsent", target["expr"])
+        # Only kinds and paths are ever added up.
+        sums = re.findall(r"\bsum\b(?: without \((.*?)\))?", target["expr"])
+        assert set(sums) <= {"path", "kind, path"}
+        if "declared" in target["expr"]:
+            assert "claims" in panel["title"] and "claims" in target["legendFormat"]
+
+
+@pytest.mark.parametrize(
+    ("query", "missing"),
+    [
+        ('max by (job, kind) (gpuprobe_a{kind=~"decode|empty", job="any"})', []),
+        ("gpuprobe_a / gpuprobe_b", ["gpuprobe_b"]),
+        ('gpuprobe_a{kind!~"decode|encode"}', ["encode"]),
+        ('gpuprobe_a{rank=~"$rank"}', ["rank"]),
+        ("sum without (kind, route) (gpuprobe_a)", ["route"]),
+        ("label_values(gpuprobe_a, route)", ["route"]),
+    ],
+)
+def test_a_name_that_is_not_served_is_noticed(query, missing):
+    samples = [SimpleNamespace(name="gpuprobe_a", labels={"kind": "decode"})]
+    assert unserved(query, samples) == missing
+
+
+def test_each_alert_is_in_the_manual_and_has_a_firing_case_and_a_near_miss():
+    manual = (ROOT / "docs/monitoring.md").read_text()
+    assert re.findall(r"^\| `([A-Z]\w+)` \|", manual, re.MULTILINE) == list(ALERTS)
+    cases = re.findall(r"alertname: (\w+),?\s+exp_alerts:( \[\])?", CASES.read_text())
+    assert set(cases) == {(name, none) for name in ALERTS for none in ("", " []")}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("check", "config", FOLDER / "prometheus.yml"),
+        ("check", "rules", "--lint-fatal", FOLDER / "alerts.yml"),
+        ("test", "rules", CASES),
+    ],
+    ids=["config", "rules", "cases"],
+)
+def test_promtool_passes(arguments):
+    result = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
+    assert result.returncode == 0 and "SUCCESS" in result.stdout, result.stdout + result.stderr

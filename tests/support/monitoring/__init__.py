@@ -1,0 +1,1 @@
+"""Recorded servers with metrics, a real Prometheus, and the dashboard's queries."""

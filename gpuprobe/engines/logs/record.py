@@ -21,6 +21,10 @@ class Record:
     is_rejoined: bool = False  # its beginning was given before, as a record of its own
 
     @property
+    def head(self) -> str:
+        return self.text.removesuffix(self.message)
+
+    @property
     def headers(self) -> tuple[str | None, ...]:
         """Of the loggers whose message it may be."""
         is_stamped = self.header == "uvicorn" and self.stamp

@@ -20,7 +20,7 @@ _ARGUMENTS = re.compile(r"(?<=unrecognized arguments: ).*")
 
 def shown(record: Record) -> str:
     if record.is_echo:
-        return f"{record.text.removesuffix(record.message)}…"
+        return f"{record.head}…"
     line = record.text[:_LONGEST_KEPT]
     private = _PRIVATE.search(line)
     return f"{line[: private.end()]} …" if private else line

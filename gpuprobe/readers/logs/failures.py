@@ -8,6 +8,7 @@ from gpuprobe.engines.logs.record import Record, Speaker
 from gpuprobe.model.log_state import Failure
 from gpuprobe.model.phases import ServerPhase
 from gpuprobe.readers.logs.causes import CAUSES, KILLED, causes_in
+from gpuprobe.readers.logs.client_text import without_client_text, without_quotations
 from gpuprobe.readers.logs.excerpts import masked, said, shown
 from gpuprobe.readers.logs.records import split
 from gpuprobe.util.masking import secrets_in_text
@@ -101,21 +102,30 @@ class Fatal:
     crash: Crash | None  # its own
     earlier: Crash | None  # another process's
     after: int = 0
+    had_clients: bool = True
+    head_before: str = ""  # of the line before its first
 
     def put_after(self, lines: list[str]) -> None:
-        last = [line for line in lines if line.strip()][-_LINES_BEFORE:]
-        self.lines[:0] = ["".join(map(shown, split(line, has_clients=True))) for line in last]
+        filled = [line for line in lines if line.strip()]
+        last = [split(line, has_clients=True) for line in filled[-_LINES_BEFORE - 1 :]]
+        if len(last) > _LINES_BEFORE:
+            self.head_before = last.pop(0)[-1].head
+        self.lines[:0] = ["".join(map(shown, records)) for records in last]
 
     def failure(self, compiler_error: str | None, settings: str) -> Failure:
         """`settings` are the lines in which the log may have named a key."""
         failure = self._unmasked()
-        if failure.cause == "build":
-            if KILLED.search(f"{failure.message} {compiler_error}"):
-                failure.cause = "build_killed"
-            if compiler_error:
-                failure.message = compiler_error
-                if not any(compiler_error in line for line in failure.lines):
-                    failure.lines = [*failure.lines, compiler_error]
+        is_build = failure.cause == "build"
+        if is_build and KILLED.search(f"{failure.message} {compiler_error}"):
+            failure.cause = "build_killed"
+        if self.had_clients:
+            causes = self.message, failure.message
+            failure.lines = list(without_client_text(failure.lines, self.head_before, causes))
+            failure.message, _ = without_quotations(failure.message)
+        if is_build and compiler_error:
+            failure.message = compiler_error
+            if not any(compiler_error in line for line in failure.lines):
+                failure.lines = [*failure.lines, compiler_error]
         secrets = secrets_in_text(settings)
         failure.message = masked(failure.message, secrets)
         failure.lines = [masked(line, secrets) for line in failure.lines]

@@ -201,6 +201,8 @@ class TrackedStart(Start):
             if phase == "ready" and self.statistics.running:
                 phase = "serving"
             self.fatal = self.tracebacks.fatal(record, phase, rank, self.workers.are_capturing)
+            # A program that holds the engine itself has prompts, and never listens.
+            self.fatal.had_clients = self.has_clients or self.is_initialised
             self.enter("failed")
 
     def stop(self, is_certain: bool = True) -> None:

@@ -204,7 +204,8 @@ class Input:
                 # Its other ranks may be on other hosts, or have been dropped to make room.
                 alone = replace(outline, world_size=None)
                 with suppress(GpuprobeError):  # It has no such step.
-                    yield EarlierStart(past, self._analyse(alone, choice, Depth.SUMMARY), outline)
+                    analysis = self._analyse(alone, choice, Depth.SUMMARY)
+                    yield EarlierStart(past, replace(analysis, why_ranks_are_absent=None), outline)
 
     @property
     def _is_sample(self) -> bool:

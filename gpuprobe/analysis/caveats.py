@@ -64,11 +64,8 @@ def missing_ranks_text(analysis: Analysis) -> str:
     if analysis.missing_ranks:
         missing = ranks_text(analysis.missing_ranks)
         return f"The input lacks {missing} of {analysis.trace.world_size}."
-    if len(analysis.all_ranks) == 1 and (analysis.all_ranks[0].work.collectives > 0).any():
-        return (
-            "The input has only one rank, but it runs collectives, so the other ranks are missing."
-        )
-    return ""
+    why = analysis.why_ranks_are_absent
+    return f"The input lacks some ranks: {why}." if why else ""
 
 
 def lost_launches_text(analysis: Analysis) -> str:
@@ -245,7 +242,7 @@ def _communication_in_compute(analysis: Analysis) -> Iterator[str]:
 def _collectives(analysis: Analysis) -> Iterator[str]:
     ranks = analysis.ranks
     if any((rank.steps["comm_unsplit_ns"] > 0).any() for rank in ranks):
-        lacks_ranks = analysis.missing_ranks or len(analysis.all_ranks) == 1
+        lacks_ranks = analysis.lacks_ranks or len(analysis.all_ranks) == 1
         yield "Some communication is not split into transfer and waiting: " + (
             "that needs every rank of its group."
             if lacks_ranks

@@ -14,10 +14,12 @@ class Missing(NamedTuple):
 
 
 def find_missing(analysis: Analysis) -> Missing | None:
-    if analysis.missing_ranks and not analysis.ranks_were_chosen:
-        ranks = ranks_text(analysis.missing_ranks)
+    if analysis.lacks_ranks and not analysis.ranks_were_chosen:
+        why = analysis.why_ranks_are_absent
+        ranks = "some ranks" if why else ranks_text(analysis.missing_ranks)
+        lack = f"the input lacks {ranks}" + (f": {why}" if why else "")
         remedy = "Give every rank's file, or choose with --rank."
-        return Missing(ranks, f"the input lacks {ranks}. {remedy} Of what is here,")
+        return Missing(ranks, f"{lack}. {remedy} Of what is here,")
     if analysis.lacks_processes and not analysis.ranks_were_chosen:
         return Missing(
             "a process's recording", "a process's recording is missing. Of what is here,"

@@ -114,7 +114,7 @@ def comm_bound(case: Case) -> Iterator[Finding]:
         most = f" They are {totals[0].plural}."
     if largest == "unsplit":
         advice = "Give every rank's trace: much of this may be waiting for a straggler."
-        if len(case.analysis.all_ranks) > 1 and not case.analysis.missing_ranks:
+        if len(case.analysis.all_ranks) > 1 and not case.analysis.lacks_ranks:
             advice = f"It may include waiting: compare the ranks with {share.look_at_a_step()}."
     elif largest == "wait":
         advice = f"Most of it is waiting: find the straggler with {share.look_at_a_step()}."

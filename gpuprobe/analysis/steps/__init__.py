@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprobe.analysis.steps.absent_ranks import why_ranks_are_absent
 from gpuprobe.analysis.steps.budget import BUDGET_COLUMNS, Bounds, analyse_budget, step_bounds
 from gpuprobe.analysis.steps.collectives import RankCollectives, split_collectives
 from gpuprobe.analysis.steps.durations import duration_columns
@@ -178,6 +179,7 @@ class Analysis:
     ranks: list[Rank]  # those that were asked for, with the steps that were
     all_ranks: list[Rank]  # with all their steps
     missing_ranks: list[int]
+    why_ranks_are_absent: str | None  # where there is no world size to say which
     choice: Choice
     ranks_were_renumbered: bool
     groups_were_guessed: bool
@@ -191,6 +193,10 @@ class Analysis:
     @property
     def ranks_were_chosen(self) -> bool:
         return bool(self.choice.ranks)
+
+    @property
+    def lacks_ranks(self) -> bool:
+        return bool(self.missing_ranks or self.why_ranks_are_absent)
 
     @property
     def lacks_processes(self) -> bool:
@@ -215,7 +221,7 @@ class Analysis:
             )
             for rank in self.all_ranks
         }
-        split_collectives(list(found.values()), bool(self.missing_ranks), self.trace)
+        split_collectives(list(found.values()), self.lacks_ranks, self.trace)
         return found
 
 
@@ -240,7 +246,8 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         )
         for number, member, work, replay in zip(numbers, members, works, replays, strict=True)
     ]
-    guessed = split_collectives(collectives, bool(missing), trace)
+    absent = why_ranks_are_absent(trace, works)
+    guessed = split_collectives(collectives, bool(missing or absent), trace)
     met = (ranks for found in collectives for ranks in found.met)
     paces = pace_groups(dict(zip(numbers, processes, strict=True)), met)
     ranks = [
@@ -262,6 +269,7 @@ def analyse(trace: Trace, step_pattern: re.Pattern[str] | None = None) -> Analys
         ranks=ranks,
         all_ranks=ranks,
         missing_ranks=missing,
+        why_ranks_are_absent=absent,
         choice=Choice(),
         ranks_were_renumbered=renumbered,
         groups_were_guessed=guessed,

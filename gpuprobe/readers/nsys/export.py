@@ -10,7 +10,15 @@ import numpy as np
 from gpuprobe.engines.known import SPAWN_SETTINGS
 from gpuprobe.model.bandwidth import is_plausible
 from gpuprobe.model.kernels.columns import collective_kinds
-from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
+from gpuprobe.model.trace import (
+    CallKind,
+    Configuration,
+    FewestRanks,
+    Operations,
+    Process,
+    Ranges,
+    Trace,
+)
 from gpuprobe.model.wall_clock import adopt_wall_clock
 from gpuprobe.model.weights import Peak
 from gpuprobe.readers.common.api_calls import build_calls
@@ -18,6 +26,7 @@ from gpuprobe.readers.common.devices import add_process, cuda_version, name_gpus
 from gpuprobe.readers.common.hook_ranges import adopt_hook_ranges
 from gpuprobe.readers.common.message_sizes import Messages, Origins, sizes_of
 from gpuprobe.readers.common.modules import BY_PATH, Scopes, marks_of
+from gpuprobe.readers.nsys.command import ranks_started
 from gpuprobe.readers.nsys.nccl_ranges import (
     ROLES,
     Combine,
@@ -105,6 +114,10 @@ def _trace(database: Database) -> Trace:
         adopt_wall_clock(process)
         add_process(trace, process, ran["device"])
     _describe(trace, database)
+    trace.fewest_ranks = max(
+        FewestRanks(ranks_started(database), "the command that nsys started"),
+        FewestRanks(tables.payloads.largest_communicator, "an NCCL communicator"),
+    )
     trace.silence.append(
         "nsys may have missed the workers (add --trace-fork-before-exec=true, and "
         f"{SPAWN_SETTINGS}), run without -t cuda, or captured while the "

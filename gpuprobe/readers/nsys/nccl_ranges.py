@@ -36,10 +36,18 @@ ROLES: dict[str, int] = {
 }
 _SIZE_IN_JSON = re.compile(rb'"Message size \[bytes\]"\s*:\s*"?(\d{1,15})\b')
 _COMMUNICATOR_IN_JSON = re.compile(rb'"NCCL communicator ID"\s*:\s*"?(\d{1,20})\b')
+_RANKS_IN_JSON = re.compile(rb'"No\. of ranks"\s*:\s*"?(\d{1,6})\b')
 # By schema and payload size, for allgather and allreduce. From NCCL 2.25 a hash comes first.
 _SIZE_OFFSETS = {(0x1000004, 8): 0, (0x1000004, 16): 8, (0x1000005, 16): 0, (0x1000005, 24): 8}
+# The same for the number of ranks, in the calls that make or destroy a communicator.
+_RANKS_OFFSETS = {
+    (0x1000000 + call, length): offset
+    for call in (0, 2, 3, 11, 12)
+    for length, offset in ((12, 4), (24, 8))
+}
 _BLOB_HEADER = struct.Struct("<8xQQQ")
 _FIELD = struct.Struct("<Q")
+_COUNT = struct.Struct("<i")
 _DEEPEST_CLONE = 16
 _MOST_COMMUNICATORS = 256
 
@@ -51,10 +59,13 @@ class Payloads:
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, int | None], int] = {}
+        self.largest_communicator = 0
 
     def of_json(self, payload: bytes) -> int:
         """As `nsys export --include-json` writes it."""
         if not (size := _SIZE_IN_JSON.search(payload)):
+            if ranks := _RANKS_IN_JSON.search(payload):
+                self.largest_communicator = max(self.largest_communicator, int(ranks[1]))
             return UNKNOWN
         named = _COMMUNICATOR_IN_JSON.search(payload)
         return self._number(int(size[1]), int(named[1]) if named else None)
@@ -63,6 +74,9 @@ class Payloads:
         """As `nsys export --include-blobs` writes it."""
         try:
             schema, length, start = _BLOB_HEADER.unpack_from(payload)
+            if (schema, length) in _RANKS_OFFSETS:
+                (ranks,) = _COUNT.unpack_from(payload, start + _RANKS_OFFSETS[schema, length])
+                self.largest_communicator = max(self.largest_communicator, ranks)
             offset = _SIZE_OFFSETS[schema, length]
             (first,), (size,) = (_FIELD.unpack_from(payload, start + gap) for gap in (0, offset))
         except (struct.error, KeyError, OverflowError):

@@ -93,7 +93,7 @@ def side_of_analysis(name: str, analysis: Analysis) -> Side:
         setup=setup,
         synthetic=analysis.trace.synthetic,
         caveats=[caveat for caveat in list_caveats(analysis) if caveat != SYNTHETIC],
-        lacks=lacks and lacks + " (choose with --rank)" * bool(analysis.missing_ranks),
+        lacks=lacks and lacks + " (choose with --rank)" * analysis.lacks_ranks,
         dispatch_includes_waits=waits_for_other_ranks(analysis),
         ends_eager=frozenset(
             c.kind for c in verify(analysis).checks for r in c.ranks if r.failed_lately

@@ -40,7 +40,7 @@ def report_of(steps, gap=GAP, opaque=False):
                 continue
             for name in names:
                 line.ran(now, now := now + each, name)
-    return build_report(analysis_of(line))
+    return build_report(analysis_of(line, world_size=1))
 
 
 @pytest.mark.parametrize(

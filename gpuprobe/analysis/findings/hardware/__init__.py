@@ -78,7 +78,7 @@ def throttled(case: Case) -> Iterator[Finding]:
 
 def _why_link_is_spare(case: Case, fault: LinkFault) -> str | None:
     ranks = fault.on.ranks
-    may_be_hidden = len(case.analysis.all_ranks) > 1 or case.analysis.missing_ranks
+    may_be_hidden = len(case.analysis.all_ranks) > 1 or case.analysis.lacks_ranks
     counts = [rank.steps["collectives"] for rank in ranks]
     if not any((own > 0).any() or (may_be_hidden and (own == UNKNOWN).any()) for own in counts):
         return "no collective was seen, and without them steps barely use the link"

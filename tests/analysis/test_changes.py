@@ -89,6 +89,63 @@ def test_a_slow_spell_is_found_at_both_ends(seed):
     assert up.time == iso_time(NOW + MS + int(run.period[: up.index].sum()))
 
 
+def with_contexts(each, factor=1.0, jitter=0.02, window=10**9, seed=0):
+    """`each` is a request's context. A token costs 60 ns, and a sixth of that beyond the window."""
+    run = busy(jitter=0, seed=seed)
+    run.contexts = run.tokens * each
+    seen = run.tokens * (np.minimum(each, window) + (each - window).clip(min=0) / 6)
+    noise = np.random.default_rng(seed).lognormal(0, jitter, STEPS)
+    run.period = ((9 * MS + run.tokens * MS // 8 + 60 * seen) * factor * noise).astype(int)
+    return run
+
+
+def jumping(before, after):
+    return np.where(INDEX < 7000, before + INDEX, after + INDEX - 7000)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05, 0.2])
+@pytest.mark.parametrize("window", [4096, 10**9])
+@pytest.mark.parametrize(
+    "each",
+    [
+        pytest.param(jumping(100, 40_000), id="longer"),
+        pytest.param(jumping(40_000, 100), id="shorter"),
+        pytest.param(np.where(INDEX < 7000, 500, 40_000), id="no growth to learn from"),
+        pytest.param(500 + INDEX % 3000 + INDEX // 3000 % 2 * 30_000, id="rounds"),
+    ],
+)
+def test_other_contexts_are_not_a_change(each, window, jitter):
+    assert changes_of(analysis_of(with_contexts(each, 1, jitter, window))) == []
+
+
+@pytest.mark.parametrize(
+    ("each", "factor"),
+    [
+        pytest.param(jumping(100, 7100), 1.35, id="contexts only grow"),
+        pytest.param(jumping(100, 7100), 0.7, id="a gain while they grow"),
+        pytest.param(jumping(100, 20_000), 1.5, id="longer contexts would pass for it"),
+        pytest.param(jumping(2000, 100), 1.7, id="shorter contexts hide it"),
+        pytest.param(jumping(100, 20_000), 0.6, id="longer contexts hide a gain"),
+    ],
+)
+def test_a_change_is_told_from_the_contexts(each, factor):
+    run = with_contexts(each, np.where(INDEX < 7000, 1, factor))
+    (change,) = changes_of(analysis_of(run))
+    assert change.index == pytest.approx(7000, abs=4)
+    assert change.after_ns / np.mean(change.expected_ns) == pytest.approx(factor, rel=0.1)
+
+
+def test_the_message_of_a_hidden_slowdown():
+    run = plain_run()
+    run.contexts = 8 * jumping(3000, 1000)
+    run.period = (5 * MS + 100 * run.contexts) * np.where(INDEX < 7000, 1, 2)
+    (change,) = changes_of(analysis_of(run))
+    assert change.message.endswith(
+        "went from 13.0 ms to 11.7 ms (-10%). A step's contexts went from 79,596 to 8,396 tokens, "
+        "which alone would give an estimated 5.8 ms."
+    )
+
+
 def plain_run():
     return LongRun(
         kind=np.full(STEPS, StepKind.DECODE),

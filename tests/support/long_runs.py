@@ -31,6 +31,7 @@ class LongRun:
     tokens: np.ndarray
     period: np.ndarray
     timed: np.ndarray
+    contexts: np.ndarray | int = -1
 
     @classmethod
     def steady(cls, steps, timed_share=0.004):
@@ -66,6 +67,7 @@ class LongRun:
         markers = {"kind": self.kind, "tokens": self.tokens, "padded_tokens": padded}
         markers |= {"requests": self.tokens, "number": index, "traced": self.timed.astype(np.int8)}
         markers |= {"declared_path": np.where(self.eager, StepPath.EAGER, StepPath.FULL)}
+        markers |= {"context_tokens": self.contexts}
         calls = {"kind": np.where(self.eager, CallKind.KERNEL, CallKind.GRAPH), "count": 1}
         calls |= {"kernels": 2, "largest_launch": 2, "collectives": 1, "allreduces": 1}
         begins, period = start[timed], self.period[timed]

@@ -1,5 +1,6 @@
 """When decode's path or step time changed during the input."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -22,6 +23,7 @@ from gpuprobe.util.words import duration, ranks_text
 
 # Of each sort, so that a path that flaps cannot crowd out a change of step time.
 _MOST_LISTED = 10
+_NOTABLE_CONTEXTS = 1.25
 
 
 class Change(msgspec.Struct):
@@ -39,6 +41,10 @@ class Change(msgspec.Struct):
     after_ns: float | None
     breakdown: BeforeAndAfter | None
     message: str = ""
+    context_tokens_before: int | None = None
+    context_tokens_after: int | None = None
+    # An estimate of the range in which `after_ns` would lie if only the contexts had changed.
+    expected_ns: tuple[int, int] | None = None
 
 
 class Changes(NamedTuple):
@@ -98,7 +104,12 @@ def _describe(found: _Found, of_pace: Sequence[_Found]) -> Change:
     decode, turn, ranks = found
     rank, steps = decode.rank, decode.rank.steps
     in_gap = decode.stretch[turn.before] != decode.stretch[turn.after]
-    before_ns, after_ns = shift_at(decode, turn) or (None, None)
+    shift, contexts = shift_at(decode, turn)
+    before_ns, after_ns = shift or (None, None)
+    expected = None
+    if before_ns and turn.by_contexts:
+        least, most = (round(before_ns * math.exp(size)) for size in turn.by_contexts)
+        expected = least, most
     others = [other.turn for other in of_pace if other.decode is decode]
     return Change(
         what=turn.what,
@@ -113,6 +124,9 @@ def _describe(found: _Found, of_pace: Sequence[_Found]) -> Change:
         before_ns=before_ns and round(before_ns),
         after_ns=after_ns and round(after_ns),
         breakdown=before_and_after(decode, turn, others, ranks),
+        context_tokens_before=contexts and contexts[0],
+        context_tokens_after=contexts and contexts[1],
+        expected_ns=expected,
     )
 
 
@@ -128,9 +142,21 @@ def _message(change: Change, case: Case) -> str:
         "step time at a similar batch size" if has_batch else "step time (batch size not known)"
     )
     if change.what == "step_time":
-        return f"{_when(change)}, {whose} {step_time} went {times}{where}."
+        return f"{_when(change)}, {whose} {step_time} went {times}{where}.{_contexts(change)}"
     paths = f"{whose} path went from {change.path_before} to {change.path_after}{where}"
-    return f"{_when(change)}, {paths}{f', and its {step_time} {times}' if times else ''}."
+    and_time = f", and its {step_time} {times}" if times else ""
+    return f"{_when(change)}, {paths}{and_time}.{_contexts(change)}"
+
+
+def _contexts(change: Change) -> str:
+    old, new = change.context_tokens_before, change.context_tokens_after
+    if not (old and new) or max(old / new, new / old) < _NOTABLE_CONTEXTS:
+        return ""
+    went = f" A step's contexts went from {old:,} to {new:,} tokens"
+    if not change.expected_ns:
+        return f"{went}."
+    times = " to ".join(dict.fromkeys(map(duration, change.expected_ns)))
+    return f"{went}, which alone would give an estimated {times}."
 
 
 def _when(change: Change) -> str:

@@ -4,13 +4,17 @@ Only nearby steps are compared, since contexts grow and the load drifts. One pas
 steps finds the few places that are worth a closer look.
 """
 
+import copy
 import math
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.analysis.changes.contexts import SPARE_TOKENS, Explained, Side, explained
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn
 from gpuprobe.util.columns import UNKNOWN, Ints, find, starts_of_runs
 
@@ -22,6 +26,7 @@ _CLEAR = math.log(1.15)
 _GROWTH = math.log(1.05)
 _EXPLAINED_SHARE = 0.6
 _STEPS_TO_SEE_GROWTH = 1000
+_STEPS_TO_PRICE_CONTEXT = 2000
 _WAYPOINTS = 16
 _SIDE_STEPS = 100
 _FEWEST_LIKE_STEPS = 20
@@ -54,9 +59,43 @@ class Pace:
     """Some steady rows of a rank. Places count these rows."""
 
     def __init__(self, decode: DecodeRows, rows: Ints, of_path: bool) -> None:
-        self.rows, self._stretch = rows, decode.stretch[rows]
+        self.rows, self._stretch, self._steps = rows, decode.stretch[rows], decode.rank.steps
         self._keys = np.unique(decode.likeness(rows, of_path), return_inverse=True)[1]
         self._times = np.log(decode.rank.steps["step_ns"][rows], dtype=np.float64)
+
+    @cached_property
+    def of_contexts(self) -> "Pace | None":
+        """The same, with the most that each step's context could cost in place of its time."""
+        tokens = self._steps["context_tokens"][self.rows]
+        if not (tokens > 0).any():
+            return None
+        pace = copy.copy(self)
+        pace._times = np.log(tokens.clip(min=0) + SPARE_TOKENS, dtype=np.float64)
+        return pace
+
+    def contexts(self, before: slice, after: slice) -> tuple[int, int] | None:
+        """At a like batch. None unless most steps on both sides have one."""
+        if not (shift := self.of_contexts and self.of_contexts.shift(before, after)):
+            return None
+        old, new = (round(tokens) - SPARE_TOKENS for tokens in shift)
+        return (old, new) if old and new else None
+
+    def explained(self, place: int, jumps: Sequence[int]) -> Explained | None:
+        """A token's cost is measured only up to the nearest other `jumps` of the time."""
+        if not (contexts := self.contexts(ending_at(place), starting_at(place))):
+            return None
+        reach = [place - _STEPS_TO_PRICE_CONTEXT, place + _STEPS_TO_PRICE_CONTEXT]
+        first = max(0, reach[0], *jumps[: bisect(jumps, place - _SIDE_STEPS)][-1:])
+        stop = min([reach[1], *jumps[bisect(jumps, place + _SIDE_STEPS) :][:1]])
+        sides = self._side(np.arange(first, place)[::-1]), self._side(slice(place, stop))
+        old, new = (tokens + SPARE_TOKENS for tokens in contexts)
+        return explained(new / old, *sides, _SIDE_STEPS)
+
+    def _side(self, places: Ints | slice) -> Side:
+        rows, steps = self.rows[places], self._steps
+        batch = self._keys[places] << 32 | steps["requests"][rows].clip(min=0)
+        columns = batch, steps["context_tokens"][rows], steps["step_ns"][rows]
+        return Side(*(column[columns[1] > 0].astype(np.int64) for column in columns))
 
     def _matched(self, before: slice, after: slice) -> _Matched:
         old, new = (_medians(self._keys[side], self._times[side]) for side in (before, after))
@@ -100,20 +139,25 @@ class Pace:
         gaps = nearby + 1 + np.flatnonzero(np.diff(self._stretch[nearby : place + _NEAR_GAP + 1]))
         return int(gaps[abs(gaps - place).argmin()]) if len(gaps) else place
 
-    def holds(self, place: int, sign: int) -> bool:
-        if not _SIDE_STEPS <= place <= len(self.rows) - _SIDE_STEPS:
-            return False
+    def jumps(self) -> set[tuple[int, int]]:
+        """The places that are worth a closer look, each with its direction."""
+        found = {(self.locate(block, sign), sign) for block, sign in self.suspects()}
+        return {jump for jump in found if _SIDE_STEPS <= jump[0] <= len(self.rows) - _SIDE_STEPS}
+
+    def holds(self, place: int, sign: int, by_contexts: Explained) -> bool:
         before, after, half = ending_at(place), starting_at(place), _SIDE_STEPS // 2
         whole = self.shift(before, after, _FEWEST_LIKE_STEPS)
-        if whole is None or sign * whole.size < _CHANGE:
+        if whole is None or (size := by_contexts.left_of(whole.size, sign)) < _CHANGE:
             return False
-        if sign * whole.size < _TIMES_JITTER * self._jitter(slice(before.start, after.stop)):
+        if size < _TIMES_JITTER * self._jitter(slice(before.start, after.stop)):
             return False
         far_halves = (
             self.shift(slice(before.start, place - half), after),
             self.shift(before, slice(place + half, after.stop)),
         )
-        return all(far is None or sign * far.size >= _CLEAR for far in far_halves)
+        return all(
+            far is None or by_contexts.left_of(far.size, sign) >= _CLEAR for far in far_halves
+        )
 
     def _jitter(self, places: slice) -> float:
         """The median difference between a step and the next one of its batch."""
@@ -122,7 +166,7 @@ class Pace:
         return float(np.median(abs(np.diff(self._times[places][order]))[is_like]))
 
     def undoes_growth(self, first: int, place: int, stop: int) -> bool:
-        """Steps slow down as contexts grow, and recover at once when those requests end."""
+        """Where contexts are not known: they grow slowly, and end at once with their requests."""
         drop, before = self.shift(ending_at(place), starting_at(place)), self._growth(first, place)
         if drop is None or (before < _GROWTH and place - first >= _STEPS_TO_SEE_GROWTH):
             return False
@@ -157,21 +201,27 @@ def pace_turns(decode: DecodeRows) -> list[Turn]:
     if len(decode.steady) < 2 * _SIDE_STEPS:
         return []
     pace = Pace(decode, decode.steady, of_path=True)
-    jumps: list[tuple[int, int]] = []
-    for place, sign in sorted({(pace.locate(*found), found[1]) for found in pace.suspects()}):
-        is_the_last_one = jumps and sign == jumps[-1][1] and place < jumps[-1][0] + _SIDE_STEPS
-        if not is_the_last_one and pace.holds(place, sign):
-            jumps.append((place, sign))
-    limits = [0, *(place for place, _ in jumps), len(pace.rows)]
+    suspects = pace.jumps()
+    places = sorted(place for place, _ in suspects)
+    if pace.of_contexts:  # Shorter contexts may hide a slowdown, and longer ones a gain.
+        suspects |= {(place, -sign) for place, sign in pace.of_contexts.jumps()}
+    jumps: list[tuple[int, int, Explained | None]] = []
+    for place, sign in sorted(suspects):
+        if jumps and sign == jumps[-1][1] and place < jumps[-1][0] + _SIDE_STEPS:
+            continue
+        by_contexts = pace.explained(place, places)
+        if pace.holds(place, sign, by_contexts or Explained()):
+            jumps.append((place, sign, by_contexts))
+    limits = [0, *(place for place, *_ in jumps), len(pace.rows)]
     return [
-        Turn("step_time", int(pace.rows[place - 1]), int(pace.rows[place]))
-        for (place, sign), first, stop in zip(jumps, limits, limits[2:], strict=False)
-        if sign > 0 or not pace.undoes_growth(first, place, stop)
+        Turn("step_time", int(pace.rows[place - 1]), int(pace.rows[place]), by_contexts)
+        for (place, sign, by_contexts), first, stop in zip(jumps, limits, limits[2:], strict=False)
+        if sign > 0 or by_contexts or not pace.undoes_growth(first, place, stop)
     ]
 
 
-def shift_at(decode: DecodeRows, turn: Turn) -> Shift | None:
-    """Of a change of path, only the steps that took those two paths count."""
+def shift_at(decode: DecodeRows, turn: Turn) -> tuple[Shift | None, tuple[int, int] | None]:
+    """Of the time and of the contexts. Of a change of path, only steps on those paths count."""
     path, steady = decode.rank.steps["path"], decode.steady
     place = int(np.searchsorted(steady, turn.before, side="right"))
     before, after = steady[ending_at(place)], steady[starting_at(place)]
@@ -179,7 +229,8 @@ def shift_at(decode: DecodeRows, turn: Turn) -> Shift | None:
         before = before[path[before] == path[turn.before]]
         after = after[path[after] == path[turn.after]]
     pace = Pace(decode, np.concatenate((before, after)), of_path=turn.what != "path")
-    return pace.shift(slice(len(before)), slice(len(before), None))
+    sides = slice(len(before)), slice(len(before), None)
+    return pace.shift(*sides), pace.contexts(*sides)
 
 
 def _medians(keys: Ints, times: Floats) -> tuple[Ints, Floats, Ints]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpuprobe.analysis.changes.contexts import Explained
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints, previous
 
@@ -20,6 +21,7 @@ class Turn(NamedTuple):
     what: Literal["path", "step_time"]
     before: int
     after: int
+    by_contexts: Explained | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuprobe.analysis.changes.contexts import SPARE_TOKENS
 from gpuprobe.upgrade.diff.batches import like_batches, unit_of
 from gpuprobe.upgrade.diff.noise import (
     CONFIDENCE,
@@ -23,9 +24,6 @@ Among = Callable[[Ints, Ints], Bools]
 
 # Close contexts are matched first, and then those that are left over.
 _LIKE_CONTEXTS = (1.01, 1.04)
-# Reading the weights takes longer than reading the KV cache of so many tokens. So a step's time
-# grows at most in proportion to its context plus these.
-_SPARE_TOKENS = 1000
 _BETWEEN_BATCHES = 100  # more than the logarithm of any context
 
 
@@ -75,7 +73,7 @@ class Matched:
         self.rows = known
         strata = self._keep_common(batches)
         places = [
-            batch * _BETWEEN_BATCHES + np.log(own[rows] + _SPARE_TOKENS)
+            batch * _BETWEEN_BATCHES + np.log(own[rows] + SPARE_TOKENS)
             for batch, own, rows in zip(strata, contexts, self.rows, strict=True)
         ]
         is_new = np.repeat([False, True], list(map(len, places)))
@@ -86,7 +84,7 @@ class Matched:
         self.rows = [own != UNKNOWN for own in classes]
         self._strata = self._keep_common(classes)
         self._trends = [
-            Trend(batch, own[rows] + float(_SPARE_TOKENS))
+            Trend(batch, own[rows] + float(SPARE_TOKENS))
             for batch, own, rows in zip(
                 self._keep_common(batches), contexts, self.rows, strict=True
             )
@@ -110,7 +108,7 @@ class Matched:
         """Its interval also holds all that the remaining difference in context could explain."""
         change = change_between(times[0], times[1], confidence)
         if self.contexts and change.low is not None and change.high is not None:
-            old, new = (context + _SPARE_TOKENS for context in self.contexts)
+            old, new = (context + SPARE_TOKENS for context in self.contexts)
             explained = abs(change.old) * (new / old - 1)
             change.low -= max(explained, 0)
             change.high -= min(explained, 0)

@@ -60,7 +60,14 @@ KernelClass class_of(uint16_t number) { return kPatterns[number].found; }
 // has nothing else so far. One thread launches a worker's kernels, and a thread_local costs more.
 constexpr KernelClass kNoCollective{Collective::None, false, 0, Part::Unlisted};
 std::atomic<KernelClass> last_kernel{kNoCollective};
+// The low-latency kernel that ran last, unless that was the second half of a call.
+std::atomic<Part> first_half{Part::Unlisted};
 thread_local int64_t counted_call = -1;
+
+void forget_last_kernel() {
+  if (last_kernel.load(std::memory_order_relaxed).collective == Collective::None) return;
+  last_kernel.store(kNoCollective, std::memory_order_relaxed);
+}
 
 Collective settled(KernelClass found, Collective stated) {
   if (found.part == Part::Unlisted || found.part == Part::Helper) return stated;
@@ -75,7 +82,7 @@ Collective settled(KernelClass found, Collective stated) {
 // gpuprobe/model/kernels/columns.py decides the same for a trace.
 Kernel next_kernel(KernelClass found, Collective stated, uint32_t call) {
   if (stated != Collective::None) {
-    end_kernel_sequence();
+    forget_last_kernel();
     const Collective kind = settled(found, stated);
     if (kind == Collective::None || std::exchange(counted_call, call) == call) {
       return {Collective::None};
@@ -83,8 +90,18 @@ Kernel next_kernel(KernelClass found, Collective stated, uint32_t call) {
     return {kind, true};
   }
   if (found.part >= Part::Fused) {
-    end_kernel_sequence();
+    forget_last_kernel();
     return {found.collective};
+  }
+
+  if (found.part >= Part::Dispatch) {
+    const bool is_second = first_half.load(std::memory_order_relaxed) == found.part;
+    first_half.store(is_second ? Part::Unlisted : found.part, std::memory_order_relaxed);
+    found.part = Part::Main;
+    if (is_second) {
+      last_kernel.store(found, std::memory_order_relaxed);
+      return {Collective::None};
+    }
   }
 
   const KernelClass last = last_kernel.load(std::memory_order_relaxed);
@@ -98,8 +115,8 @@ Kernel next_kernel(KernelClass found, Collective stated, uint32_t call) {
 }
 
 void end_kernel_sequence() {
-  if (last_kernel.load(std::memory_order_relaxed).collective == Collective::None) return;
-  last_kernel.store(kNoCollective, std::memory_order_relaxed);
+  forget_last_kernel();
+  first_half.store(Part::Unlisted, std::memory_order_relaxed);
 }
 
 KernelClass KernelClassifier::classify(const void* function, const char* name) {

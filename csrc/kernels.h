@@ -8,7 +8,18 @@
 namespace gpuprobe {
 
 // As in gpuprobe/model/kernels/collectives.py.
-enum class Part : uint8_t { Helper, First, Second, Main, Ring, Fused, Local, Unlisted };
+enum class Part : uint8_t {
+  Helper,
+  First,
+  Second,
+  Main,
+  Ring,
+  Dispatch,
+  Combine,
+  Fused,
+  Local,
+  Unlisted
+};
 
 struct alignas(4) KernelClass {
   Collective collective;

@@ -5,7 +5,7 @@ import pytest
 from gpuprobe.analysis.requirement import Requirement
 from gpuprobe.analysis.verify import verify
 from gpuprobe.readers import read_inputs
-from tests.support.common import analysed, run
+from tests.support.common import analysed, pick, run
 from tests.support.stats_csv import (
     API,
     API_SUM,
@@ -130,6 +130,14 @@ def test_summaries_give_totals_and_prove_nothing(tmp_path, rows, launches):
     assert "sum to 5.000 ms. That is not busy time" in caveats_of(tmp_path)
     for wanted in ([], [Requirement("any", "graph")], [Requirement("any", "eager")]):
         assert verify(analysed(tmp_path), wanted, 0).verdict == "unknown"
+
+
+def test_totals_cannot_tell_a_whole_low_latency_call_from_half_of_one(tmp_path):
+    write(tmp_path / "sum.csv", KERNEL_SUM.replace(ALLREDUCE, "deep_ep::internode_ll::dispatch"))
+    assert pick(totals_of(tmp_path), ["kernels", "collectives"]) == {
+        "kernels": 34,
+        "collectives": None,
+    }
 
 
 def test_verify_exits_3_on_a_summary_and_output_never_replaces_it(tmp_path):

@@ -27,10 +27,13 @@ class Part(IntEnum):
     SECOND = 2
     MAIN = 3  # the last kernel, or the only one
     RING = 4  # any number of these in a row are one collective
+    # As MAIN, but it may run twice, to send and later to receive. Whole calls of the two alternate.
+    DISPATCH = 5
+    COMBINE = 6
     # The rest are not collectives by their names.
-    FUSED = 5  # computes too, and counts as compute
-    LOCAL = 6  # stays on its GPU, even inside an engine's collective call
-    UNLISTED = 7
+    FUSED = 7  # computes too, and counts as compute
+    LOCAL = 8  # stays on its GPU, even inside an engine's collective call
+    UNLISTED = 9
 
 
 class Pattern(NamedTuple):
@@ -70,6 +73,11 @@ def _rows(
 
 def _helpers(backend: str, *texts: str) -> list[Pattern]:
     return _rows(backend, _OTHER, *texts, part=Part.HELPER)
+
+
+def _low_latency(backend: str, words: str) -> list[Pattern]:
+    halved = Part.DISPATCH, Part.COMBINE
+    return [Pattern(f"{words} ={part.name.lower()}", _TO_ALL, backend, part) for part in halved]
 
 
 def _cute(name: str) -> tuple[str, str]:
@@ -148,6 +156,7 @@ PATTERNS: tuple[Pattern, ...] = (
     *_rows("userbuffers", _GATHER, "userbuffers_fp16_sum_ _ag"),
     *_rows("userbuffers", _REDUCE, "userbuffers_fp16_sum_"),
     # Tokens on their way to the experts, and back.
+    *_low_latency("DeepEP", "deep_ep internode_ll"),
     *_rows("DeepEP", _TO_ALL, "deep_ep notify_dispatch", "deep_ep cached_notify", part=Part.FIRST),
     *_rows(
         "DeepEP",
@@ -166,7 +175,7 @@ PATTERNS: tuple[Pattern, ...] = (
         "deep_ep =barrier_impl",
         "deep_ep =clean_low_latency_buffer",
     ),
-    *_rows("NIXL", _TO_ALL, "nixl_ep =dispatch", "nixl_ep =combine"),
+    *_low_latency("NIXL", "nixl_ep"),
     *_rows("pplx", _TO_ALL, "=dispatchKernel", "=combineKernel"),
     *_rows(
         _FI,

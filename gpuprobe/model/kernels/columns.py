@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprobe.model.kernels.collectives import PIECES, Collective, Part, classify, pattern_of
 from gpuprobe.model.trace import OperationKind, Operations
-from gpuprobe.util.columns import UNKNOWN, Bools, Ints, any_by, at, previous, starts_of_runs
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints, any_by, at, find, previous, starts_of_runs
 
 
 def of_names(operations: Operations, names: Sequence[str], value: Callable[[str], int]) -> Ints:
@@ -65,8 +65,12 @@ def find_members(
     own = operations.take(rows)
     part = _parts(own, names)
     in_call = own.collective_call != UNKNOWN
+    is_halved = (part == Part.DISPATCH) | (part == Part.COMBINE)
+    halves = np.flatnonzero(is_halved & ~in_call)
+    sent, received = (halves[side] for side in _halves(part[halves], scope(rows[halves])))
+    part[is_halved] = Part.MAIN
     has_parts = (part != Part.MAIN) & (part != Part.UNLISTED) & ~in_call
-    if not (has_parts.any() or in_call.any()):
+    if not (has_parts.any() or in_call.any() or len(sent)):
         return Members(rows, rows, rows)
 
     begins = np.ones(len(rows), bool)
@@ -80,6 +84,7 @@ def find_members(
         is_next = _runs_next(operations, rows[named])
         is_next &= ~starts_of_runs(backend[named]) & ~starts_of_runs(scope(rows[named]))
         begins[len(called) :] = ~_continues(part[named], kinds[rows[named]], is_next)
+        begins |= np.isin(order, received)
 
     firsts, number = np.flatnonzero(begins), np.cumsum(begins) - 1
     # A kernel in the table says most, and a helper or a copy least.
@@ -88,7 +93,19 @@ def find_members(
     best = np.lexsort((-merit[order], number))[firsts]
     first, main = np.empty_like(rows), np.empty_like(rows)
     first[order], main[order] = rows[order[firsts]][number], rows[order[best]][number]
+    # A second half joins the first, with the helpers that follow it.
+    pair = find(rows[received], first)
+    moved = np.flatnonzero(pair != UNKNOWN)
+    first[moved], main[moved] = first[sent[pair[moved]]], main[sent[pair[moved]]]
     return Members(rows, first, main)
+
+
+def _halves(part: Ints, scope: Ints) -> tuple[Ints, Ints]:
+    """Of a rank's low-latency kernels in order, those that send and those that then receive."""
+    place = np.arange(len(part))
+    run_began = np.maximum.accumulate(place * (starts_of_runs(part) | starts_of_runs(scope)))
+    seconds = np.flatnonzero((place - run_began) % 2)
+    return seconds - 1, seconds
 
 
 def _by_call(own: Operations, called: Ints, scope: Ints) -> tuple[Ints, Bools]:

@@ -72,7 +72,9 @@ def _trace(counts: Counts, caveats: list[str]) -> Trace:
 
 def _of_kernels(kernels: Mapping[str, int]) -> Counts:
     # With no order to go by, only the kernel that ends a collective can be counted.
-    collectives = sum(n for name, n in kernels.items() if pattern_of(name).part == Part.MAIN)
+    parts = [(pattern_of(name).part, n) for name, n in kernels.items()]
+    may_be_halves = any(part in (Part.DISPATCH, Part.COMBINE) for part, _ in parts)
+    collectives = None if may_be_halves else sum(n for part, n in parts if part == Part.MAIN)
     return Counts(kernels=sum(kernels.values()), collectives=collectives) if kernels else Counts()
 
 

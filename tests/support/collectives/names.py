@@ -29,6 +29,13 @@ SEQUENCES = [
     ([BARRIER, "cross_device_reduce_1stage"], 1, 1),
     (["ncclDevKernel_AllReduce_Sum", BARRIER], 2, 1),
     (["deep_ep::intranode::cached_notify_combine", COMBINE, DISPATCH], 2, 0),
+    ([DISPATCH, "shared_expert", DISPATCH, "gemm", COMBINE, "shared_expert", COMBINE] * 2, 4, 0),
+    ([DISPATCH, "gemm", COMBINE] * 2, 4, 0),
+    ([DISPATCH, DISPATCH, "gemm", COMBINE] * 2, 4, 0),
+    ([DISPATCH, "attention"] * 4 + [COMBINE, "gemm"] * 4, 4, 0),  # two microbatches
+    ([DISPATCH, "gemm", DISPATCH, "deep_ep::barrier", "gemm", COMBINE], 2, 0),
+    (["nixl_ep::ep_kernels::dispatch"] * 2 + ["nixl_ep::ep_kernels::combine"] * 2, 2, 0),
+    (["deep_ep::intranode::dispatch", "gemm"] * 2, 2, 0),
     (["moeA2APrepareCombineKernel", "moeA2ACombinePushKernel_Cft", "moeA2ACombineKernel"], 1, 0),
     ([MEGA_MOE, "triton_poi_fused_all_reduce_add"], 0, 0),
 ]

@@ -220,6 +220,15 @@ def test_two_passes_in_a_step_are_not_taken_for_half_the_bandwidth():
     assert model.floor_ns == approx(342 * US) and "holds 2 passes" in model.notes[0]
 
 
+def test_shared_experts_beside_nameless_ones_are_no_dense_mlp():
+    def beside(us):
+        return [*ATTENTION, ("mystery", 2), ("enigma", us), *DENSE[len(ATTENTION) :]]
+
+    names = {cost.name for cost in model_of(weights(moe=True), beside(100)).operators}
+    assert "unassigned" in names and not {"gate_up_proj", "down_proj"} & names
+    assert row(model_of(weights(), beside(2)), "down_proj").ns_per_step == 25 * US * LAYERS
+
+
 def test_experts_whose_products_have_no_known_name_have_no_bytes():
     experts = row(model_of(weights(moe=True), [*MOE[:-1], ("mystery", 100)]), "experts")
     assert (experts.ns_per_step, experts.bytes_per_step) == (2 * US * LAYERS, None)

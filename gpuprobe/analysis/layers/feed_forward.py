@@ -20,6 +20,8 @@ def read_feed_forward(kernels: Kernels, span: range, is_expected: bool) -> Block
     """Where one `is_expected`, two products are enough: the activation may be fused or nameless."""
     if kernels.has(_OF_EXPERTS, span):
         return block_of(kernels, Job.EXPERTS, span, _experts(kernels, span))
+    if not kernels.has(r.PRODUCT, span):
+        return block_of(kernels, Job.EXPERTS, span, {}, "nameless")
     if names := _dense(kernels, span, is_expected):
         return block_of(kernels, Job.DENSE, span, names)
     if looks_like_feed_forward(kernels, span):

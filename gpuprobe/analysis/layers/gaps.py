@@ -14,6 +14,9 @@ _WORK = r.PRODUCT + r.ROUTING + r.EXPERT_PRODUCT
 _OUTLINE = _WORK + r.ACTIVATION
 # Where a norm is missing or has no known name, only the plainest forms tell the blocks apart.
 _AFTER_OUTPUT = re.compile(r"G(GaG|G[tX][tXa]*)G?")
+# A router, its choice and the experts, between two norms and with no product of a known name.
+_BESIDE = f"[^{r.NORMS}{_WORK}?]*"
+_NAMELESS_EXPERTS = re.compile(rf"[{r.NORMS}]+((?:{_BESIDE}\?){{3,}}{_BESIDE})[{r.NORMS}]")
 _BEFORE_INPUT = re.compile(r"(GaG|G[tX][tXa]*)G")
 
 
@@ -25,7 +28,10 @@ def read_gap(kernels: Kernels, before: Mixer | None, after: Core | None) -> tupl
     output = None
     if before and spans:
         output, spans = _take_output(kernels, spans, before, has_next=after is not None)
-    may_end_in_product = after.mixer != "mla" if after else r.SAMPLING in kernels.roles
+    if output and (found := _NAMELESS_EXPERTS.match(kernels.roles, output.stop)):
+        spans.insert(0, range(*found.span(1)))
+    whole = range(len(kernels.roles))
+    may_end_in_product = after.mixer != "mla" if after else kernels.has(r.SAMPLING, whole)
     if spans and may_end_in_product:
         spans[-1:] = _split_last(kernels, spans[-1])
 
@@ -101,7 +107,7 @@ def _with_head(kernels: Kernels, blocks: list[Block], is_last: bool) -> list[Blo
         # The sampler ends before the next pass has begun to compute.
         beyond = re.compile(f"[{r.PRODUCT}{r.EMBEDDING}]").search(kernels.roles, product + 1)
         end = min(beyond.start(), block.span.stop) if beyond else len(kernels.roles)
-        end = max(kernels.roles.rfind(r.SAMPLING, product, end), product) + 1
+        end = max(kernels.places(r.SAMPLING, range(product, end)), default=product) + 1
         end = len(kernels.roles) - len(kernels.roles[end:].lstrip(r.PRODUCT_TAIL))
         head = Block(Job.HEAD, range(block.span.start, end), 1)
         rest = block_of(kernels, Job.OTHER, range(end, max(end, block.span.stop)), {})

@@ -21,7 +21,7 @@ _ROLES = {
     Operator.LINEAR_CONV: r.CONVOLUTION,
     Operator.LINEAR_ATTENTION: r.SCAN,
     Operator.EMBEDDING: r.EMBEDDING,
-    Operator.SAMPLER: r.SAMPLING,
+    Operator.SAMPLER: r.PICKING,
 }
 _ROLE_OF_MARK = np.array([ord(_ROLES.get(o, r.UNKNOWN_ROLE)) for o in Operator], np.uint8)
 # A custom operation is marked as a whole, and one class of module serves several mixers.

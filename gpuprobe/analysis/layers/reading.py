@@ -69,7 +69,7 @@ def _label_pass(
     blocks = [placed for layer in layers for placed in layer]
     if end == len(roles) and _may_be_cut_off(roles, blocks):
         blocks.pop()
-    for placed in _undamaged(blocks):
+    for placed in _not_shared_experts(kernels, durations, _undamaged(blocks)):
         for place, operator in placed.block.names.items():
             reading.operator[placed.offset + place] = operator
 
@@ -124,16 +124,33 @@ def _undamaged(blocks: list[Placed]) -> list[Placed]:
     return [placed for index, placed in enumerate(blocks) if index not in damaged]
 
 
+def _not_shared_experts(kernels: Kernels, durations: Ints, blocks: list[Placed]) -> list[Placed]:
+    """These pass for a dense MLP if the router and the routed experts have no known names.
+
+    Routed experts take about as long as shared ones, or longer. Blocks of one form go together.
+    """
+    forms: dict[int, str] = {}
+    excess: Counter[str] = Counter()
+    for index, placed in enumerate(blocks):
+        span = range(placed.start, placed.stop)
+        if (
+            placed.block.job == Job.DENSE
+            and len(unknown := kernels.places(r.UNKNOWN_ROLE, span)) > 1
+        ):
+            forms[index] = form = "".join(sorted(kernels.roles[span.start : span.stop]))
+            products = kernels.places(r.PRODUCT, span)
+            excess[form] += int(2 * durations[unknown].sum() - durations[products].sum())
+    return [one for i, one in enumerate(blocks) if i not in forms or excess[forms[i]] < 0]
+
+
 def _is_lm_head(kernels: Kernels, durations: Ints, head: Placed, last_layer: list[Placed]) -> bool:
-    """As against the first product of a layer in which the trace ends."""
+    """As against a pooling model's head, or the first product of a layer that is cut off."""
     roles = kernels.roles
     product = roles.find(r.PRODUCT, head.start)
-    if r.SAMPLING in roles[product : head.stop]:
+    if r.PICKING in roles[product : head.stop]:
         return True
     if kernels.has(r.PRODUCT + r.ROPE, range(product + 1, len(roles))):
         return False
-    if kernels.has(r.LOOKUP + r.INDEXING, range(head.start, product)):
-        return True
     first = kernels.places(r.PRODUCT, range(last_layer[0].start, last_layer[0].stop))
     return bool(first) and bool(durations[product] > 2 * durations[first].max())
 

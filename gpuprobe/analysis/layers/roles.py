@@ -33,7 +33,8 @@ EXPERT_PRODUCT = "X"
 EMBEDDING = "e"
 LOOKUP = "g"  # of rows: of the embedding, or of the tokens whose logits are wanted
 INDEXING = "j"  # of rows that are not the embedding's
-SAMPLING = "z"
+PICKING = "z"  # of tokens, from their logits
+SOFTMAX = "y"
 EXCHANGE = "c"  # a collective
 EXCHANGE_AND_NORM = "N"
 TRANSFER = "p"  # to or from one other rank
@@ -46,6 +47,7 @@ BACKWARD = "b"
 UNKNOWN_ROLE = "?"
 COPY = " "  # no kernel
 
+SAMPLING = PICKING + SOFTMAX
 NORMS = NORM + EXCHANGE_AND_NORM + BOUNDARY
 EXCHANGES = EXCHANGE + EXCHANGE_AND_NORM + TRANSFER
 SMALL = GLUE + FUSED + SUM + REDUCTION + QUANTISE + LOOKUP + INDEXING + SIGMOID
@@ -75,7 +77,7 @@ _COMPILED = (
     (SIGMOID, r"sigmoid"),
     (QUANTISE, r"reciprocal|abs.*max"),
     (UNKNOWN_ROLE, r"^triton_(red|per)_.*_(add|b)?mm_"),
-    (SAMPLING, r"argmax"),
+    (PICKING, r"argmax"),
     (EMBEDDING, r"^triton_poi_(?!.*(rsqrt|norm)).*embedding(?<!rotary_embedding)"),
     (ROPE, r"^triton_poi_.*(rotary|rope|cat.*index_select|cat.*neg|index_select.*mul.*sub)"),
     (REDUCTION, r"^triton_(red|per)_"),
@@ -117,7 +119,8 @@ _RULES = (
     (NORM, "", r"<rsqrt_kernel"),
     (ACTIVATION, "", _ACTIVATIONS),
     (QUANTISE, "quantisation", r""),
-    (SAMPLING, "sampling", r""),
+    (SOFTMAX, "sampling", r"^(?!.*(log_?softmax|sampl)).*softmax"),
+    (PICKING, "sampling", r""),
     (SIGMOID, "", r"sigmoid"),
     (EMBEDDING, "", r"^(?!.*(lora|prepare|shift)).*embed"),
     (LOOKUP, "", r"vectorized_gather|indexselect"),

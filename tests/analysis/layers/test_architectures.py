@@ -114,10 +114,21 @@ def test_one_unknown_name_costs_no_other_projection(operator):
     assert mistakes(step, labels_of(step)) == []
 
 
-def test_the_last_product_is_the_lm_head_only_by_evidence():
-    for after, expected in (("norm mm:lm_head", 1), ("norm mm:qkv", 0), ("norm lookup mm", 1)):
-        labels = labels_of(forward([ATTENTION + MLP] * 4, after=after))
-        assert (labels.operator == Operator.LM_HEAD).sum() == expected
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        pytest.param("norm mm:lm_head", 1, id="by its time"),
+        pytest.param("norm lookup mm softmax argmax", 1, id="a token is picked"),
+        pytest.param("norm mm:qkv", 0, id="a layer that is cut off"),
+        pytest.param("norm lookup mm", 0, id="a reward"),
+        pytest.param("norm lookup mm sigmoid", 0, id="a score"),
+        pytest.param("norm lookup mm softmax", 0, id="classes"),
+    ],
+)
+def test_the_last_product_is_the_lm_head_only_by_evidence(after, expected):
+    labels = labels_of(forward([ATTENTION + MLP] * 4, after=after))
+    assert (labels.operator == Operator.LM_HEAD).sum() == expected
+    assert (Operator.SAMPLER in labels.operator) == ("argmax" in after)
 
 
 def test_a_step_that_the_trace_cuts_keeps_only_the_numbers_that_are_sure():

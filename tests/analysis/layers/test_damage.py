@@ -55,6 +55,16 @@ def test_one_operators_kernel_renamed_in_every_layer(name):
         assert wrong_names(changed) == [], chosen
 
 
+@pytest.mark.parametrize("name", [name for name in MODELS if "topk" in "".join(LAYERS[name])])
+def test_a_router_and_experts_with_no_known_name(name):
+    moving = NAMES["dispatch"], NAMES["return"]
+    step = [
+        renamed(k) if k.operator in (Operator.ROUTER, Operator.EXPERTS) or k.name in moving else k
+        for k in MODELS[name]
+    ]
+    assert (wrong_names(step), read(step).layers) == ([], len(LAYERS[name]))
+
+
 @each_model()
 def test_any_order_of_kernels_is_read_without_an_error(name):
     chance, step = random.Random(name), MODELS[name]

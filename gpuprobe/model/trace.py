@@ -297,7 +297,7 @@ class PastStart:
 class FewestRanks(NamedTuple):
     """That a run must have had."""
 
-    count: int = 0
+    ranks: int = 0
     source: str = ""  # what shows it
 
 

@@ -28,8 +28,8 @@ def read_gap(kernels: Kernels, before: Mixer | None, after: Core | None) -> tupl
     output = None
     if before and spans:
         output, spans = _take_output(kernels, spans, before, has_next=after is not None)
-    if output and (found := _NAMELESS_EXPERTS.match(kernels.roles, output.stop)):
-        spans.insert(0, range(*found.span(1)))
+    if output and (nameless := _NAMELESS_EXPERTS.match(kernels.roles, output.stop)):
+        spans.insert(0, range(*nameless.span(1)))
     whole = range(len(kernels.roles))
     may_end_in_product = after.mixer != "mla" if after else kernels.has(r.SAMPLING, whole)
     if spans and may_end_in_product:

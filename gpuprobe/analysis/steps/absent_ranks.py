@@ -20,9 +20,9 @@ def why_ranks_are_absent(trace: Trace, works: Sequence[Work]) -> str | None:
     if trace.world_size or not works:
         return None
     fewest = max([trace.fewest_ranks, *(sign for work in works for sign in _signs(work))])
-    if len(works) < fewest.count:
+    if len(works) < fewest.ranks:
         held = counted(len(works), "rank")
-        return f"it has {held}, and {fewest.source} shows at least {fewest.count}"
+        return f"it has {held}, and {fewest.source} shows at least {fewest.ranks}"
     if len(works) == 1 and (works[0].collectives > 0).any():
         return "it has only one rank, and that runs collectives"
     return None

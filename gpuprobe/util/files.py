@@ -4,6 +4,7 @@ Text is UTF-8 unless a byte-order mark says UTF-16, as Windows PowerShell's `>` 
 """
 
 import gzip
+import re
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -26,6 +27,8 @@ EXPANSION_IS_FREE_UP_TO = 256 << 20
 SEARCHED_BYTES = 64 << 20
 
 _MOST_DOCUMENT_BYTES = 1 << 30
+# The end of a line of one byte to a character. Read as UTF-16, it would pass for Chinese.
+_LINE_OF_UTF8 = re.compile(rb"\n(?<=[\t\r\x1b -~]{32}\n)(?!\0)")
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE_FRAME = b"\x2a\x4d\x18"  # after one more byte; pzstd begins with one
@@ -44,6 +47,14 @@ def compression_of(head: bytes) -> str | None:
 def text_decoder(errors: str = "replace") -> webencodings.IncrementalDecoder:
     """For text that comes in pieces. `errors` is as in `bytes.decode`."""
     return webencodings.IncrementalDecoder(webencodings.UTF8, errors)
+
+
+def as_utf8(decoder: webencodings.IncrementalDecoder, block: bytes, path: Path) -> bytes:
+    text: str = decoder.decode(block)
+    if decoder.encoding not in (None, webencodings.UTF8) and _LINE_OF_UTF8.search(block):
+        remedy = "give each part as a file of its own, or write all of it as UTF-8"
+        raise InputError(path, "it begins in UTF-16 and goes on in UTF-8", remedy)
+    return text.encode()
 
 
 class Content:
@@ -72,7 +83,7 @@ class Content:
         decoder, follows_ascii = text_decoder(errors), False
         for block in self._blocks(size, looks_ahead=not is_search):
             # Nearly all of a trace is ASCII, which would come back as it went in.
-            yield block if follows_ascii and block.isascii() else decoder.decode(block).encode()
+            yield block if follows_ascii and block.isascii() else as_utf8(decoder, block, self.path)
             follows_ascii = decoder.encoding is webencodings.UTF8 and block[-1:].isascii()
         yield decoder.decode(b"", final=True).encode()
 

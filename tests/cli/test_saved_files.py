@@ -77,6 +77,28 @@ def test_utf16_with_no_mark_is_named_as_the_cause(tmp_path, reader, encoding):
         read(write(tmp_path / "file", text.encode(encoding)))
 
 
+@pytest.mark.parametrize("reader", ["report of a log", "status", "wait", "doctor"])
+@pytest.mark.parametrize("form", ["utf-16-le", "utf-16-be"])
+def test_a_log_that_goes_on_in_utf8_is_refused(tmp_path, reader, form):
+    text, read = READERS[reader]
+    with pytest.raises(InputError, match="it begins in UTF-16 and goes on in UTF-8"):
+        read(write(tmp_path / "file", SAVED[form](text) + FAILED.encode()))
+
+
+@pytest.mark.parametrize("form", ["utf-16-le", "utf-16-be"])
+def test_utf16_whose_bytes_are_letters_is_not_taken_for_that(tmp_path, form):
+    path = write(tmp_path / "file", SAVED[form](f"{'あいうえお' * 9}\n{FAILED}"))
+    assert status_of(path)[0] == "failed"
+
+
+def test_spaces_around_an_events_name_change_nothing(tmp_path):
+    padded = msgspec.json.decode(torch_trace())
+    for event in padded["traceEvents"]:
+        event["name"] = f" {event['name']}\N{NO-BREAK SPACE}"
+    expected = json_of("report", write(tmp_path / "file", torch_trace()))
+    assert json_of("report", write(tmp_path / "file", msgspec.json.encode(padded))) == expected
+
+
 @pytest.mark.parametrize("form", ["gzip", "zstd"])
 def test_a_log_that_is_cut_off_says_so(tmp_path, form):
     path = write(tmp_path / "file", SAVED[form](FAILED) + SAVED[form]("more\n")[:-2])

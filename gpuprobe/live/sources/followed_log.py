@@ -8,7 +8,7 @@ from gpuprobe.live.sources.log_sources import LogSource
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.phases import ENDED_PHASES
 from gpuprobe.readers.logs import ServerLog
-from gpuprobe.util.files import text_decoder
+from gpuprobe.util.files import as_utf8, text_decoder
 
 _TURN_SECONDS = 0.5
 _LONGEST_LINE = 1 << 20
@@ -73,7 +73,7 @@ class FollowedLog:
 
     def _feed(self, index: int, piece: bytes) -> None:
         self.bytes_read += len(piece)
-        piece = self._decoders[index].decode(piece).encode()
+        piece = as_utf8(self._decoders[index], piece, self.sources[index].path)
         if len(self.sources) > 1:
             piece = self._held[index] + piece
             whole = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1

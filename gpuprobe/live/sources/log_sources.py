@@ -27,6 +27,7 @@ Piece = bytes | ServerLog | None
 
 
 class LogSource:
+    path = Path("-")
     behind = False  # there is more to read, so what has been read may be out of date
     ended = False  # nothing more can come
     is_open_stream = False
@@ -86,7 +87,7 @@ class PipedLog(LogStream):
             if not self._has_spoken and (kind := compression_of(piece or b"")):
                 cause = f"the pipe carries {kind} data"
                 raise InputError(
-                    Path("-"), cause, f"give the file, or pipe it through `{kind} -dc`"
+                    self.path, cause, f"give the file, or pipe it through `{kind} -dc`"
                 )
             self._has_spoken = True
             yield piece

@@ -62,7 +62,7 @@ class Tables:
         self._database = database
         strings = database.rows("StringIds", "id", "value")
         self._string_ids = np.array([row[0] for row in strings], np.int64)
-        self.names = [str(row[1] or "") for row in strings]
+        self.names = [str(row[1] or "").strip() for row in strings]
         self.payloads = Payloads()
         # Files of one host share a clock once each is set against its session's start.
         self._epoch = int(database.value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") or 0)
@@ -133,7 +133,7 @@ class Tables:
             jsonText=Wanted(UNKNOWN, self.payloads.of_json),
             binaryData=Wanted(UNKNOWN, self.payloads.of_blob),
         )
-        self.names += (text.decode(errors="replace") for text in own_names)
+        self.names += (text.decode(errors="replace").strip() for text in own_names)
         own_name, closed = rows.pop("text"), rows["end"] != EARLIEST
         rows["name"] = np.where(own_name == UNKNOWN, self._names(rows.pop("textId")), own_name)
         payload = np.maximum(rows.pop("jsonText"), rows.pop("binaryData"))

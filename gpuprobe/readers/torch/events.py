@@ -128,6 +128,9 @@ class EventTables:
         for event in events:
             if event.ph == "X" and (own := lists.get(event.cat)) is not None:
                 own.append(event)
+        for own in (ran, called, annotations, operators, functions):
+            for event in _named(own, lambda name: name != name.strip()):
+                event.name = (event.name or "").strip()
         self._events += len(events)
         self._has_own_event = self._has_own_event or any(event.cat in lists for event in events)
 

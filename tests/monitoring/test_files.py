@@ -12,7 +12,16 @@ from gpuprobe.model.phases import PHASES
 from gpuprobe.render.prometheus import METRICS
 from tests.support.common import ROOT
 from tests.support.monitoring.prometheus import program
-from tests.support.monitoring.shipped import ALERTS, DASHBOARD, FOLDER, PANELS, TARGETS, unserved
+from tests.support.monitoring.shipped import (
+    ALERTS,
+    DASHBOARD,
+    FOLDER,
+    PANELS,
+    TARGETS,
+    WORDS,
+    filled,
+    unserved,
+)
 
 CASES = Path(__file__).with_name("alert_cases.yml")
 each_panel = pytest.mark.parametrize(
@@ -45,10 +54,10 @@ def test_panels_have_their_own_ids_queries_and_places():
 def test_every_metric_and_phase_is_shown():
     queries = " ".join(target["expr"] for target in TARGETS.values())
     assert [name for name in METRICS if f"gpuprobe_{name}" not in queries] == []
-    (panel,) = (panel for panel in PANELS if TARGETS["Phase"] in panel["targets"])
-    words = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
     codes = re.findall(r'(\d+) \* .*phase="(\w+)"', TARGETS["Phase"]["expr"])
-    assert [words[code]["text"] for code, _ in codes] == [name for _, name in codes] == [*PHASES]
+    assert (
+        [WORDS["Phase"][int(code)] for code, _ in codes] == [name for _, name in codes] == [*PHASES]
+    )
 
 
 @each_panel
@@ -99,5 +108,50 @@ def test_each_alert_is_in_the_manual_and_has_a_firing_case_and_a_near_miss():
     ids=["config", "rules", "cases"],
 )
 def test_promtool_passes(arguments):
+    assert_promtool_passes(*arguments)
+
+
+def assert_promtool_passes(*arguments):
     result = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
     assert result.returncode == 0 and "SUCCESS" in result.stdout, result.stdout + result.stderr
+
+
+RANK = 'rank="0",host="h",pid="7"'
+WATCHED = {f"launches_watched{{{RANK}}}": "1x5"}
+DECODE_STEPS = f'steps_total{{{RANK},kind="decode",path="%s"}}'
+EAGER = {DECODE_STEPS % "eager": "0+9x5"}
+
+
+def in_phase(name):
+    return {f'phase{{phase="{phase}"}}': f"{phase == name:d}x5" for phase in PHASES}
+
+
+@pytest.mark.parametrize(
+    ("query", "series", "shown"),
+    [
+        ("Health", in_phase("failed") | WATCHED | EAGER, "failed"),
+        ("Health", in_phase("stalled") | WATCHED | EAGER, "stalled"),
+        ("Health", in_phase("serving") | WATCHED | EAGER, "off the graph"),
+        ("Health", in_phase("stopped") | WATCHED, "stopped"),
+        ("Health", in_phase("loading") | dict.fromkeys(WATCHED, "0x5"), "starting"),
+        ("Health", in_phase("unknown") | WATCHED, "not known"),
+        ("Health", in_phase("ready"), "not known"),
+        ("Health", in_phase("ready") | WATCHED, "no fault seen"),
+        ("Steps", {DECODE_STEPS % "full": "9x5", f"recording_intact{{{RANK}}}": "0x5"}, None),
+    ],
+)
+def test_states_that_the_recorded_fleet_does_not_reach(query, series, shown, tmp_path):
+    server = 'job="gpuprobe",instance="a"'
+    named = {"gpuprobe_" + name.replace("{", f"{{{server},"): v for name, v in series.items()}
+    named[f"up{{{server}}}"] = "1x5"
+    values = [value for value, word in WORDS[query].items() if word == shown] if shown else []
+    assert bool(values) == bool(shown)
+    check = {
+        "expr": filled(TARGETS[query]["expr"], "5m"),
+        "eval_time": "5m",
+        "exp_samples": [{"labels": f"{{{server}}}", "value": value} for value in values],
+    }
+    inputs = [{"series": name, "values": text} for name, text in named.items()]
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+    (path := tmp_path / "case.yml").write_text(json.dumps({"tests": [case]}))
+    assert_promtool_passes("test", "rules", path)

@@ -15,18 +15,9 @@ from pytest import approx
 
 from tests.support.monitoring.prometheus import SCRAPE_SECONDS, program, scraping
 from tests.support.monitoring.recorded import Recorded
-from tests.support.monitoring.shipped import PANELS, TARGETS, VARIABLES
+from tests.support.monitoring.shipped import TARGETS, VARIABLES, WORDS, filled
 
 FALLING_MS, STEADY_MS = 5.2, 2.1
-MAPPINGS = {
-    "Health": next(
-        setting["value"]
-        for override in PANELS[0]["fieldConfig"]["overrides"]
-        for setting in override["properties"]
-        if override["matcher"]["options"] == "Value #Health" and setting["id"] == "mappings"
-    ),
-    **{p["targets"][0]["refId"]: p["fieldConfig"]["defaults"].get("mappings") for p in PANELS[1:]},
-}
 
 
 class Fleet:
@@ -36,12 +27,10 @@ class Fleet:
         self.spans = {}  # by stage, its first and last moment
 
     def filled(self, query, stage, server=None, rank=".*"):
-        """As Grafana fills in its variables. The rate's interval is the whole stage."""
+        """The rate's interval is the whole stage."""
         first, last = self.spans[stage]
         instance = self.addresses[server].replace(".", r"\\.") if server else ".*"
-        known = {"job": "gpuprobe", "instance": instance, "rank": rank}
-        known["__rate_interval"] = f"{round((last - first) * 1000)}ms"
-        return re.sub(r"\$(\w+)", lambda found: known[found[1]], query)
+        return filled(query, f"{round((last - first) * 1000)}ms", instance, rank)
 
     def series(self, name, stage, **chosen):
         query = self.filled(TARGETS[name]["expr"], stage, **chosen)
@@ -53,8 +42,7 @@ class Fleet:
         for own, value in self.series(name, stage, **chosen):
             key = " ".join([self.names[own["instance"]], *(own[label] for label in labels)])
             assert key not in found
-            words = MAPPINGS.get(name)
-            found[key] = words[0]["options"][f"{value:g}"]["text"] if words else value
+            found[key] = WORDS[name][value] if name in WORDS else value
         return found
 
 
@@ -91,6 +79,7 @@ def fleet(standin, tmp_path_factory):
         stage(
             "trouble",
             "gpuprobe_rank_lagging == 1",
+            "gpuprobe_open_step_age_seconds",
             'gpuprobe_steps_total{kind="decode", path="unknown"} == 200',
         )
         yield fleet
@@ -107,7 +96,8 @@ def test_the_dashboard(fleet):
 
 
 def every_query_has_data(fleet):
-    begin, end = fleet.spans["start-up"][1], fleet.spans["trouble"][1]
+    end = fleet.spans["trouble"][1]
+    begin = end - math.ceil(end - fleet.spans["start-up"][1])  # So that a point falls on the end.
     for name, target in TARGETS.items():
         found = [series for stage in fleet.spans for series in fleet.series(name, stage)]
         assert found and all(math.isfinite(value) for _, value in found), name
@@ -227,8 +217,8 @@ def trouble_is_shown_and_is_never_zero(fleet):
         assert shown(name) == {}, name
     assert set(shown("ServerOffGraph")) == {"falling"}
     assert set(shown("AllGraphs")) == set(shown("AllKernels")) == {"falling"}
-    assert shown("Lags", "rank") == {"falling 1": 1}
-    assert shown("ServerLagging") == {"falling": 1, "steady": 0}
+    assert shown("Lags", "rank") == {"falling 1": "lags"}
+    assert shown("ServerLagging") == {"falling": "yes", "steady": "no"}
     assert set(shown("OpenStep")) == {"falling"}
 
 

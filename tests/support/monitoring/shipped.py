@@ -21,6 +21,30 @@ _OF_UNNUMBERED_RANKS = {"host", "pid"}
 _RARE = {("kind", StepKind.EMPTY.label), ("path", StepPath.EMPTY.label)}
 
 
+def _mappings():
+    for panel in PANELS:
+        if mappings := panel["fieldConfig"]["defaults"].get("mappings"):
+            yield from ((target["refId"], mappings) for target in panel["targets"])
+        for column in panel["fieldConfig"]["overrides"]:
+            name = column["matcher"]["options"].removeprefix("Value #")
+            yield from ((name, s["value"]) for s in column["properties"] if s["id"] == "mappings")
+
+
+# By query, the word that the dashboard shows for each value.
+WORDS = {
+    name: {int(value): shown["text"] for value, shown in mapping["options"].items()}
+    for name, (mapping,) in _mappings()
+    if name in TARGETS
+}
+
+
+def filled(query, rate_interval, instance=".*", rank=".*"):
+    """As Grafana fills in its variables."""
+    known = {"job": "gpuprobe", "instance": instance, "rank": rank}
+    known["__rate_interval"] = rate_interval
+    return re.sub(r"\$(\w+)", lambda found: known[found[1]], query)
+
+
 def unserved(query, samples):
     """The metrics, labels and labels' values in `query` that none of the samples has."""
     missing, labels = [], _TARGET_LABELS | _OF_UNNUMBERED_RANKS

@@ -85,6 +85,7 @@ def fleet(standin, tmp_path_factory):
         yield fleet
 
 
+@pytest.mark.slow
 def test_the_dashboard(fleet):
     """One test, so that only one of pytest's workers starts the fleet."""
     every_query_has_data(fleet)

@@ -3,19 +3,21 @@
 from gpuprobe._version import __version__ as __version__
 from gpuprobe.engines.manual import draft, step
 
-__all__ = ["GpuprobeError", "Profile", "Report", "draft", "load", "step"]
+__all__ = ["Comparison", "GpuprobeError", "Profile", "Report", "diff", "draft", "load", "step"]
 
 # Workers import this package for `step`, so all else, even `typing`, waits until it is used.
 _HOMES = {
+    "Comparison": "api.comparison",
     "GpuprobeError": "util.errors",
     "Profile": "api",
-    "Report": "analysis.report",
+    "Report": "api",
+    "diff": "api.comparison",
     "load": "api",
 }
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuprobe.analysis.report import Report
-    from gpuprobe.api import Profile, load
+    from gpuprobe.api import Profile, Report, load
+    from gpuprobe.api.comparison import Comparison, diff
     from gpuprobe.util.errors import GpuprobeError
 else:
 

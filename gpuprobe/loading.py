@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -121,14 +122,34 @@ class Input:
     def __init__(
         self, paths: Sequence[Path], step: str | None, choice: Choice, given: Given | None = None
     ) -> None:
-        self._paths, self._given = paths, given or Given()
-        self._pattern, self._choice = compile_step(step), choice
+        self.paths, self._given = paths, given or Given()
+        self._step, self._pattern, self.choice = step, compile_step(step), choice
         with stage("Reading"):
             self._outline = open_inputs(paths, decode_paths)
+        self.places = {path.resolve() for path in paths}  # The working folder may change.
         self._past_starts = self._outline.past_starts
         self._reported: int | None = None  # when it began, if it is one of those
         if step and {manifest.step for manifest in self._outline.manifests} == {step}:
             self._pattern = None  # The recorder has counted by this very pattern.
+
+    def narrowed(self, step: str | None, choice: Choice) -> "Input":
+        """What was read, with the filters of `choice` as well as its own."""
+        if step not in (None, self._step):
+            raise GpuprobeError("its steps were marked when it was loaded; give `step` to `load`")
+        merged = {name: value for name, value in choice._asdict().items() if value}
+        if any(getattr(self.choice, name) not in (None, (), v) for name, v in merged.items()):
+            raise GpuprobeError(
+                f"it was loaded with only {self.choice}; give each filter to `load` or here, "
+                "not to both"
+            )
+        if (both := self.choice._replace(**merged)) == self.choice:
+            return self
+        other = copy(self)
+        other.choice = both
+        for name, member in vars(Input).items():
+            if isinstance(member, cached_property):
+                vars(other).pop(name, None)
+        return other
 
     def _analyse(self, outline: Trace, choice: Choice, depth: Depth) -> Analysis:
         with stage("Reading"):
@@ -146,16 +167,16 @@ class Input:
     def summary(self) -> Analysis:
         """It counts every chosen step of the latest start that has any."""
         try:
-            analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
+            analysis = self._analyse(self._outline, self.choice, Depth.SUMMARY)
         except NothingChosenError:
-            if self._choice.until is None or not self._go_back():
+            if self.choice.until is None or not self._go_back():
                 raise
-            analysis = self._analyse(self._outline, self._choice, Depth.SUMMARY)
+            analysis = self._analyse(self._outline, self.choice, Depth.SUMMARY)
         analysis = add_weights_and_peaks(analysis, self._given)
         return replace(
             analysis,
             earlier_starts=self._earlier_starts,
-            inputs=tuple(input_names(self._paths)),
+            inputs=tuple(input_names(self.paths)),
             given_model=self._given.model_name,
         )
 
@@ -178,7 +199,7 @@ class Input:
 
     def _earlier_starts(self) -> Iterator[EarlierStart]:
         """Newest first, and only those that had chosen steps."""
-        choice = self._choice
+        choice = self.choice
         if choice.indexes or choice.by_process:  # Each start counts its steps from 0.
             return
         since = choice.window(trace_end(self._outline) if choice.last else None).since
@@ -210,19 +231,19 @@ class Input:
     @property
     def _is_sample(self) -> bool:
         folded = (rank.process.folded for rank in self.summary.ranks)
-        return not self._choice.slowest and any(one and one.is_sample for one in folded)
+        return not self.choice.slowest and any(one and one.is_sample for one in folded)
 
     @cached_property
     def singles(self) -> Analysis:
         """It holds every chosen step that is still kept."""
         if not self._is_sample:
             return self.summary
-        analysis = self._analyse(self._outline, self._choice, Depth.SINGLES)
+        analysis = self._analyse(self._outline, self.choice, Depth.SINGLES)
         return add_weights_and_peaks(analysis, self._given)
 
     @cached_property
     def _parts(self) -> Parts:
-        return Parts(self._outline, self._choice)
+        return Parts(self._outline, self.choice)
 
     def gaps(self) -> list[str]:
         """What `ranks_in_parts` will lack, beyond the caveats of `summary`."""

@@ -83,6 +83,9 @@ class Verdict(msgspec.Struct):
     coverage: Coverage | None = None
     earlier_starts: list[StartResult] = []
 
+    def __repr__(self) -> str:
+        return f"<Verdict {self.verdict}: {self.message!r}>"
+
 
 def verify(
     analysis: Analysis,

@@ -1,27 +1,38 @@
 """The Python API. docs/python.md describes it."""
 
-import operator
-import os
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from gpuprobe.analysis.report import Report, build_report
+from gpuprobe.analysis import report as analysis
+from gpuprobe.api.arguments import AnyPath, choice_of, listed, path_of
 from gpuprobe.hardware.allreduce.floor_file import read_floor
 from gpuprobe.loading import Given, Input
 from gpuprobe.model.floor import Floor
-from gpuprobe.model.selection import Choice, Indexes, checked_kinds, checked_target
+from gpuprobe.model.selection import checked_target
+from gpuprobe.render.report_markdown import render_report_markdown
+from gpuprobe.render.summary import Summary, summary_of_report
 from gpuprobe.render.text.report import render_report
-from gpuprobe.util.errors import GpuprobeError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-AnyPath = str | os.PathLike[str]
+
+class Report(analysis.Report):
+    """Its attributes have the names of the JSON's fields, and it displays as a summary."""
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> Summary:
+        more = "Its attributes are the JSON's fields, such as verdict, findings, kinds and caveats."
+        return summary_of_report("gpuprobe.Report", self, more)
 
 
 class Profile:
@@ -35,7 +46,7 @@ class Profile:
 
     @cached_property
     def steps(self) -> "pd.DataFrame":
-        """A row for each step and rank, with the fields of `gpuprobe steps`."""
+        """A row for each step and rank, with the fields of `gpuprobe steps` and the headlines."""
         from gpuprobe.api.frames import steps_frame
 
         return steps_frame(self._input.singles)
@@ -57,7 +68,8 @@ class Profile:
     @cached_property
     def report(self) -> Report:
         """Its attributes have the names of the JSON's fields."""
-        return build_report(self._analysis, self._target, self._floor)
+        built = analysis.build_report(self._analysis, self._target, self._floor)
+        return Report(**msgspec.structs.asdict(built))
 
     def report_dict(self) -> dict[str, Any]:
         """As `gpuprobe report --format json` gives it."""
@@ -66,6 +78,10 @@ class Profile:
     def report_text(self, whole: bool = False) -> str:
         """As `gpuprobe report` prints it, and with `whole` as `--all` does."""
         return render_report(self.report, whole)
+
+    def report_markdown(self, whole: bool = False) -> str:
+        """As `gpuprobe report --format markdown` gives it, and with `whole` as `--all` does."""
+        return render_report_markdown(self.report, whole)
 
     def report_html(self) -> str:
         """As `gpuprobe report --format html` gives it."""
@@ -81,9 +97,14 @@ class Profile:
         return b"".join(render_perfetto(self._input.singles))
 
     def __repr__(self) -> str:
-        ranks = self._analysis.ranks
-        rows = sum(rank.step_count for rank in ranks)
-        return f"<gpuprobe.Profile ranks={len(ranks)} step_rows={rows}>"
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> Summary:
+        more = "Frames: steps, kernels, collectives. More: report, print(profile.report_text())."
+        return summary_of_report("gpuprobe.Profile", self.report, more)
 
 
 def load(
@@ -110,36 +131,12 @@ def load(
     also be a number of bytes a second. Bad input, and a choice that matches nothing, raise
     GpuprobeError.
     """
-    paths = [Path(item) for item in _listed("path", path)]
-    choice = Choice(
-        ranks=() if rank is None else tuple(map(operator.index, _listed("rank", rank))),
-        kinds=() if kind is None else checked_kinds(_listed("kind", kind)),
-        indexes=None if index is None else _indexes(index),
-    ).in_time(last, since, until)
+    paths = [path_of("path", item) for item in listed("path", path)]
+    choice = choice_of(rank, kind, index).in_time(last, since, until)
     target = checked_target(target)
-    measured = None if floor is None else read_floor(Path(floor))
-    given = Given.read(None if model is None else Path(model), bandwidth, tp, pp)
+    measured = None if floor is None else read_floor(path_of("floor", floor))
+    given = Given.read(None if model is None else path_of("model", model), bandwidth, tp, pp)
     profile = Profile(Input(paths, step, choice, given), target, measured)
     if model is not None:
         _ = profile.report  # A model that does not fit is refused now, and not at first use.
     return profile
-
-
-def _listed(name: str, given: Any) -> list[Any]:
-    is_one = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
-    if not (items := [given] if is_one else list(given)):
-        raise GpuprobeError(f"`{name}` is empty; give at least one")
-    return items
-
-
-def _indexes(index: int | range | slice) -> Indexes:
-    if not isinstance(index, range | slice | SupportsIndex):
-        raise GpuprobeError(f"index={index!r}: give a step's number, a range or a slice")
-    span = index if isinstance(index, range | slice) else range(index, index + 1)
-    first, stop = span.start or 0, span.stop
-    if first < 0 or span.step not in (None, 1) or (stop is not None and stop <= first):
-        raise GpuprobeError(
-            f"index={index!r}: give a step from 0, or consecutive steps, such as range(100, 200) "
-            "or slice(100, None)"
-        )
-    return Indexes(operator.index(first), None if stop is None else operator.index(stop) - 1)

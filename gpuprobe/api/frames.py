@@ -11,6 +11,7 @@ from gpuprobe.analysis.layers import label_kernels
 from gpuprobe.analysis.layers.roles import includes_compute
 from gpuprobe.analysis.steps import ROW_FIELDS, Analysis, Rank
 from gpuprobe.analysis.steps.identities import identify, kind_name, message_bytes
+from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_KERNELS, headline_columns
 from gpuprobe.model.kernels.categories import COLLECTIVE, category_of
 from gpuprobe.model.kernels.names import demangled, short_name
 from gpuprobe.model.operators import Operator
@@ -36,7 +37,12 @@ def steps_frame(analysis: Analysis) -> pd.DataFrame:
             return _flags(parts)
         return _joined(parts) if name in ("rank", "index") else _nullable(parts)
 
-    return pd.DataFrame({name: column(name) for name in ROW_FIELDS}, copy=False)
+    columns = {name: column(name) for name in ROW_FIELDS}
+    headlines = [headline_columns(rank.steps) for rank in analysis.ranks]
+    columns |= {name: _nullable([times[name] for times, _ in headlines]) for name in HEADLINES}
+    for name in NEED_KERNELS:
+        columns[f"{name}_is_lower_bound"] = _flags([bounds[name] for _, bounds in headlines])
+    return pd.DataFrame(columns, copy=False)
 
 
 def kernels_frame(analysis: Analysis) -> pd.DataFrame:

@@ -9,6 +9,7 @@ import typer
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
 from gpuprobe.cli.record import tell, unused_name
 from gpuprobe.cli.status import StallOption
+from gpuprobe.cli.suffixes import folder_name
 from gpuprobe.model.phases import DEFAULT_STALL_SECONDS
 from gpuprobe.model.step_fields import DEFAULT_MIN_SHARE
 from gpuprobe.upgrade.accept.options import WORKLOADS, Options
@@ -43,6 +44,7 @@ def accept(
             "-o",
             "--output",
             metavar="DIR",
+            callback=folder_name,
             help="A new folder for the result.  [default: gpuprobe-DATE-TIME]",
         ),
     ] = None,

@@ -11,6 +11,7 @@ import typer
 
 from gpuprobe.cli.common import FormatOption, StepOption, TextOrJson, emit, load, protect_inputs
 from gpuprobe.cli.selftest import find_python
+from gpuprobe.cli.suffixes import require_json_name
 from gpuprobe.util.errors import GpuprobeError, InputError
 
 if TYPE_CHECKING:
@@ -221,6 +222,7 @@ def _ranks(
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
     """Now, and not after minutes of measuring."""
+    require_json_name(output)
     protect_inputs(output, inputs)
     place = output if os.path.exists(output) else output.parent
     if os.path.isdir(output) or not (os.path.isdir(output.parent) and os.access(place, os.W_OK)):

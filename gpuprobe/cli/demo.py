@@ -1,13 +1,15 @@
 import shlex
 import sys
 from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpuprobe.cli.common import FormatOption, TextOrJson, emit
+from gpuprobe.cli.common import emit
 from gpuprobe.cli.selftest import PythonOption, find_python, start_runner
+from gpuprobe.cli.suffixes import folder_name
 from gpuprobe.render.text.terminal import plain, wrap
 from gpuprobe.util.errors import GpuprobeError, InputError
 
@@ -18,18 +20,28 @@ _RECORDING_SECONDS = 180
 _TRANSFER_NS = 53_600  # It gives the 43 tokens/s of docs/guides/slow-decode.md.
 
 
+class Format(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+
+
 def demo(
     output: Annotated[
         Path | None,
         typer.Option(
-            "-o", "--output", metavar="DIR", help="Where to write the traces.  [default: temporary]"
+            "-o",
+            "--output",
+            metavar="DIR",
+            callback=folder_name,
+            help="Where to write the traces.  [default: temporary]",
         ),
     ] = None,
     synthetic: Annotated[
         bool, typer.Option("--synthetic", help="Use synthetic traces even if there is a GPU.")
     ] = False,
     python: PythonOption = None,
-    output_format: FormatOption = TextOrJson.TEXT,
+    output_format: Annotated[Format, typer.Option("--format", help="Output format.")] = Format.TEXT,
 ) -> None:
     """Show example reports, with or without a GPU.
 
@@ -46,6 +58,7 @@ def demo(
     from gpuprobe.loading import Given, Input
     from gpuprobe.model.selection import Choice
     from gpuprobe.render.json_text import render_document
+    from gpuprobe.render.report_markdown import render_report_markdown
     from gpuprobe.render.text.report import render_report
 
     if synthetic and python is not None:
@@ -62,7 +75,7 @@ def demo(
         for name, path in paths.items()
     }
 
-    if output_format == TextOrJson.JSON:
+    if output_format == Format.JSON:
         document = {
             "schema": SCHEMA,
             "synthetic": any(report.synthetic for report in reports.values()),
@@ -71,6 +84,13 @@ def demo(
             **({"not_recorded": not_recorded} if not_recorded else {}),
         }
         emit([render_document(document)])
+        return
+    if output_format == Format.MARKDOWN:
+        pages = (
+            f"## {title[0].upper()}{title[1:]}\n\n{render_report_markdown(reports[name])}"
+            for name, title in _TITLES.items()
+        )
+        emit(["\n".join(pages)])
         return
     sections = [f"=== {_TITLES[name]} ===\n{render_report(reports[name])}\n" for name in _TITLES]
     where = "On a server" if recorded else "On a GPU"

@@ -1,6 +1,3 @@
-import math
-import os
-import sys
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,17 +14,13 @@ from gpuprobe.cli.common import (
     StepOption,
     UntilOption,
     choice_of,
-    load,
     protect_inputs,
     showing_progress,
 )
-from gpuprobe.model.selection import Choice
-from gpuprobe.util.errors import GpuprobeError, InputError, ResultFileError
+from gpuprobe.cli.suffixes import chosen_format
 
 if TYPE_CHECKING:
     from gpuprobe.upgrade.diff.document import Comparison
-    from gpuprobe.upgrade.diff.sides import Side
-    from gpuprobe.upgrade.results.result import Acceptance
 
 
 class Format(str, Enum):
@@ -35,14 +28,6 @@ class Format(str, Enum):
     JSON = "json"
     MARKDOWN = "markdown"
     HTML = "html"
-
-
-_BY_SUFFIX = {
-    ".json": Format.JSON,
-    ".md": Format.MARKDOWN,
-    ".html": Format.HTML,
-    ".htm": Format.HTML,
-}
 
 
 def _one_side(option: str, side: str) -> Any:
@@ -112,71 +97,18 @@ def diff(
 
     Exit codes: 0 no regression, 1 a regression, 3 cannot tell.
     """
-    from gpuprobe.upgrade.diff.allowances import Allow
-    from gpuprobe.upgrade.diff.document import EXIT_CODES, compare
-    from gpuprobe.upgrade.results.read import read_result
+    from gpuprobe.upgrade.diff.document import EXIT_CODES
+    from gpuprobe.upgrade.diff.request import Request
 
-    form = output_format or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.TEXT)
-    if form == Format.HTML and output is None and sys.stdout.isatty():
-        raise GpuprobeError("--format html is not for a terminal; add -o diff.html")
-    limit, allows = _percent(max_regression), [Allow.parse(text) for text in allow or []]
+    form = chosen_format("diff", Format, output_format, output)
     choice = choice_of(rank, kind, index).in_time(last, since, until)
-    old_choice = choice.in_time(None, old_since, old_until, "--old-")
-    new_choice = choice.in_time(None, new_since, new_until, "--new-")
+    times = (old_since, old_until), (new_since, new_until)
+    request = Request.checked(max_regression, allow or [], step, choice, *times)
     protect_inputs(output, [old, new])
     with showing_progress(output) as write:
-        results = read_result(old), read_result(new)
-        if all(results) and (step or choice.ranks or choice.indexes):
-            raise GpuprobeError(
-                "both inputs are saved results, whose steps cannot be filtered; leave out --step, "
-                "--rank and --index"
-            )
-        for path, result, own in zip((old, new), results, (old_choice, new_choice), strict=True):
-            if result and (own != choice or (all(results) and own.narrows_time)):
-                cause = "it is a saved result, whose steps cannot be filtered by time"
-                raise InputError(path, cause, "leave out the times, or give a run folder")
-        before = _side(old, results[0], step, old_choice)
-        after = _side(new, results[1], step, new_choice)
-        comparison = compare(before, after, limit, allows, old.samefile(new))
+        comparison = request.compare(old, new)
         write([_render(comparison, form, whole)])
     raise typer.Exit(EXIT_CODES[comparison.verdict])
-
-
-def _percent(text: str) -> float:
-    try:
-        value = float(text.removesuffix("%"))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise GpuprobeError(f"--max-regression {text}: give a percentage, such as 5%")
-    if 0 < value < 1 and not text.endswith("%"):
-        raise GpuprobeError(
-            f"--max-regression {text} may mean {value:g}% or {100 * value:g}%; add the % sign"
-        )
-    return value
-
-
-def _side(path: Path, result: "Acceptance | None", step: str | None, choice: Choice) -> "Side":
-    from gpuprobe.upgrade.diff.sides import side_of_analysis, side_of_result
-
-    name = os.fsencode(path).decode(errors="replace")
-    if result is None:
-        if times := choice.times_text:
-            name += f" {times}"
-        try:
-            return side_of_analysis(name, load([path], step, choice))
-        except ResultFileError as error:  # Its own advice is to run this command.
-            cause = f"it holds {error.path.name} among other results or folders"
-            raise InputError(path, cause, "name one result, or the folder of one") from error
-        except InputError:
-            raise
-        except GpuprobeError as error:  # Say which of the two it is about.
-            raise GpuprobeError(f"{path}: {error}") from error
-    side = side_of_result(name, result, choice.kinds)
-    if choice.kinds and not side.rows:
-        cause = f"it has no workload of {' or '.join(choice.kinds)} steps"
-        raise InputError(path, cause, "leave out --kind")
-    return side
 
 
 def _render(comparison: "Comparison", form: Format, whole: bool) -> str | bytes:

@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from pathlib import Path
@@ -20,6 +19,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
+from gpuprobe.cli.suffixes import chosen_format
 from gpuprobe.model.selection import checked_target
 from gpuprobe.util.errors import GpuprobeError, InputError
 
@@ -31,18 +31,16 @@ if TYPE_CHECKING:
 class Format(str, Enum):
     TEXT = "text"
     JSON = "json"
+    MARKDOWN = "markdown"
     HTML = "html"
     PERFETTO = "perfetto"
-
-
-_SUFFIXES = {Format.JSON: ".json", Format.HTML: ".html", Format.PERFETTO: ".pftrace"}
 
 
 ReportFormatOption = Annotated[
     Format | None,
     typer.Option(
         "--format",
-        help="Output format.  [default: text, or from the -o suffix: .json, .html, .pftrace]",
+        help="Output format.  [default: text, or from the -o suffix: .json, .md, .html, .pftrace]",
     ),
 ]
 TargetOption = Annotated[
@@ -133,7 +131,7 @@ def report(
       gpuprobe report trace.nsys-rep -o report.html
       gpuprobe report trace.json.gz --model ~/models/Qwen3-8B
     """
-    reporter = Reporter.checked(inputs, output_format, output, target, floor, whole)
+    reporter = Reporter.checked("report", inputs, output_format, output, target, floor, whole)
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     from gpuprobe.loading import Input
 
@@ -166,6 +164,7 @@ class Reporter(NamedTuple):
     @classmethod
     def checked(
         cls,
+        command: str,
         inputs: Sequence[Path],
         form: Format | None,
         output: Path | None,
@@ -173,11 +172,7 @@ class Reporter(NamedTuple):
         floor: Path | None,
         whole: bool,
     ) -> "Reporter":
-        form = form or _format_of(output)
-        if form in (Format.HTML, Format.PERFETTO) and output is None and sys.stdout.isatty():
-            raise GpuprobeError(
-                f"--format {form.value} is not for a terminal; add -o report{_SUFFIXES[form]}"
-            )
+        form = chosen_format(command, Format, form, output)
         for name, given in (("--target", target), ("--floor", floor)):
             if given is not None and form == Format.PERFETTO:
                 raise GpuprobeError(f"{name} does not apply to a Perfetto file; leave it out")
@@ -202,14 +197,12 @@ class Reporter(NamedTuple):
             from gpuprobe.render.html import render_html
 
             return [render_html(built, build_charts(source.summary)).encode()]
+        if self.form == Format.MARKDOWN:
+            from gpuprobe.render.report_markdown import render_report_markdown
+
+            return [render_report_markdown(built, self.whole)]
         from gpuprobe.render.json_text import render_document
         from gpuprobe.render.text.report import render_report
 
         is_json = self.form == Format.JSON
         return [render_document(built) if is_json else render_report(built, self.whole)]
-
-
-def _format_of(output: Path | None) -> Format:
-    suffix = output.suffix.lower() if output else ""
-    suffix = {".htm": ".html", ".perfetto-trace": ".pftrace"}.get(suffix, suffix)
-    return next((form for form, own in _SUFFIXES.items() if own == suffix), Format.TEXT)

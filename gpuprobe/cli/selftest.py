@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuprobe.cli.common import FormatOption, TextOrJson, emit
+from gpuprobe.cli.suffixes import folder_name
 from gpuprobe.util.errors import GpuprobeError, InputError, UnwritableFolderError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def selftest(
             "-o",
             "--output",
             metavar="DIR",
+            callback=folder_name,
             help="A new folder for the result and the recordings.  [default: temporary]",
         ),
     ] = None,

@@ -17,6 +17,7 @@ from gpuprobe.cli.common import (
     protect_inputs,
     showing_progress,
 )
+from gpuprobe.cli.suffixes import chosen_format
 from gpuprobe.model.selection import checked_slowest
 
 
@@ -29,8 +30,11 @@ class StepsFormat(str, Enum):
 def steps(
     inputs: Inputs,
     output_format: Annotated[
-        StepsFormat, typer.Option("--format", help="Output format.")
-    ] = StepsFormat.TEXT,
+        StepsFormat | None,
+        typer.Option(
+            "--format", help="Output format.  [default: text, or from the -o suffix: .json, .csv]"
+        ),
+    ] = None,
     output: OutputOption = None,
     step: StepOption = None,
     rank: RankOption = None,
@@ -69,6 +73,7 @@ def steps(
     from gpuprobe.render.text.steps import render_steps
     from gpuprobe.render.text.terminal import wrap
 
+    output_format = chosen_format("steps", StepsFormat, output_format, output)
     choice = choice_of(rank, kind, index).in_time(last, since, until)
     protect_inputs(output, inputs)
     with showing_progress(output) as write:

@@ -62,7 +62,7 @@ def time(
         raise GpuprobeError(f"--steps {steps}: give 1 to {_MOST_STEPS} decode steps")
     if not 0 < timeout < math.inf:
         raise GpuprobeError(f"--timeout {timeout:g}: give seconds above 0, such as 60")
-    reporter = Reporter.checked([run], output_format, output, target, floor, whole)
+    reporter = Reporter.checked("time", [run], output_format, output, target, floor, whole)
     given = read_given(output, model, bandwidth)
     with ending_on_signals():
         try:

@@ -1,7 +1,7 @@
 """The engines that gpuprobe knows. Where two could fit an input, the first is taken."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,12 @@ def traits_of(name: str | None) -> Traits:
 @cache
 def dialects() -> Mapping[str, "Dialect"]:
     return {name: traits.dialect for name, traits in ENGINES.items() if traits.dialect}
+
+
+def engine_of_labels(names: Collection[str]) -> str | None:
+    """By the names in a trace."""
+    engines = sorted(ENGINES.values(), key=lambda traits: traits.labels_are_imitated)
+    return next((traits.name for traits in engines if any(map(traits.read_label, names))), None)
 
 
 def front_end_of(command: Sequence[str]) -> str | None:

@@ -39,6 +39,8 @@ class Traits:
     replicas_count_alone = False  # each replica of a dense model takes itself for the only one
     catch_all_reason: str | None = None  # the hooks' reason where no rule explains an eager step
 
+    labels_are_imitated = False  # patches for profiling make other engines write them too
+
     # How it holds a model.
     partition_variable: str | None = None  # lists the layers of each pipeline stage
     spares_last_stage = True  # when the layers do not divide evenly

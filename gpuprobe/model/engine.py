@@ -9,6 +9,7 @@ import msgspec
 
 from gpuprobe.engines.advice import Advice
 from gpuprobe.engines.known import ENGINES as ENGINES
+from gpuprobe.engines.known import engine_of_labels as engine_of_labels
 from gpuprobe.engines.known import engine_of_process as engine_of_process
 from gpuprobe.engines.known import traits_of
 from gpuprobe.engines.labels import DraftRange as DraftRange

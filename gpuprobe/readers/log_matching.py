@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.engines.known import ENGINES
+from gpuprobe.engines.known import engine_of_labels
 from gpuprobe.model.engine import Graphs, decode_graphs
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.step_fields import StepPath
@@ -129,5 +129,4 @@ def _busy_gpus(trace: Trace) -> int:
 
 
 def _engine_of_labels(trace: Trace) -> str | None:
-    names = {name for process in trace.processes for name in process.names}
-    return next((name for name, one in ENGINES.items() if any(map(one.read_label, names))), None)
+    return engine_of_labels({name for process in trace.processes for name in process.names})

@@ -85,7 +85,7 @@ def path_table(comparison: Comparison) -> Table:
                 _mean(cell.latency.tpot_ms if cell and cell.latency else None),
             ]
             rows.append(cells[: len(head)])
-    notes = []
+    notes = ["Times are means."] * any(c != NOT_KNOWN for cells in rows for c in cells[6:])
     if any("(declared)" in cells[3] for cells in rows):
         notes.append("(declared): claimed by the engine, not proven.")
     if any(NOT_KNOWN in cells for cells in rows):

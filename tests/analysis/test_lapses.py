@@ -175,7 +175,7 @@ def test_an_explicit_requirement_says_what_it_covers():
 def test_looking_at_other_steps_is_no_demand_that_they_replay(monkeypatch, kind):
     give_input(monkeypatch, served((3, "eager", kind), (10, "full")))
     text = text_of("report", "x", "--kind", kind)
-    assert text.startswith(f"NOT JUDGED: 3 {kind} steps took path eager.") and "FAILED" not in text
+    assert f"\nNOT JUDGED: 3 {kind} steps took path eager." in text and "FAILED" not in text
     assert "Failed" not in text_of("report", "x", "--kind", kind, "--format", "html")
     both = json_of("report", "x", "--kind", kind, "--kind", "decode")
     assert both["verdict"]["verdict"] == "proven"

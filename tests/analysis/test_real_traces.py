@@ -48,7 +48,7 @@ def test_the_replayed_decode_steps_of_the_rtx_3090():
     assert column(decode, "path") == ["full"] * 15
     assert statistics.median(column(decode, "wall_ns")) == 12_420_140
     text = unwrapped(run("report", real_trace(RTX_3090)).stdout)
-    assert text.startswith("PROVEN: 15 of 15 decode steps replay CUDA graphs")
+    assert "PROVEN: 15 of 15 decode steps replay CUDA graphs" in text
     assert "1 graph launch against 30 kernel launches per step" in text
     assert "Decode step of 4 requests: 12.42 ms" in text
 

@@ -284,7 +284,7 @@ def test_a_model_that_goes_unused_is_told_of():
 
 def test_all_lists_every_kernel_under_its_operator():
     text = render_report(build_report(analysed(weights())), whole=True)
-    listed = text.partition("Every kernel, by operator\n")[2].partition("\n\n")[0]
+    listed = text.partition("Every kernel, by operator (means)\n")[2].partition("\n\n")[0]
     found = {tuple(line.split()[2:]) for line in listed.splitlines()}
     assert {
         ("4x", "qkv_proj", "gemm"),

@@ -15,9 +15,10 @@ def records(frame):
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def test_the_example_in_the_docs_prints_what_they_say(tmp_path, monkeypatch, capsys):
+def test_the_examples_in_the_docs_print_what_they_say(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/python.md").read_text()
-    source, printed = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", page, re.S).groups()
+    examples = re.findall(r"```python\n(.*?)```\s+```text\n(.*?)```", page, re.S)
+    source, printed = map("".join, zip(*examples, strict=True))
     invoke("demo", "--synthetic", "-o", tmp_path / "demo")
     monkeypatch.chdir(tmp_path)
     exec(source, {})
@@ -28,9 +29,12 @@ def test_it_agrees_with_the_commands():
     trace = real_trace("nsys/vllm-2gpu-nccl.sqlite")
     run = gpuprobe.load([trace])
     rows = json_of("steps", trace)["steps"]
-    assert records(run.steps) == [row | {"time": pd.Timestamp(row["time"])} for row in rows]
+    assert records(run.steps[list(rows[0])]) == [
+        row | {"time": pd.Timestamp(row["time"])} for row in rows
+    ]
     assert run.report_dict() == json_of("report", trace)
     assert run.report_text() == text_of("report", trace)
+    assert run.report_markdown() == text_of("report", trace, "--format", "markdown")
     assert isinstance(run.report, gpuprobe.Report)
     assert len(run.kernels) == run.report.totals.kernels
     assert len(run.collectives) == run.report.totals.collectives

@@ -21,14 +21,14 @@ from tests.support.served_steps import US, Served, in_lockstep, report_of, vllm,
 
 @pytest.mark.parametrize(
     ("name", "start"),
-    [("a.HTM", b"<!"), ("a.json", b"{"), ("a.perfetto-trace", b"\n"), ("a.txt", b"PROVEN")],
+    [("a.HTM", b"<!"), ("a.json", b"{"), ("a.perfetto-trace", b"\n"), ("a.txt", b"Input: x")],
 )
 def test_the_suffix_chooses_the_format(monkeypatch, tmp_path, name, start):
     give_input(monkeypatch, *in_lockstep({}, {}))
     monkeypatch.chdir(tmp_path)
     assert text_of("report", "x", "-o", name) == ""
     assert (tmp_path / name).read_bytes().startswith(start)
-    assert text_of("report", "x", "-o", "-").startswith("PROVEN")
+    assert text_of("report", "x", "-o", "-").startswith("Input: x")
 
 
 def test_a_failed_write_keeps_the_earlier_report(tmp_path):

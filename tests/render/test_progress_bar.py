@@ -64,7 +64,7 @@ class Terminal:
 @pytest.mark.parametrize(
     ("command", "ending", "exit_code", "first_words"),
     [
-        ("report", "finish", 0, "PROVEN"),
+        ("report", "finish", 0, "Input: in"),
         ("steps", "finish", 0, "rank step"),
         ("verify", "fail", 2, "gpuprobe: it is damaged"),
         ("report", "interrupt", 130, ""),

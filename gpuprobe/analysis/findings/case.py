@@ -12,7 +12,7 @@ from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.analysis.summary.kinds import KindSummary, summarise_kinds
 from gpuprobe.analysis.summary.selection import KindSteps, Selection, kind_steps
 from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
-from gpuprobe.model.engine import ENGINES, Engine
+from gpuprobe.model.engine import ENGINES, Engine, engine_of_labels
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools
@@ -26,9 +26,11 @@ class Case:
     @cached_property
     def engine(self) -> Engine:
         # An engine's labels give its name away.
-        source, engine = self.analysis.step_source, self.analysis.trace.engine
-        labelled = source if source in ENGINES else None
-        return msgspec.structs.replace(engine, name=engine.name or labelled)
+        trace = self.analysis.trace
+        name = trace.engine.name
+        if name is None and self.analysis.step_source in ENGINES:
+            name = engine_of_labels({one for process in trace.processes for one in process.names})
+        return msgspec.structs.replace(trace.engine, name=name)
 
     @cached_property
     def with_peers(self) -> "Case":

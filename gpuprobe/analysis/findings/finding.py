@@ -30,6 +30,9 @@ class Finding(msgspec.Struct):
     cost: Cost
     explained_by: str | None = None  # the id of a finding that names its cause, and has none itself
 
+    def __repr__(self) -> str:
+        return f"<Finding {self.id} ({self.severity}): {self.message!r}>"
+
 
 def with_effects(findings: Sequence[Finding]) -> list[tuple[Finding, list[Finding]]]:
     """Each that no other explains, with those that it does."""

@@ -51,6 +51,7 @@ class Compute(msgspec.Struct):
     complete: bool  # if false, the categories are lower bounds
     categories: dict[str, Category]  # the largest first
     top_kernels: list[TopKernel]
+    wall_ns_per_step: float  # the mean of the same steps
 
 
 def summarise_compute(bases: Mapping[str, Sequence[Part]]) -> dict[str, Compute]:
@@ -61,7 +62,7 @@ def summarise_compute(bases: Mapping[str, Sequence[Part]]) -> dict[str, Compute]
         masks = {label: mask for label, (owner, mask) in medians.items() if owner is rank}
         counts, times = _by_name(rank, list(masks.values()))
         for (label, mask), count, time in zip(masks.items(), counts, times, strict=True):
-            summaries[label] = _summarise(rank, int(mask.sum()), count, time)
+            summaries[label] = _summarise(rank, mask, count, time)
     return summaries
 
 
@@ -90,8 +91,8 @@ def _by_name(rank: Rank, masks: Sequence[Bools]) -> tuple[Floats, Floats]:
     return counts.reshape(-1, slots)[1:], times.reshape(-1, slots)[1:]
 
 
-def _summarise(rank: Rank, steps: int, counts: Floats, times: Floats) -> Compute:
-    names = ["", *rank.process.names]
+def _summarise(rank: Rank, rows: Bools, counts: Floats, times: Floats) -> Compute:
+    steps, names = int(rows.sum()), ["", *rank.process.names]
     # A source may list one name twice.
     sums: dict[str, Floats] = {}
     for slot in np.flatnonzero(counts).tolist():
@@ -130,4 +131,5 @@ def _summarise(rank: Rank, steps: int, counts: Floats, times: Floats) -> Compute
             )
             for name in kernels[:_TOP_KERNELS]
         ],
+        wall_ns_per_step=float(rank.steps["wall_ns"][rows].mean()),
     )

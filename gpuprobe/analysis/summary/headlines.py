@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.summary.selection import Selection, Spread, spread
-from gpuprobe.util.columns import UNKNOWN
+from gpuprobe.util.columns import UNKNOWN, Ints
 
 HEADLINES = {
     "compute": ("compute_ns", "memory_ns"),
@@ -86,3 +86,18 @@ def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
     if row["edge"]:  # The idle time before it is not explained.
         times["host"] = times["host"] or None
     return times
+
+
+def headline_columns(steps: Mapping[str, Ints]) -> tuple[dict[str, Ints], dict[str, Ints]]:
+    """`headlines_of_row` for all of a rank's steps, and which of its times are lower bounds."""
+    untimed, hidden = steps["wall_ns"] == UNKNOWN, steps["collectives"] == UNKNOWN
+    bounds = dict.fromkeys(NEED_KERNELS, hidden)
+    bounds["communication"] = hidden | (steps["maybe_comm_ns"] > 0)
+    zero_is_unknown = bounds | {"host": steps["edge"] == 1}
+    times = {}
+    for name, columns in HEADLINES.items():
+        total = np.sum([steps[column] for column in columns], axis=0, dtype=np.int64)
+        unknown = untimed | ((total == 0) & zero_is_unknown.get(name, False))
+        unknown |= (steps["kernel_launches"] == UNKNOWN) & (name in NEED_CALLS)
+        times[name] = np.where(unknown, UNKNOWN, total)
+    return times, {n: np.where(times[n] == UNKNOWN, UNKNOWN, rows) for n, rows in bounds.items()}

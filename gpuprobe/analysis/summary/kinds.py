@@ -27,6 +27,7 @@ from gpuprobe.model.recording_format import MEASURES
 from gpuprobe.model.step_fields import Evidence, StepPath
 from gpuprobe.model.trace import Histogram
 from gpuprobe.util.columns import UNKNOWN, Bools
+from gpuprobe.util.words import counted, duration, shares_text
 
 _KNOWN_WITHOUT_TIMING = (
     *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
@@ -82,6 +83,15 @@ class KindSummary(msgspec.Struct):
     model: Model | None
     communication: list[Communication] | None
     communication_ranks: list[int] | None  # over which it is the mean
+
+    def __repr__(self) -> str:
+        facts = [f"{counted(self.steps, 'step')} (path: {shares_text(self.paths)})"]
+        if self.wall_ns:
+            median = f"a median of {duration(self.wall_ns.median)}"
+            caveat = ", not typical" * self.timed_steps_are_atypical
+            caveat += ", at an edge" * self.rests_on_edge_steps
+            facts.append(f"{self.timed_steps:,} timed with {median}{caveat}")
+        return f"<KindSummary {', '.join(facts)}>"
 
 
 def summarise_kinds(kinds: Mapping[str, KindSteps], engine: Engine) -> dict[str, KindSummary]:

@@ -61,6 +61,7 @@ class Vllm(Traits):
     listens_only_when_ready = True
     captures_before_compiling_ends = True
     ends_requests_with_an_empty_step = True
+    labels_are_imitated = True
     replicas_count_alone = True
     catch_all_reason = "no-graph-for-batch"
 

@@ -9,11 +9,10 @@ from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.selection import Spread
 from gpuprobe.analysis.summary.timing_cost import Distortion
+from gpuprobe.render.blocks import Block, Grid, Prose
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     milliseconds,
-    table,
-    wrap,
 )
 from gpuprobe.util.words import at_most, counted, number, percent, step_noun
 
@@ -52,11 +51,9 @@ def left_out_text(kind: KindSummary) -> str:
     return f"{' and '.join(parts)} left out" if parts else ""
 
 
-def breakdown_lines(report: Report, label: str) -> list[str]:
-    kind = report.kinds[label]
-    wall = kind.wall_ns
-    if not (wall and kind.headlines and kind.budget):
-        return [f"No {step_noun(label)} has GPU records, so there is no breakdown."]
+def step_title(kind: KindSummary, label: str) -> str:
+    if (wall := kind.wall_ns) is None:
+        return ""
     basis = counted(kind.timed_steps, "timed step")
     if kind.rests_on_edge_steps:
         basis += " that may include a wait for unrecorded work"
@@ -71,7 +68,14 @@ def breakdown_lines(report: Report, label: str) -> list[str]:
     title = f"{name}: {milliseconds(wall.median)} ms{rate}, median of {basis}"
     if kind.timed_steps_are_atypical:
         title += ". NOT TYPICAL: most steps differ from the timed ones in batch size or path."
+    return title
 
+
+def breakdown_blocks(report: Report, label: str) -> list[Block]:
+    kind = report.kinds[label]
+    wall = kind.wall_ns
+    if not (wall and kind.headlines and kind.budget):
+        return [Prose(f"No {step_noun(label)} has GPU records, so there is no breakdown.")]
     ceilings = report.ceilings
     rows = [["", "ms", "", "", "tok/s if 0 ms", "p10-p90 steps", "range of ranks"]]
     for key, headline in kind.headlines.items():
@@ -88,7 +92,11 @@ def breakdown_lines(report: Report, label: str) -> list[str]:
     rows.append(["  Whole step", milliseconds(wall.median), "", "", "", *_ranges(wall)])
     wanted = (True, True, True, True, ceilings is not None, True, len(report.ranks) > 1)
     rows = [list(compress(row, wanted)) for row in rows]
-    return [*wrap(title), *table(rows, left=(0, 3)), *_about_ceilings(ceilings)]
+    return [
+        Prose(step_title(kind, label)),
+        Grid(rows, left=(0, 3)),
+        Prose(_about_ceilings(ceilings), "  "),
+    ]
 
 
 def _ceiling(ceilings: Ceilings | None, key: str) -> str:
@@ -98,16 +106,13 @@ def _ceiling(ceilings: Ceilings | None, key: str) -> str:
     return NOT_KNOWN if rate is None else f"<={at_most(rate)}"
 
 
-def _about_ceilings(ceilings: Ceilings | None) -> list[str]:
+def _about_ceilings(ceilings: Ceilings | None) -> str:
     if ceilings is None:
-        return []
+        return ""
     assumption = f", {ceilings.assumption}" if ceilings.assumption else ""
     floor = ceilings.floor_tokens_per_second
     limit = f" Memory bandwidth allows at most {at_most(floor)}." if floor else ""
-    return wrap(
-        f"tok/s if 0 ms: an upper bound per request with that part removed{assumption}.{limit}",
-        "  ",
-    )
+    return f"tok/s if 0 ms: an upper bound per request with that part removed{assumption}.{limit}"
 
 
 def _ranges(spread: Spread | None) -> list[str]:
@@ -127,11 +132,11 @@ def _bar(headline: Headline) -> list[str]:
     return [time, part, ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
 
 
-def distortion_lines(found: Distortion) -> list[str]:
+def distortion_text(found: Distortion) -> str:
     if not (found.ratio and found.inside_ns and found.outside_ns):
-        return [f"Profiler overhead: not known, since {found.why_unknown}."]
+        return f"Profiler overhead: not known, since {found.why_unknown}."
     closing, first_steps = found.closing_ns, bool(found.includes_first_window)
-    return wrap(
+    return (
         f"Profiler overhead: {found.ratio - 1:+.1%} while timing kernels "
         f"({milliseconds(found.inside_ns)} ms per step in "
         f"{counted(found.inside_steps, 'timed step')}, {milliseconds(found.outside_ns)} ms in "

@@ -4,33 +4,37 @@ from gpuprobe.analysis.changes import Change
 from gpuprobe.analysis.changes.windows import BeforeAndAfter, TimedSide
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.headlines import Headline
+from gpuprobe.render.blocks import Block, Grid, Item, Prose, Title
 from gpuprobe.render.text.breakdown import part_names
-from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds, table, wrap
+from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
 from gpuprobe.util.time_of_day import clock_text, period_text
 from gpuprobe.util.words import counted, step_noun
 
 
 def times_text(report: Report) -> str:
-    sentences = []
-    if covered := report.covered:
-        sentences.append(f"Steps ran from {period_text(covered.first, covered.last)}.")
-    if (slowest := report.slowest_step) and (label := report.main_kind):
-        spread = report.kinds[label].duration_ns
-        p99 = f"p99 {milliseconds(spread.p99)} ms" if spread and spread.p99 else "too few for a p99"
-        where = f"step {slowest.index:,} on rank {slowest.rank}"
-        if slowest.time and covered:
-            dated = covered.first[:10] != covered.last[:10]
-            where += f" at {clock_text(slowest.time, 3, dated)}"
-        if slowest.traced and report.distortion.outside_steps:
-            where += ", in a timing window"
-        sentences.append(
-            f"{step_noun(label).capitalize()}s: {p99}, slowest "
-            f"{milliseconds(slowest.duration_ns)} ms ({where})."
-        )
-    return " ".join(sentences)
+    covered = report.covered
+    ran = f"Steps ran from {period_text(covered.first, covered.last)}." if covered else None
+    return " ".join(filter(None, (ran, slowest_text(report))))
 
 
-def change_lines(report: Report, most: int, breakdowns: int) -> list[str]:
+def slowest_text(report: Report) -> str:
+    if not ((slowest := report.slowest_step) and (label := report.main_kind)):
+        return ""
+    spread = report.kinds[label].duration_ns
+    p99 = f"p99 {milliseconds(spread.p99)} ms" if spread and spread.p99 else "too few for a p99"
+    where = f"step {slowest.index:,} on rank {slowest.rank}"
+    if slowest.time and (covered := report.covered):
+        dated = covered.first[:10] != covered.last[:10]
+        where += f" at {clock_text(slowest.time, 3, dated)}"
+    if slowest.traced and report.distortion.outside_steps:
+        where += ", in a timing window"
+    return (
+        f"{step_noun(label).capitalize()}s: {p99}, slowest "
+        f"{milliseconds(slowest.duration_ns)} ms ({where})."
+    )
+
+
+def change_blocks(report: Report, most: int, breakdowns: int) -> list[Block]:
     """The latest `most` changes, with the latest `breakdowns` that they have."""
     total = report.changes_total
     if not total:
@@ -41,15 +45,15 @@ def change_lines(report: Report, most: int, breakdowns: int) -> list[str]:
     hidden = sum(bool(change.breakdown) for change in report.changes) > len(detailed)
     if len(shown) < len(report.changes) or hidden:
         title += f"; --all shows more{', with breakdowns before and after' * hidden}"
-    lines = [title]
+    blocks: list[Block] = [Title(title)]
     for change in shown:
-        lines += wrap(change.message, "- ")
+        blocks.append(Item(change.message))
         if change in detailed:
-            lines += _breakdown(change, report.dispatch_includes_waits)
-    return lines
+            blocks += _breakdown(change, report.dispatch_includes_waits)
+    return blocks
 
 
-def _breakdown(change: Change, dispatch_includes_waits: bool) -> list[str]:
+def _breakdown(change: Change, dispatch_includes_waits: bool) -> list[Block]:
     if (both := change.breakdown) is None:
         return []
     names = part_names(dispatch_includes_waits)
@@ -57,7 +61,7 @@ def _breakdown(change: Change, dispatch_includes_waits: bool) -> list[str]:
     for name, side in (("before", both.before), ("after", both.after)):
         parts = map(headline_text, side.headlines.values())
         rows.append([f"    {name}", f"{side.index:,}", milliseconds(side.wall_ns), *parts])
-    return [*table(rows), *wrap(basis_text(both), "    ", "    ")]
+    return [Grid(rows), Prose(basis_text(both), "    ", "    ")]
 
 
 def headline_text(headline: Headline) -> str:

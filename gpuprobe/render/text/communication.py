@@ -6,6 +6,7 @@ from itertools import compress
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.communication import Communication, collective_noun, totals_by_kind
 from gpuprobe.analysis.summary.kinds import KindSummary
+from gpuprobe.render.blocks import Block, Fitted, Grid, Item, Prose
 from gpuprobe.render.text.breakdown import median_text
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
@@ -45,33 +46,46 @@ def shares_of_kinds(rows: Sequence[Communication]) -> str:
     return ", ".join(f"{percent(t.share)} in {t.counted}" for t in totals_by_kind(rows))
 
 
-def communication_lines(kind: KindSummary, most: int, with_notes: bool) -> list[str]:
+def communication_blocks(kind: KindSummary, most: int, with_notes: bool) -> list[Block]:
     if not (rows := kind.communication):
         return []
     # A line about one more row would take the room of that row.
     shown = rows if len(rows) == most + 1 and not with_notes else rows[:most]
-    header, *body = _table(shown, len(kind.communication_ranks or ()), not with_notes)
-    lines = []
+    ranks = len(kind.communication_ranks or ())
+    header, *body = _table(shown, ranks, not with_notes)
+    blocks: list[Block] = []
     if len({row.kind for row in rows}) > 1:
         total = milliseconds(sum(row.ns_per_step for row in rows))
-        lines += wrap(f"Collective time, {total} ms a step: {shares_of_kinds(rows)}.")
-    lines.append(header)
+        blocks.append(Prose(f"Collective time, {total} ms a step (mean): {shares_of_kinds(rows)}."))
+    lines = [header]
     for row, line in zip(shown, body, strict=True):
         lines += [line, *(wrap(_note(row), "    ", "      ") if with_notes else [])]
+    notes = [
+        Item(note, lead=_name(row) + (f", {size} bytes:" if (size := size_text(row)) else ":"))
+        for row in shown
+        if (note := _note(row))
+    ]
+    blocks.append(Fitted(lines, [_grid(shown, ranks, False), *notes]))
     if rest := rows[len(shown) :]:
         time = milliseconds(sum(row.ns_per_step for row in rest))
-        lines.append(f"  And {counted(len(rest), 'smaller row')} of {time} ms, listed by --all.")
-    return lines
+        more = f"And {counted(len(rest), 'smaller row')} of {time} ms, listed by --all."
+        blocks.append(Prose(more, "  "))
+    return blocks
 
 
-def _table(rows: Sequence[Communication], ranks: int, with_places: bool) -> list[str]:
+def _grid(rows: Sequence[Communication], ranks: int, with_places: bool) -> Grid:
     basis = f"Collectives, mean of {ranks} ranks" if ranks > 1 else "Collectives, mean"
     cells = [[basis, "bytes", "count", "ms", "", "µs each", "transfer", "waiting", "after"]]
     cells += map(_cells, rows)
     is_split = any(row.transfer_ns_each is not None for row in rows)
-    with_places &= any(row.follows for row in rows)
     cells = [list(compress(row, (*[True] * 6, is_split, is_split, with_places))) for row in cells]
-    lines = table(cells, left=(0, len(cells[0]) - 1) if with_places else (0,))
+    return Grid(cells, left=(0, len(cells[0]) - 1) if with_places else (0,))
+
+
+def _table(rows: Sequence[Communication], ranks: int, with_places: bool) -> list[str]:
+    with_places &= any(row.follows for row in rows)
+    cells, left, _ = _grid(rows, ranks, with_places)
+    lines = table(cells, left)
     if (excess := max(map(len, lines)) - WIDTH) <= 0:
         return lines
     if with_places:
@@ -80,14 +94,18 @@ def _table(rows: Sequence[Communication], ranks: int, with_places: bool) -> list
     return table([[shorten(row[0], room), *row[1:]] for row in cells])
 
 
-def _cells(row: Communication) -> list[str]:
+def _name(row: Communication) -> str:
     name = collective_noun(row.kind) + f" by {row.backend}" * bool(row.backend)
     traits = ", ".join(filter(None, (row.group, "fused" * row.fused)))
+    return plain(name + f" ({traits})" * bool(traits))
+
+
+def _cells(row: Communication) -> list[str]:
     parts = [
         part for part, n in (row.follows or {}).items() if n > _MINOR_PART * row.count_per_step
     ]
     return [
-        plain(f"  {name}" + f" ({traits})" * bool(traits)),
+        f"  {_name(row)}",
         size_text(row) or NOT_KNOWN,
         count_text(row.count_per_step),
         milliseconds(row.ns_per_step),
@@ -109,14 +127,14 @@ def _note(row: Communication) -> str:
     return "; ".join(filter(None, facts))
 
 
-def allreduce_lines(report: Report, label: str, with_last_rank: bool) -> list[str]:
+def allreduce_text(report: Report, label: str, with_last_rank: bool) -> str:
     kind, step = report.kinds[label], step_noun(label)
     allreduce = kind.allreduce
     if allreduce is None:
-        return ["Allreduce: not known."]
+        return "Allreduce: not known."
     if not allreduce.per_step.highest_rank:
         in_doubt = kind.headlines and kind.headlines["communication"].lower_bound
-        return [f"Allreduce: none {'recognised ' if in_doubt else ''}in a typical {step}."]
+        return f"Allreduce: none {'recognised ' if in_doubt else ''}in a typical {step}."
     facts = [f"{number(allreduce.per_step.median)} per {step}"]
     rows = kind.communication or ()
     if allreduce.bytes_each and not any(r.least_bytes for r in rows if r.kind == "allreduce"):
@@ -130,4 +148,4 @@ def allreduce_lines(report: Report, label: str, with_last_rank: bool) -> list[st
         rank = "Of the chosen ranks, rank" if report.chosen and report.chosen.ranks else "Rank"
         share = percent(allreduce.last_rank_share)
         text += f" {rank} {allreduce.last_rank} is most often the last to arrive ({share})."
-    return wrap(text)
+    return text

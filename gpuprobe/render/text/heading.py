@@ -3,6 +3,7 @@
 from collections import Counter
 
 from gpuprobe.analysis.report import Report
+from gpuprobe.render.blocks import Block, Fitted, Item
 from gpuprobe.render.text.terminal import WIDTH, plain, wrap
 from gpuprobe.util.short_names import model_name
 from gpuprobe.util.time_of_day import period_text, span_text
@@ -26,16 +27,17 @@ def heading_facts(report: Report) -> dict[str, str]:
     return {label: plain(text or "not known") for label, text in facts.items()}
 
 
-def heading_lines(report: Report) -> list[str]:
-    """As many facts to a line as fit whole."""
+def heading_block(report: Report) -> Block:
+    """A terminal has as many facts to a line as fit whole."""
+    facts = heading_facts(report)
     lines: list[str] = []
-    for label, text in heading_facts(report).items():
+    for label, text in facts.items():
         fact = f"{label}: {text}"
         if lines and len(lines[-1] + _BETWEEN + fact) <= WIDTH:
             lines[-1] += _BETWEEN + fact
         else:
             lines += wrap(fact)
-    return lines
+    return Fitted(lines, [Item(text, lead=f"{label}:") for label, text in facts.items()])
 
 
 def _gpus(report: Report) -> str | None:

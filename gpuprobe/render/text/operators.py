@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 
 from gpuprobe.analysis.roofline.result import Model, OperatorCost
 from gpuprobe.analysis.summary.compute import Compute
+from gpuprobe.render.blocks import Block, Grid, Prose, Title
+from gpuprobe.render.text.compute import kernel_grid
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     milliseconds,
-    table,
-    table_with_names,
-    wrap,
 )
-from gpuprobe.util.words import byte_size, counted, number, percent
+from gpuprobe.util.words import byte_size, counted, percent
 
 FEWEST_OPERATORS_SHOWN = 6
 # These read next to nothing but activations, so their cells are blank and not unknown.
@@ -79,10 +78,8 @@ def step_text(model: Model) -> str:
     return text
 
 
-def operator_lines(
-    model: Model, compute: Compute, several_ranks: bool, shown: int, whole: bool
-) -> list[str]:
-    """The `shown` slowest operators have a row each. With `whole`, so has every kernel."""
+def operator_blocks(model: Model, compute: Compute, several_ranks: bool, shown: int) -> list[Block]:
+    """The `shown` slowest operators have a row each."""
     listed = [cost for cost in model.operators if cost.count_per_step]
     listed, rest = (listed, []) if len(listed) <= shown + 1 else (listed[:shown], listed[shown:])
     has_bytes = any(cost.bytes_per_s for cost in model.operators)
@@ -100,7 +97,7 @@ def operator_lines(
     hidden = (
         ""
         if compute.complete
-        else f" Another {milliseconds(compute.hidden_ns_per_step)} ms of kernels are hidden."
+        else f" Hidden kernels take another {milliseconds(compute.hidden_ns_per_step)} ms (mean)."
     )
     title = (
         f"Kernel time, {milliseconds(compute.kernel_ns_per_step)} ms a step{where} "
@@ -108,11 +105,10 @@ def operator_lines(
     )
     notes = " ".join([names_text(model), *model.notes])
     return [
-        *wrap(title),
-        *table(rows, left=(0, wanted)),
-        *wrap(step_text(model), "  "),
-        *wrap(notes, "  "),
-        *(_kernel_lines(listed) if whole else []),
+        Prose(title),
+        Grid(rows, left=(0, wanted)),
+        Prose(step_text(model), "  "),
+        Prose(notes, "  "),
     ]
 
 
@@ -121,15 +117,6 @@ def _unassigned_among(costs: Sequence[OperatorCost]) -> str:
     return f"{milliseconds(ns)} ms of it unassigned" if ns else ""
 
 
-def _kernel_lines(costs: Sequence[OperatorCost]) -> list[str]:
-    rows = [
-        [
-            f"  {milliseconds(kernel.ns_per_step)} ms",
-            f"{number(kernel.count_per_step)}x",
-            cost.name,
-            kernel.short_name,
-        ]
-        for cost in costs
-        for kernel in cost.kernels
-    ]
-    return ["", "Every kernel, by operator", *table_with_names(rows, left=(2,))]
+def every_kernel_blocks(model: Model) -> list[Block]:
+    named = [(kernel, cost.name) for cost in model.operators for kernel in cost.kernels]
+    return [Title("Every kernel, by operator (means)"), kernel_grid(named, "operator")]

@@ -1,7 +1,8 @@
 """The changes that lead to `--target`."""
 
 from gpuprobe.analysis.plan.result import Plan
-from gpuprobe.render.text.terminal import WIDTH, milliseconds, plain, shorten, table, wrap
+from gpuprobe.render.blocks import Block, Fitted, Grid, Item, Prose
+from gpuprobe.render.text.terminal import WIDTH, lines_of, milliseconds, plain, shorten, table, wrap
 from gpuprobe.util.words import rate_text
 
 _CHANGE_WIDTH = WIDTH - 32
@@ -13,19 +14,20 @@ def has_work(plan: Plan) -> bool:
     return plan.step_ns is not None and (plan.tokens_per_second or 0) < plan.target
 
 
-def plan_lines(plan: Plan) -> list[str]:
+def plan_blocks(plan: Plan) -> list[Block]:
     if not has_work(plan):
         return []
-    lines = [*wrap(plan.beyond_floor or "", "  "), "", *wrap(f"Plan: {plan.message}")]
-    lines += [*_table(plan), *_details(plan)]
-    lines += (line for note in plan.notes for line in wrap(note, "  ", "  "))
+    blocks: list[Block] = [Prose(plan.beyond_floor or "", "  "), Fitted([""], [])]
+    blocks += [Prose(plan.message, lead="Plan:"), *_table(plan), *_details(plan)]
+    blocks += (Prose(note, "  ") for note in plan.notes)
     if plan.left_out:
-        lines.append("  Not in the plan:")
-        lines += (line for one in plan.left_out for line in wrap(one.why, "  - ", "    "))
-    return lines
+        left_out = [Item(one.why) for one in plan.left_out]
+        indented = lines_of(item._replace(depth=1) for item in left_out)
+        blocks += [Prose("Not in the plan:", "  "), Fitted(indented, left_out)]
+    return blocks
 
 
-def _table(plan: Plan) -> list[str]:
+def _table(plan: Plan) -> list[Block]:
     if not plan.changes:
         return []
     rows = [
@@ -35,23 +37,27 @@ def _table(plan: Plan) -> list[str]:
     rows += (
         (
             f"{place:>3}",
-            shorten(plain(change.change).removesuffix("."), _CHANGE_WIDTH),
+            plain(change.change).removesuffix("."),
             milliseconds(change.saves_ns),
             milliseconds(change.step_ns),
             rate_text(change.tokens_per_second),
         )
         for place, change in enumerate(plan.changes, 1)
     )
-    return table(rows, left=(1,))
+    cut = [(place, shorten(change, _CHANGE_WIDTH), *rest) for place, change, *rest in rows]
+    whole = [(place.strip(), *rest) for place, *rest in rows]
+    return [Fitted(table(cut, left=(1,)), [Grid(whole, left=(1,))])]
 
 
-def _details(plan: Plan) -> list[str]:
+def _details(plan: Plan) -> list[Block]:
     """Changes with the same advice and assumptions share them."""
     places: dict[tuple[str | None, str], list[str]] = {}
     for place, change in enumerate(plan.changes, 1):
         places.setdefault((change.advice, change.assumes), []).append(str(place))
-    lines = []
+    blocks: list[Block] = []
     for (advice, assumes), numbers in places.items():
-        lines += wrap(f"{', '.join(numbers)}: {advice or ''}", "  ", _UNDER_A_NUMBER)
-        lines += wrap(f"Assumes: {assumes}", _UNDER_A_NUMBER, _UNDER_A_NUMBER)
-    return lines
+        what, why = Item(advice or "", lead=f"{', '.join(numbers)}:"), f"Assumes: {assumes}"
+        lines = wrap(f"{what.lead} {what.text}", "  ", _UNDER_A_NUMBER)
+        lines += wrap(why, _UNDER_A_NUMBER, _UNDER_A_NUMBER)
+        blocks.append(Fitted(lines, [what, Item(why, depth=1)]))
+    return blocks

@@ -1,46 +1,61 @@
 """The report, on one screen of 100 columns."""
 
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.finding import Finding, with_effects
 from gpuprobe.analysis.findings.floor import FloorComparison
+from gpuprobe.analysis.log import LogSummary
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.totals import Totals
 from gpuprobe.model.engine import Engine
 from gpuprobe.model.step_fields import INFERRED
+from gpuprobe.render.blocks import Block, Fitted, Grid, Item, Prose, Title
 from gpuprobe.render.text.breakdown import (
-    breakdown_lines,
-    distortion_lines,
+    breakdown_blocks,
+    distortion_text,
     median_text,
 )
-from gpuprobe.render.text.changes import change_lines, times_text
+from gpuprobe.render.text.changes import change_blocks, slowest_text
 from gpuprobe.render.text.communication import (
     FEWEST_ROWS_SHOWN,
     MOST_ROWS_SHOWN,
-    allreduce_lines,
-    communication_lines,
+    allreduce_text,
+    communication_blocks,
 )
-from gpuprobe.render.text.compute import TOP_KERNELS_SHOWN, category_lines, top_kernel_lines
+from gpuprobe.render.text.compute import (
+    TOP_KERNELS_SHOWN,
+    category_text,
+    mean_step_text,
+    top_kernel_blocks,
+)
 from gpuprobe.render.text.findings import finding_lines
-from gpuprobe.render.text.log import log_lines
-from gpuprobe.render.text.operators import FEWEST_OPERATORS_SHOWN, operator_lines
-from gpuprobe.render.text.plan import plan_lines
+from gpuprobe.render.text.heading import heading_block
+from gpuprobe.render.text.log import log_facts, log_lines, log_sentence
+from gpuprobe.render.text.operators import (
+    FEWEST_OPERATORS_SHOWN,
+    every_kernel_blocks,
+    operator_blocks,
+)
+from gpuprobe.render.text.plan import plan_blocks
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
+    lines_of,
     milliseconds,
     paragraphs,
     table,
-    wrap,
 )
-from gpuprobe.render.text.verdict import caveat_lines, verdict_lines
+from gpuprobe.render.text.verdict import caveat_blocks, synthetic_notice, verdict_blocks
 from gpuprobe.util.words import counted, shares_text
 
 SCREEN_LINES = 48
 # Caveats come in order of weight. Only those after these give way to the categories of compute.
 _IMPORTANT_CAVEATS = 3
 _IMPORTANT_CHANGES = 3
+_ALL = sys.maxsize
 _NO_ROOM = "Add --all to see the breakdown of all the timed steps together."
 
 
@@ -48,6 +63,7 @@ class _Shown(NamedTuple):
     """What gives way on a full screen."""
 
     findings: tuple[Finding, ...]
+    effects: bool = False  # the findings that follow from another
     caveats: int = 1
     times: bool = False
     changes: int = 1
@@ -61,21 +77,48 @@ class _Shown(NamedTuple):
     totals: bool = False
     kernels: int = 0
     operators: int = 0  # in place of categories and kernels
+    every_kernel: bool = False
     plan: bool = False
 
 
 def render_report(report: Report, whole: bool = False) -> str:
-    """Unless `whole`, the least weighty parts give way until it fits a screen.
+    """Unless `whole`, the least weighty parts give way until it fits a screen."""
+    return _text(every_section(report, True) if whole else _sections(report, _fitting(report)))
 
-    The slowest operators and a plan are shown in any case, and push out no finding.
-    """
+
+def every_section(report: Report, every_kernel: bool) -> list[list[Block]]:
+    shown = _Shown(
+        findings=tuple(finding for finding in report.findings if not finding.explained_by),
+        effects=True,
+        caveats=_ALL,
+        times=True,
+        changes=_ALL,
+        breakdowns=_ALL,
+        collectives=_ALL,
+        notes_on_collectives=True,
+        categories=True,
+        totals=True,
+        kernels=TOP_KERNELS_SHOWN,
+        operators=_ALL,
+        every_kernel=every_kernel,
+        plan=True,
+    )
+    return _sections(report, shown)
+
+
+def _text(sections: list[list[Block]]) -> str:
+    return paragraphs(*map(lines_of, sections))
+
+
+def _fitting(report: Report) -> _Shown:
+    """The slowest operators and a plan are shown in any case, and push out no finding."""
     findings = [finding for finding in report.findings if not finding.explained_by]
     caveats = len(report.caveats)
     shown = _Shown(tuple(findings[:1]))
 
     def show_if_room(more: _Shown) -> bool:
         nonlocal shown
-        fits = whole or _text(report, more, whole).count("\n") <= SCREEN_LINES
+        fits = _text(_sections(report, more)).count("\n") <= SCREEN_LINES
         shown = more if fits else shown
         return fits
 
@@ -106,13 +149,15 @@ def render_report(report: Report, whole: bool = False) -> str:
     show_findings("info")
     show_changes(len(report.changes))
     show_if_room(shown._replace(breakdowns=len(report.changes)))
-    show_caveats(caveats if whole else min(caveats, SCREEN_LINES))
+    show_caveats(min(caveats, SCREEN_LINES))
     main = report.kinds.get(report.main_kind or "")
     if main and main.model:
         shown = shown._replace(operators=FEWEST_OPERATORS_SHOWN)
+        if not show_if_room(shown):  # One gives way, if that alone keeps to the screen.
+            show_if_room(shown._replace(operators=FEWEST_OPERATORS_SHOWN - 1))
     rows = len(main.communication or ()) if main else 0
     show_if_room(shown._replace(notes_on_collectives=True))
-    for count in range(shown.collectives, rows if whole else min(rows, MOST_ROWS_SHOWN)):
+    for count in range(shown.collectives, min(rows, MOST_ROWS_SHOWN)):
         show_if_room(shown._replace(collectives=count + 1))
     if main and main.model:
         for count in range(shown.operators, len(main.model.operators)):
@@ -121,61 +166,89 @@ def render_report(report: Report, whole: bool = False) -> str:
         show_if_room(shown._replace(totals=True))
         for count in range(TOP_KERNELS_SHOWN):
             show_if_room(shown._replace(kernels=count + 1))
-    return _text(report, shown._replace(plan=True), whole)
+    return shown._replace(plan=True)
 
 
-def _text(report: Report, shown: _Shown, whole: bool) -> str:
+def _sections(report: Report, shown: _Shown) -> list[list[Block]]:
     has_totals = report.ranks and not (report.log and report.log.is_alone)
-    overview = _kinds(report.kinds) if report.kinds else _totals(report) if has_totals else []
-    overview += wrap(times_text(report)) if shown.times else []
+    overview = [_kinds(report.kinds)] if report.kinds else _totals(report) if has_totals else []
+    overview += [Prose(slowest_text(report))] * shown.times
     if shown.totals and report.step_source == INFERRED and report.kinds:
-        overview += _totals_in_brief(report.totals)
-    breakdown, kernels, collectives = [], [], []
-    if label := report.main_kind:
-        breakdown = breakdown_lines(report, label) if shown.main_breakdown else [_NO_ROOM]
-        if shown.details:
-            rows, notes = shown.collectives, shown.notes_on_collectives
-            collectives = communication_lines(report.kinds[label], rows, notes)
-        collectives += allreduce_lines(report, label, shown.details)
-        collectives += distortion_lines(report.distortion) if shown.details else []
-        compute, model = report.kinds[label].compute, report.kinds[label].model
-        if shown.operators and compute and model:
-            kernels = operator_lines(model, compute, len(report.ranks) > 1, shown.operators, whole)
-        elif shown.categories and compute and not model:
-            kernels = category_lines(compute, len(report.ranks) > 1)
-            kernels += top_kernel_lines(compute)[: shown.kernels] if kernels else []
-    plan = plan_lines(report.plan) if report.plan and shown.plan else []
+        overview.append(Prose(_totals_in_brief(report.totals)))
+    plan = plan_blocks(report.plan) if report.plan and shown.plan else []
     said = " ".join(f"{finding.message} {finding.advice}" for finding in shown.findings)
-    return paragraphs(
-        verdict_lines(report.verdict, report.synthetic) + _engine(report.engine),
-        wrap(report.target.message) + plan if report.target else [],
-        finding_lines(report.findings, shown.findings, effects_too=whole),
+    verdict = [*verdict_blocks(report.verdict), Prose(_engine(report.engine), "  ")]
+    return [
+        [*synthetic_notice(report.synthetic), heading_block(report), *_titled("Verdict", verdict)],
+        _titled("Target", [Prose(report.target.message), *plan] if report.target else []),
+        _findings(report.findings, shown),
         _floor(report.floor, said) if report.floor else [],
-        change_lines(report, shown.changes, shown.breakdowns),
-        overview,
-        breakdown,
-        kernels,
-        collectives,
-        log_lines(report.log),
-        caveat_lines([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
-    )
+        change_blocks(report, shown.changes, shown.breakdowns),
+        _titled("Steps", overview) if report.kinds else overview,
+        *(_of_the_main_kind(report, report.main_kind, shown) if report.main_kind else []),
+        _log(report.log) if report.log else [],
+        caveat_blocks([caveat for caveat in report.caveats if caveat not in said], shown.caveats),
+    ]
 
 
-def _floor(floor: FloorComparison, said: str) -> list[str]:
+def _titled(title: str, blocks: Sequence[Block]) -> list[Block]:
+    return [Title(title, on_terminal=False), *blocks] if blocks else []
+
+
+def _of_the_main_kind(report: Report, label: str, shown: _Shown) -> list[list[Block]]:
+    kind, several_ranks = report.kinds[label], len(report.ranks) > 1
+    compute, model = kind.compute, kind.model
+    kernels: list[Block] = []
+    if shown.operators and compute and model:
+        kernels = operator_blocks(model, compute, several_ranks, shown.operators)
+    elif shown.categories and compute and not model:
+        kernels = [
+            category_text(compute, several_ranks),
+            *top_kernel_blocks(compute, shown.kernels),
+        ]
+    collectives: list[Block] = []
+    if shown.details:
+        collectives = communication_blocks(kind, shown.collectives, shown.notes_on_collectives)
+    if means := kernels or collectives:
+        means.insert(0, Prose(mean_step_text(kind)))
+    collectives.append(Prose(allreduce_text(report, label, shown.details)))
+    overhead: list[Block] = [Prose(distortion_text(report.distortion))] * shown.details
+    breakdown = breakdown_blocks(report, label) if shown.main_breakdown else [Prose(_NO_ROOM)]
+    return [
+        _titled("Breakdown", breakdown),
+        _titled("Compute", kernels),
+        every_kernel_blocks(model) if model and shown.every_kernel else [],
+        _titled("Collectives", collectives) + _titled("Profiler overhead", overhead),
+    ]
+
+
+def _findings(findings: list[Finding], shown: _Shown) -> list[Block]:
+    items: list[Block] = []
+    for cause, effects in with_effects(findings):
+        for depth, one in [(0, cause), *((1, effect) for effect in effects)]:
+            lead = f"{one.id}{' (info)' * (one.severity == 'info')}:"
+            items.append(Item(f"{one.message} {one.cost.description}".strip(), depth, lead))
+            items.append(Item(one.advice, depth + 1, "Try:"))
+    lines = finding_lines(findings, shown.findings, effects_too=shown.effects)
+    return [Fitted(lines, _titled("Findings", items))]
+
+
+def _log(log: LogSummary) -> list[Block]:
+    facts = [Item(text, lead=f"{title}:") for title, text in log_facts(log).items()]
+    return [Fitted(log_lines(log), _titled("Log", [Prose(log_sentence(log)), *facts]))]
+
+
+def _floor(floor: FloorComparison, said: str) -> list[Block]:
     """A finding's advice may have given the figures already."""
     source = {"gpuprobe": "gpuprobe allreduce"}.get(floor.source, floor.source)
-    message = [] if floor.message in said else wrap(floor.message, "  ")
-    notes = [line for note in floor.notes for line in wrap(note, "  ", "    ")]
-    return (
-        [f"Allreduce floor (benchmark time), from {source}", *message, *notes]
-        if message or notes
-        else []
-    )
+    blocks: list[Block] = [] if floor.message in said else [Prose(floor.message, "  ")]
+    blocks += (Prose(note, "  ", "    ") for note in floor.notes)
+    return [Title(f"Allreduce floor (benchmark time), from {source}"), *blocks] if blocks else []
 
 
-def _engine(engine: Engine) -> list[str]:
+def _engine(engine: Engine) -> str:
     if not (engine.version or engine.effective_mode or engine.requested_mode):
-        return []
+        return ""
     facts = [f"{engine.name} {engine.version or ''}".strip()]
     if engine.tensor_parallel:
         facts.append(f"TP={engine.tensor_parallel}")
@@ -193,18 +266,27 @@ def _engine(engine: Engine) -> list[str]:
         facts.append(f"captured {counted(len(sizes), 'size')} up to {max(sizes):,} tokens")
     elif engine.capture_finished is False:
         facts.append("no capture finished")
-    return wrap(f"The engine says: {', '.join(facts)}.", "  ")
+    return f"The engine says: {', '.join(facts)}."
 
 
 def _paths(shares: dict[str, float], most: int) -> str:
     return shares_text(dict(list(shares.items())[:most])) + ", ..." * (len(shares) > most)
 
 
-def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 3) -> list[str]:
-    rows: list[tuple[str, ...]] = [
-        ("", "", "", "", "graph", "kernel", "all-", "period", "step"),
-        ("Kind", "steps", "path", "requests", "launches", "launches", "reduces", "ms", "ms"),
-    ]
+def _kinds(kinds: dict[str, KindSummary]) -> Block:
+    above = ("Medians", "", "", "", "graph", "kernel", "all-", "period", "step")
+    below = ("Kind", "steps", "path", "requests", "launches", "launches", "reduces", "ms", "ms")
+    for paths_shown in (3, 2, 1):
+        lines = table([above, below, *_kind_rows(kinds, paths_shown)], left=(0, 2))
+        if max(map(len, lines)) <= WIDTH:
+            break
+    head = [f"{a} {b}".replace("- ", "") for a, b in zip(above, below, strict=True)]
+    grid = Grid([["Kind", *head[1:]], *_kind_rows(kinds, _ALL)], left=(0, 2))
+    return Fitted(lines, [grid, Prose("Requests, launches, allreduces and times are medians.")])
+
+
+def _kind_rows(kinds: dict[str, KindSummary], paths_shown: int) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
     for label, kind in kinds.items():
         allreduces = kind.allreduce.per_step if kind.allreduce else None
         counts = (kind.requests, kind.graph_launches, kind.kernel_launches, allreduces)
@@ -228,15 +310,10 @@ def _kinds(kinds: dict[str, KindSummary], paths_shown: int = 3) -> list[str]:
                 ("draft", drafts, kind.draft_graph_launches, kind.draft_kernel_launches),
             ):
                 rows.append((f"  {name}", "", paths, "", *map(median_text, launches), "", "", ""))
-    lines = table(rows, left=(0, 2))
-    return (
-        _kinds(kinds, paths_shown - 1)
-        if paths_shown > 1 and max(map(len, lines)) > WIDTH
-        else lines
-    )
+    return rows
 
 
-def _totals_in_brief(totals: Totals) -> list[str]:
+def _totals_in_brief(totals: Totals) -> str:
     bound = "" if totals.complete else "at least "
     parts = [
         f"{prefix}{counted(count, noun)}"
@@ -252,10 +329,10 @@ def _totals_in_brief(totals: Totals) -> list[str]:
         parts.append(f"{counted(totals.captured_launches, 'launch')} captured into graphs")
     if totals.gpu_busy_ns:
         parts.append(f"GPU busy for {bound}{milliseconds(totals.gpu_busy_ns)} ms")
-    return wrap(f"In the whole input, all ranks together: {', '.join(parts)}.") if parts else []
+    return f"In the whole input, all ranks together: {', '.join(parts)}." if parts else ""
 
 
-def _totals(report: Report) -> list[str]:
+def _totals(report: Report) -> list[Block]:
     def shown(count: int | None, exact: bool = True) -> str:
         return "not known" if count is None else f"{'' if exact else 'at least '}{count:,}"
 
@@ -270,4 +347,4 @@ def _totals(report: Report) -> list[str]:
         ("  GPU busy in recorded work, ms", milliseconds(busy) if busy else "not known"),
     ]
     over = "all ranks, chosen or not" if report.chosen else counted(len(report.ranks), "rank")
-    return [f"Totals over {over}", *table(rows)]
+    return [Title(f"Totals over {over}"), Fitted(table(rows), [Grid([("", "total"), *rows])])]

@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from gpuprobe.render.blocks import Block, Fitted, Grid, Item, Title
+
 WIDTH = 100
 NOT_KNOWN = "?"
 _GLUE = "\0"  # No plain text holds it.
@@ -14,13 +16,15 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def wrap(text: str, first: str = "", rest: str = "  ") -> list[str]:
+def wrap(text: str, first: str = "", rest: str = "  ", unbroken: Sequence[str] = ()) -> list[str]:
     """A command in backticks stays on one line if it can, so that it can be pasted."""
 
     def glued(code: re.Match[str]) -> str:
         return code[0].replace(" ", _GLUE) if len(code[0]) < WIDTH - len(rest) - 2 else code[0]
 
     text = re.sub("`[^`]*`", glued, plain(text))
+    for phrase in unbroken:
+        text = text.replace(phrase, phrase.replace(" ", _GLUE))
     lines = textwrap.wrap(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
@@ -53,6 +57,26 @@ def table_with_names(rows: Sequence[Sequence[str]], left: Sequence[int] = ()) ->
         (head[:-1] + shorten(plain(row[-1]), WIDTH + 1 - len(head))).rstrip()
         for head, row in zip(heads, rows, strict=True)
     ]
+
+
+def lines_of(blocks: Iterable[Block]) -> list[str]:
+    lines: list[str] = []
+    for block in blocks:
+        if isinstance(block, Title):
+            lines += [plain(block.text)] * block.on_terminal
+        elif isinstance(block, Fitted):
+            lines += block.lines
+        elif isinstance(block, Grid) and block.ends_in_names:
+            lines += table_with_names(block.rows[1:], block.left)  # Their cells have units.
+        elif isinstance(block, Grid):
+            lines += table(block.rows, block.left)
+        else:
+            text = " ".join(filter(None, (block.lead, block.text)))
+            if isinstance(block, Item):
+                lines += wrap(text, "  " * block.depth + "- ", "  " * (block.depth + 1))
+            else:
+                lines += wrap(text, block.first, block.rest, block.unbroken)
+    return lines
 
 
 def microseconds(ns: float | None) -> str:

@@ -2,11 +2,12 @@ from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.past_starts import earlier_starts_text
 from gpuprobe.analysis.report import Verification
 from gpuprobe.analysis.verify import Check, Verdict
+from gpuprobe.render.blocks import Block, Item, Prose, Title
 from gpuprobe.render.text.findings import finding_lines
-from gpuprobe.render.text.terminal import bullets, paragraphs, wrap
+from gpuprobe.render.text.terminal import lines_of, paragraphs
 from gpuprobe.util.words import percent
 
-_TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
+TITLES = {"proven": "PROVEN", "failed": "FAILED", "unknown": "CANNOT TELL"}
 _NOTABLE_COVERAGE = 0.9
 _EVIDENCE = {
     "executed": "GPU records",
@@ -15,13 +16,20 @@ _EVIDENCE = {
 }
 
 
-def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
-    lines = [SYNTHETIC] if synthetic else []
+def synthetic_notice(synthetic: bool) -> list[Block]:
+    return [Prose("", lead=SYNTHETIC)] * synthetic
+
+
+def verdict_blocks(verdict: Verdict) -> list[Block]:
+    blocks: list[Block] = []
     for check in verdict.checks:
-        title = _TITLES[check.verdict] if check.demanded else "NOT JUDGED"
-        lines += wrap(f"{title}: {check.message}")
-        lines += wrap(evidence_text(check), "  ")
-    return lines + wrap(scope_text(verdict), "  ")
+        title = TITLES[check.verdict] if check.demanded else "NOT JUDGED"
+        blocks += [Prose(check.message, lead=f"{title}:"), Prose(evidence_text(check), "  ")]
+    return [*blocks, Prose(scope_text(verdict), "  ")]
+
+
+def verdict_lines(verdict: Verdict, synthetic: bool) -> list[str]:
+    return lines_of([*synthetic_notice(synthetic), *verdict_blocks(verdict)])
 
 
 def scope_text(verdict: Verdict) -> str:
@@ -40,12 +48,16 @@ def evidence_text(check: Check) -> str:
     return f"Evidence: {' and '.join(sources)} of those steps." if sources else ""
 
 
-def caveat_lines(caveats: list[str], most: int | None = None) -> list[str]:
+def caveat_blocks(caveats: list[str], most: int | None = None) -> list[Block]:
     every = [caveat for caveat in caveats if caveat != SYNTHETIC]
     shown = every[:most]
     hidden = len(every) - len(shown)
-    more = [f"- And {hidden} more, listed by --all."] if hidden else []
-    return ["What could not be seen", *bullets(shown), *more] if shown else []
+    more = [f"And {hidden} more, listed by --all."] if hidden else []
+    return [Title("What could not be seen"), *map(Item, shown + more)] if shown else []
+
+
+def caveat_lines(caveats: list[str], most: int | None = None) -> list[str]:
+    return lines_of(caveat_blocks(caveats, most))
 
 
 def render_verification(verification: Verification) -> str:

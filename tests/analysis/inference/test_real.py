@@ -72,7 +72,7 @@ def test_mamba_has_a_replayed_step_for_each_graph_launch():
     assert [row["graph_opaque_ns"] > 0.99 * row["wall_ns"] for row in after_lost] == [True] * 2
 
     text = unwrapped(render_report(build_report(analysis)))
-    assert text.startswith("PROVEN: 396 of 396 steps")
+    assert "PROVEN: 396 of 396 steps" in text
     assert "Steps were inferred" in text and "Steps are inferred" in text
     assert "--cuda-graph-trace=node" in text and "Allreduce: not known" in text
 

@@ -14,7 +14,7 @@ from gpuprobe.analysis.setup import describe_setup, gpu_name
 from gpuprobe.analysis.steps import Analysis, EarlierStart, Rank, analyse
 from gpuprobe.analysis.steps.choosing import NothingChosenError, choose, explain_empty_choice
 from gpuprobe.model.bandwidth import given_peak, peak_of
-from gpuprobe.model.selection import Choice, compile_step
+from gpuprobe.model.selection import Choice, Indexes, compile_step
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import trace_end
@@ -178,7 +178,14 @@ class Input:
             earlier_starts=self._earlier_starts,
             inputs=tuple(input_names(self.paths)),
             given_model=self._given.model_name,
+            read_step=self._read_step,
         )
+
+    def _read_step(self, index: int) -> Analysis | None:
+        choice = Choice(ranks=self._choice.ranks, indexes=Indexes(index, index))
+        with suppress(GpuprobeError):  # A live run may have dropped it since.
+            return self._analyse(self._outline, choice, Depth.SINGLES)
+        return None
 
     def _go_back(self) -> bool:
         """To the newest of the earlier starts that the chosen time lies in."""

@@ -46,7 +46,7 @@ class RankSummary(msgspec.Struct):
     host: str | None
     pid: int | None
     device: int | None
-    steps: int
+    steps: int | None  # a log cannot know
     totals: Totals
     phases: list[Phase]
     recording: Recording | None
@@ -110,7 +110,7 @@ def build_report(
         step_source=analysis.step_source,
         verdict=_verdict(analysis, partial(_of_a_report, choice=analysis.choice)),
         totals=add_up(totals.values()),
-        ranks=[_summarise_rank(rank, totals[rank.number]) for rank in analysis.ranks],
+        ranks=[_summarise_rank(rank, totals[rank.number], analysis) for rank in analysis.ranks],
         kinds=case.kinds,
         main_kind=case.main_kind,
         dispatch_includes_waits=waits_for_other_ranks(analysis),
@@ -189,14 +189,14 @@ def _verdict(analysis: Analysis, judge: Callable[[Analysis], Verdict]) -> Verdic
     return verdict
 
 
-def _summarise_rank(rank: Rank, totals: Totals) -> RankSummary:
-    process = rank.process
+def _summarise_rank(rank: Rank, totals: Totals, analysis: Analysis) -> RankSummary:
+    process, log = rank.process, analysis.trace.log
     return RankSummary(
         rank=rank.number,
         host=process.host,
         pid=process.pid,
         device=process.device,
-        steps=rank.step_count,
+        steps=None if log and log.is_alone else rank.step_count,
         totals=totals,
         phases=process.phases,
         recording=process.recording,

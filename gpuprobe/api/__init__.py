@@ -88,7 +88,7 @@ class Profile:
         from gpuprobe.analysis.charts import build_charts
         from gpuprobe.render.html import render_html
 
-        return render_html(self.report, build_charts(self._analysis))
+        return render_html(self.report, build_charts(self._analysis, self.report))
 
     def report_perfetto(self) -> bytes:
         """As `gpuprobe report --format perfetto` gives it."""

@@ -196,7 +196,7 @@ class Reporter(NamedTuple):
             from gpuprobe.analysis.charts import build_charts
             from gpuprobe.render.html import render_html
 
-            return [render_html(built, build_charts(source.summary)).encode()]
+            return [render_html(built, build_charts(source.summary, built)).encode()]
         if self.form == Format.MARKDOWN:
             from gpuprobe.render.report_markdown import render_report_markdown
 

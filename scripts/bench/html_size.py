@@ -55,7 +55,7 @@ def build(trace: Trace, path: Path) -> float:
     analysis = analyse(trace)
     report = build_report(analysis)
     began = time.perf_counter()
-    path.write_bytes(render_html(report, build_charts(analysis)).encode())
+    path.write_bytes(render_html(report, build_charts(analysis, report)).encode())
     return time.perf_counter() - began
 
 

@@ -224,7 +224,7 @@ def test_the_breakdown_before_and_after_prefers_a_like_batch():
     slowest = f"p99 20.00 ms, slowest 99.00 ms (step 123 on rank 0 at {at})"
     assert slowest in " ".join(" ".join(lines).split())
     assert report.covered.first == iso_time(NOW + MS)
-    page = render_html(report, build_charts(analysis))
+    page = render_html(report, build_charts(analysis, report))
     assert "went from 10.0 ms to 20.0 ms" in page and 'data-step="7201"' in page and slowest in page
 
 

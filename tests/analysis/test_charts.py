@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.charts.buckets import Buckets, choose_edges
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
@@ -13,6 +12,7 @@ from gpuprobe.model.trace import Graph, Trace
 from gpuprobe.synthetic.nsys_writer import write_nsys
 from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from tests.support.common import analysed, real_trace
+from tests.support.html_pages import charts_for
 from tests.support.long_runs import LongRun, trace_of
 from tests.support.served_steps import Served, vllm
 
@@ -20,12 +20,12 @@ SCHEDULE = build_schedule(Scenario(steps=6, layers=4))
 
 
 def charts_of(*ranks, **trace):
-    return build_charts(analyse(Trace([rank.build() for rank in ranks], **trace)))
+    return charts_for(analyse(Trace([rank.build() for rank in ranks], **trace)))
 
 
 def synthetic(folder, **options):
     write_nsys(SCHEDULE, folder / "trace.sqlite", **options)
-    return build_charts(analysed(folder / "trace.sqlite"))
+    return charts_for(analysed(folder / "trace.sqlite"))
 
 
 def test_buckets_agree_with_a_plain_loop():
@@ -72,7 +72,7 @@ def test_time_inside_hidden_graphs_is_not_zero(tmp_path):
 
 
 def test_waiting_is_not_known_with_one_rank_of_eight():
-    charts = build_charts(analysed(real_trace("kineto/vllm-eager-tp8-rank0-b200.json.gz")))
+    charts = charts_for(analysed(real_trace("kineto/vllm-eager-tp8-rank0-b200.json.gz")))
     assert charts.waiting.ranks == [] and charts.ranks[0].parts["waiting"].ns is None
 
 
@@ -80,7 +80,7 @@ def test_allreduces_are_grouped_by_size():
     run = LongRun.steady(40, timed_share=1)
     run.tokens[:] = np.tile([1, 16], 20)
     processes = [run.process(rank) for rank in range(2)]
-    sizes = build_charts(analyse(trace_of(processes))).allreduce_sizes.sizes
+    sizes = charts_for(analyse(trace_of(processes))).allreduce_sizes.sizes
     assert [(size.most_bytes, size.count) for size in sizes] == [(8192, 20), (131072, 20)]
     large = np.array([(p.operations.end - p.operations.start)[3::4] for p in processes])
     assert sizes[1].median_ns == np.median(large, axis=1).mean()
@@ -105,7 +105,7 @@ def test_only_what_was_chosen_is_drawn():
     run = LongRun.steady(300, timed_share=1)
     analysis = analyse(trace_of([run.process(rank) for rank in range(3)]))
     choice = Choice(ranks=(1,), kinds=("decode",), indexes=Indexes(100, 199))
-    charts, decodes = build_charts(choose(analysis, choice)), int((~run.eager[100:200]).sum())
+    charts, decodes = charts_for(choose(analysis, choice)), int((~run.eager[100:200]).sum())
     assert [(lane.ranks, lane.steps) for lane in charts.timeline.lanes] == [([1], decodes)]
     assert charts.timeline.edges[[0, -1]].tolist() == [100, 200]
     assert [(stack.rank, stack.edges[-1]) for stack in charts.stacks] == [(1, decodes)]

@@ -4,7 +4,6 @@ import resource
 
 import pytest
 
-from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.model.engine import Phase
@@ -16,6 +15,7 @@ from gpuprobe.synthetic.schedule import Scenario, build_schedule
 from gpuprobe.util.masking import mask_command
 from tests.support.commands import give_input, text_of
 from tests.support.common import run
+from tests.support.html_pages import charts_for
 from tests.support.served_steps import US, Served, in_lockstep, report_of, vllm, windowed
 
 
@@ -66,7 +66,7 @@ def test_a_stall_after_a_timing_window_is_drawn():
         + served.operations[10:]
     ):
         row["start"], row["end"] = row["start"] + 80_000 * US, row["end"] + 80_000 * US
-    slowest = build_charts(analyse(Trace([served.build()]))).timeline.slowest[0]
+    slowest = charts_for(analyse(Trace([served.build()]))).timeline.slowest[0]
     assert (slowest.index, slowest.ns) == (39, 90_000 * US)
 
 
@@ -74,8 +74,8 @@ def test_sizes_that_only_other_steps_used_are_not_called_unused():
     served = Served().steps(9).steps(9, requests=4)
     analysis = analyse(Trace([served.build()], engine=vllm(captured_sizes=[1, 2, 4])))
     part = choose(analysis, Choice(indexes=Indexes(9, None)))
-    assert [size.tokens for size in build_charts(analysis).graphs.sizes] == [1, 2, 4]
-    assert [size.tokens for size in build_charts(part).graphs.sizes] == [4]
+    assert [size.tokens for size in charts_for(analysis).graphs.sizes] == [1, 2, 4]
+    assert [size.tokens for size in charts_for(part).graphs.sizes] == [4]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import gpuprobe
-from gpuprobe.analysis.charts import build_charts
 from gpuprobe.analysis.listing import rows_of
 from gpuprobe.analysis.report import build_report
 from gpuprobe.loading import Input
@@ -23,6 +22,7 @@ from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.upgrade.diff.sides import side_of_analysis
 from gpuprobe.util.time_of_day import iso_time
 from tests.support.common import PRELUDE, analysed, as_json, column, python, run, unwrapped
+from tests.support.html_pages import charts_for
 
 STEPS, SLOW_FROM, EAGER_FROM = 90_000, 25_000, 50_000
 SMALL = 1 << 20
@@ -114,7 +114,7 @@ def test_a_step_takes_under_32_bytes(whole):
 
 @pytest.mark.slow
 def test_the_charts_count_every_step(capped, truth):
-    found, known = (build_charts(analysis).timeline for analysis in (summary(capped), truth))
+    found, known = (charts_for(analysis).timeline for analysis in (summary(capped), truth))
     assert [(lane.kind, lane.path, lane.steps, lane.first_index) for lane in found.lanes] == [
         (lane.kind, lane.path, lane.steps, lane.first_index) for lane in known.lanes
     ]

@@ -24,11 +24,15 @@ HOSTILE = SCRIPT + PLOTLY_MARKUP + INVISIBLE
 HOSTILE_AS_SHOWN = SCRIPT + PLOTLY_MARKUP + r"<!--\u2028\u202e\ud800"
 
 
+def charts_for(analysis):
+    return build_charts(analysis, build_report(analysis))
+
+
 def page_of(analysis, target=None, findings=None):
     report = build_report(analysis, target)
     if findings is not None:
         report.findings = findings
-    return render_html(report, build_charts(analysis))
+    return render_html(report, build_charts(analysis, report))
 
 
 def finding(name, explained_by=None, text="It is slow.", advice="Pass `--fast`."):

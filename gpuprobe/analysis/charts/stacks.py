@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
+from gpuprobe.analysis.charts.clock import Clock
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.compute import Part
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
@@ -21,7 +22,7 @@ PARTS = {
     **{name: (name, HEADLINES[name]) for name in ("launches", "gpu_gaps", "host", "not_visible")},
 }
 _MOST_NUMBERS = 700_000
-_NUMBERS_PER_BUCKET = 16
+_NUMBERS_PER_BUCKET = 17
 
 
 class Stack(msgspec.Struct):
@@ -32,6 +33,7 @@ class Stack(msgspec.Struct):
     edges: Ints  # of the buckets, counted in timed steps
     first_index: Ints
     last_index: Ints
+    clock_s: Ints | None  # of its first step, in a long run
     mean_ns: dict[str, Ints]  # by part
     lower_bound: dict[str, Ints]  # 1 where more of the part may lie in another; absent if nowhere
     at_edge: Ints
@@ -53,7 +55,9 @@ class RankStack(msgspec.Struct):
     parts: dict[str, PartTime]
 
 
-def step_stacks(kinds: Mapping[str, KindSteps], main_kind: str | None) -> list[Stack]:
+def step_stacks(
+    kinds: Mapping[str, KindSteps], main_kind: str | None, clock: Clock | None
+) -> list[Stack]:
     timed = [
         (rank, label, rows)
         for label, kind in sorted(kinds.items(), key=lambda item: item[0] != main_kind)
@@ -65,7 +69,7 @@ def step_stacks(kinds: Mapping[str, KindSteps], main_kind: str | None) -> list[S
     stacks: dict[int, Stack] = {}
     room = _MOST_NUMBERS // _NUMBERS_PER_BUCKET
     for place in sorted(range(len(timed)), key=lambda place: len(timed[place][2])):
-        stacks[place] = _stack(*timed[place], most=room // (len(timed) - len(stacks)))
+        stacks[place] = _stack(*timed[place], clock, most=room // (len(timed) - len(stacks)))
         room -= len(stacks[place].edges)
     return [stacks[place] for place in sorted(stacks)]
 
@@ -74,13 +78,18 @@ def rank_stacks(parts: Sequence[Part]) -> list[RankStack]:
     stacks = []
     for rank, mask in parts:
         rows = np.flatnonzero(mask)
-        times = {}
-        for name, bounded in _bounded(rank, rows).items():
-            median, is_bound = float(np.median(_time_in(name, rank, rows))), bool(bounded.any())
-            times[name] = PartTime(None if is_bound and not median else median, is_bound)
         wall = float(np.median(rank.steps["wall_ns"][rows]))
-        stacks.append(RankStack(rank.number, len(rows), wall, times))
+        stacks.append(RankStack(rank.number, len(rows), wall, part_times(rank, rows)))
     return stacks
+
+
+def part_times(rank: Rank, rows: Ints) -> dict[str, PartTime]:
+    """Medians over these steps."""
+    times = {}
+    for name, bounded in _bounded(rank, rows).items():
+        median, is_bound = float(np.median(_time_in(name, rank, rows))), bool(bounded.any())
+        times[name] = PartTime(None if is_bound and not median else median, is_bound)
+    return times
 
 
 def _time_in(part: str, rank: Rank, rows: Ints) -> Ints:
@@ -103,7 +112,7 @@ def _bounded(rank: Rank, rows: Ints) -> dict[str, Bools]:
     return bounded | {name: bounded[name] | unsplit for name in ("transfer", "waiting")}
 
 
-def _stack(rank: Rank, kind: str, rows: Ints, most: int) -> Stack:
+def _stack(rank: Rank, kind: str, rows: Ints, clock: Clock | None, most: int) -> Stack:
     order, index, wall = (
         np.arange(len(rows)),
         rank.steps["index"][rows],
@@ -117,6 +126,7 @@ def _stack(rank: Rank, kind: str, rows: Ints, most: int) -> Stack:
         edges=edges,
         first_index=buckets.least(index),
         last_index=buckets.most(index),
+        clock_s=clock.seconds(buckets.first(rank.steps["time"][rows])) if clock else None,
         mean_ns={name: rounded(buckets.mean(_time_in(name, rank, rows))) for name in PARTS},
         lower_bound={
             name: buckets.most(steps.astype(np.int8))

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edges, rounded
+from gpuprobe.analysis.charts.clock import Clock
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.selection import spread_of
 from gpuprobe.model.engine import Engine
@@ -35,6 +36,7 @@ class Lane(msgspec.Struct):
     rank: int
     first_index: int
     last_index: int
+    latest_index: int  # on any rank
     reason: str | None  # that the engine gave for the first
 
 
@@ -51,7 +53,9 @@ class Measures(msgspec.Struct):
 
 class RankLine(msgspec.Struct):
     rank: int
-    since_first_ms: Ints  # of each bucket's first step
+    # Of each bucket's first step: the clock's seconds, or else ms since the rank's first step.
+    time: Ints
+    kept_from: int | None  # A recording has dropped most single steps before this index.
     steps: Ints
     lane_steps: list[Ints]  # for each lane, and then each bucket
     lane_first: list[Ints]  # counted from the bucket's edge
@@ -77,9 +81,10 @@ class Timeline(msgspec.Struct):
     batch_unit: str | None
     largest_captured: int | None  # in the same unit
     slowest: list[SlowStep]
+    is_folded: bool  # not every step was read singly
 
 
-def timeline(ranks: Sequence[Rank], engine: Engine) -> Timeline | None:
+def timeline(ranks: Sequence[Rank], engine: Engine, clock: Clock | None) -> Timeline | None:
     ranks = [rank.counted for rank in ranks if rank.step_count]
     if not ranks:
         return None
@@ -98,11 +103,12 @@ def timeline(ranks: Sequence[Rank], engine: Engine) -> Timeline | None:
     return Timeline(
         edges=edges,
         lanes=[_lane(key, series) for key in keys],
-        lines=[one.line(keys, edges) for one in series],
+        lines=[one.line(keys, edges, clock) for one in series],
         main_is_decode=decodes,
         batch_unit=unit,
         largest_captured=largest,
         slowest=_slowest(series),
+        is_folded=any(rank.process.folded for rank in ranks),
     )
 
 
@@ -131,17 +137,22 @@ class _Series:
     def with_time(self, group: Bools) -> Ints:
         return np.flatnonzero(group & (self.ns != UNKNOWN))
 
-    def line(self, keys: Sequence[LaneKey], edges: Ints) -> RankLine:
+    def line(self, keys: Sequence[LaneKey], edges: Ints, clock: Clock | None) -> RankLine:
         counts, firsts = [], []
         for key in keys:
             lane = Buckets(indexes := self.indexes(key), edges)
             counts.append(lane.total(self.count[self.lanes.get(key, slice(0))]))
             firsts.append(np.where(lane.count, lane.first(indexes) - edges[:-1], UNKNOWN))
         every, starts = Buckets(self.index, edges), self.rank.steps["start"]
-        first = self.rank.markers.start.min(initial=starts.min(), where=self.rank.finished)
-        since, steps = every.first((starts - first) // 10**6), every.total(self.count)
+        if clock:
+            time = clock.seconds(every.first(self.rank.steps["time"]))
+        else:
+            first = self.rank.markers.start.min(initial=starts.min(), where=self.rank.finished)
+            time = every.first((starts - first) // 10**6)
+        recording, steps = self.rank.process.recording, every.total(self.count)
+        kept_from = recording.single_steps_from_index if recording else None
         measures = (self._measures(group, edges) for group in (self.main, self.other))
-        return RankLine(self.rank.number, since, steps, counts, firsts, *measures)
+        return RankLine(self.rank.number, time, kept_from, steps, counts, firsts, *measures)
 
     def _measures(self, group: Bools, edges: Ints) -> Measures:
         sized, rows = np.flatnonzero(group & (self.batch != UNKNOWN)), self.with_time(group)
@@ -197,6 +208,7 @@ def _lane(key: LaneKey, series: Sequence[_Series]) -> Lane:
         rank=one.rank.number,
         first_index=int(one.index[rows[0]]),
         last_index=int(one.rank.steps["last_index"][rows].max()),
+        latest_index=max(int(o.rank.steps["last_index"][o.lanes[key]].max()) for o in holders),
         reason=None if reason == UNKNOWN or kind == _DRAFT else one.rank.process.names[reason],
     )
 

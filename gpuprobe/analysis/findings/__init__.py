@@ -19,7 +19,7 @@ from gpuprobe.analysis.findings import (
     unused_graphs,
 )
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.finding import Finding
+from gpuprobe.analysis.findings.finding import Finding, with_effects
 
 Rule = Callable[[Case], Iterator[Finding]]
 
@@ -55,7 +55,7 @@ _MEASUREMENT_RULES: tuple[Rule, ...] = (
 
 
 def list_findings(case: Case, estimates: Sequence[Finding] = ()) -> list[Finding]:
-    """The server's, by cost, then those that are estimates, and the limits of the measurement."""
+    """In the order in which to act: warnings, remarks, estimates, and the measurement's limits."""
     limits = [finding for rule in _MEASUREMENT_RULES for finding in rule(case)]
     return [*_ranked(case, (*_GRAPH_RULES, *_TIME_RULES)), *estimates, *limits]
 
@@ -75,11 +75,14 @@ def _ranked(case: Case, rules: Sequence[Rule]) -> list[Finding]:
         # Shown under a remark, a warning would be overlooked.
         hides = cause and (cause.severity, finding.severity) == ("info", "warning")
         finding.explained_by = cause.id if cause and not hides else None
-    return sorted(found, key=_weight, reverse=True)
+    # A cause is as urgent as the worst of what it brings about.
+    worst = {id(finding): _urgency(finding) for finding in found}
+    for cause, effects in with_effects(found):
+        worst[id(cause)] = max(map(_urgency, (cause, *effects)))
+    return sorted(found, key=lambda finding: worst[id(finding)], reverse=True)
 
 
-def _weight(finding: Finding) -> float:
-    if finding.cost.total_ns is not None:
-        return finding.cost.total_ns
+def _urgency(finding: Finding) -> tuple[bool, float]:
+    warns, cost = finding.severity == "warning", finding.cost.total_ns
     # A fault whose cost is not known may well be the largest.
-    return float("inf") if finding.severity == "warning" else 0
+    return warns, cost if cost is not None else float("inf") if warns else 0

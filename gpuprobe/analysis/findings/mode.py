@@ -71,7 +71,7 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
         message=message,
         evidence={
             "ranks": [rank.number for rank, _ in steps.parts],
-            "steps": steps.size,
+            "steps": steps.size if case.decode.parts else None,
             "first_step": min(firsts, default=None),
             "requested_mode": requested,
             "effective_mode": effective,

@@ -13,7 +13,7 @@ from gpuprobe.analysis.summary.selection import Selection, tally
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 from gpuprobe.util.words import percent, some_of
 
-_FEWEST_STEPS = 20
+FEWEST_STEPS = 20
 # The share of replayed tokens, and the tokens a step. A few more rows cost a GPU next to nothing.
 _NOTABLE, _LARGE = (0.10, 2), (0.25, 16)
 _MOST_NEW_SIZES = 4
@@ -21,18 +21,25 @@ _WORTH_A_GRAPH = 0.05  # of the padding
 _MOST_CANDIDATES = 512
 
 
-def padding_waste(case: Case) -> Iterator[Finding]:
-    sizes = np.unique(np.array(case.engine.advice.decode_sizes, np.int64))
-    if not len(sizes):
-        return
+def _sizes(case: Case) -> Ints:
+    return np.unique(np.array(case.engine.advice.decode_sizes, np.int64))
+
+
+def steps_with_known_padding(case: Case) -> Selection | None:
+    if not len(sizes := _sizes(case)):
+        return None
 
     def padded_by_size(rank: Rank) -> Bools:
         # More than that is padding to another rank's batch, which other sizes would not mend.
         tokens, padded = rank.steps["tokens"], rank.steps["padded_tokens"]
         return replayed(rank) & (tokens > 0) & (tokens <= padded) & (padded == _fit(sizes, tokens))
 
-    steps = case.decode.where(padded_by_size)
-    if steps.size < _FEWEST_STEPS:
+    return case.decode.where(padded_by_size)
+
+
+def padding_waste(case: Case) -> Iterator[Finding]:
+    sizes, steps = _sizes(case), steps_with_known_padding(case)
+    if steps is None or steps.size < FEWEST_STEPS:
         return
     batches, counts = tally(*(np.concatenate(steps.column(name)) for name in ("tokens", "count")))
     share, per_step = _padding(sizes, batches, counts)

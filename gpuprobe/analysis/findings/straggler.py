@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.costs import cost_per_step
+from gpuprobe.analysis.findings.costs import cost_in_all
 from gpuprobe.analysis.findings.finding import Finding
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.util.columns import Bools
-from gpuprobe.util.words import duration, percent, ranks_text
+from gpuprobe.util.words import percent, ranks_text
 
-_FEWEST_COLLECTIVES = 20
+FEWEST_COLLECTIVES = 20
 _NOTABLE_WAIT = 0.03  # of the step
 _WAIT = ("comm_wait_ns",)
 _COMMUNICATION = HEADLINES["communication"]
@@ -90,13 +90,14 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
 
     # A rank may wait little where it is matched, and make up for that where it is not.
     # Transfer is left out, since its spread would blur a difference of medians.
-    wait = -max(excess(_WAIT), excess((*_WAIT, "comm_unsplit_ns")))
+    waiting = max(_WAIT, (*_WAIT, "comm_unsplit_ns"), key=excess)
+    wait = -excess(waiting)
     notable = _NOTABLE_WAIT * _typical(members, ["wall_ns"])
     # Halfway from chance to always: of two equal ranks, one comes last to half.
     to_most = share > (1 + 1 / min(map(len, late[0].met), default=len(members))) / 2
     # A host that begins each step late holds up only the step's first collective.
     in_most_steps = _typical(others, _WAIT, 25) - _typical(latest, _WAIT, 75) >= notable
-    if collectives < _FEWEST_COLLECTIVES or wait < notable or not (to_most or in_most_steps):
+    if collectives < FEWEST_COLLECTIVES or wait < notable or not (to_most or in_most_steps):
         return
     excesses = {name: excess(columns) for name, columns in _LATE_PARTS.items()}
     largest = max(excesses, key=excesses.__getitem__)
@@ -107,7 +108,7 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
         "neither compute nor host time alone explains that",
         f"Read its idle gaps with `gpuprobe steps INPUT --rank {rank.number} --index {index}`.",
     )
-    why = why.format(duration(excesses[largest]))
+    why = why.format(_ms(excesses[largest]))
     facts = [] if to_most else ["holds the others up in most steps"]
     # It may tie with a peer that it has held up, and a share near 0 would read as an acquittal.
     if to_most or share >= _TELLING_SHARE:
@@ -116,6 +117,12 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
     if len(latest) > 1:
         advice = _UNEVEN_GROUPS
         message = f"The group of {ranks_text(numbers)} holds the others up. On each rank, {why}."
+    theirs, own = (round(_typical(ranks, waiting), -4) for ranks in (others, latest))
+    description = (
+        f"That costs {_ms(theirs - own)} a step: the other ranks wait {_ms(theirs)}, against its "
+        f"own {_ms(own)}"
+        f"{'' if waiting == _WAIT else ', with the collectives that were not split'}."
+    )
     yield Finding(
         id="straggler-rank",
         severity="warning",
@@ -133,7 +140,10 @@ def _of_group(case: Case, members: list[Part], steps: int) -> Iterator[Finding]:
             "device": rank.process.device,
         },
         advice=advice.replace("PID", str(rank.process.pid or "PID")),
-        cost=cost_per_step(
-            case, wait, steps, "which the other ranks spend waiting", is_bound=False
-        ),
+        cost=cost_in_all(case, wait * steps, steps, description, is_bound=False),
     )
+
+
+def _ms(ns: float) -> str:
+    """As the tables give it, so that the reader finds the same figures there."""
+    return f"{ns / 1e6:,.2f} ms"

@@ -1,5 +1,6 @@
 """Finds one rank's step on the others, where it may have another index."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -32,17 +33,25 @@ def same_step_on_each_rank(analysis: Analysis) -> SameStep:
         if rank.number == reference.number:
             ranks.append(reference := rank.take(rank.places == place))
             continue
-        pairing, found = _pair(reference, place, rank, collectives)
-        if (rows := found[rank.places]).sum() == 1:
-            ranks.append(rank.take(rows))
+        pairing, row = matching_row(reference, place, rank, collectives)
+        if row is not None:
+            ranks.append(rank.take(np.arange(len(rank.places)) == row))
             paired_by[rank.number] = pairing
         else:
             without.append(rank.number)
     return SameStep(replace(analysis, ranks=ranks), reference, paired_by, without, collectives)
 
 
+def matching_row(
+    reference: Rank, place: int, other: Rank, collectives: Mapping[int, RankCollectives]
+) -> tuple[Pairing, int | None]:
+    pairing, found = _pair(reference, place, other, collectives)
+    rows = np.flatnonzero(found[other.places])
+    return pairing, int(rows[0]) if len(rows) == 1 else None
+
+
 def _pair(
-    reference: Rank, place: int, other: Rank, collectives: dict[int, RankCollectives]
+    reference: Rank, place: int, other: Rank, collectives: Mapping[int, RankCollectives]
 ) -> tuple[Pairing, Bools]:
     """By the best evidence there is: which of the other rank's steps it is."""
     mine, theirs = collectives[reference.number], collectives[other.number]

@@ -186,6 +186,8 @@ class Analysis:
     bystanders: list[Process]  # they used a GPU, and are not among the engine's workers
     # Those within the choice, read one at a time.
     earlier_starts: Callable[[], Iterable[EarlierStart]] = tuple
+    # Of a long recording: reads the step of one index, with its timing window if that is kept.
+    read_step: Callable[[int], "Analysis | None"] | None = None
     # What the user named, without folders.
     inputs: tuple[str, ...] = ()
     given_model: str | None = None

@@ -17,8 +17,8 @@ from markupsafe import Markup
 from gpuprobe.util.errors import GpuprobeError
 
 _SCRIPTS = (
-    *("text.js", "plot.js", "marks.js", "timeline.js", "stack.js"),
-    *("figures.js", "operators.js", "page.js"),
+    *("text.js", "tables.js", "plot.js", "keys.js", "marks.js", "timeline.js", "stack.js"),
+    *("figures.js", "operators.js", "choice.js", "detail.js", "kernels.js", "page.js"),
 )
 
 

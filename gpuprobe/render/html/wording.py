@@ -1,22 +1,24 @@
 """How the templates spell values. An input's text stays text."""
 
-import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from markupsafe import Markup
 
+from gpuprobe.analysis.charts.close_ups.notable import first_step_of
 from gpuprobe.analysis.findings.finding import with_effects
-from gpuprobe.analysis.roofline.result import Model, OperatorCost
+from gpuprobe.analysis.roofline.result import Model, OperatorCost, OperatorKernel
 from gpuprobe.analysis.summary.communication import collective_noun
+from gpuprobe.analysis.summary.compute import TopKernel
 from gpuprobe.render import topology_tables
 from gpuprobe.render.text import communication
 from gpuprobe.render.text.breakdown import left_out_text
 from gpuprobe.render.text.changes import basis_text, times_text
 from gpuprobe.render.text.compute import category_title
+from gpuprobe.render.text.heading import heading_facts
 from gpuprobe.render.text.log import log_facts, log_sentence
 from gpuprobe.render.text.operators import bandwidth_cells, names_text, step_text
 from gpuprobe.render.text.plan import has_work
@@ -26,6 +28,9 @@ from gpuprobe.util import words
 
 _LONGEST_TEXT = 4_000
 _MOST_ITEMS = 200
+_CODE = re.compile(r"`([^`]+)`|(?<![\w-])(--[a-z][\w-]*(?:=[\w-]+| \d[\w-]*| [A-Z]{1,8}\b)?)")
+_WORD = re.compile(r"\w+")
+Kernel = TopKernel | OperatorKernel
 _NOT_KNOWN = Markup('<span class="unknown">not known</span>')
 
 
@@ -38,27 +43,45 @@ def visible(value: Any) -> Any:
 
 
 def with_code(text: str) -> Markup:
-    """What is in backticks is shown as code."""
-    pieces = re.split(r"`([^`]+)`", visible(text))
-    forms = (Markup("{}"), Markup("<code>{}</code>"))
-    return Markup("").join(forms[place % 2].format(piece) for place, piece in enumerate(pieces))
+    """What is in backticks is shown as code, and so is a flag with its value."""
+    forms = (Markup("{}"), Markup("<code>{}</code>"), Markup("<code>{}</code>"))
+    pieces = enumerate(_CODE.split(visible(text)))
+    return Markup("").join(forms[place % 3].format(piece) for place, piece in pieces if piece)
 
 
-def value_text(value: Any) -> str:
-    """Of a finding's evidence, or of what the engine says."""
+def told_apart(kernel: Kernel, among: Sequence[Kernel]) -> str:
+    """Its short name, and if others share that, the words of its full name that they do not."""
+    own, marks = _WORD.findall(kernel.name), []
+    twins = [_WORD.findall(k.name) for k in among if k.short_name == kernel.short_name]
+    for place, word in enumerate([*own, "…"]):
+        alike = [other for other in twins if other[place : place + 1] == own[place : place + 1]]
+        marks += [word] * (len(alike) < len(twins))
+        twins = alike
+    return kernel.short_name + (f" [{', '.join(marks)}]" if marks else "")
+
+
+def value_text(value: Any, name: str = "") -> str:
+    """Of a finding's evidence, or of what the engine says. `name` is its field's."""
     if value is None:
         return _NOT_KNOWN
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int | float):
+        if re.search(r"(^|_)ns(_|$)", name):
+            return "-" * (value < 0) + words.duration(abs(value))
         return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
     if isinstance(value, str):
-        return value
+        return with_code(value)
     value = msgspec.to_builtins(value)
-    if isinstance(value, list | tuple):
-        items = [item if isinstance(item, str) else json.dumps(item) for item in value]
-        return words.some_of(items, _MOST_ITEMS) or "none"
-    return json.dumps(value, ensure_ascii=False)
+    items: list[str]
+    if isinstance(value, dict):
+        known = [(str(key), item) for key, item in value.items() if item is not None]
+        items = [Markup("{}: {}").format(visible(key), value_text(v, key)) for key, v in known]
+    else:
+        items = [str(item) if type(item) is int else value_text(item, name) for item in value]
+    rest = [f"and {len(items) - _MOST_ITEMS:,} more"] * (len(items) > _MOST_ITEMS)
+    is_nested = any(isinstance(item, dict) for item in value)
+    return Markup("<br>" if is_nested else ", ").join([*items[:_MOST_ITEMS], *rest]) or "none"
 
 
 def size_text(size: float) -> str:
@@ -102,6 +125,9 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "shares_of_kinds": communication.shares_of_kinds,
     "category": category_title,
     "code": with_code,
+    "told_apart": told_apart,
+    "first_step": first_step_of,
+    "heading": heading_facts,
     "value": value_text,
     "command": shlex.join,
     "fields": msgspec.structs.asdict,
@@ -120,6 +146,12 @@ NAMES: dict[str, Any] = {
     "MOST_KERNELS": 12,  # listed under one operator
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
+    "ROLES": {
+        "median": "Median",
+        "slowest": "Slowest",
+        "slowest_timed": "Slowest timed",
+        "change": "Change to {}",
+    },
     "REACH": {
         "met": "Met",
         "within_reach": "May be within reach",

@@ -58,7 +58,9 @@ def _timeline(log: LogSummary) -> str:
         for phase in log.timeline
     ]
     ready = "" if log.ready_after_ns is None else f"; ready after {_seconds(log.ready_after_ns)}"
-    return ", ".join(parts) + ready if parts else ""
+    # The engine's own figure for a phase is shorter, and may stand nearby.
+    how = " (each until the next began)" * (len(parts) > 1)
+    return ", ".join(parts) + how + ready if parts else ""
 
 
 def _capture(capture: CaptureSummary, names_rank: bool) -> str:

@@ -65,4 +65,4 @@ def page_with(model, plan=None):
     analysis = analyse(trace)
     report = build_report(analysis)
     report.kinds[report.main_kind].model, report.plan = model, plan
-    return render_html(report, build_charts(analysis))
+    return render_html(report, build_charts(analysis, report))

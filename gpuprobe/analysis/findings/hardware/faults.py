@@ -13,7 +13,7 @@ from gpuprobe.model.gpu_readings import Samples
 from gpuprobe.model.gpu_samples import reason_bits
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
-_LEAST_SAMPLES, _LEAST_SHARE = 3, 0.1
+LEAST_SAMPLES, _LEAST_SHARE = 3, 0.1
 # A healthy GPU at its power cap loses up to a quarter of its clock, and its like about as much.
 _SHARE_OF_MAXIMUM, _SHARE_OF_PEERS = 0.7, 0.85
 # NVML sets `hardware_slowdown` with either of the first two, so they come before it.
@@ -192,7 +192,7 @@ def _peers(on: LoadedGpu, gpus: Sequence[LoadedGpu]) -> list[Samples]:
 
 
 def _is_lasting(slow: Bools) -> bool:
-    return bool(slow.sum() >= max(_LEAST_SAMPLES, _LEAST_SHARE * len(slow)))
+    return bool(slow.sum() >= max(LEAST_SAMPLES, _LEAST_SHARE * len(slow)))
 
 
 def _median(values: Ints) -> int | None:
@@ -202,5 +202,5 @@ def _median(values: Ints) -> int | None:
 
 
 def _typical(values: Ints) -> int:
-    enough = np.count_nonzero(values != UNKNOWN) >= _LEAST_SAMPLES
+    enough = np.count_nonzero(values != UNKNOWN) >= LEAST_SAMPLES
     return (_median(values) if enough else None) or UNKNOWN

@@ -17,9 +17,24 @@ function marksInView(edges, [low, high], most) {
   return marks;
 }
 
+// Those that lie far enough apart for labels of so many pixels, and not at the very end.
+function spacedOut(items, placeOf, [low, high], width, pixels) {
+  const apart = ((high - low) * pixels) / width;
+  let last = -Infinity;
+  const fits = (item) => placeOf(item) >= Math.max(low, last + apart) && placeOf(item) <= high - apart / 4;
+  return items.filter((item) => fits(item) && ((last = placeOf(item)), true));
+}
+
+// A date stands under the first time of its day. Seconds are left out where minutes tell enough.
+function clockTicks(seconds) {
+  const times = seconds.map(timeOfDay);
+  const length = seconds.length > 1 && seconds.every((time, place) => !place || time - seconds[place - 1] >= 600) ? 5 : 8;
+  return times.map(([date, time], place) => time.slice(0, length) + (date === times[place - 1]?.[0] ? "" : `<br>${date}`));
+}
+
 // The ranks are never added together: a mark gives the figures of the rank with the most steps.
 function laneMark(timeline, lines, lane, [from, to]) {
-  let [most, ranks] = [null, 0];
+  let [most, ranks, earliest] = [null, 0, Infinity];
   for (const line of lines) {
     const own = { rank: line.rank, steps: 0, of: 0 };
     for (let bucket = from; bucket < to; bucket++) {
@@ -28,10 +43,10 @@ function laneMark(timeline, lines, lane, [from, to]) {
       own.steps += steps;
       own.of += line.steps[bucket];
     }
-    if (own.steps) ranks++;
+    if (own.steps) [ranks, earliest] = [ranks + 1, Math.min(earliest, own.first)];
     if (own.steps > (most?.steps ?? 0)) most = own;
   }
-  return most && { ...most, ranks };
+  return most && { ...most, ranks, earliest };
 }
 
 function measureMark(lines, group, [from, to]) {
@@ -71,5 +86,5 @@ function stackMark(stack, [from, to]) {
     if (stack.slowest_ns[bucket] > stack.slowest_ns[slowest]) slowest = bucket;
   }
   const [first, last] = [stack.first_index[from], stack.last_index[to - 1]];
-  return { ...mark, first, last, slowestNs: stack.slowest_ns[slowest], slowestIndex: stack.slowest_index[slowest] };
+  return { ...mark, first, last, clock: stack.clock_s?.[from], slowestNs: stack.slowest_ns[slowest], slowestIndex: stack.slowest_index[slowest] };
 }

@@ -25,7 +25,7 @@ function drawLayers(element, { first_layer: first, layers, layers_per_cell: per,
     upright ? whole.ns.map((_, cell) => rows.map((row) => value(row, cell))) : rows.map((row) => row.ns.map((_, cell) => value(row, cell)));
   const hover = (row, cell) =>
     `<b>${row.name}</b>, ${place(cell)}<br>` +
-    (row.ns[cell] === null ? "no such kernel" : `${duration(row.ns[cell])}, ${(row.ns[cell] / row.median_ns).toFixed(2)}× the median`);
+    (row.ns[cell] === null ? "no such kernel" : `${inUs(row.ns[cell])}, ${(row.ns[cell] / row.median_ns).toFixed(2)}× the median`);
   const thickness = upright ? Math.min(Math.max(780 / cells, THINNEST_CELL), 14) : Math.min((width - LAYER_LABELS) / cells, 60);
   const gap = thickness < 10 ? 0 : thickness < 20 ? 1 : 2;
   const [along, across] = upright ? ["y", "x"] : ["x", "y"];

@@ -18,6 +18,8 @@ function painters({ charts, layers, bandwidth }) {
     plain("bandwidth", drawBandwidth, bandwidth),
     plain("layers", drawLayers, layers),
     charts.timeline && timelineChart(charts.timeline),
+    charts.timeline && showDetail,
+    charts.timeline && kernelChart(),
     charts.stacks.length > 0 && stackChart(charts.stacks),
     plain("ranks", drawRanks, charts.ranks),
     plain("waiting", drawWaiting, charts.waiting),
@@ -37,8 +39,9 @@ function followSurroundings(paint) {
     clearTimeout(timer);
     timer = setTimeout(paint, 100);
   }).observe(root);
+  addEventListener("toggle", fitTables, true);
   onbeforeprint = () => {
-    folded = [...document.querySelectorAll("details:not(.name):not([open])")];
+    folded = [...document.querySelectorAll("details:not([open])")];
     for (const fold of folded) fold.open = true;
     page.printing = true;
     paint();
@@ -56,15 +59,18 @@ async function start() {
   // The page's policy lets this run by its hash.
   document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
   const { part_names: partNames, synthetic, ...drawn } = JSON.parse(series);
-  Object.assign(page, { partNames, synthetic });
+  Object.assign(page, { partNames, synthetic, charts: drawn.charts, names: drawn.charts.close_ups?.names });
   const all = painters(drawn);
-  const paint = () => {
+  page.paint = () => {
     root.dataset.theme = page.printing ? "light" : byId("theme").value;
     readColours();
-    return Promise.all(all.map((painter) => painter()));
+    const painted = all.map((painter) => painter());
+    fitTables();
+    return Promise.all(painted);
   };
-  followSurroundings(paint);
-  await paint();
+  followSurroundings(page.paint);
+  await page.paint();
+  if (page.charts.timeline) await followChoice();
 }
 
 start().then(

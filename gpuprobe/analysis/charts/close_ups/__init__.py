@@ -1,0 +1,198 @@
+"""Single steps as the page opens them, on each rank. Their number and size are bounded."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gpuprobe.analysis.charts.close_ups.notable import Notable, notable_steps, timed_steps
+from gpuprobe.analysis.charts.close_ups.work import Names, RankWork, StepWork
+from gpuprobe.analysis.charts.stacks import PartTime, part_times
+from gpuprobe.analysis.charts.timeline import Timeline
+from gpuprobe.analysis.findings.case import Case
+from gpuprobe.analysis.findings.stalls import find_stalls
+from gpuprobe.analysis.report import Report
+from gpuprobe.analysis.step_detail.same_step import matching_row
+from gpuprobe.analysis.steps import Analysis, Rank
+from gpuprobe.analysis.steps.collectives import RankCollectives
+from gpuprobe.model.trace import Pause
+from gpuprobe.util.columns import UNKNOWN, sum_by
+
+# Over all steps and ranks. A bar takes up to about ten bytes of the page.
+_MOST_BARS = 140_000
+_FEWEST_BARS = 60  # of one step on one rank
+_TABLES_AS_BARS = 60
+_MOST_STEPS, _MOST_RANKS, _MOST_PAUSES = 100, 32, 3
+_MOST_READ_AGAIN, _BARS_READ_AGAIN = 4, 12_000
+_FIELDS = (
+    *("rank", "index", "kind", "path", "draft_path", "reason", "time", "traced", "edge"),
+    *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
+    *("duration_ns", "wall_ns", "allreduces", "allreduce_bytes", "allreduce_ns"),
+)
+
+
+class OnRank(msgspec.Struct):
+    row: dict[str, Any]
+    pauses: list[Pause]
+    # These are null unless it is timed.
+    parts: dict[str, PartTime] | None = None
+    work: StepWork | None = None
+    has_own_clock: bool = False  # its bars count from its own beginning
+
+
+class CloseUps(msgspec.Struct):
+    notable: list[Notable]  # those of them that are in `steps`
+    steps: list[list[OnRank]]
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class _Member:
+    rank: Rank
+    row: int
+
+    @property
+    def place(self) -> int:
+        return int(self.rank.places[self.row])
+
+    @property
+    def index(self) -> int:
+        return int(self.rank.steps["index"][self.row])
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.rank.steps["wall_ns"][self.row] != UNKNOWN)
+
+
+Step = list[_Member]  # the one that it was asked for on is the first
+Matched = Mapping[int, RankCollectives]
+
+
+def close_ups(case: Case, report: Report, timeline: Timeline, matched: Matched) -> CloseUps:
+    """The notable steps, and then as many of the other timed ones as fit whole."""
+    analysis, notable = case.analysis, notable_steps(case, report, timeline)
+    steps: dict[tuple[int, int], Step] = {}  # by each member's rank and index
+    kept: list[Step] = []
+    operations = {
+        rank.number: sum_by(rank.work.step_of_operation, len(rank.markers))
+        + sum_by(matched[rank.number].step, len(rank.markers))
+        for rank in analysis.ranks
+    }
+
+    def size(step: Step) -> int:
+        bars = (operations[one.rank.number][one.place] for one in step if one.is_timed)
+        return int(sum(bars)) + _TABLES_AS_BARS * len(step)
+
+    room = _MOST_BARS
+    for place, wanted in enumerate([*notable, *timed_steps(case, _MOST_STEPS)]):
+        if (wanted.rank, wanted.index) in steps or not (step := _find(analysis, wanted, matched)):
+            continue
+        if place >= len(notable) and (size(step) > room or len(kept) >= _MOST_STEPS):
+            break
+        steps |= {(one.rank.number, one.index): step for one in step}
+        kept.append(step)
+        room -= size(step)
+    notable = [step for step in notable if (step.rank, step.index) in steps]
+
+    first = dict.fromkeys(id(steps[s.rank, s.index]) for s in notable if s.role != "linked")
+    unread = [
+        step for step in kept if id(step) in first and _was_read_in_part(step, analysis.ranks)
+    ]
+    unread = unread[:_MOST_READ_AGAIN] if analysis.read_step else []
+    read = [step for step in kept if not any(step is other for other in unread)]
+    timed = sum(one.is_timed for step in read for one in step)
+    most_bars = _MOST_BARS if room >= 0 else max(_MOST_BARS // max(timed, 1), _FEWEST_BARS)
+    names = Names()
+    described = _describe(read, matched, most_bars, names, case)
+    for step in unread:
+        step, own = _read_again(analysis, step) or (step, matched)
+        described += _describe([step], own, _BARS_READ_AGAIN // len(step), names, case)
+    return CloseUps(notable, described, list(names.numbers))
+
+
+def _find(analysis: Analysis, wanted: Notable, matched: Matched) -> Step:
+    """Empty if the step has no row of its own."""
+    chosen = {rank.number for rank in analysis.ranks}
+    ranks = {rank.number: rank for rank in analysis.all_ranks if rank.number in chosen}
+    if (reference := ranks.pop(wanted.rank, None)) is None:
+        return []
+    if not len(rows := np.flatnonzero(reference.steps["index"] == wanted.index)):
+        return []
+    step = [_Member(reference, int(rows[0]))]
+    for rank in ranks.values():
+        if len(step) == _MOST_RANKS:
+            break
+        if (row := matching_row(reference, step[0].place, rank, matched)[1]) is not None:
+            step.append(_Member(rank, row))
+    return step
+
+
+def _was_read_in_part(step: Step, ranks: Sequence[Rank]) -> bool:
+    """A long recording's summary reads a sample of its windows, and other steps on each rank."""
+    process, traced = step[0].rank.process, step[0].rank.steps["traced"][step[0].row]
+    peers = sum(rank.process.group == process.group for rank in ranks)
+    is_lacking = (traced == 1 and not step[0].is_timed) or len(step) < min(peers, _MOST_RANKS)
+    return bool(process.folded and process.folded.is_sample and is_lacking)
+
+
+def _read_again(analysis: Analysis, step: Step) -> tuple[Step, Matched] | None:
+    wanted = Notable("linked", step[0].rank.number, step[0].index)
+    if not (own := analysis.read_step(wanted.index) if analysis.read_step else None):
+        return None
+    matched = own.match_collectives()
+    found = _find(own, wanted, matched)
+    return (found, matched) if len(found) >= len(step) else None
+
+
+def _describe(
+    steps: Sequence[Step], matched: Matched, most_bars: int, names: Names, case: Case
+) -> list[list[OnRank]]:
+    """A rank at a time, since finding its operators takes memory."""
+    by_rank: dict[int, list[tuple[int, _Member]]] = defaultdict(list)
+    for number, step in enumerate(steps):
+        for one in step:
+            by_rank[one.rank.number].append((number, one))
+    described: list[list[OnRank]] = [[] for _ in steps]
+    for _, members in sorted(by_rank.items()):
+        rank = members[0][1].rank
+        wanted = np.isin(np.arange(len(rank.places)), [one.row for _, one in members])
+        rows = {row["index"]: row for row in rank.take(wanted).rows()}
+        timed = wanted & (rank.steps["wall_ns"] != UNKNOWN)
+        work = RankWork(rank, timed, matched[rank.number], names) if timed.any() else None
+        stalls = [stall for stall in find_stalls(rank, case.engine.ready_ns) if not stall.idle]
+        for number, one in members:
+            # A timed step's time holds the gap before it, and another's the gap after it.
+            pauses = [
+                stall.pause
+                for stall in stalls
+                if stall.step == one.index - (one.is_timed and not stall.inside)
+            ]
+            pauses.sort(key=lambda pause: -pause.duration_ns)
+            own = OnRank({name: rows[one.index][name] for name in _FIELDS}, pauses[:_MOST_PAUSES])
+            if work and one.is_timed:
+                peers = _on_the_same_clock(steps[number], one)
+                origin = min(int(peer.rank.bounds.begin[peer.place]) for peer in peers)
+                own.parts = part_times(rank, np.array([one.row]))
+                own.work = work.of_step(one.place, origin, most_bars)
+                first = next(other for other in steps[number] if other.is_timed)
+                own.has_own_clock = not any(peer is first for peer in peers)
+            described[number].append(own)
+    return described
+
+
+def _on_the_same_clock(step: Step, one: _Member) -> Step:
+    """Two files of one host may each count from their own start, so the steps must overlap too."""
+
+    def shares(one: _Member, other: _Member) -> bool:
+        mine, theirs = one.rank.bounds, other.rank.bounds
+        return one.rank.process.host == other.rank.process.host and bool(
+            mine.begin[one.place] <= theirs.end[other.place]
+            and theirs.begin[other.place] <= mine.end[one.place]
+        )
+
+    timed = [other for other in step if other.is_timed]
+    leader = next(other for other in timed if shares(one, other))
+    return [other for other in timed if other is one or shares(leader, other)]

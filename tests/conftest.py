@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_long_run, build_standin, compile_library, nvidia_folder  # noqa: E402
 from tests.support.common import PRELUDE, ROOT, python, real_part, run  # noqa: E402
 from tests.support.imitation import build_interpreter  # noqa: E402
+from tests.support.programs.long_run import SMALL, serve
 
 
 def pytest_collection_finish():
@@ -87,6 +88,16 @@ def standin_beside_torch(standin, tmp_path):
 @pytest.fixture(scope="session")
 def long_run_program(standin, built_once):
     return built_once("long_run", partial(build_long_run, standin)) / "long_run"
+
+
+@pytest.fixture(scope="session")
+def capped(long_run_program, built_once):
+    """A long recording that has dropped its older steps."""
+
+    def record_within_the_limit(folder):
+        assert serve(long_run_program, folder / "run", SMALL) <= SMALL
+
+    return built_once("capped", record_within_the_limit) / "run"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -23,47 +22,22 @@ from gpuprobe.upgrade.diff.sides import side_of_analysis
 from gpuprobe.util.time_of_day import iso_time
 from tests.support.common import PRELUDE, analysed, as_json, column, python, run, unwrapped
 from tests.support.html_pages import charts_for
+from tests.support.programs.long_run import (
+    EAGER_FROM,
+    SLOW_FROM,
+    SMALL,
+    START_NS,
+    STEPS,
+    folder_bytes,
+    serve,
+)
 
-STEPS, SLOW_FROM, EAGER_FROM = 90_000, 25_000, 50_000
-SMALL = 1 << 20
 KILLS = 500
-START_NS = 1_790_000_000 * 10**9
-
-
-def folder_bytes(folder):
-    total = 0
-    for file in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += file.stat().st_size * file.is_file()
-    return total
-
-
-def serve(program, folder, max_size, steps=STEPS, start=START_NS):
-    """As under `gpuprobe env`, with no launcher. Returns the largest size that a SMALL one had."""
-    options = Options("sampled", None, max_size)
-    create_or_join(folder, options)
-    variables = recording_environment(os.environ, folder, options)
-    arguments = [2, steps, start, EAGER_FROM, SLOW_FROM]
-    ranks = [
-        subprocess.Popen([program, *map(str, [rank, *arguments])], env=variables) for rank in (0, 1)
-    ]
-    sizes = [0]
-    while max_size == SMALL and any(rank.poll() is None for rank in ranks):
-        sizes.append(folder_bytes(folder))
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    return max(sizes)
 
 
 @pytest.fixture(scope="module")
 def whole(long_run_program, tmp_path_factory):
     serve(long_run_program, folder := tmp_path_factory.mktemp("whole") / "run", 1 << 30)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def capped(long_run_program, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("capped") / "run"
-    assert serve(long_run_program, folder, SMALL) <= SMALL
     return folder
 
 

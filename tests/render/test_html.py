@@ -7,7 +7,7 @@ import pytest
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.model.trace import Trace
-from gpuprobe.render.html import embedding
+from gpuprobe.render.html import embedding, wording
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import invoke
 from tests.support.common import analysed, real_trace
@@ -20,28 +20,30 @@ from tests.support.html_pages import (
     series_of,
 )
 from tests.support.long_runs import LongRun, trace_of
-from tests.support.served_steps import Served
+from tests.support.served_steps import Served, in_lockstep, vllm
 
 SECTIONS = [
-    *("verdict", "findings", "breakdown", "kinds", "compute", "timeline", "stack", "ranks"),
+    *("verdict", "findings", "breakdown", "kinds", "compute", "stack", "timeline", "ranks"),
     *("waiting", "sizes", "graphs", "startup", "caveats", "manifest"),
 ]
-WHERE_THEY_APPLY = ("plan", "bandwidth", "layers")
+WHERE_THEY_APPLY = ("plan", "bandwidth", "layers", "step")
 
 
 def untimed():
     return analyse(Trace([Served().steps(5).build()]))
 
 
-def test_every_real_trace_gives_every_section():
+def test_every_real_trace_gives_every_section_with_its_flags_as_code():
     paths = [*real_trace("nsys").iterdir(), *real_trace("kineto").iterdir()]
     # A report is its export by another route, and needs nsys.
     paths = [path for path in paths if path.suffix != ".nsys-rep"]
     assert len(paths) > 20
     for path in paths:
-        text = Sections(page_of(analysed(path), target=100)).text
+        text = Sections(page := page_of(analysed(path), target=100)).text
         assert [name for name in text if name not in (None, *WHERE_THEY_APPLY)] == SECTIONS, path
-        assert not re.search(r"\b(None(?!\.)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
+        assert not re.search(r"\b(None(?! of)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
+        prose = re.sub(r"(?s)<(code|pre|style|script)\b.*?</\1>|<[^>]*>", " ", page)
+        assert not re.findall(r"(?<![\w-])--[a-z]\S*", prose), path
 
 
 def test_the_command_writes_the_page_of_what_was_chosen(tmp_path):
@@ -68,7 +70,48 @@ def test_a_section_without_data_says_how_to_get_it_and_draws_nothing():
     text = Sections(page).text
     for name in ("breakdown", "compute", "stack", "startup", "manifest"):
         assert "gpuprobe record" in text[name] and "0.00" not in text[name]
-    assert re.findall(r'id="chart-(\w+)"', page) == ["timeline", "graphs"]
+    assert re.findall(r'id="chart-(\w+)"', page) == ["timeline", "kernels", "graphs"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "padding"),
+    [(19, "not checked, since the replayed steps are too few: 19, where it needs 20"),
+     (20, "checked on 20 replayed steps")],
+)  # fmt: skip
+def test_with_no_finding_it_says_what_was_checked_and_what_was_not(steps, padding):
+    page = page_of(analyse(Trace([Served().steps(steps).build()], engine=vllm())))
+    text = Sections(page).text["findings"]
+    assert "found nothing to act on" in text and f"Padding: {padding}." in text
+    assert f"Graph replay: checked on {steps} decode steps." in text
+    assert "Time in communication: not checked, since no step was timed." in text
+    assert "straggler" not in text, "one rank has none"
+
+
+@pytest.mark.parametrize(("steps", "said"), [(5, "not checked"), (6, "checked on 20 collectives")])
+def test_a_straggler_is_said_to_be_checked_just_where_its_rule_can_raise_it(steps, said):
+    ranks = in_lockstep({}, {"compute": 2000}, steps=steps)
+    text = Sections(page_of(analyse(Trace([rank.build() for rank in ranks])))).text["findings"]
+    assert f"A straggler rank: {said}" in text and ("straggler-rank" in text) == (steps == 6)
+
+
+def test_hidden_time_is_not_said_to_be_checked():
+    text = Sections(page_of(analysed(real_trace("nsys/mamba-graph-level.sqlite")))).text
+    assert "Time in communication: not checked" in text["findings"]
+    assert "a mean of 15.64 ms more. That is more than the median step" in text["compute"]
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("such as --last 5m.", ["--last 5m"]),
+        ("(--enforce-eager), or --model PATH", ["--enforce-eager", "--model PATH"]),
+        ("nsys --cuda-graph-trace=node shows", ["--cuda-graph-trace=node"]),
+        ("`record -o run -- CMD` and --all", ["record -o run -- CMD", "--all"]),
+        ("models--org--name, or a -- dash", []),
+    ],
+)
+def test_flags_in_prose_are_set_as_code(text, code):
+    assert re.findall("<code>(.*?)</code>", wording.with_code(text)) == code
 
 
 def test_findings_stand_under_their_cause_and_none_is_lost():
@@ -104,7 +147,7 @@ def test_the_page_stays_small_when_nothing_repeats_and_keeps_one_rank_s_rare_ste
     runs[5].kind[31_415] = StepKind.DUMMY
     runs[6].kind[27_182], runs[6].period[27_182] = StepKind.DECODE, 5 * 10**9
     page = page_of(analyse(trace_of([run.process(r, names=3000) for r, run in enumerate(runs)])))
-    assert len(page.encode()) < 7_000_000
+    assert len(page.encode()) < 8_000_000
     timeline = series_of(page)["timeline"]
     assert {27_182, 27_183, 31_415, 31_416} < set(timeline["edges"])
     assert len(timeline["edges"]) < 10_000

@@ -4,7 +4,6 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from gpuprobe.analysis.steps import analyse
-from tests.support.browser import chromium
 from tests.support.common import analysed, real_trace
 from tests.support.html_pages import (
     HOSTILE,
@@ -17,41 +16,8 @@ from tests.support.html_pages import (
 from tests.support.long_runs import with_needles
 from tests.support.models.pages import model_of, operator, page_with, plan_of
 
-CHARTS = ["timeline", "stack", "ranks", "waiting", "sizes", "graphs", "startup"]
+CHARTS = ["stack", "timeline", "ranks", "waiting", "sizes", "graphs", "startup"]
 LIGHT, DARK = "rgb(255, 255, 255)", "rgb(20, 23, 28)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page. When the test ends, it must have asked for nothing and logged nothing."""
-    path = tmp_path / "report.html"
-
-    def show(page, **options):
-        path.write_bytes(page.encode())
-        browser.open(path, **options)
-
-    yield show
-    if path.exists():  # A test that lacks its real trace has opened nothing.
-        assert browser.complaints() == []
-        assert browser.requests() == [path.as_uri()]
-
-
-def drawn(browser):
-    return browser.run("""return [...document.querySelectorAll(".chart")]
-        .filter((chart) => chart.querySelector(".point path, path.point, .hm image"))
-        .map((chart) => chart.id.slice(6))""")
-
-
-def hover(browser, chart, element):
-    browser.run("arguments[0].scrollIntoView({block: 'center'})", element)
-    ActionChains(browser.driver, duration=0).move_to_element(element).perform()
-    return browser.until(f"return document.querySelector('#chart-{chart} .hovertext')?.textContent")
 
 
 def wait_for_detail(browser, chart, text):
@@ -60,7 +26,7 @@ def wait_for_detail(browser, chart, text):
 
 def wait_for_colour(browser, colour):
     browser.until(f"""
-        const charts = [...document.querySelectorAll(".chart")];
+        const charts = [...document.querySelectorAll(".chart:not(:empty)")];
         return getComputedStyle(document.body).backgroundColor === "{colour}"
             && charts.every((chart) => chart.layout.paper_bgcolor === "{colour}")""")
 
@@ -74,19 +40,23 @@ def drag_across(browser, chart, pixels):
 
 def test_every_chart_draws_and_hostile_names_run_nothing(browser, show):
     show(hostile_page())
-    assert drawn(browser) == CHARTS
+    assert browser.drawn() == CHARTS
     assert HOSTILE_AS_SHOWN in browser.texts("#compute code")
     labels = browser.texts("#chart-startup .ytick")
     assert labels[0].startswith(PLOTLY_MARKUP) and labels[2].startswith(r"<!--\u2028\u202e\ud800")
     bar = browser.driver.find_elements("css selector", "#chart-startup .point path")[2]
-    assert SCRIPT + PLOTLY_MARKUP in hover(browser, "startup", bar)
+    assert SCRIPT + PLOTLY_MARKUP in browser.hover("startup", bar)
+    browser.open_step(".open .step")
+    assert HOSTILE_AS_SHOWN in browser.find("#step-summary").text
+    assert HOSTILE_AS_SHOWN in browser.texts("#step-operators code")
+    assert any(SCRIPT in text for text in browser.read_by_keyboard("kernels", Keys.RIGHT * 3))
     assert browser.texts("img, canvas, .chart a, a:not([href^='#'])") == []
     assert browser.run("return window.ran") is None
 
 
 def test_the_policy_stops_scripts_and_requests_that_are_not_the_page_s(browser, show):
     show(page_of(analysed(real_trace("nsys/vllm-2gpu-nccl.sqlite"))))
-    assert drawn(browser) == ["layers", *CHARTS[:4]]
+    assert browser.drawn() == ["layers", *CHARTS[:4]]
     browser.run("""
         window.stopped = new Set();
         addEventListener("securitypolicyviolation", (e) => stopped.add(e.effectiveDirective));
@@ -108,13 +78,13 @@ def test_it_follows_the_theme_the_window_and_print(browser, show):
 
     browser.run("dispatchEvent(new Event('beforeprint'))")
     wait_for_colour(browser, LIGHT)
-    assert browser.texts("details:not(.name):not([open])") == []
+    assert browser.texts("details:not([open])") == []
     browser.run("dispatchEvent(new Event('afterprint'))")
     wait_for_colour(browser, DARK)
 
     browser.resize(380, 800)
     browser.until("return document.documentElement.scrollWidth === 380")
-    assert "Waiting: not known" in hover(browser, "stack", browser.find("#chart-stack .nsewdrag"))
+    assert "Waiting: not known" in browser.hover("stack", browser.find("#chart-stack .nsewdrag"))
 
 
 def test_it_reads_with_no_javascript(browser, show):
@@ -134,7 +104,7 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     wait_for_detail(browser, "timeline", "up to 5,000 steps")
     labels = [label.strip() for label in browser.texts("#chart-timeline .textpoint")]
     assert labels == ["step 654,321", "step 123,457"]
-    eager = hover(browser, "timeline", browser.find("#chart-timeline .scatterlayer path.point"))
+    eager = browser.hover("timeline", browser.find("#chart-timeline .scatterlayer path.point"))
     assert eager == "decode · eagerstep 654,321rank 1"
 
     drag_across(browser, "timeline", 30)
@@ -147,7 +117,7 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     # Each stands alone in its bucket, so its own figures show.
     browser.find("#timeline-step").send_keys("123457", Keys.ENTER)
     hovers = "document.querySelector('#chart-timeline').data.flatMap((t) => t.hovertext ?? [])"
-    browser.until(f"return {hovers}.includes('<b>step 123,457</b>, rank 1: 45 ms<br>8 tokens')")
+    browser.until(f"return {hovers}.includes('<b>step 123,457</b>, rank 1: 45.00 ms<br>8 tokens')")
     wait_for_detail(browser, "timeline", "report again with --index 123400-123499")
     browser.find("button[data-step='654321']").click()
     browser.until(f"return {hovers}.includes('step 654,321<br>8 tokens')")
@@ -178,7 +148,7 @@ def test_the_bandwidth_chart_tells_ranges_faults_and_unknowns_apart(browser, sho
     ]
     assert browser.texts("#chart-bandwidth .annotation-text") == [
         *("30\N{EN DASH}50%", "30\N{EN DASH}85%", "93%", "not known", "20%, arithmetic"),
-        *("420% ▲ (cut)", "Peak: 1,000 GB/s", "SYNTHETIC"),
+        *("420% ▲ (cut)", "Peak: 1,000 GB/s"),
     ]
 
 
@@ -203,7 +173,7 @@ def test_the_heat_map_is_readable_at_any_size(browser, show, layers, width):
     image = browser.find("#chart-layers .hm image").rect
     upright = (layers, width) == (130, 390)
     assert 5 <= image["height" if upright else "width"] / layers <= 80
-    assert browser.texts("#chart-layers .annotation-text") == ["SYNTHETIC"]
+    assert browser.texts("#layers .stamp") == ["SYNTHETIC"]
     assert cells["gate_up_proj, layer 0"] == 0
     if layers > 1:
         # Twice the median fills the scale, though `rope` takes a hundredth of the experts' time.
@@ -217,7 +187,7 @@ def test_the_model_s_charts_follow_the_theme_and_print_and_run_nothing(browser, 
     model = model_of(2, operators=operators, first_layer=40, notes=[HOSTILE])
     show(page_with(model, plan_of(HOSTILE)), scheme="dark")
     wait_for_colour(browser, DARK)
-    assert drawn(browser)[:2] == ["bandwidth", "layers"]
+    assert browser.drawn()[:2] == ["bandwidth", "layers"]
     assert "<1%" in browser.texts("#chart-bandwidth .annotation-text")
     assert browser.texts("#chart-layers .xtick text") == ["40", "41"]
     browser.run("dispatchEvent(new Event('beforeprint'))")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support.common import only_in_a_full_run, real_program
@@ -65,6 +66,60 @@ class Browser:
     def texts(self, selector):
         script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
         return self.run(script, selector)
+
+    def drawn(self):
+        return self.run("""return [...document.querySelectorAll(".chart")]
+            .filter((chart) => chart.querySelector(".point path, path.point, .hm image"))
+            .map((chart) => chart.id.slice(6))""")
+
+    def plotted(self, chart, expression):
+        """An expression of the chart's `data` and `layout`."""
+        return self.run(f"const {{data, layout}} = byId('chart-{chart}'); return {expression}")
+
+    def table(self, selector):
+        """Each row's other cells, by its first."""
+        script = """return [...document.querySelectorAll(arguments[0] + " tr")]
+            .map((row) => [...row.cells].map((cell) => cell.textContent.trim()))"""
+        return {first: rest for first, *rest in self.run(script, selector)}
+
+    def point_at(self, element, across=0.5, down=0.5):
+        self.run("arguments[0].scrollIntoView({block: 'center'})", element)
+        x, y = (
+            round((share - 0.5) * element.rect[side])
+            for share, side in ((across, "width"), (down, "height"))
+        )
+        return ActionChains(self.driver, duration=0).move_to_element_with_offset(element, x, y)
+
+    def hover(self, chart, element, *where):
+        self.point_at(self.find("h1")).perform()
+        self.until("return !document.querySelector('.hovertext')")
+        self.point_at(element, *where).perform()
+        return self.until(
+            f"return document.querySelector('#chart-{chart} .hovertext')?.textContent"
+        )
+
+    def opened(self, index=None):
+        """Waits until the chosen step's detail has the focus, and gives its title."""
+        self.until(f"""return document.activeElement.id === "step-title"
+            && page.chosen.index === ({json.dumps(index)} ?? page.chosen.index)""")
+        return self.find("#step-title").text
+
+    def open_step(self, link):
+        self.run("document.activeElement.blur()")
+        self.point_at(self.find(link)).click().perform()
+        return self.opened()
+
+    def go_to_step(self, index):
+        self.find("#timeline-step").send_keys(Keys.CONTROL, "a", Keys.NULL, str(index), Keys.ENTER)
+        return self.opened(index)
+
+    def read_by_keyboard(self, chart, keys):
+        """What the chart's readout says after each key."""
+        element, said = self.find(f"#chart-{chart}"), []
+        for key in keys:
+            element.send_keys(key)
+            said.append(self.find(f"#readout-{chart}").text)
+        return said
 
     def complaints(self):
         """All that reached the console since the last call."""

@@ -75,6 +75,10 @@ def beside(analysis, *points, **facts):
     return build_report(analysis, floor=Floor("gpuprobe", list(points), [], [], **facts)).floor
 
 
+def advice_of(report):
+    return next(finding.advice for finding in report.findings if finding.id == "comm-bound")
+
+
 def test_the_real_output_and_its_bus_bandwidth():
     path = real_trace("logs/nccl-tests-8x4090.txt")
     rows = [row for run in list_runs(path.read_text()) for row in run.rows]
@@ -158,7 +162,7 @@ def test_it_shows_in_every_form(run, saved):
     assert "excludes waiting for a straggler" in unwrapped(text)
     profile = gpuprobe.load(run, floor=floor)
     assert line in profile.report_html().split('id="floor"')[1].split("</section>")[0]
-    assert profile.report.findings[0].advice.startswith(line)
+    assert advice_of(profile.report).startswith(line)
     found = json_of("report", run, "--floor", floor)["floor"]
     assert found == profile.report_dict()["floor"]
     assert found["gain_ns_per_step"] == pytest.approx(157 * 22_000, rel=0.02)
@@ -227,9 +231,9 @@ def test_the_advice_unsets_what_would_overrule_the_best_setting(analysis, tmp_pa
     own = {"NCCL_P2P_DISABLE": "1"}
     floor = sweep_file(tmp_path, own)
     before = build_report(recorded_with(analysis, **own), floor=floor)
-    assert "`unset NCCL_P2P_DISABLE; export NCCL_P2P_LEVEL=SYS`" in before.findings[0].advice
+    assert "`unset NCCL_P2P_DISABLE; export NCCL_P2P_LEVEL=SYS`" in advice_of(before)
     after = build_report(recorded_with(analysis, NCCL_P2P_LEVEL="SYS"), floor=floor)
-    assert "best setting" not in after.findings[0].advice
+    assert "best setting" not in advice_of(after)
     assert (before.floor.run_has_setting, after.floor.run_has_setting) == (False, True)
     assert not any("differ in" in note for note in before.floor.notes + after.floor.notes)
 

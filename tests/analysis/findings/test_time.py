@@ -45,12 +45,14 @@ def test_a_healthy_balanced_replayed_run_raises_no_warning(synthetic):
     assert findings_of(*in_lockstep({}, {})) == {}
 
 
-def test_findings_are_ranked_by_cost_and_effects_name_their_cause(synthetic):
+def test_warnings_come_first_by_cost_and_effects_name_their_cause(synthetic):
     analysis = synthetic(path="eager")
     found = found_in(analysis)
-    assert list(found) == ["eager-decode", "launch-bound", "comm-bound", "straggler-rank"]
-    costs = [finding.cost.total_ns for finding in found.values()]
-    assert costs == sorted(costs, reverse=True)
+    assert list(found) == ["eager-decode", "launch-bound", "straggler-rank", "comm-bound"]
+    *warnings, remark = found.values()
+    assert {finding.severity for finding in warnings} == {"warning"} and remark.severity == "info"
+    costs = [finding.cost.total_ns for finding in warnings]
+    assert costs == sorted(costs, reverse=True) and remark.cost.total_ns > costs[-1]
     assert found["launch-bound"].explained_by == "eager-decode"
     assert "none inside graphs" in found["comm-bound"].message
     assert [finding.id for finding in build_verification(analysis).findings] == ["eager-decode"]
@@ -70,6 +72,10 @@ def test_a_straggler_is_named_with_what_is_late(late, cause, words):
     assert (finding.rank, finding.evidence["late"]) == (2, cause)
     assert words in finding.message
     assert finding.cost.ns_per_step == pytest.approx(200 * US, abs=2)
+    assert (
+        "0.20 ms a step: the other ranks wait 0.20 ms, against its own 0.00"
+        in finding.cost.description
+    )
 
 
 def test_a_late_host_delays_only_the_first_of_many_collectives():

@@ -53,7 +53,10 @@ def test_the_report_of_a_log(tmp_path):
     capture = {"name": "capture", "start_ns": 56 * 10**9, "duration_ns": 6 * 10**9}
     assert capture in report["ranks"][0]["phases"]
     text = unwrapped(text_of("report", path))
-    assert "loading 25 s, compiling 20 s, capturing 10 s; ready after 65 s" in text
+    assert (
+        "loading 25 s, compiling 20 s, capturing 10 s (each until the next began); ready after 65 s"
+        in text
+    )
     assert "7 of 7 graphs, 6 s, took 0.50 GiB" in text
     assert "the last of 2 starts" in text
     assert "Totals" not in text

@@ -182,7 +182,7 @@ class Input:
         )
 
     def _read_step(self, index: int) -> Analysis | None:
-        choice = Choice(ranks=self._choice.ranks, indexes=Indexes(index, index))
+        choice = Choice(ranks=self.choice.ranks, indexes=Indexes(index, index))
         with suppress(GpuprobeError):  # A live run may have dropped it since.
             return self._analyse(self._outline, choice, Depth.SINGLES)
         return None

@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.standin.build import build_long_run, build_standin, compile_library, nvidia_folder  # noqa: E402
 from tests.support.common import PRELUDE, ROOT, python, real_part, run  # noqa: E402
 from tests.support.imitation import build_interpreter  # noqa: E402
-from tests.support.programs.long_run import SMALL, serve
+from tests.support.programs.long_run import SMALL, serve  # noqa: E402
 
 
 def pytest_collection_finish():

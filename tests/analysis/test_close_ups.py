@@ -84,7 +84,7 @@ def test_beyond_its_room_short_kernels_are_joined_and_no_time_is_lost(monkeypatc
     ranks = in_lockstep({}, {"compute": 5000}, {"host": [10, 10, 9000]}, allreduces=300, steps=4)
     found = charts_for(analysis_of(*ranks)).close_ups
     bars = [own.work.bars for step in found.steps for own in step]
-    assert sum(len(own["ns"]) for own in bars) <= max(most, 60 * len(bars))
+    assert sum(len(own["ns"]) for own in bars) <= most + 60 * len(bars)
     assert any((own["count"] > 1).any() for own in bars) == (most == 400)
     for own in step_of(found, 2):
         for part in "compute", "transfer", "waiting":

@@ -97,7 +97,7 @@ def test_a_straggler_is_said_to_be_checked_just_where_its_rule_can_raise_it(step
 def test_hidden_time_is_not_said_to_be_checked():
     text = Sections(page_of(analysed(real_trace("nsys/mamba-graph-level.sqlite")))).text
     assert "Time in communication: not checked" in text["findings"]
-    assert "a mean of 15.64 ms more. That is more than the median step" in text["compute"]
+    assert "a mean of 15.64 ms more. Slower steps lift the mean step" in text["compute"]
 
 
 @pytest.mark.parametrize(

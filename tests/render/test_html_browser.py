@@ -115,13 +115,13 @@ def test_one_eager_and_one_slow_step_in_a_million_can_be_seen_and_found(browser,
     wait_for_detail(browser, "stack", "up to 20 steps")
 
     # Each stands alone in its bucket, so its own figures show.
-    browser.find("#timeline-step").send_keys("123457", Keys.ENTER)
+    browser.go_to_step(123_457)
     hovers = "document.querySelector('#chart-timeline').data.flatMap((t) => t.hovertext ?? [])"
     browser.until(f"return {hovers}.includes('<b>step 123,457</b>, rank 1: 45.00 ms<br>8 tokens')")
     wait_for_detail(browser, "timeline", "report again with --index 123400-123499")
-    browser.find("button[data-step='654321']").click()
+    browser.open_step("#timeline button[data-step='654321']")
     browser.until(f"return {hovers}.includes('step 654,321<br>8 tokens')")
-    browser.find("#timeline-reset").click()
+    browser.point_at(browser.find("#timeline-reset")).click().perform()
     wait_for_detail(browser, "timeline", "up to 5,000 steps")
     browser.find("#timeline-rank option[value='0']").click()
     browser.until("return !document.querySelector('#chart-timeline .textpoint')")

@@ -9,18 +9,19 @@ from tests.support.html_pages import page_of
 
 # Whatever an edge cuts: of the window, of a box that scrolls, or of a chart.
 CUT_OFF = """
-    const cut = [], beyond = (inner, outer) => inner.left < outer.left - 1 || inner.right > outer.right + 1;
+    const cut = [];
     const check = (selector, frame) => document.querySelectorAll(selector).forEach((element) => {
-      const box = element.getBoundingClientRect();
-      if (box.width && element.textContent.trim() && beyond(box, frame(element).getBoundingClientRect()))
-        cut.push(element.textContent.trim());
+      const [box, outer] = [element, frame(element)].map((one) => one.getBoundingClientRect());
+      const isBeyond = box.left < outer.left - 1 || box.right > outer.right + 1;
+      if (box.width && isBeyond && element.textContent.trim()) cut.push(element.textContent);
     });
     check("nav a, nav + label, main p, main li, dd", () => document.documentElement);
     check(".scroll td, .scroll th", (cell) => cell.closest(".scroll"));
     check(".chart text", (text) => text.closest(".chart"));
     return cut"""
 STAMPS_OVER_TEXT = """
-    return [...document.querySelectorAll(".stamp")].filter((stamp) => stamp.offsetParent).map((stamp) => {
+    const stamps = [...document.querySelectorAll(".stamp")];
+    return stamps.filter((stamp) => stamp.offsetParent).map((stamp) => {
       const own = stamp.getBoundingClientRect();
       return [...stamp.parentElement.querySelectorAll("text")].filter((text) => {
         const box = text.getBoundingClientRect();

@@ -177,7 +177,7 @@ def test_a_recording_s_step_is_marked_among_its_graphs_and_message_sizes(browser
 
 def test_a_long_run_has_the_time_of_day_and_says_which_steps_are_gone(browser, show, long_page):
     show(long_page)
-    times = browser.texts("#chart-timeline .x2tick")
+    times = browser.texts("#chart-timeline .x2tick text")
     assert len(times) > 3 and re.fullmatch(r"\d\d:\d\d:\d\d2026-09-2\d", times[0])
     assert browser.texts("#chart-timeline .x2title")[0].startswith("Time of day, UTC")
     assert all(re.search(r"\d\d:\d\d", tick) for tick in browser.texts("#chart-stack .xtick"))
@@ -206,7 +206,7 @@ def test_every_figure_of_every_chart_can_be_reached_by_keyboard(browser, show, d
           chart.dispatchEvent(new KeyboardEvent("keydown", {key}));
           said.add(chart.nextElementSibling.textContent);
         };
-        const rows = chart.data.flatMap((t) => t.type === "heatmap" ? t.hovertext : [t.hovertext ?? []]);
+        const rows = chart.data.flatMap((t) => t.z ? t.hovertext : [t.hovertext ?? []]);
         const shown = Plotly.Fx.hover;
         Plotly.Fx.hover = () => {};  // Drawing thousands of tooltips takes a minute.
         rows.forEach(() => press("ArrowUp"));
@@ -220,7 +220,7 @@ def test_every_figure_of_every_chart_can_be_reached_by_keyboard(browser, show, d
     for chart in browser.drawn():
         first, last = browser.read_by_keyboard(chart, Keys.HOME + Keys.END)
         assert re.search(r"\d", first) and re.search(r"\d", last), chart
-        assert browser.texts(f"#chart-{chart} .hovertext"), chart
+        browser.until(f"return document.querySelector('#chart-{chart} .hovertext')")
         figures, missed = browser.run(walk, chart)
         assert figures and not missed, chart
 

@@ -4,7 +4,7 @@ import msgspec
 
 from gpuprobe.analysis.charts.allreduce_sizes import AllreduceSizes, allreduce_sizes
 from gpuprobe.analysis.charts.clock import Clock
-from gpuprobe.analysis.charts.close_ups import CloseUps, close_ups
+from gpuprobe.analysis.charts.close_ups import CloseUps, build_close_ups
 from gpuprobe.analysis.charts.graphs import Graphs, captured_graphs
 from gpuprobe.analysis.charts.stacks import RankStack, Stack, rank_stacks, step_stacks
 from gpuprobe.analysis.charts.startup import Startup, startup
@@ -42,7 +42,7 @@ def build_charts(analysis: Analysis, report: Report) -> Charts:
     return Charts(
         clock=clock,
         timeline=steps,
-        close_ups=close_ups(case, report, steps, matched) if steps else None,
+        close_ups=build_close_ups(case, report, steps, matched) if steps else None,
         stacks=step_stacks(case.steps_by_kind, case.main_kind, clock),
         ranks=rank_stacks(main),
         waiting=waiting(main, matched),

@@ -16,8 +16,8 @@ from gpuprobe.analysis.summary.compute import TopKernel
 from gpuprobe.render import topology_tables
 from gpuprobe.render.text import communication
 from gpuprobe.render.text.breakdown import left_out_text
-from gpuprobe.render.text.changes import basis_text, times_text
-from gpuprobe.render.text.compute import category_title
+from gpuprobe.render.text.changes import basis_text, slowest_text
+from gpuprobe.render.text.compute import category_title, mean_step_text
 from gpuprobe.render.text.heading import heading_facts
 from gpuprobe.render.text.log import log_facts, log_sentence
 from gpuprobe.render.text.operators import bandwidth_cells, names_text, step_text
@@ -133,7 +133,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "fields": msgspec.structs.asdict,
     "evidence": evidence_text,
     "scope": scope_text,
-    "times": times_text,
+    "slowest": slowest_text,
+    "mean_step": mean_step_text,
     "basis": basis_text,
     "left_out": left_out_text,
     "log_sentence": log_sentence,

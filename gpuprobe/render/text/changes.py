@@ -7,14 +7,8 @@ from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.render.blocks import Block, Grid, Item, Prose, Title
 from gpuprobe.render.text.breakdown import part_names
 from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
-from gpuprobe.util.time_of_day import clock_text, period_text
+from gpuprobe.util.time_of_day import clock_text
 from gpuprobe.util.words import counted, step_noun
-
-
-def times_text(report: Report) -> str:
-    covered = report.covered
-    ran = f"Steps ran from {period_text(covered.first, covered.last)}." if covered else None
-    return " ".join(filter(None, (ran, slowest_text(report))))
 
 
 def slowest_text(report: Report) -> str:

@@ -1,9 +1,9 @@
 """Single steps as the page opens them, on each rank. Their number and size are bounded."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -71,46 +71,61 @@ Step = list[_Member]  # the one that it was asked for on is the first
 Matched = Mapping[int, RankCollectives]
 
 
-def close_ups(case: Case, report: Report, timeline: Timeline, matched: Matched) -> CloseUps:
-    """The notable steps, and then as many of the other timed ones as fit whole."""
+class _Kept(NamedTuple):
+    step: Step
+    role: str  # the first that asked for it
+    size: int  # in bars
+
+
+def build_close_ups(case: Case, report: Report, timeline: Timeline, matched: Matched) -> CloseUps:
     analysis, notable = case.analysis, notable_steps(case, report, timeline)
-    steps: dict[tuple[int, int], Step] = {}  # by each member's rank and index
-    kept: list[Step] = []
-    operations = {
+    kept = _keep(analysis, notable, timed_steps(case, _MOST_STEPS), matched)
+    partial = [s for s, role, _ in kept if role != "linked" and _was_read_in_part(s, analysis)]
+    names, read, described = Names(), [], list[list[OnRank]]()
+    for (step, _, _), bars in zip(kept, _bars_for_each(kept), strict=True):
+        is_partial = any(step is other for other in partial[:_MOST_READ_AGAIN])
+        if is_partial and (again := _read_again(analysis, step)):
+            described += _describe([(again[0], _BARS_READ_AGAIN)], again[1], names, case)
+        else:
+            read.append((step, bars))
+    described += _describe(read, matched, names, case)
+    held = {(own.row["rank"], own.row["index"]) for step in described for own in step}
+    notable = [step for step in notable if (step.rank, step.index) in held]
+    return CloseUps(notable, described, list(names.numbers))
+
+
+def _keep(
+    analysis: Analysis, notable: Sequence[Notable], others: Sequence[Notable], matched: Matched
+) -> list[_Kept]:
+    """All the notable steps, and then as many of the others as fit whole."""
+    bars = {
         rank.number: sum_by(rank.work.step_of_operation, len(rank.markers))
-        + sum_by(matched[rank.number].step, len(rank.markers))
+        + matched[rank.number].count  # for their waits
         for rank in analysis.ranks
     }
-
-    def size(step: Step) -> int:
-        bars = (operations[one.rank.number][one.place] for one in step if one.is_timed)
-        return int(sum(bars)) + _TABLES_AS_BARS * len(step)
-
+    kept: list[_Kept] = []
+    held: set[tuple[int, int]] = set()
     room = _MOST_BARS
-    for place, wanted in enumerate([*notable, *timed_steps(case, _MOST_STEPS)]):
-        if (wanted.rank, wanted.index) in steps or not (step := _find(analysis, wanted, matched)):
+    for place, wanted in enumerate([*notable, *others]):
+        if (wanted.rank, wanted.index) in held or not (step := _find(analysis, wanted, matched)):
             continue
-        if place >= len(notable) and (size(step) > room or len(kept) >= _MOST_STEPS):
+        size = sum(int(bars[one.rank.number][one.place]) + _TABLES_AS_BARS for one in step)
+        if place >= len(notable) and (size > room or len(kept) >= _MOST_STEPS):
             break
-        steps |= {(one.rank.number, one.index): step for one in step}
-        kept.append(step)
-        room -= size(step)
-    notable = [step for step in notable if (step.rank, step.index) in steps]
+        held |= {(one.rank.number, one.index) for one in step}
+        kept.append(_Kept(step, wanted.role, size))
+        room -= size
+    return kept
 
-    first = dict.fromkeys(id(steps[s.rank, s.index]) for s in notable if s.role != "linked")
-    unread = [
-        step for step in kept if id(step) in first and _was_read_in_part(step, analysis.ranks)
-    ]
-    unread = unread[:_MOST_READ_AGAIN] if analysis.read_step else []
-    read = [step for step in kept if not any(step is other for other in unread)]
-    timed = sum(one.is_timed for step in read for one in step)
-    most_bars = _MOST_BARS if room >= 0 else max(_MOST_BARS // max(timed, 1), _FEWEST_BARS)
-    names = Names()
-    described = _describe(read, matched, most_bars, names, case)
-    for step in unread:
-        step, own = _read_again(analysis, step) or (step, matched)
-        described += _describe([step], own, _BARS_READ_AGAIN // len(step), names, case)
-    return CloseUps(notable, described, list(names.numbers))
+
+def _bars_for_each(kept: Sequence[_Kept]) -> Iterator[int]:
+    """If not all fit, the median and the slowest step come first, and the others share alike."""
+    room, needed = _MOST_BARS, sum(one.size for one in kept)
+    for place, (_, role, size) in enumerate(kept):
+        sharing = 3 if role.startswith(("median", "slowest")) else len(kept) - place
+        allowed = _MOST_BARS if needed <= room else room // sharing
+        yield allowed
+        room, needed = room - min(size, allowed), needed - size
 
 
 def _find(analysis: Analysis, wanted: Notable, matched: Matched) -> Step:
@@ -130,10 +145,10 @@ def _find(analysis: Analysis, wanted: Notable, matched: Matched) -> Step:
     return step
 
 
-def _was_read_in_part(step: Step, ranks: Sequence[Rank]) -> bool:
+def _was_read_in_part(step: Step, analysis: Analysis) -> bool:
     """A long recording's summary reads a sample of its windows, and other steps on each rank."""
     process, traced = step[0].rank.process, step[0].rank.steps["traced"][step[0].row]
-    peers = sum(rank.process.group == process.group for rank in ranks)
+    peers = sum(rank.process.group == process.group for rank in analysis.ranks)
     is_lacking = (traced == 1 and not step[0].is_timed) or len(step) < min(peers, _MOST_RANKS)
     return bool(process.folded and process.folded.is_sample and is_lacking)
 
@@ -148,11 +163,11 @@ def _read_again(analysis: Analysis, step: Step) -> tuple[Step, Matched] | None:
 
 
 def _describe(
-    steps: Sequence[Step], matched: Matched, most_bars: int, names: Names, case: Case
+    steps: Sequence[tuple[Step, int]], matched: Matched, names: Names, case: Case
 ) -> list[list[OnRank]]:
-    """A rank at a time, since finding its operators takes memory."""
+    """Each step comes with its most bars. Ranks take turns, since their operators take memory."""
     by_rank: dict[int, list[tuple[int, _Member]]] = defaultdict(list)
-    for number, step in enumerate(steps):
+    for number, (step, _) in enumerate(steps):
         for one in step:
             by_rank[one.rank.number].append((number, one))
     described: list[list[OnRank]] = [[] for _ in steps]
@@ -173,11 +188,12 @@ def _describe(
             pauses.sort(key=lambda pause: -pause.duration_ns)
             own = OnRank({name: rows[one.index][name] for name in _FIELDS}, pauses[:_MOST_PAUSES])
             if work and one.is_timed:
-                peers = _on_the_same_clock(steps[number], one)
+                step, bars = steps[number]
+                peers = _on_the_same_clock(step, one)
                 origin = min(int(peer.rank.bounds.begin[peer.place]) for peer in peers)
                 own.parts = part_times(rank, np.array([one.row]))
-                own.work = work.of_step(one.place, origin, most_bars)
-                first = next(other for other in steps[number] if other.is_timed)
+                own.work = work.of_step(one.place, origin, max(bars // len(step), _FEWEST_BARS))
+                first = next(other for other in step if other.is_timed)
                 own.has_own_clock = not any(peer is first for peer in peers)
             described[number].append(own)
     return described

@@ -73,7 +73,12 @@ async function openStep(index, rank = null, { zoom = false, scroll = true } = {}
 function followChoice() {
   const input = byId("timeline-step");
   input.onchange = () => input.value !== "" && input.reportValidity() && openStep(input.valueAsNumber, timelineRank(), { zoom: true });
-  input.onkeydown = (event) => event.key === "Enter" && (event.preventDefault(), input.onchange());
+  // Enter on the number that is already there changes nothing, and should still show its step.
+  input.onkeydown = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault();
+    input.onchange();
+  };
   addEventListener("click", ({ target }) => {
     const { step, rank, stay } = target.closest("button[data-step]")?.dataset ?? {};
     if (step) openStep(Number(step), rank ? Number(rank) : null, { zoom: !stay, scroll: !stay });

@@ -7,6 +7,9 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const withoutMarkup = (text) =>
   text.replaceAll("<br>", "; ").replace(/<\/?[bi]>/g, "").replace(/&#(\d+);/g, (_, code) => String.fromCharCode(code));
 
+// A heat map gives the middles of its cells, their edges, or neither.
+const middleOf = (places, cells, cell) => (!places ? cell : (places[cell] + places[cell + (places.length > cells)]) / 2);
+
 // A series for each trace, and for each row of a heat map. `at` is a figure's place along it.
 function seriesOf(chart) {
   return chart.data
@@ -14,11 +17,13 @@ function seriesOf(chart) {
       if (!trace.hovertext || trace.meta?.repeats) return [];
       const subplot = `x${trace.yaxis ?? "y"}`;
       if (trace.type === "heatmap") {
-        return trace.hovertext.map((row, y) => row.map((text, x) => ({ text, at: x, subplot, curveNumber, pointNumber: [y, x] })));
+        const [rows, columns] = [trace.hovertext.length, trace.hovertext[0].length];
+        const cell = (text, x, y) => ({ text, at: x, subplot, point: { xval: middleOf(trace.x, columns, x), yval: middleOf(trace.y, rows, y) } });
+        return trace.hovertext.map((row, y) => row.map((text, x) => cell(text, x, y)));
       }
       const places = trace.meta?.places ?? (trace.orientation === "h" ? trace.y : trace.x);
       const figure = (text, pointNumber) =>
-        ({ text, at: Number(places[pointNumber]) || 0, subplot, curveNumber, pointNumber, step: trace.customdata?.[pointNumber] });
+        ({ text, at: Number(places[pointNumber]) || 0, subplot, point: [{ curveNumber, pointNumber }], step: trace.customdata?.[pointNumber] });
       return [trace.hovertext.map(figure)];
     })
     .filter((series) => series.length);
@@ -45,7 +50,7 @@ function followKeys(chart) {
     const figure = series[place];
     at = figure.at;
     readout.textContent = withoutMarkup(figure.text);
-    Plotly.Fx.hover(chart, [{ curveNumber: figure.curveNumber, pointNumber: figure.pointNumber }], figure.subplot);
+    Plotly.Fx.hover(chart, figure.point, figure.subplot);
     return figure;
   }
 

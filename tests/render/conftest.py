@@ -10,6 +10,7 @@ from tests.support.html_pages import page_of
 
 @pytest.fixture(scope="package")
 def browser():
+    only_in_a_full_run("pages in a browser")
     with chromium() as started:
         yield started
 

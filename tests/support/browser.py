@@ -9,7 +9,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
-from tests.support.common import only_in_a_full_run, real_program
+from tests.support.common import real_program
 
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -20,7 +20,6 @@ _FLAGS = (
 
 @contextmanager
 def chromium():
-    only_in_a_full_run("pages in a browser")
     os.environ.update(SE_AVOID_STATS="true", SE_OFFLINE="true")
     options = webdriver.ChromeOptions()
     options.binary_location = real_program("chromium", "chromium-browser", "google-chrome")

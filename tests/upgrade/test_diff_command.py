@@ -20,7 +20,7 @@ from gpuprobe.upgrade.diff.sides import side_of_result
 from gpuprobe.upgrade.results.read import read_result
 from tests.support.accept_runs import accept, mock_command
 from tests.support.browser import chromium
-from tests.support.common import column, real_trace, run
+from tests.support.common import column, only_in_a_full_run, real_trace, run
 from tests.support.comparisons import (
     acceptance,
     accepted,
@@ -305,6 +305,7 @@ def test_an_inputs_text_stays_text_in_markdown():
 
 
 def test_the_page_is_offline_and_draws_each_interval(tmp_path):
+    only_in_a_full_run("pages in a browser")
     slower = diff(side(*noisy_ranks(1)), side(*noisy_ranks(2, allreduce=1.3)))
     with chromium() as browser:
         for name, comparison in (("hostile", hostile()), ("slower", slower)):

@@ -98,14 +98,16 @@ class RankWork:
         wanted = np.zeros(len(rank.markers), bool)
         wanted[rank.places[rows]] = True
         self._operations = np.flatnonzero(at(wanted, rank.work.step_of_operation, False))
+        self._transfer = rank.transfer_of(self._operations)
         every = idle_gaps(rank.markers, rank.work, rank.bounds)
         self._gaps = Gaps.concatenate([Gaps.of(), *(b.take(wanted[b.step]) for b in every)])
         self._numbers: dict[tuple[int, int], int] = {}
 
     def of_step(self, place: int, origin: int, most_bars: int) -> StepWork:
         rank, work, labels = self._rank, self._rank.work, self._labels
-        rows = self._operations[work.step_of_operation[self._operations] == place]
-        ran, transfer = work.operations.take(rows), rank.transfer_of(rows)
+        is_own = work.step_of_operation[self._operations] == place
+        rows, transfer = self._operations[is_own], self._transfer[is_own]
+        ran = work.operations.take(rows)
         ns, name = ran.end - ran.start, self._names_of(ran.kind, ran.name)
         communicates = work.collective[rows] > 0
         computes = ~communicates & (ran.kind != OperationKind.MEMORY)
@@ -129,11 +131,12 @@ class RankWork:
         waiting = replace(busy, start=ran.start, ns=wait, part=one * _WAITING).take(wait > 0)
         bars = _Bars.concatenate([waiting, busy, *self._idle(place)])
         bars = _at_most(bars.sorted_by(bars.start), most_bars)
+        collectives = self._collectives(rows[communicates], transfer[communicates])
         return StepWork(
             by_operator=by_operator,
             operators_are_inferred=bool(labels and not labels.is_marked[rows[computes]].all()),
             compute=self._compute((operator if by_operator else name)[computes], ns[computes]),
-            collectives=self._collectives(rows[communicates]) if rank.identified[place] else None,
+            collectives=collectives if rank.identified[place] else None,
             longest_wait=self._longest_wait(place),
             bars=vars(bars) | {"start": np.diff(bars.start, prepend=origin)},
         )
@@ -179,7 +182,7 @@ class RankWork:
             rows[_MOST_ROWS:] = [Compute(others, int(counts[rest].sum()), int(times[rest].sum()))]
         return rows
 
-    def _collectives(self, rows: Ints) -> list[Collectives]:
+    def _collectives(self, rows: Ints, transferred: Ints) -> list[Collectives]:
         work = self._rank.work
         size = message_bytes(work, rows)
         if len(np.unique(size)) > _MOST_ROWS // 2:
@@ -187,9 +190,9 @@ class RankWork:
         order, parts = group_rows((size + 1) << 8 | work.collective[rows].astype(np.int64))
         found = []
         for key, part in parts.items():
-            own = rows[part] if order is None else rows[order[part]]
+            places = part if order is None else order[part]
+            own, transfers = rows[places], transferred[places]
             ns = int((work.operations.end[own] - work.operations.start[own]).sum())
-            transfers = self._rank.transfer_of(own)
             transfer = None if (transfers == UNKNOWN).any() else int(transfers.sum())
             found.append(
                 Collectives(

@@ -11,8 +11,8 @@ from gpuprobe.readers.logs.records import split
 
 _LEFT_OUT = "…"
 _SUBJECT = (
-    r"prompts?|texts?|contents?|messages?|conversations?|quer(?:y|ies)|tool.calls?|payload|json"
-    r"|grammar|regex|schema|key.string|bad.words|(?:token|input|output|fill|draft).ids"
+    r"prompts?|texts?|contents?|(?<!error )messages?|conversations?|quer(?:y|ies)|tool.calls?"
+    r"|payload|json|grammar|regex|schema|key.string|bad.words|(?:token|input|output|fill|draft).ids"
 )
 _LABEL = (
     rf"(?i:(?<![a-z])(?:{_SUBJECT})(?:\b[\w ,]{{0,40}}?(?::(?= |$)|\bgot\b)|=)"
@@ -20,14 +20,21 @@ _LABEL = (
     r"|(?<![a-z])(?:input_value|input|stop|(?<!num_)tokens)[:=]|\btokens? (?=\[)) *"
     r"(?! |-?[\d.]+%?(?:[,;)]|$| tokens)|(?:None|True|False)\b|<class |\w+Error\b|torch\.)"
 )
-_ENDS = r"(?=[\s,.:;)\]}]|$)"
+# These quotes hold another error or a command. They stay, and what they hold is judged by itself.
+_OPENS_A_CAUSE = r"(?:failed with error|Cuda failure(?: \d+)?|\.(?:cuh?|[ch]pp|cc|h):\d+|Command) '"
+_CLOSES_A_CAUSE = r"'(?:, please check| returned non-zero| died with)|(?<=\S)'$"
+_BEGINS = r"""(?:(?<![\w'"])|(?<=with error '))"""
+_ENDS = rf"(?=[\s,.:;)\]}}]|$|{_CLOSES_A_CAUSE})"
 _STRING = rf"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"){_ENDS}"""
-# An identifier, a path, a flag, an address or a shape.
-_NAME = r"(?:(?:[A-Za-z_/<*]|--|\d+\.\d+\.)[A-Za-z\d_./:<>=*+-]{0,200}|\[-?\d+(?:, -?\d+){0,5}\])"
+# An identifier, a path, a flag, an operator, an address or a shape.
+_NAME = (
+    r"(?:(?:-?[A-Za-z_/<>*]|--|\d+\.\d+\.)[A-Za-z\d_./:<>=*+-]{0,200}|\[-?\d+(?:, -?\d+){0,5}\])"
+)
 # What is not closed reaches to the end of its line, and may go on in the next.
 _QUOTED = re.compile(
     rf"(?P<label>{_LABEL})(?:{_STRING}|\[[\d, .-]*\]|(?P<labelled_rest>.*))"
-    rf"""|(?<![\w'"])(?:(?P<name>'{_NAME}'|"{_NAME}"){_ENDS}|{_STRING}|(?P<rest>b?['"].*))"""
+    rf"|(?P<of_a_cause>{_OPENS_A_CAUSE}|{_CLOSES_A_CAUSE})"
+    rf"""|{_BEGINS}(?:(?P<name>'{_NAME}'|"{_NAME}"){_ENDS}|{_STRING}|(?P<rest>b?['"].*))"""
     # No tensor's shape is this long.
     r"|-?\b\d+(?:, *(?:-?\d+|\.\.\.)){6,}"
 )
@@ -36,6 +43,7 @@ _OF_A_TRACEBACK = re.compile(r"[ |+]*(?:Traceback \(most|During handling of|The 
 _DIAGNOSTIC = re.compile(
     r"[\w.]*(?:Error|Exception|Interrupt|Exit)\b|\s*(?:what\(\):|frame #\d|[\^~]+$)"
     r"|terminate called|Fatal Python error|Segmentation fault|(?:Current t|T)hread 0x|For debugging"
+    r"|Last error:$|Cuda failure "
     r"|.*(?:\b(?:CUDA|NCCL|HIP)\b|_CUDA_|\.(?:cuh?|cpp|cc|h|py):\d|\bKilled$)"
 )
 
@@ -47,7 +55,7 @@ def without_quotations(message: str) -> tuple[str, bool]:
     def replacement(found: re.Match[str]) -> str:
         nonlocal is_open
         is_open = found["rest"] is not None or found["labelled_rest"] is not None
-        return found["name"] or (found["label"] or "") + _LEFT_OUT
+        return found["name"] or found["of_a_cause"] or (found["label"] or "") + _LEFT_OUT
 
     return _QUOTED.sub(replacement, message), is_open
 

@@ -17,6 +17,7 @@ from tests.support.server_logs import (
 
 PROMPT = 'Jo\'s "zebra" diagnosis is\nzebra fever: tell no one\nValueError: zebra'
 IDS = [77701, 77702]
+OF_A_WORKER = "RuntimeError: Worker failed with error '{}', please check the stack trace above"
 
 
 def in_vllm(exception, before="", log=VLLM_READY):
@@ -70,6 +71,8 @@ QUOTING = [
         "TypeError: [{'role': 'user', 'content': …}]",
     ),
     ("TypeError: {'content': 'zebra'}", "TypeError: {'content': …}"),
+    (OF_A_WORKER.format(f"cannot encode {PROMPT!r}"), OF_A_WORKER.format("cannot encode …")),
+    (OF_A_WORKER.format(repr(PROMPT)), OF_A_WORKER.format("…")),
 ]
 
 
@@ -112,8 +115,17 @@ def test_nor_is_it_in_the_lines_before(log_of, before):
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
         "ValueError: The prompt's length 9000 doesn't fit, num_tokens=9000, prompt_len=9000",
         "FileNotFoundError: [Errno 2] No such file or directory: '/models/a/config.json'",
+        OF_A_WORKER.format("CUDA out of memory. Tried to allocate 2.00 GiB."),
+        OF_A_WORKER.format("CUDA error: misaligned address\nCUDA kernel errors might be late."),
+        OF_A_WORKER.format("'NoneType' object has no attribute 'shape'"),
+        "RuntimeError: Failed: Cuda error /csrc/custom_all_reduce.cuh:455 'invalid argument'",
+        "RuntimeError: Failed: Assertion error /csrc/deep_ep.cpp:1105 'rows <= most(rank)'",
+        "DistBackendError: NCCL error\nLast error:\nCuda failure 2 'out of memory'",
+        "CalledProcessError: Command '['/usr/bin/gcc', '-lcuda']' returned non-zero exit status 1.",
+        "TypeError: '>=' not supported between instances of 'NoneType' and 'int'",
+        "RuntimeError: nvcc failed with error message: out of memory",
     ],
-    ids=range(8),
+    ids=range(17),
 )
 def test_an_ordinary_cause_is_whole(log_of, exception):
     failure = state_of(log_of(exception)).failure

@@ -87,6 +87,30 @@ def test_details_give_the_counts_of_samples_and_the_cause_of_a_failure(tmp_path)
     assert row.latency.itl_ms.p99 is None
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (
+            """Bad Request: {"object":"error","message":"cannot encode 'a zebra': too long"}""",
+            "Bad Request: cannot encode …: too long",
+        ),
+        (
+            'Bad Request: {"error":{"message":"Invalid prompt:\\nzebra"}}',
+            "Bad Request: Invalid prompt:…",
+        ),
+        (
+            'Unprocessable: {"detail":[{"input":"a zebra"}]}',
+            'Unprocessable: {"detail":[{"input":…}]}',
+        ),
+        ("Traceback:\n  x\nValueError: bad text='zebra\nzebra", "ValueError: bad text=…"),
+        ("Internal Server Error", "Internal Server Error"),
+    ],
+)
+def test_a_failures_cause_has_no_prompt(tmp_path, error, cause):
+    failed = bench(completed=7, failed=1, errors=[""] * 7 + [error])
+    assert read_result(saved(tmp_path / "r.json", failed)).message.endswith(f"failed: {cause}")
+
+
 def test_an_older_release_has_no_count_of_failures_and_writes_infinity(tmp_path):
     lacking = ("endpoint_type", "failed", "burstiness", "max_concurrency", "std_ttft_ms")
     old = bench(lacking, completed=6, request_rate=math.inf)

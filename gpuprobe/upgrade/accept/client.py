@@ -15,6 +15,7 @@ import msgspec
 
 from gpuprobe.engines.known import ENGINES
 from gpuprobe.upgrade.results.latency import Timed
+from gpuprobe.upgrade.results.replies import message_in
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.masking import find_secrets, mask_secrets, mask_setting, mask_text
 
@@ -165,7 +166,7 @@ class Client:
             # The standard decoder, since a broken model's NaN must get through to be seen.
             return msgspec.convert(json.loads(reply), shape)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            said = self.endpoint.quote(_message_in(reply))
+            said = self.endpoint.quote(message_in(reply))
             raise RequestError(f"the reply to {path} is not the OpenAI API's: {said}") from error
 
     async def stream(self, body: Mapping[str, Any], on_chunk: Callable[[int], None]) -> Timed:
@@ -213,7 +214,7 @@ class Client:
             said = self.endpoint.quote(data.decode(errors="replace"))
             raise RequestError(f"the stream has a malformed chunk: {said}") from error
         if chunk.error:
-            raise RequestError(f"an error in the stream: {self.endpoint.quote(_message_in(data))}")
+            raise RequestError(f"an error in the stream: {self.endpoint.quote(message_in(data))}")
         if chunk.choices and (ending := chunk.choices[0].finish_reason) in UNFINISHED:
             raise RequestError(f"the server cut the stream short, with finish_reason {ending}")
         return chunk
@@ -250,7 +251,7 @@ class Client:
         if 300 <= status < 400:
             reason = f"HTTP {status}: redirects are not followed; give the server's own address"
             return RequestError(reason, status, is_final=True)
-        said = self.endpoint.quote(_message_in(await _body_of(response)))
+        said = self.endpoint.quote(message_in(await _body_of(response)))
         return RequestError(f"HTTP {status}: {said or response.reason_phrase}", status)
 
 
@@ -273,14 +274,3 @@ async def _lines_of(response: httpx.Response) -> AsyncIterator[bytes]:
         for line in lines:
             yield line
     yield rest
-
-
-def _message_in(reply: bytes) -> str:
-    text = reply.decode(errors="replace")
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    for name in ("error", "message", "detail"):
-        found = found.get(name) or found if isinstance(found, dict) else found
-    return found if isinstance(found, str) else text

@@ -1,6 +1,7 @@
 """The results of `vllm bench serve` and of SGLang's `bench_serving`, as rows of an acceptance."""
 
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +13,9 @@ from gpuprobe.analysis.setup import Setup
 from gpuprobe.engines.arguments import flatten
 from gpuprobe.engines.sglang.logs.dialect import SglangDialect
 from gpuprobe.model.engine import Engine
+from gpuprobe.readers.logs.client_text import without_quotations
 from gpuprobe.upgrade.results.latency import Distribution, Latency
+from gpuprobe.upgrade.results.replies import message_in
 from gpuprobe.upgrade.results.result import Acceptance, Load, Row
 from gpuprobe.util.errors import InputError
 from gpuprobe.util.masking import mask_setting, mask_text
@@ -24,6 +27,8 @@ _Metric = Literal["ttft", "itl", "tpot"]
 _FEWEST_FOR_P99 = 100
 # Without --ignore-eos, or with another seed, the repeats of one load differ a little in length.
 _SAME_LENGTH = 0.1
+_LONGEST_CAUSE = 200
+_RAISED = re.compile(r"^ .*\n(\S.*)", re.MULTILINE)  # It follows a traceback's last frame.
 _LOAD_NAMES = {"input_tokens": "in", "output_tokens": "out"}
 
 
@@ -204,10 +209,20 @@ def _failure(results: Sequence[Benchmark], pooled: Latency) -> str | None:
     if not pooled.failed:
         return None if all(r.completed for r in results) else "A pass completed no request."
     errors = (error.strip() for result in results for error in result.errors or () if error)
-    # The benchmarks keep whole tracebacks, whose last line is the cause.
-    cause = mask_text(next(errors, "").rpartition("\n")[2])[:200]
+    cause = _cause(next(errors, ""))
     sent = counted(pooled.completed + pooled.failed, "request")
     return f"{pooled.failed:,} of {sent} failed" + (f": {cause}" if cause else ".")
+
+
+def _cause(error: str) -> str:
+    """The benchmarks keep a whole traceback, or the server's reply. Either may quote a prompt."""
+    status, is_reply, body = error.partition(": {")
+    if is_reply and "\n" not in status:
+        line = f"{status}: {message_in(('{' + body).encode(errors='replace'))}".partition("\n")[0]
+    else:
+        raised = _RAISED.findall(error) if error.startswith("Traceback") else []
+        line = raised[-1] if raised else error.partition("\n")[0]
+    return without_quotations(mask_text(line)[:_LONGEST_CAUSE])[0]
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

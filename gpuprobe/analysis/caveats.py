@@ -64,8 +64,14 @@ def missing_ranks_text(analysis: Analysis) -> str:
     if analysis.missing_ranks:
         missing = ranks_text(analysis.missing_ranks)
         return f"The input lacks {missing} of {analysis.trace.world_size}."
-    why = analysis.why_ranks_are_absent
-    return f"The input lacks some ranks: {why}." if why else ""
+    if why := analysis.why_ranks_are_absent:
+        return f"The input lacks some ranks: {why}."
+    if len(analysis.all_ranks) == 1 and (analysis.all_ranks[0].work.collectives > 0).any():
+        return (
+            "The input has only one rank, and that exchanges data with another pipeline stage, "
+            "server or trainer."
+        )
+    return ""
 
 
 def lost_launches_text(analysis: Analysis) -> str:

@@ -294,20 +294,15 @@ class PastStart:
         return bool(own and reported and own.differs_from(reported))
 
 
-class FewestRanks(NamedTuple):
-    """That a run must have had."""
-
-    ranks: int = 0
-    source: str = ""  # what shows it
-
-
 @dataclass
 class Trace:
     processes: list[Process] = field(default_factory=list)
     world_size: int | None = None
     engine: Engine = field(default_factory=Engine)
     synthetic: bool = False
-    fewest_ranks: FewestRanks = field(default_factory=FewestRanks)
+    # Signs of the world size, or 0: by the command that nsys started, and by NCCL's ranges.
+    ranks_started: int = 0
+    largest_communicator: int = 0
     lacks_processes: bool = False  # some were started, and nothing of them can be read
     caveats: list[str] = field(default_factory=list)
     # Likely reasons why the source saw no CUDA activity, if it saw none.
@@ -333,7 +328,8 @@ class Trace:
         self.past_starts += other.past_starts
         self.configurations += other.configurations
         self.world_size = max(self.world_size or 0, other.world_size or 0) or None
-        self.fewest_ranks = max(self.fewest_ranks, other.fewest_ranks)
+        self.ranks_started = max(self.ranks_started, other.ranks_started)
+        self.largest_communicator = max(self.largest_communicator, other.largest_communicator)
         self.engine.fill_from(other.engine)
         self.synthetic |= other.synthetic
         self.lacks_processes |= other.lacks_processes

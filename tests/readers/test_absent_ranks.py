@@ -95,14 +95,29 @@ def test_by_a_groups_size(tmp_path, sign, ranks):
     assert_verdict(export(tmp_path, sign(ranks)), ranks == 8 and "shows at least 8.")
 
 
-def test_one_rank_has_nobody_to_reduce_with(tmp_path):
+def without_the_second_rank():
     tables = {"CUPTI_ACTIVITY_KIND_KERNEL": "globalPid", "NVTX_EVENTS": "globalTid"}
     tables["CUPTI_ACTIVITY_KIND_RUNTIME"] = "globalTid"
-    others = (
+    return (
         (f"DELETE FROM {table} WHERE {owner} >> 24 & 4095 = ?", [(1001,)])
         for table, owner in tables.items()
     )
-    assert_verdict(export(tmp_path, *others), "it has only one rank, and that runs collectives.")
+
+
+def test_one_rank_has_nobody_to_reduce_with(tmp_path):
+    path = export(tmp_path, *without_the_second_rank())
+    assert_verdict(path, "it has only one rank, and that runs collectives.")
+
+
+@pytest.mark.parametrize("kernel", ["ncclDevKernel_SendRecv", "ncclDevKernel_Broadcast_RING_LL"])
+def test_a_server_on_one_gpu_may_send_its_kv_cache_or_take_weights(tmp_path, kernel):
+    renamed = "UPDATE StringIds SET value = ? WHERE value LIKE 'ncclDev%'", [(kernel,)]
+    with_its_peer = communicator("jsonText", '{"No. of ranks":2,"Rank":0}')
+    statements = *without_the_second_rank(), renamed, with_its_peer
+    assert_verdict(path := export(tmp_path, *statements), None)
+    assert "another pipeline stage, server or trainer" in str(json_of("report", path)["caveats"])
+    path.unlink()
+    assert_verdict(export(tmp_path, *statements, started("vllm", "-pp", "2")), "at least 2.")
 
 
 def test_they_are_treated_as_missing_ranks_are(tmp_path):

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpuprobe.analysis.steps.launches import Work
-from gpuprobe.model.trace import FewestRanks, Trace
+from gpuprobe.model.kernels.collectives import Collective
+from gpuprobe.model.trace import Trace
 from gpuprobe.util.columns import UNKNOWN, distinct
 from gpuprobe.util.words import counted
 
@@ -19,16 +20,26 @@ def why_ranks_are_absent(trace: Trace, works: Sequence[Work]) -> str | None:
     """It cannot say which are, since ranks are then numbered in the order of their pids."""
     if trace.world_size or not works:
         return None
-    fewest = max([trace.fewest_ranks, *(sign for work in works for sign in _signs(work))])
-    if len(works) < fewest.ranks:
-        held = counted(len(works), "rank")
-        return f"it has {held}, and {fewest.source} shows at least {fewest.ranks}"
-    if len(works) == 1 and (works[0].collectives > 0).any():
+    exchanging = [work for work in works if (work.collectives > 0).any()]
+    only_transfers = bool(exchanging) and all(map(_only_transfers, exchanging))
+    signs = [(trace.ranks_started, "the command that nsys started")]
+    signs += [] if only_transfers else [(trace.largest_communicator, "an NCCL communicator")]
+    signs += ((n, "the name of an allreduce kernel") for work in works for n in _group_sizes(work))
+    fewest, source = max(signs)
+    if len(works) < fewest:
+        return f"it has {counted(len(works), 'rank')}, and {source} shows at least {fewest}"
+    if len(works) == 1 and exchanging and not only_transfers:
         return "it has only one rank, and that runs collectives"
     return None
 
 
-def _signs(work: Work) -> Iterator[FewestRanks]:
+def _only_transfers(work: Work) -> bool:
+    """As a whole server does that hands its KV cache to another, or takes a trainer's weights."""
+    kinds = distinct(work.collective[work.members.rows]).tolist()
+    return set(kinds) <= {Collective.SENDRECV, Collective.OTHER} and not (work.allreduces > 0).any()
+
+
+def _group_sizes(work: Work) -> Iterator[int]:
     for name in distinct(work.operations.name[work.members.rows]).tolist():
         if name != UNKNOWN and (found := _COMPILED_FOR.search(work.process.names[name])):
-            yield FewestRanks(int(found[1]), "the name of an allreduce kernel")
+            yield int(found[1])

@@ -10,15 +10,7 @@ import numpy as np
 from gpuprobe.engines.known import SPAWN_SETTINGS
 from gpuprobe.model.bandwidth import is_plausible
 from gpuprobe.model.kernels.columns import collective_kinds
-from gpuprobe.model.trace import (
-    CallKind,
-    Configuration,
-    FewestRanks,
-    Operations,
-    Process,
-    Ranges,
-    Trace,
-)
+from gpuprobe.model.trace import CallKind, Configuration, Operations, Process, Ranges, Trace
 from gpuprobe.model.wall_clock import adopt_wall_clock
 from gpuprobe.model.weights import Peak
 from gpuprobe.readers.common.api_calls import build_calls
@@ -114,10 +106,8 @@ def _trace(database: Database) -> Trace:
         adopt_wall_clock(process)
         add_process(trace, process, ran["device"])
     _describe(trace, database)
-    trace.fewest_ranks = max(
-        FewestRanks(ranks_started(database), "the command that nsys started"),
-        FewestRanks(tables.payloads.largest_communicator, "an NCCL communicator"),
-    )
+    trace.ranks_started = ranks_started(database)
+    trace.largest_communicator = tables.payloads.largest_communicator
     trace.silence.append(
         "nsys may have missed the workers (add --trace-fork-before-exec=true, and "
         f"{SPAWN_SETTINGS}), run without -t cuda, or captured while the "

@@ -59,3 +59,13 @@ groups:
           summary: >-
             {{ if $labels.synthetic }}SYNTHETIC DATA: {{ end }}gpuprobe does not see the launches of
             rank {{ $labels.rank }} of {{ $labels.instance }}, so DecodeFellOffTheGraph cannot fire.
+
+      - alert: StepsNotSeen
+        expr: gpuprobe_steps_unseen == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if $labels.synthetic }}SYNTHETIC DATA: {{ end }}{{ $labels.instance }} answers
+            requests, but gpuprobe records no steps for them. gpuprobe report says what to try.

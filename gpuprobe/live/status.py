@@ -7,6 +7,7 @@ from gpuprobe.model.log_state import Failure
 from gpuprobe.model.phases import ServerPhase
 
 EXIT_CODES: dict[ServerPhase, int] = {"failed": 1, "unknown": 3, "stalled": 4}
+UNSEEN_STEPS = "unseen-steps"  # the id of a cause
 
 
 class RankStatus(msgspec.Struct):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuprobe.live.recording.snapshot import STEP_TIME_BOUNDS, RankSnapshot, StepTimes
-from gpuprobe.live.status import RankStatus, Status
+from gpuprobe.live.status import UNSEEN_STEPS, RankStatus, Status
 from gpuprobe.model.phases import PHASES
 from gpuprobe.model.step_fields import StepKind, StepPath
 from gpuprobe.render.text.terminal import plain
@@ -17,6 +17,7 @@ METRICS = {
     "phase": "1 for the server's phase, and 0 for each of the others.",
     "phase_duration_seconds": "How long the server has been in its phase.",
     "engine_info": "The engine's name and version.",
+    "steps_unseen": "1 if the log shows answered requests, and no step was recorded for them.",
     "rank_phase": "1 for the rank's phase, and 0 for each of the others.",
     "rank_lagging": "1 if the other ranks wait for this one.",
     "graphs_planned": "Graphs that the engine plans to capture for the target model.",
@@ -83,6 +84,9 @@ def _samples(status: Status) -> Iterator[_Sample]:
     if status.engine:
         version = {"version": status.engine_version} if status.engine_version else {}
         yield _Sample("engine_info", 1, {"engine": status.engine} | version)
+    unseen = any(cause.id == UNSEEN_STEPS for cause in status.causes)
+    if unseen or {"log", "recording"} <= set(status.sources):
+        yield _Sample("steps_unseen", unseen, {})
     for rank in status.ranks:
         identity = _identity(rank)
         for sample in _of_rank(rank, status):

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuprobe.cli.metrics_server import MOST_CLIENTS
 from gpuprobe.live.recording.snapshot import STEP_TIME_BOUNDS, RankSnapshot, StepTimes
-from gpuprobe.live.status import RankStatus, Status
+from gpuprobe.live.status import Cause, RankStatus, Status
 from gpuprobe.render.prometheus import METRICS, render_prometheus
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import invoke
@@ -96,6 +96,16 @@ def test_a_status_with_no_recording():
     ]
     assert values(samples, "graphs_captured") == [0, 1] == values(samples, "rank_lagging")[::-1]
     assert not values(samples, "steps_total") and not values(samples, "launches_watched")
+
+
+def test_whether_steps_are_unseen_needs_a_log():
+    def unseen(sources, *causes):
+        found = [Cause(name, "") for name in causes]
+        return values(rendered(sources=sources, causes=found), "steps_unseen")
+
+    assert unseen(["recording"]) == unseen(["log"]) == []
+    assert unseen(["log", "recording"], "other") == [0]
+    assert unseen(["log", "recording"], "unseen-steps") == unseen(["log"], "unseen-steps") == [1]
 
 
 def test_labels_stay_text_and_tell_unnumbered_ranks_apart():

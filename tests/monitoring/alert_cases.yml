@@ -97,3 +97,17 @@ tests:
           - exp_labels: {instance: a, rank: 1, severity: warning}
             exp_annotations:
               summary: gpuprobe does not see the launches of rank 1 of a, so DecodeFellOffTheGraph cannot fire.
+
+  - name: one server's steps are not seen, and another's are late for a moment
+    interval: 1m
+    input_series:
+      - {series: 'gpuprobe_steps_unseen{instance="a"}', values: 1x10}
+      - {series: 'gpuprobe_steps_unseen{instance="b"}', values: 0x8 1 1}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: StepsNotSeen, exp_alerts: []}
+      - eval_time: 10m
+        alertname: StepsNotSeen
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a answers requests, but gpuprobe records no steps for them. gpuprobe report says what to try.

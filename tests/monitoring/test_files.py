@@ -118,6 +118,8 @@ def assert_promtool_passes(*arguments):
 
 RANK = 'rank="0",host="h",pid="7"'
 WATCHED = {f"launches_watched{{{RANK}}}": "1x5"}
+INTACT = {f"recording_intact{{{RANK}}}": "1x5"}
+UNSEEN = {"steps_unseen{}": "1x5"}
 DECODE_STEPS = f'steps_total{{{RANK},kind="decode",path="%s"}}'
 EAGER = {DECODE_STEPS % "eager": "0+9x5"}
 
@@ -136,7 +138,10 @@ def in_phase(name):
         ("Health", in_phase("loading") | dict.fromkeys(WATCHED, "0x5"), "starting"),
         ("Health", in_phase("unknown") | WATCHED, "not known"),
         ("Health", in_phase("ready"), "not known"),
-        ("Health", in_phase("ready") | WATCHED, "no fault seen"),
+        ("Health", in_phase("ready") | WATCHED | {"steps_unseen{}": "0x5"}, "no fault seen"),
+        ("Health", in_phase("ready") | WATCHED | UNSEEN, "steps not seen"),
+        ("Health", in_phase("ready") | UNSEEN, "steps not seen"),
+        ("Sight", WATCHED | INTACT | UNSEEN, "no steps, though the log shows requests"),
         ("Steps", {DECODE_STEPS % "full": "9x5", f"recording_intact{{{RANK}}}": "0x5"}, None),
     ],
 )

@@ -116,7 +116,8 @@ def every_query_has_data(fleet):
         assert legends and len(set(legends)) == len(legends), name
     # Rates outlast their server, so a row cannot take the mark from its phase alone.
     for name in "ServerPhase", "ServerStep", "RankPhase", "RankStep":
-        assert {labels.get("synthetic") for labels, _ in fleet.series(name, "serving")} == {"true"}
+        found = fleet.series(name, "serving", server="falling")
+        assert {labels.get("synthetic") for labels, _ in found} == {"true"}
 
 
 def legend_of(target, labels):
@@ -150,6 +151,8 @@ def start_up_is_shown(fleet):
 
     assert fleet.shown("Health", "start-up") == both("starting") | {"gone": "scrape fails"}
     assert fleet.shown("Phase", "start-up") == both("capturing") | {"gone": "scrape fails"}
+    # If only one of a table's queries has rows, Grafana may name its column "Value", with no refId.
+    assert set(fleet.shown("ServerPhase", "start-up", server="gone")) == {"gone"}
     assert fleet.shown("Captured", "start-up") == both(0.25)
     assert set(fleet.shown("StartUp", "start-up", "phase")) == {
         *("falling capturing", "steady capturing")

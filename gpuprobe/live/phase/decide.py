@@ -19,7 +19,7 @@ from gpuprobe.live.phase.waiting import wait_text
 from gpuprobe.live.recording.unseen_steps import log_stands_in, steps_are_unseen
 from gpuprobe.live.sources.activity import Move, latest
 from gpuprobe.live.sources.evidence import Evidence
-from gpuprobe.live.status import Cause, RankStatus, Status
+from gpuprobe.live.status import UNSEEN_STEPS, Cause, RankStatus, Status
 from gpuprobe.live.words import time_span
 from gpuprobe.model.phases import START_UP_PHASES, UP_PHASES, ServerPhase
 from gpuprobe.util.words import ranks_text
@@ -27,7 +27,7 @@ from gpuprobe.util.words import ranks_text
 _LAG_SECONDS = 1  # Ranks are read one after another, so a moving server's always differ.
 _MOVING_SECONDS = 3
 _UNSEEN_STEPS = Cause(
-    "unseen-steps",
+    UNSEEN_STEPS,
     "The log shows answered requests, but the recordings have no steps for them. Step counts and "
     "metrics will not advance, and only the log can reveal a hang. Run `gpuprobe report` on the "
     "run folder for what to try.",

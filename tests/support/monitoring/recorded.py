@@ -24,6 +24,7 @@ phase = {"name": "capture", "start_ns": gpu.time}
 native.facts(phase=phase, graphs_planned=2, graphs_captured=1)
 graph = gpu.graph_of(9)
 links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+print("INFO 01-01 00:00:00 [api_server.py:1] vLLM API server version 1", file=sys.stderr)
 print(os.getpid(), sum("socket:" in link for link in links), flush=True)
 for line in sys.stdin:
     native.facts(phase=phase | {"duration_ns": 1})

@@ -32,7 +32,7 @@ def changes_frame(comparison: Comparison) -> pd.DataFrame:
 
 def _changes(row: Row) -> Iterator[tuple[str, str, Change | None]]:
     if (time := row.step_time) and time.whole:
-        yield "step", "ns", time.whole.ns
+        yield "step", "ns", None if time.basis == "unlike" else time.whole.ns
     if time and time.attribution:
         yield "timed_step", "ns", time.attribution.whole.ns
         yield from ((name, "ns", change) for name, change in time.attribution.parts.items())

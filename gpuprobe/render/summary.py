@@ -91,10 +91,10 @@ def summary_of_comparison(comparison: "Comparison") -> Summary:
         if row.step_time and row.step_time.whole and row.step_time.basis != "unlike":
             ns = row.step_time.whole.ns
             text += (
-                f", mean step {milliseconds(ns.old)} to {milliseconds(ns.new)} ms, "
+                f", mean of like steps {milliseconds(ns.old)} to {milliseconds(ns.new)} ms, "
                 f"{relative_change(ns)}"
             )
-        elif row.latency and (tpot := row.latency.tpot_ms):
+        if row.latency and (tpot := row.latency.tpot_ms):
             text += f", mean TPOT {tpot.old:,.2f} to {tpot.new:,.2f} ms, {relative_change(tpot)}"
         facts += [] if comparison.same_run else [(f"Row {tables.row_name(row)}", text)]
     counts = {

@@ -67,9 +67,11 @@ def test_only_the_same_steps_are_the_same_run(tmp_path):
 
 def test_it_displays_as_a_summary_and_has_a_frame():
     found = gpuprobe.diff(*RESULTS)
-    assert len(repr(found).splitlines()) < 16
+    assert len(repr(found).splitlines()) < 20
     for text in (unwrapped(repr(found)), found._repr_html_()):
-        assert "SYNTHETIC DATA" in text and "FAILED, mean step 22.63 to 29.69 ms, +31.2%" in text
+        assert "SYNTHETIC DATA" in text and "FAILED, mean of like steps 22.63 to 29.69 ms" in text
+        # That is what fails the mixed row, whose steps are no slower.
+        assert "mean TPOT 24.16 to 28.96 ms, +19.9%" in text
     batch = found.changes.set_index(["row", "metric"]).loc["batch"]
     assert batch.loc["launches", "change"] == pytest.approx(7.211e6, abs=1e3)
     assert batch.loc[["launches", "compute"], "measurable"].tolist() == [True, False]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpuprobe.api.change_frame import changes_frame
 from gpuprobe.upgrade.diff.noise import CONFIDENCE, Change, mean_of_series
 from gpuprobe.upgrade.diff.wording import relative_change
 from gpuprobe.util.student_t import student_t
@@ -121,6 +122,7 @@ def test_time_that_cannot_be_compared_is_not_passed(old, new, why):
 def test_traced_steps_are_not_held_against_untraced_ones():
     comparison = diff(Served().steps(50), noisy(1))
     assert (comparison.verdict, comparison.rows[0].step_time.basis) == ("unknown", "unlike")
+    assert changes_frame(comparison).loc[0, ["change", "measurable"]].isna().all()
 
 
 def test_a_recording_is_judged_outside_its_windows_and_explained_inside_them():

@@ -76,7 +76,7 @@ def _overview(
 
 def _as_ascii(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
-    lookalikes = {"█": "#", "µ": "u"}
+    lookalikes = {"█": "#", "µ": "u", "…": "..."}
     return "".join(lookalikes.get(c, "?") for c in error.object[error.start : error.end]), error.end
 
 

@@ -33,5 +33,5 @@ def model_name(given: str) -> str:
         return cached[1].replace("--", "/")
     if _HUB_ID.fullmatch(given):
         return given
-    path = re.sub(r"^\w+://[^/]*@|(?<=\w)\?.*", "", given)
-    return path.rstrip("/").rpartition("/")[2] or given
+    path = re.sub(r"^\w+://[^/]*@|(?<=[\w/])[?#].*", "", given)
+    return path.rstrip("/").rpartition("/")[2] or path

@@ -1,12 +1,14 @@
 """How results display, and the headlines of each step."""
 
+import re
+
 import pandas as pd
 import pytest
 
 import gpuprobe
 from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_KERNELS, headlines_of_row
 from gpuprobe.model.trace import CallKind, OperationKind
-from tests.support.commands import give_input, json_of
+from tests.support.commands import give_input, json_of, text_of
 from tests.support.common import real_trace, unwrapped
 from tests.support.served_steps import Served, in_lockstep, vllm
 from tests.support.timelines import Timeline
@@ -61,6 +63,13 @@ def test_a_graph_that_hides_its_kernels_leaves_a_bound_and_no_zero(monkeypatch):
     step = gpuprobe.load("in").steps.iloc[0]
     assert (step["compute"], step["compute_is_lower_bound"]) == (7, True)
     assert step["communication"] is pd.NA and step["not_visible"] >= 80
+
+
+def test_the_text_of_steps_marks_a_lower_bound_too(monkeypatch):
+    line = Timeline().label(0).call(1, kind=CallKind.GRAPH)
+    line.ran(10, 900_000, "", kind=OperationKind.OPAQUE_GRAPH).call(5).ran(900_000, 970_000)
+    give_input(monkeypatch, line)
+    assert re.search(r" >=0\.07 +\? ", text_of("steps", "in"))
 
 
 @pytest.mark.slow

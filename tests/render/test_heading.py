@@ -75,6 +75,7 @@ def test_sglang_is_not_called_vllm_for_having_its_labels_too():
         ("/home/ada/.cache/hub/models--Qwen--Qwen3-8B/snapshots/67db", "Qwen/Qwen3-8B"),
         ("s3://ada:word@bucket/team/qwen?signature=a/b", "qwen"),
         ("https://ada:word@host", "host"),
+        ("https://host/team/qwen/?signature=abc", "qwen"),
     ],
 )
 def test_a_models_name_has_no_folder(given, name):
@@ -117,3 +118,9 @@ def test_mambas_hidden_kernels_fit_the_mean_step_beside_them():
         "Slower steps lift the mean step to 15.74 ms, from a median of 13.48 ms. "
         "Kernel time (means): 15.64 ms of hidden kernels"
     ) in text
+
+
+def test_a_breakdown_with_a_long_reason_keeps_to_the_terminals_width():
+    text = text_of("report", SAMPLES / "run", "--all")
+    assert "no collective was recognised" in text
+    assert max(map(len, text.splitlines())) <= 100

@@ -72,15 +72,19 @@ def why_communication_is_in_doubt(basis: Selection) -> str | None:
     return "fused with compute" if is_fused else "a kernel was not recognised"
 
 
+def lower_bounds_of_row(row: Mapping[str, Any]) -> tuple[str, ...]:
+    """The headlines of which a graph or a kernel may hide more."""
+    if row["collectives"] is None:
+        return NEED_KERNELS
+    return ("communication",) if row.get("maybe_comm_ns") else ()
+
+
 def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
     """Of a timed step."""
     times: dict[str, int | None] = {
         name: sum(row[column] for column in columns) for name, columns in HEADLINES.items()
     }
-    if row["collectives"] is None:
-        times |= {name: times[name] or None for name in NEED_KERNELS}
-    if row.get("maybe_comm_ns"):
-        times["communication"] = times["communication"] or None
+    times |= {name: times[name] or None for name in lower_bounds_of_row(row)}
     if row["kernel_launches"] is None:
         times |= dict.fromkeys(NEED_CALLS)
     if row["edge"]:  # The idle time before it is not explained.

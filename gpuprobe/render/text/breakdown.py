@@ -10,10 +10,7 @@ from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.analysis.summary.selection import Spread
 from gpuprobe.analysis.summary.timing_cost import Distortion
 from gpuprobe.render.blocks import Block, Grid, Prose
-from gpuprobe.render.text.terminal import (
-    NOT_KNOWN,
-    milliseconds,
-)
+from gpuprobe.render.text.terminal import NOT_KNOWN, at_least, milliseconds
 from gpuprobe.util.words import at_most, counted, number, percent, step_noun
 
 _BAR_CELLS = 20
@@ -128,7 +125,7 @@ def _bar(headline: Headline) -> list[str]:
     share = headline.share or 0
     time, part = milliseconds(headline.ns.median), percent(share)
     if headline.lower_bound:
-        time, part = f">={headline.ns.median / 1e6:,.2f}", f">={int(100 * share)}%"
+        time, part = at_least(headline.ns.median), f">={int(100 * share)}%"
     return [time, part, ("█" * round(share * _BAR_CELLS)).ljust(_BAR_CELLS)]
 
 

@@ -6,7 +6,7 @@ from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.summary.headlines import Headline
 from gpuprobe.render.blocks import Block, Grid, Item, Prose, Title
 from gpuprobe.render.text.breakdown import part_names
-from gpuprobe.render.text.terminal import NOT_KNOWN, milliseconds
+from gpuprobe.render.text.terminal import NOT_KNOWN, at_least, milliseconds
 from gpuprobe.util.time_of_day import clock_text
 from gpuprobe.util.words import counted, step_noun
 
@@ -62,7 +62,7 @@ def headline_text(headline: Headline) -> str:
     if headline.ns is None:
         return NOT_KNOWN
     ns = headline.ns.median
-    return f">={ns / 1e6:,.2f}" if headline.lower_bound else milliseconds(ns)
+    return at_least(ns) if headline.lower_bound else milliseconds(ns)
 
 
 def basis_text(both: BeforeAndAfter) -> str:

@@ -69,8 +69,10 @@ def _capture(capture: CaptureSummary, names_rank: bool) -> str:
         parts.append(f"{capture.graphs_captured:,} of {counted(capture.graphs_planned, 'graph')}")
     if capture.duration_ns is not None:
         parts.append(_seconds(capture.duration_ns))
-    if capture.took_gib is not None:
-        parts.append(f"took {capture.took_gib:.2f} GiB")
+    if (took := capture.took_gib) is not None:
+        # The engine gives the change in free memory, and it may empty a cache meanwhile.
+        freed = f"its size is not known, since free memory rose by {-took:.2f} GiB meanwhile"
+        parts.append(freed if took < 0 else f"took {took:.2f} GiB")
     if (before := capture.free_before_gib) is not None:
         after = "" if capture.free_after_gib is None else f" and {capture.free_after_gib:.2f} after"
         parts.append(f"{before:.2f} GiB free before{after}")

@@ -11,6 +11,7 @@ from gpuprobe.render.text.steps import render_steps
 from gpuprobe.render.text.terminal import (
     NOT_KNOWN,
     WIDTH,
+    fitted_table,
     microseconds,
     paragraphs,
     plain,
@@ -193,8 +194,7 @@ def _matrix(group: CollectiveGroup, first: int, stop: int) -> list[str]:
         ]
         for collective in group.collectives
     )
-    roomy = table(rows, left=(1,))
-    return roomy if max(map(len, roomy)) <= WIDTH else table(rows, left=(1,), gap=" ")
+    return fitted_table(rows, left=(1,))
 
 
 def _collectives_not_listed(detail: StepDetail) -> list[str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from gpuprobe.analysis.caveats import SYNTHETIC
 from gpuprobe.analysis.listing import Listing
-from gpuprobe.analysis.summary.headlines import headlines_of_row
+from gpuprobe.analysis.summary.headlines import headlines_of_row, lower_bounds_of_row
 from gpuprobe.model.step_fields import INFERRED
-from gpuprobe.render.text.terminal import NOT_KNOWN, WIDTH, milliseconds, wrap
+from gpuprobe.render.text.terminal import NOT_KNOWN, WIDTH, at_least, milliseconds, wrap
 from gpuprobe.util.time_of_day import clock_text
 
 _COUNTS = {
@@ -78,7 +78,9 @@ def _cells(row: dict[str, Any], by_duration: bool) -> Cells:
         cells["path"] += f"+{row['draft_path']}"
     wall, duration = row["wall_ns"], row["duration_ns"]
     if wall is not None:
-        cells |= zip(_PARTS, map(milliseconds, headlines_of_row(row).values()), strict=True)
+        bounds = lower_bounds_of_row(row)
+        for part, (name, ns) in zip(_PARTS, headlines_of_row(row).items(), strict=True):
+            cells[part] = at_least(ns) if ns and name in bounds else milliseconds(ns)
     if wall is not None and (wall == duration or not by_duration):
         cells["ms"] = ("*" if row["edge"] else "") + milliseconds(wall)
     elif row["path"] == "empty":

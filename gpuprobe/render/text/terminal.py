@@ -43,6 +43,12 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,), gap: str = 
     return [layout.format(*row).rstrip() for row in rows]
 
 
+def fitted_table(rows: Sequence[Sequence[str]], left: Sequence[int]) -> list[str]:
+    """Its columns move closer if it is too wide."""
+    roomy = table(rows, left)
+    return roomy if max(map(len, roomy)) <= WIDTH else table(rows, left, gap=" ")
+
+
 def shorten(text: str, width: int) -> str:
     """Namespaces go first, and then the end."""
     while len(text) > width and "::" in text:
@@ -69,7 +75,7 @@ def lines_of(blocks: Iterable[Block]) -> list[str]:
         elif isinstance(block, Grid) and block.ends_in_names:
             lines += table_with_names(block.rows[1:], block.left)  # Their cells have units.
         elif isinstance(block, Grid):
-            lines += table(block.rows, block.left)
+            lines += fitted_table(block.rows, block.left)
         else:
             text = " ".join(filter(None, (block.lead, block.text)))
             if isinstance(block, Item):
@@ -87,6 +93,11 @@ def milliseconds(ns: float | None) -> str:
     if ns is None:
         return NOT_KNOWN
     return "<0.01" if 0 < ns < 5_000 else f"{ns / 1e6:,.{2 if ns < 1e9 else 0}f}"
+
+
+def at_least(ns: float) -> str:
+    """In milliseconds."""
+    return f">={ns / 1e6:,.2f}"
 
 
 def paragraphs(*blocks: Sequence[str]) -> str:

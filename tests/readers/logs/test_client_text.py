@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.commands import text_of
+from tests.support.common import run, unwrapped
 from tests.support.server_logs import (
     CORE,
     SGLANG_READY,
@@ -144,3 +145,9 @@ def test_a_report_has_none(tmp_path, form):
     text_of("report", log, "--format", form, "-o", tmp_path / "report")
     report = (tmp_path / "report").read_text()
     assert "cannot encode" in report and "zebra" not in report
+
+
+def test_an_ascii_terminal_does_not_show_what_is_left_out_as_unknown(tmp_path):
+    (log := tmp_path / "log").write_text(in_sglang("ValueError: cannot encode 'a b': too long"))
+    shown = run("report", log, env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "cannot encode ...: too long" in unwrapped(shown)

@@ -60,6 +60,12 @@ def test_the_report_of_a_log(tmp_path):
     assert "7 of 7 graphs, 6 s, took 0.50 GiB" in text
     assert "the last of 2 starts" in text
     assert "Totals" not in text
+
+
+def test_a_capture_that_freed_memory_has_no_size(tmp_path):
+    (path := tmp_path / "log").write_text(VLLM_READY.replace("took 0.50 GiB", "took -6.20 GiB"))
+    text = unwrapped(text_of("report", path))
+    assert "its size is not known, since free memory rose by 6.20 GiB" in text
     assert gpuprobe.load(path).steps.empty
 
 

@@ -8,7 +8,7 @@ from gpuprobe.render.text.terminal import plain
 
 # GitHub finds addresses, mentions and references after it has undone escapes, but not in code.
 _SPECIAL = re.compile(
-    r"`(?P<code>[^`|]+)`|(?P<live>[^\s`|]*(?:://|www\.|@|#\d|GH-\d)[^\s`|]*)"
+    r"`(?P<code>[^`|]+)`|(?<![^\s`|])(?P<live>[^\s`|]*(?:://|www\.|@|#\d|GH-\d)[^\s`|]*)"
     r"|(?<![^\W_])_|_(?![^\W_])|[\\`*\[\]<>&|~$]",
     re.IGNORECASE,
 )

@@ -27,7 +27,7 @@ def declared_mismatch(case: Case) -> Iterator[Finding]:
         return
     ranks = [rank.number for rank, _ in steps.parts]
     declared, seen = steps.shares("declared_path", StepPath), steps.shares("path", StepPath)
-    first = min(int(indexes[0]) for indexes in steps.column("index"))
+    first, first_rank = steps.first()
     eager = steps.where(lambda rank: rank.steps["path"] == StepPath.EAGER)
     yield Finding(
         id="declared-mismatch",
@@ -41,6 +41,7 @@ def declared_mismatch(case: Case) -> Iterator[Finding]:
             "ranks": ranks,
             "steps": steps.size,
             "first_step": first,
+            "first_rank": first_rank,
             "declared_paths": declared,
             "paths": seen,
         },

@@ -48,7 +48,7 @@ class Affected:
         counts = [(rank.count(mask), every[rank.number]) for rank, mask in steps.parts]
         self.count, self.of = max(counts, key=lambda pair: pair[0] / pair[1])
         self.alike = len(set(counts)) == 1
-        self.first_step = min(int(indexes[0]) for indexes in steps.column("index"))
+        self.first_step, self.first_rank = steps.first()
         self.is_declared = steps.mostly(lambda rank: rank.steps["path"] == StepPath.UNKNOWN)
 
     @property
@@ -83,6 +83,7 @@ class Affected:
             "steps": self.count,
             "of_steps": self.of,
             "first_step": self.first_step,
+            "first_rank": self.first_rank,
             "declared_only": self.is_declared,
             **more,
         }

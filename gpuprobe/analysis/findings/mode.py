@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 import msgspec
-import numpy as np
 
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.costs import cost_of_lost_replay, unknown_cost
@@ -63,7 +62,7 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
         cost = unknown_cost(f"no {case.noun} was seen")
     else:
         cost = unknown_cost("only a run in the other mode can show it")
-    firsts = [int(np.min(indexes)) for indexes in steps.column("index")]
+    first, first_rank = steps.first() if steps.parts else (None, None)
     yield Finding(
         id="mode-downgraded",
         severity="warning" if harms_decode else "info",
@@ -72,7 +71,8 @@ def mode_downgraded(case: Case) -> Iterator[Finding]:
         evidence={
             "ranks": [rank.number for rank, _ in steps.parts],
             "steps": steps.size if case.decode.parts else None,
-            "first_step": min(firsts, default=None),
+            "first_step": first,
+            "first_rank": first_rank,
             "requested_mode": requested,
             "effective_mode": effective,
             "attention_backend": engine.attention_backend,

@@ -106,7 +106,7 @@ def _finding(case: Case, model: str, found: dict[int, Unused]) -> Finding:
     ranks = [rank.number for rank, _ in steps.parts]
     graphs = found[ranks[0]].graphs
     sizes = sorted({graph.tokens for graph in graphs if graph.tokens is not None})
-    first = min(int(indexes[0]) for indexes in steps.column("index"))
+    first, first_rank = steps.first()
 
     whose = " of the draft model" if model == "draft" else ""
     held = f" for {some_of([f'{size:,}' for size in sizes])} tokens" if sizes else ""
@@ -125,6 +125,7 @@ def _finding(case: Case, model: str, found: dict[int, Unused]) -> Finding:
             "ranks": ranks,
             "steps": steps.size,
             "first_step": first,
+            "first_rank": first_rank,
             "graphs": len(graphs),
             "sizes": sizes or None,
         },

@@ -73,6 +73,10 @@ class Selection:
     def column(self, name: str) -> list[Ints]:
         return [rank.steps[name][mask] for rank, mask in self.parts]
 
+    def first(self) -> tuple[int, int]:
+        """The lowest index, and a rank that has it."""
+        return min((int(r.steps["index"][mask.argmax()]), r.number) for r, mask in self.parts)
+
     def spread(self, name: str) -> Spread | None:
         return self.spread_by(lambda rank: rank.steps[name])
 

@@ -8,16 +8,17 @@ import pytest
 
 from gpuprobe.analysis.charts import close_ups
 from gpuprobe.analysis.charts.clock import Clock
+from gpuprobe.analysis.charts.close_ups.notable import first_step_of
 from gpuprobe.analysis.charts.close_ups.work import PARTS
 from gpuprobe.analysis.steps import analyse
 from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.loading import Input
 from gpuprobe.model.selection import Choice, Indexes
-from gpuprobe.model.trace import Trace
+from gpuprobe.model.trace import Pause, Trace
 from gpuprobe.readers.recording.sealed import sampling
-from tests.support.common import analysed, real_trace
+from tests.support.common import analysed, only_in_a_full_run, real_trace
 from tests.support.html_pages import charts_for
-from tests.support.served_steps import Served, in_lockstep
+from tests.support.served_steps import Served, findings_of, in_lockstep, windowed
 
 US = 1000
 
@@ -72,9 +73,58 @@ def test_a_step_is_found_on_a_rank_that_counts_from_another_step():
     assert ends[0] == ends[1] == step[0].row["wall_ns"], "a collective ends together"
 
 
+def test_graphs_whose_size_is_seen_only_in_some_steps_are_no_change_of_path():
+    found = charts_for(analysed(real_trace("nsys/mamba-graph-level.sqlite"))).close_ups
+    assert [role for role, _ in roles(found)] == ["median", "slowest"]
+
+
+def test_of_too_many_ranks_it_keeps_the_one_that_held_the_others_up(monkeypatch):
+    monkeypatch.setattr(close_ups, "_MOST_RANKS", 2)
+    ranks = in_lockstep({}, {}, {}, {"host": [10] * 5 + [3010, 10, 10]})
+    found = charts_for(analysis_of(*ranks)).close_ups
+    assert [own.row["rank"] for own in step_of(found, 5)] == [0, 3]
+    assert len(found.steps) == 8, "the ranks that are left out make no steps of their own"
+
+
+def test_each_replica_s_step_is_held_though_another_has_its_index():
+    lines = [*in_lockstep({}), *in_lockstep({"compute": 3000})]
+    for number, line in enumerate(lines):
+        line.process |= {"pid": number, "rank": number, "group": number}
+    found = charts_for(analysis_of(*lines)).close_ups
+    held = {(own.row["rank"], own.row["index"]) for step in found.steps for own in step}
+    assert held == {(rank, index) for rank in range(2) for index in range(8)}
+
+
+def test_a_finding_s_step_is_on_the_rank_where_it_began():
+    late = Served(0, group=0).steps(60).steps(20, "eager")
+    early = Served(1, group=1).steps(30).steps(50, "eager")
+    assert first_step_of(findings_of(late, early)["eager-decode"].evidence) == (1, 30)
+
+
+def test_a_pause_between_steps_shows_in_the_step_that_its_finding_names():
+    process = windowed(9000).build()
+    ends = process.hook_steps.end
+    ends -= 1000 * US
+    process.pauses = [Pause("garbage-collection", int(ends[n]) + 5, 900 * US) for n in (34, 39)]
+    found = charts_for(analyse(Trace([process]))).close_ups
+    shown = {own.row["index"]: p.when for (own,) in found.steps for p in own.pauses}
+    assert shown == {34: "after", 35: "before", 39: "after"}
+
+
+def test_a_sum_of_dropped_steps_has_no_slowest_step(request):
+    only_in_a_full_run("a long recording")
+    choice = Choice(indexes=Indexes(12_345, 12_345))
+    analysis = Input([request.getfixturevalue("capped")], None, choice).summary
+    measures = charts_for(analysis).timeline.lines[0].main
+    assert measures.mean_ns.max() > 0
+    assert set(measures.slowest_index) == set(measures.slowest_ns) == {-1}
+
+
 def test_a_chosen_step_is_held_whole():
     analysis = choose(analysis_of(*in_lockstep({}, {})), Choice(indexes=Indexes(3, 3)))
-    (step,) = charts_for(analysis).close_ups.steps
+    found = charts_for(analysis).close_ups
+    assert roles(found) == [("only", 3)], "it is no median"
+    (step,) = found.steps
     assert [(own.row["index"], own.work.collectives[0].count) for own in step] == [(3, 4)] * 2
 
 

@@ -5,12 +5,16 @@ import re
 import pytest
 
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.model.selection import Choice
 from gpuprobe.model.step_fields import StepKind
-from gpuprobe.model.trace import Trace
+from gpuprobe.model.trace import CallKind, Trace
+from gpuprobe.readers.recording import gpu_samples
 from gpuprobe.render.html import embedding, wording
 from gpuprobe.util.errors import GpuprobeError
 from tests.support.commands import invoke
 from tests.support.common import analysed, real_trace
+from tests.support.gpu_samples import gpu, lines_of, serving
 from tests.support.html_pages import (
     HOSTILE_AS_SHOWN,
     Sections,
@@ -21,6 +25,7 @@ from tests.support.html_pages import (
 )
 from tests.support.long_runs import LongRun, trace_of
 from tests.support.served_steps import Served, in_lockstep, vllm
+from tests.support.timelines import Timeline
 
 SECTIONS = [
     *("verdict", "findings", "breakdown", "kinds", "compute", "stack", "timeline", "ranks"),
@@ -42,6 +47,7 @@ def test_every_real_trace_gives_every_section_with_its_flags_as_code():
         text = Sections(page := page_of(analysed(path), target=100)).text
         assert [name for name in text if name not in (None, *WHERE_THEY_APPLY)] == SECTIONS, path
         assert not re.search(r"\b(None(?! of)|nan|inf|SYNTHETIC)\b", " ".join(text.values())), path
+        assert not re.search(r"</(span|code)>|&(lt|gt|amp|#\d+);", " ".join(text.values())), path
         prose = re.sub(r"(?s)<(code|pre|style|script)\b.*?</\1>|<[^>]*>", " ", page)
         assert not re.findall(r"(?<![\w-])--[a-z]\S*", prose), path
 
@@ -92,6 +98,36 @@ def test_a_straggler_is_said_to_be_checked_just_where_its_rule_can_raise_it(step
     ranks = in_lockstep({}, {"compute": 2000}, steps=steps)
     text = Sections(page_of(analyse(Trace([rank.build() for rank in ranks])))).text["findings"]
     assert f"A straggler rank: {said}" in text and ("straggler-rank" in text) == (steps == 6)
+
+
+def findings_text(lines, choice=None, **trace):
+    analysis = analyse(Trace([line.build() for line in lines], **trace))
+    return Sections(page_of(choose(analysis, choice or Choice()))).text["findings"]
+
+
+def test_ranks_of_two_groups_are_not_said_to_be_checked_for_a_straggler():
+    lines = [*in_lockstep({}, {}), *in_lockstep({}, {"compute": 2000})]
+    for number, line in enumerate(lines):
+        line.process |= {"pid": number, "rank": number, "group": number // 2}
+    assert "A straggler rank: checked" in findings_text(lines, Choice(ranks=(0, 1)))
+    text = findings_text(lines, Choice(ranks=(0, 3)))
+    assert "A straggler rank: not checked, since no two of the ranks chosen" in text
+
+
+def test_a_large_share_that_may_be_waiting_for_another_stage_is_no_all_clear():
+    line = Timeline()
+    for start in range(0, 10**7, 10**6):
+        line.label(start).call(start + 500_000, kind=CallKind.GRAPH)
+        line.ran(start + 500_002, start + 10**6)
+    assert "launches: checked on 9 timed steps" in findings_text([line])
+    text = findings_text([line], engine=vllm(pipeline_parallel=2))
+    assert "launches: not checked, since its 50% may be" in text and "launch-bound" not in text
+
+
+def test_a_reading_that_the_gpu_does_not_give_is_not_said_to_be_checked(tmp_path):
+    (path := tmp_path / "samples").write_bytes(b"".join(lines_of(gpu(pcie_width=None))))
+    text = findings_text([serving()], gpus=gpu_samples.read(path, {}))
+    assert "PCIe links: not checked" in text and "Throttling: checked on" in text
 
 
 def test_hidden_time_is_not_said_to_be_checked():

@@ -70,7 +70,7 @@ def test_with_no_finding_it_says_what_was_checked(browser, show, real_page):
     text = browser.find("#findings").text
     assert "4 checks found nothing to act on" in text and "None" not in text
     assert "Graph replay: checked on 15 decode steps." in text
-    assert "PCIe links and throttling: not checked, since" in text
+    assert "PCIe links: not checked, since" in text
 
 
 @pytest.mark.parametrize("width", [390, 1280])
@@ -129,4 +129,5 @@ def test_a_log_s_page_explains_its_times_and_claims_no_steps(browser, show):
     processes = browser.table("#manifest")
     assert processes["0"][processes["Rank"].index("Steps")] == "not known"
     assert re.search(r"\bsteps\s+not known", browser.find("#findings").text)
-    assert "A log does not show steps." in text
+    assert "A log does not show steps." in text and "give all their files" not in text
+    assert re.search(r"GPU busy in recorded work\s+not known", text)

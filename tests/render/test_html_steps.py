@@ -1,16 +1,21 @@
 """From a step to its cause, in headless Chromium."""
 
+import html
 import re
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
+from gpuprobe.analysis.charts import close_ups
 from gpuprobe.analysis.steps import analyse
+from gpuprobe.analysis.steps.choosing import choose
+from gpuprobe.model.selection import Choice
 from gpuprobe.model.trace import Pause, Trace
 from tests.support.common import analysed, real_trace, steps_of
 from tests.support.html_pages import hostile_page, page_of
 from tests.support.programs.long_run import EAGER_FROM
 from tests.support.served_steps import Served, in_lockstep, vllm
+from tests.support.timelines import DECODE, PREFILL, Timeline
 
 BAND = "layout.shapes?.filter((s) => s.name === 'chosen').map((s) => [s.x0, s.x1]) ?? []"
 LABEL = "layout.annotations?.filter((a) => a.name === 'chosen').map((a) => a.text) ?? []"
@@ -49,8 +54,12 @@ def test_a_link_and_go_to_step_zoom_a_short_run_and_open_the_step(browser, show,
     )
     browser.find("#step-next").click()
     browser.until("return byId('step-title').textContent === 'Step 1'")
+    previous = browser.find("#step-previous")
+    previous.send_keys(Keys.ENTER, Keys.ENTER)
+    assert browser.find("#step-title").text == "Step 0"
+    assert browser.driver.switch_to.active_element == previous, "though it leads no further"
     browser.find("#step-close").click()
-    browser.until("return byId('step-detail').hidden")
+    browser.until("return byId('step-detail').hidden && document.activeElement.matches('input')")
     assert browser.plotted("timeline", BAND) == browser.plotted("stack", BAND) == []
 
 
@@ -121,6 +130,45 @@ def test_a_slow_step_leads_to_the_rank_that_held_it_up(browser, show):
     assert gap.startswith("Idle before gemm; Host: 3.01 ms; rank 2")
 
 
+def test_a_step_is_never_mixed_with_another_rank_s_of_the_same_index(browser, show, monkeypatch):
+    monkeypatch.setattr(close_ups, "_MOST_STEPS", 1)
+    lines = in_lockstep({"compute": range(1000, 1300)}, {}, {}, steps=300)
+    lines[1].ranges = lines[1].ranges[2:]
+    show(page_of(analyse(Trace([line.build() for line in lines]))), width=340)
+    browser.go_to_step(76)
+    assert "For this one's, run" in browser.find("#step-summary").text
+    assert [re.search(r"rank \d", text)[0] for text in browser.plotted("ranks", MARKERS)] == [
+        *("rank 0", "rank 2")
+    ]
+    assert browser.find("#chart-timeline .xtick").text.startswith("76"), "100 would overhang"
+
+
+def test_a_chosen_kind_is_stepped_through_and_a_kernel_that_is_gone_is_listed(browser, show):
+    line = Timeline()
+    for index, start in enumerate(range(0, 9 * 10**6, 10**6)):
+        line.label(start, name=PREFILL if index in (5, 6) else DECODE).call(start + 1)
+        line.ran(start + 2, start + 10**6, "fallback" if index == 7 else "fused")
+    show(page_of(choose(analyse(Trace([line.build()])), Choice(kinds=("decode",)))))
+    browser.go_to_step(4)
+    browser.find("#step-next").click()
+    assert browser.find("#step-title").text == "Step 7"
+    kernels = browser.table("#step-operators")
+    assert kernels["fallback"] == ["1", "1.00", "0.00", "+1.00"]
+    assert kernels["fused"] == ["0", "0.00", "1.00", "\N{MINUS SIGN}1.00"]
+
+
+def test_the_page_of_one_step_shows_it_in_a_notebook_s_frame(browser, show):
+    page = page_of(analyse(Trace([line.build() for line in in_lockstep({}, steps=1)])))
+    show(f'<link rel="icon" href="data:,"><html data-charts="drawn">'
+         f'<iframe width="900" height="600" srcdoc="{html.escape(page)}"></iframe>')  # fmt: skip
+    browser.driver.switch_to.frame(0)
+    browser.until("return document.documentElement.dataset.charts")
+    assert "kernels" in browser.drawn() and "median" not in browser.find("#step-summary").text
+    browser.find("nav a[href='#graphs']").click()
+    assert browser.run("return [location.href, scrollY > 0]") == ["about:srcdoc", True]
+    browser.driver.switch_to.default_content()
+
+
 def test_a_failed_verdict_leads_to_the_first_step_that_lost_its_graph(browser, show):
     run = Served().steps(40, requests=8).steps(30, "eager", 40, 30_000, reason="above-capture-size")
     process = run.steps(1, period=90_000).steps(5).build()
@@ -133,10 +181,13 @@ def test_a_failed_verdict_leads_to_the_first_step_that_lost_its_graph(browser, s
     assert browser.open_step("#findings .step") == "Step 40"
     said = browser.find("#step-summary").text
     assert "decode · eager" in said and "310 kernel launches" in said and "above-capture" in said
-    assert "30.00 ms, against 10.00 ms" in said and "It was not timed" in said
+    assert "30.00 ms on the host, against 10.00 ms" in said and "It was not timed" in said
     assert not browser.texts("#step-detail table") and "kernels" not in browser.drawn()
     browser.go_to_step(70)
-    assert "garbage collector ran on rank 0, for 80.00 ms" in browser.find("#step-summary").text
+    assert (
+        "garbage collector ran on rank 0 in this step, for 80.00 ms"
+        in browser.find("#step-summary").text
+    )
     browser.go_to_step(55)
     assert "It took 30.00 ms" in browser.find("#step-summary").text
 
@@ -175,11 +226,24 @@ def test_a_recording_s_step_is_marked_among_its_graphs_and_message_sizes(browser
     assert not browser.find("#step-kernels").is_displayed()
 
 
+def test_a_step_s_time_of_day_is_its_own_replica_s(browser, show):
+    replicas = [Served(n, group=n).steps(50, period=2 * 10**6 * (n + 1)).build() for n in (0, 1)]
+    for process in replicas:
+        process.wall_clock = [(0, 1_792_888_200 * 10**9)]
+    show(page_of(analyse(Trace(replicas))))
+    hover = browser.plotted("timeline", "data.find((t) => t.name === 'Slowest step').hovertext[9]")
+    assert re.search(r"step 9</b>, rank 1.*:37$", hover)
+    assert browser.texts("#verdict .open small")[1] == "step 0, rank 1"
+    browser.run("location.hash = 'step=9&rank=1'")
+    browser.opened(9)
+    assert "2,000.00 ms for the median step on rank 0" in browser.find("#step-summary").text
+
+
 def test_a_long_run_has_the_time_of_day_and_says_which_steps_are_gone(browser, show, long_page):
     show(long_page)
     times = browser.texts("#chart-timeline .x2tick text")
     assert len(times) > 3 and re.fullmatch(r"\d\d:\d\d:\d\d2026-09-2\d", times[0])
-    assert browser.texts("#chart-timeline .x2title")[0].startswith("Time of day, UTC")
+    assert browser.texts("#chart-timeline .x2title")[0].startswith("Time of day on rank 0, UTC")
     assert all(re.search(r"\d\d:\d\d", tick) for tick in browser.texts("#chart-stack .xtick"))
     eager = "data.find((t) => t.name === 'decode · eager')"
     assert browser.plotted("timeline", f"{eager}.x[0] - {eager}.width[0] / 2") == EAGER_FROM - 0.5
@@ -193,7 +257,7 @@ def test_a_long_run_has_the_time_of_day_and_says_which_steps_are_gone(browser, s
     browser.go_to_step(12_345)
     said = browser.find("#step-summary").text + browser.find("#timeline-detail").text
     assert said.count("has dropped most single steps") == 2 and "--index" not in said
-    assert not re.search(r"\d ms", said) and not browser.texts("#step-detail table")
+    assert "It took" not in said and not browser.texts("#step-detail table")
 
 
 @pytest.mark.parametrize("name", ["demo", "hostile"])

@@ -4,7 +4,16 @@ import numpy as np
 
 from gpuprobe.analysis.changes.rows import DecodeRows, Turn
 from gpuprobe.model.step_fields import StepPath
-from gpuprobe.util.columns import starts_of_runs
+from gpuprobe.util.columns import Bools, Ints, starts_of_runs
+
+
+def paths_differ(old: Ints, new: Ints) -> Bools:
+    # Graphs of unknown size may be the very ones whose size a timing window shows.
+    only_seen_better = ((old == StepPath.GRAPH) & (new != StepPath.EAGER)) | (
+        (new == StepPath.GRAPH) & (old != StepPath.EAGER)
+    )
+    differs: Bools = (old != new) & ~only_seen_better
+    return differs
 
 
 def path_turns(decode: DecodeRows, in_a_row: int) -> list[Turn]:
@@ -16,10 +25,6 @@ def path_turns(decode: DecodeRows, in_a_row: int) -> list[Turn]:
     holds = lengths >= in_a_row
     firsts, lasts = firsts[holds], (firsts + lengths - 1)[holds]
     old, new = path[lasts[:-1]], path[firsts[1:]]
-    # Graphs of unknown size may be the very ones whose size a timing window shows.
-    only_seen_better = ((old == StepPath.GRAPH) & (new != StepPath.EAGER)) | (
-        (new == StepPath.GRAPH) & (old != StepPath.EAGER)
-    )
-    differs = (old != new) & ~only_seen_better
+    differs = paths_differ(old, new)
     pairs = zip(rows[lasts[:-1][differs]].tolist(), rows[firsts[1:][differs]].tolist(), strict=True)
     return [Turn("path", before, after) for before, after in pairs]

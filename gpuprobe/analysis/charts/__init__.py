@@ -49,5 +49,7 @@ def build_charts(analysis: Analysis, report: Report) -> Charts:
         allreduce_sizes=allreduce_sizes(analysis.ranks, matched),
         graphs=captured_graphs(analysis.ranks, sizes),
         startup=startup(analysis.ranks),
-        checks=list_checks(case, report.kinds.get(case.main_kind or "")),
+        checks=list_checks(
+            case, report.kinds.get(case.main_kind or ""), {f.id for f in report.findings}
+        ),
     )

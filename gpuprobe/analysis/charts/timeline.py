@@ -158,13 +158,16 @@ class _Series:
         sized, rows = np.flatnonzero(group & (self.batch != UNKNOWN)), self.with_time(group)
         batch, ns, index = self.batch[sized], self.ns[rows], self.index[rows]
         batches, times = Buckets(self.index[sized], edges), Buckets(index, edges)
+        # A folded row has only a mean. Above all single steps, it shows a slower one unread.
+        singles = np.where(self.rank.is_single[rows], ns, UNKNOWN)
+        is_read = (slowest := times.most(singles)) == times.most(ns)
         return Measures(
             least_batch=batches.least(batch),
             most_batch=batches.most(batch),
             with_time=times.total(self.weight[rows]),
             mean_ns=rounded(times.mean(ns, self.weight[rows])),
-            slowest_ns=rounded(times.most(ns)),
-            slowest_index=times.label_of_most(ns, index),
+            slowest_ns=np.where(is_read, rounded(slowest), UNKNOWN),
+            slowest_index=np.where(is_read, times.label_of_most(singles, index), UNKNOWN),
         )
 
 

@@ -1,22 +1,27 @@
 """Which rules had the evidence to judge by. One that had none is silent, which is no all-clear."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
-from gpuprobe.analysis.findings import padding, straggler
+from gpuprobe.analysis.findings import padding, shares, straggler
 from gpuprobe.analysis.findings.case import Case
 from gpuprobe.analysis.findings.hardware.faults import LEAST_SAMPLES
 from gpuprobe.analysis.findings.hardware.load import gpus_under_load
 from gpuprobe.analysis.summary.kinds import KindSummary
 from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.columns import UNKNOWN
-from gpuprobe.util.words import counted
+from gpuprobe.util.words import counted, percent
 
 _SHARES = {
-    "communication": "Time in communication",
-    "launches": "Time waiting for launches",
-    "host": "Time waiting for the host",
+    "communication": ("Time in communication", "comm-bound"),
+    "launches": ("Time waiting for launches", "launch-bound"),
+    "host": ("Time waiting for the host", "host-bound"),
+}
+# The finding of each, and the reading that it needs.
+_OF_GPUS = {
+    "PCIe links": ("slow-link", "pcie_width"),
+    "Throttling": ("throttled", "throttle_reasons"),
 }
 
 
@@ -26,14 +31,15 @@ class Check(msgspec.Struct):
     basis: str  # It completes "checked on", or else "not checked, since".
 
 
-def list_checks(case: Case, main: KindSummary | None) -> list[Check]:
+def list_checks(case: Case, main: KindSummary | None, found: Collection[str]) -> list[Check]:
+    """`found` are the ids of the findings. A part of the evidence may be enough for one."""
     return [
         _replay(case),
-        *_shares(main),
+        *_shares(main, found),
         *_straggler(case),
         _padding(case),
         _pauses(case),
-        _gpus(case),
+        *_gpus(case, found),
     ]
 
 
@@ -43,10 +49,12 @@ def _replay(case: Case) -> Check:
     return Check("Graph replay", seen > 0, basis)
 
 
-def _shares(main: KindSummary | None) -> Iterator[Check]:
-    for name, subject in _SHARES.items():
+def _shares(main: KindSummary | None, found: Collection[str]) -> Iterator[Check]:
+    for name, (subject, finding) in _SHARES.items():
         if not (main and main.headlines):
             yield Check(subject, False, "no step was timed")
+        elif finding in found:
+            yield Check(subject, True, counted(main.timed_steps, "timed step"))
         elif main.rests_on_edge_steps:
             yield Check(subject, False, "too few steps were timed in a row")
         elif main.timed_steps_are_atypical:
@@ -54,6 +62,9 @@ def _shares(main: KindSummary | None) -> Iterator[Check]:
         elif (headline := main.headlines[name]).lower_bound or headline.ns is None:
             why = f" ({headline.why_unknown})" if headline.why_unknown else ""
             yield Check(subject, False, f"the input does not show all of it{why}")
+        elif (headline.share or 0) >= shares.THRESHOLDS[name][0]:
+            doubt = "the profiler's overhead" + " or waiting for other ranks" * (name == "launches")
+            yield Check(subject, False, f"its {percent(headline.share or 0)} may be {doubt}")
         else:
             yield Check(subject, True, counted(main.timed_steps, "timed step"))
 
@@ -64,11 +75,10 @@ def _straggler(case: Case) -> Iterator[Check]:
         rank.has_peers for rank in analysis.ranks
     ):
         return
-    columns = []
-    if case.main_kind and len(analysis.ranks) > 1:
-        columns = case.steps_by_kind[case.main_kind].basis.column("collectives_matched")
-    matched = max((int(own[own != UNKNOWN].sum()) for own in columns), default=0)
+    matched = straggler.collectives_compared(case)
     why_not = "no collective was matched across ranks"
+    if analysis.ranks_were_chosen:
+        why_not = "no two of the ranks chosen with `--rank` have a matched collective"
     yield _enough("A straggler rank", matched, straggler.FEWEST_COLLECTIVES, "collective", why_not)
 
 
@@ -85,11 +95,13 @@ def _pauses(case: Case) -> Check:
     return Check("Compilation and garbage collection while serving", hooked, basis)
 
 
-def _gpus(case: Case) -> Check:
-    gpus = [len(on.samples) for on in gpus_under_load(case.analysis) if on.is_chosen]
-    why_not = "the input has no GPU samples under load"
-    subject = "PCIe links and throttling"
-    return _enough(subject, min(gpus, default=0), LEAST_SAMPLES, "GPU sample", why_not)
+def _gpus(case: Case, found: Collection[str]) -> Iterator[Check]:
+    gpus = [on.samples for on in gpus_under_load(case.analysis) if on.is_chosen]
+    for subject, (finding, reading) in _OF_GPUS.items():
+        counts = [int((getattr(samples, reading) != UNKNOWN).sum()) for samples in gpus]
+        count = (max if finding in found else min)(counts, default=0)
+        why_not = "a GPU has no such sample" if gpus else "the input has no GPU samples"
+        yield _enough(subject, count, LEAST_SAMPLES, "GPU sample", f"{why_not} under load")
 
 
 def _enough(subject: str, count: int, fewest: int, noun: str, why_none: str) -> Check:

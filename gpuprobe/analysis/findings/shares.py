@@ -14,7 +14,7 @@ from gpuprobe.model.step_fields import StepPath
 from gpuprobe.util.words import counted, duration, number, percent, step_noun
 
 # The shares from which each is `info`, and a warning. Ranks must communicate; a GPU need not idle.
-_THRESHOLDS = {"communication": (0.25, 0.5), "launches": (0.15, 0.3), "host": (0.15, 0.3)}
+THRESHOLDS = {"communication": (0.25, 0.5), "launches": (0.15, 0.3), "host": (0.15, 0.3)}
 # A benchmark has the GPUs to itself, so a server is not expected to come closer than this share.
 _AT_THE_FLOOR = 0.1
 _CAUSE_OF_PATH = {
@@ -40,7 +40,7 @@ class _Share:
 
     def is_large(self, in_doubt_ns: float = 0) -> bool:
         sure = self.share * (1 - in_doubt_ns / self.ns) if self.ns else 0
-        return sure >= _THRESHOLDS[self.name][0]
+        return sure >= THRESHOLDS[self.name][0]
 
     def look_at_a_step(self) -> str:
         indexes = self.timed.column("index")[0]
@@ -52,7 +52,7 @@ class _Share:
         ranks = [rank.number for rank, _ in self.timed.parts]
         return Finding(
             id=name,
-            severity="warning" if self.share >= _THRESHOLDS[self.name][1] else "info",
+            severity="warning" if self.share >= THRESHOLDS[self.name][1] else "info",
             rank=ranks[0] if len(ranks) == 1 else None,
             message=message,
             evidence={

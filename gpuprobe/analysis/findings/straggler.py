@@ -42,14 +42,26 @@ Part = tuple[Rank, Bools]
 
 
 def straggler_rank(case: Case) -> Iterator[Finding]:
+    for members in _groups(case):
+        steps = case.steps_by_kind[case.main_kind or ""].steps_like_basis
+        yield from _of_group(case, members, steps)
+
+
+def collectives_compared(case: Case) -> int:
+    """In the group of ranks that has most."""
+    return max(
+        (_total(_latest(group)[0], "collectives_matched") for group in _groups(case)), default=0
+    )
+
+
+def _groups(case: Case) -> Iterator[list[Part]]:
     if case.main_kind is None:
         return
-    kind = case.steps_by_kind[case.main_kind]
-    matched = kind.basis.where(lambda rank: rank.steps["collectives_matched"] > 0).parts
+    basis = case.steps_by_kind[case.main_kind].basis
+    matched = basis.where(lambda rank: rank.steps["collectives_matched"] > 0).parts
     for group in dict.fromkeys(rank.pace_group for rank, _ in matched):
-        members = [part for part in matched if part[0].pace_group == group]
-        if len(members) > 1:
-            yield from _of_group(case, members, kind.steps_like_basis)
+        if len(members := [part for part in matched if part[0].pace_group == group]) > 1:
+            yield members
 
 
 def _total(part: Part, column: str) -> int:

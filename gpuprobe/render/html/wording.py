@@ -71,7 +71,7 @@ def value_text(value: Any, name: str = "") -> str:
             return "-" * (value < 0) + words.duration(abs(value))
         return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.4g}"
     if isinstance(value, str):
-        return with_code(value)
+        return value if isinstance(value, Markup) else with_code(value)
     value = msgspec.to_builtins(value)
     items: list[str]
     if isinstance(value, dict):
@@ -148,6 +148,7 @@ NAMES: dict[str, Any] = {
     "VERDICTS": {"proven": "Proven", "failed": "Failed", "unknown": "Cannot tell"},
     "SIGNS": {"proven": "✓", "failed": "✕", "unknown": "?"},
     "ROLES": {
+        "only": "Only {}",
         "median": "Median",
         "slowest": "Slowest",
         "slowest_timed": "Slowest timed",

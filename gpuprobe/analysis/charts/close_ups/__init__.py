@@ -1,9 +1,9 @@
 """Single steps as the page opens them, on each rank. Their number and size are bounded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,12 +13,12 @@ from gpuprobe.analysis.charts.close_ups.work import Names, RankWork, StepWork
 from gpuprobe.analysis.charts.stacks import PartTime, part_times
 from gpuprobe.analysis.charts.timeline import Timeline
 from gpuprobe.analysis.findings.case import Case
-from gpuprobe.analysis.findings.stalls import find_stalls
+from gpuprobe.analysis.findings.stalls import Stall, find_stalls
 from gpuprobe.analysis.report import Report
 from gpuprobe.analysis.step_detail.same_step import matching_row
 from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.analysis.steps.collectives import RankCollectives
-from gpuprobe.model.trace import Pause
+from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.util.columns import UNKNOWN, sum_by
 
 # Over all steps and ranks. A bar takes up to about ten bytes of the page.
@@ -27,6 +27,7 @@ _FEWEST_BARS = 60  # of one step on one rank
 _TABLES_AS_BARS = 60
 _MOST_STEPS, _MOST_RANKS, _MOST_PAUSES = 100, 32, 3
 _MOST_READ_AGAIN, _BARS_READ_AGAIN = 4, 12_000
+_COMMUNICATION = HEADLINES["communication"]
 _FIELDS = (
     *("rank", "index", "kind", "path", "draft_path", "reason", "time", "traced", "edge"),
     *("requests", "tokens", "padded_tokens", "graph_launches", "kernel_launches"),
@@ -34,9 +35,16 @@ _FIELDS = (
 )
 
 
+class NearPause(msgspec.Struct):
+    kind: str
+    name: str | None
+    duration_ns: int
+    when: Literal["before", "in", "after"]  # the step
+
+
 class OnRank(msgspec.Struct):
     row: dict[str, Any]
-    pauses: list[Pause]
+    pauses: list[NearPause]
     # These are null unless it is timed.
     parts: dict[str, PartTime] | None = None
     work: StepWork | None = None
@@ -47,6 +55,7 @@ class CloseUps(msgspec.Struct):
     notable: list[Notable]  # those of them that are in `steps`
     steps: list[list[OnRank]]
     names: list[str]
+    most_ranks: int  # of one step
 
 
 @dataclass(frozen=True)
@@ -91,11 +100,11 @@ def build_close_ups(case: Case, report: Report, timeline: Timeline, matched: Mat
     described += _describe(read, matched, names, case)
     held = {(own.row["rank"], own.row["index"]) for step in described for own in step}
     notable = [step for step in notable if (step.rank, step.index) in held]
-    return CloseUps(notable, described, list(names.numbers))
+    return CloseUps(notable, described, list(names.numbers), _MOST_RANKS)
 
 
 def _keep(
-    analysis: Analysis, notable: Sequence[Notable], others: Sequence[Notable], matched: Matched
+    analysis: Analysis, notable: Sequence[Notable], others: Iterable[Notable], matched: Matched
 ) -> list[_Kept]:
     """All the notable steps, and then as many of the others as fit whole."""
     bars = {
@@ -105,14 +114,18 @@ def _keep(
     }
     kept: list[_Kept] = []
     held: set[tuple[int, int]] = set()
+    met: set[tuple[int, int]] = set()  # with the ranks that there was no room for
     room = _MOST_BARS
     for place, wanted in enumerate([*notable, *others]):
-        if (wanted.rank, wanted.index) in held or not (step := _find(analysis, wanted, matched)):
+        is_there = (wanted.rank, wanted.index) in (held if place < len(notable) else met)
+        if is_there or not (whole := _find(analysis, wanted, matched)):
             continue
+        step = whole[:_MOST_RANKS]
         size = sum(int(bars[one.rank.number][one.place]) + _TABLES_AS_BARS for one in step)
         if place >= len(notable) and (size > room or len(kept) >= _MOST_STEPS):
             break
         held |= {(one.rank.number, one.index) for one in step}
+        met |= {(one.rank.number, one.index) for one in whole}
         kept.append(_Kept(step, wanted.role, size))
         room -= size
     return kept
@@ -122,27 +135,27 @@ def _bars_for_each(kept: Sequence[_Kept]) -> Iterator[int]:
     """If not all fit, the median and the slowest step come first, and the others share alike."""
     room, needed = _MOST_BARS, sum(one.size for one in kept)
     for place, (_, role, size) in enumerate(kept):
-        sharing = 3 if role.startswith(("median", "slowest")) else len(kept) - place
+        sharing = 3 if role.startswith(("only", "median", "slowest")) else len(kept) - place
         allowed = _MOST_BARS if needed <= room else room // sharing
         yield allowed
         room, needed = room - min(size, allowed), needed - size
 
 
 def _find(analysis: Analysis, wanted: Notable, matched: Matched) -> Step:
-    """Empty if the step has no row of its own."""
+    """Empty if the step has no row of its own. A rank that waited little may be the cause."""
     chosen = {rank.number for rank in analysis.ranks}
     ranks = {rank.number: rank for rank in analysis.all_ranks if rank.number in chosen}
     if (reference := ranks.pop(wanted.rank, None)) is None:
         return []
     if not len(rows := np.flatnonzero(reference.steps["index"] == wanted.index)):
         return []
-    step = [_Member(reference, int(rows[0]))]
+    own, others = _Member(reference, int(rows[0])), []
     for rank in ranks.values():
-        if len(step) == _MOST_RANKS:
-            break
-        if (row := matching_row(reference, step[0].place, rank, matched)[1]) is not None:
-            step.append(_Member(rank, row))
-    return step
+        if (row := matching_row(reference, own.place, rank, matched)[1]) is not None:
+            others.append(_Member(rank, row))
+    if len(others) >= _MOST_RANKS:
+        others.sort(key=lambda one: sum(one.rank.steps[name][one.row] for name in _COMMUNICATION))
+    return [own, *others]
 
 
 def _was_read_in_part(step: Step, analysis: Analysis) -> bool:
@@ -158,7 +171,7 @@ def _read_again(analysis: Analysis, step: Step) -> tuple[Step, Matched] | None:
     if not (own := analysis.read_step(wanted.index) if analysis.read_step else None):
         return None
     matched = own.match_collectives()
-    found = _find(own, wanted, matched)
+    found = _find(own, wanted, matched)[:_MOST_RANKS]
     return (found, matched) if len(found) >= len(step) else None
 
 
@@ -179,14 +192,7 @@ def _describe(
         work = RankWork(rank, timed, matched[rank.number], names) if timed.any() else None
         stalls = [stall for stall in find_stalls(rank, case.engine.ready_ns) if not stall.idle]
         for number, one in members:
-            # A timed step's time holds the gap before it, and another's the gap after it.
-            pauses = [
-                stall.pause
-                for stall in stalls
-                if stall.step == one.index - (one.is_timed and not stall.inside)
-            ]
-            pauses.sort(key=lambda pause: -pause.duration_ns)
-            own = OnRank({name: rows[one.index][name] for name in _FIELDS}, pauses[:_MOST_PAUSES])
+            own = OnRank({name: rows[one.index][name] for name in _FIELDS}, _near(one, stalls))
             if work and one.is_timed:
                 step, bars = steps[number]
                 peers = _on_the_same_clock(step, one)
@@ -197,6 +203,18 @@ def _describe(
                 own.has_own_clock = not any(peer is first for peer in peers)
             described[number].append(own)
     return described
+
+
+def _near(one: _Member, stalls: Sequence[Stall]) -> list[NearPause]:
+    """The longest. A finding names the step before a gap, but a timed step holds that gap."""
+    found = []
+    for stall in stalls:
+        pause = stall.pause.kind, stall.pause.name, stall.pause.duration_ns
+        if stall.step == one.index:
+            found.append(NearPause(*pause, "in" if stall.inside else "after"))
+        elif stall.step == one.index - 1 and one.is_timed and not stall.inside:
+            found.append(NearPause(*pause, "before"))
+    return sorted(found, key=lambda pause: -pause.duration_ns)[:_MOST_PAUSES]
 
 
 def _on_the_same_clock(step: Step, one: _Member) -> Step:

@@ -84,6 +84,7 @@ class StepWork(msgspec.Struct):
     by_operator: bool  # or else by kernel
     operators_are_inferred: bool
     compute: list[Compute]  # the slowest first
+    compute_is_whole: bool  # what it does not list did not run
     collectives: list[Collectives] | None  # null if kernels are hidden
     longest_wait: tuple[int, int] | None  # the collective's place in the step, and the time
     bars: dict[str, Ints]  # by column; `start` counts from the one before
@@ -132,10 +133,12 @@ class RankWork:
         bars = _Bars.concatenate([waiting, busy, *self._idle(place)])
         bars = _at_most(bars.sorted_by(bars.start), most_bars)
         collectives = self._collectives(rows[communicates], transfer[communicates])
+        compute = self._compute((operator if by_operator else name)[computes], ns[computes])
         return StepWork(
             by_operator=by_operator,
             operators_are_inferred=bool(labels and not labels.is_marked[rows[computes]].all()),
-            compute=self._compute((operator if by_operator else name)[computes], ns[computes]),
+            compute=compute,
+            compute_is_whole=bool(rank.identified[place]) and len(compute) <= _MOST_ROWS,
             collectives=collectives if rank.identified[place] else None,
             longest_wait=self._longest_wait(place),
             bars=vars(bars) | {"start": np.diff(bars.start, prepend=origin)},

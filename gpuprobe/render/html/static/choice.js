@@ -1,5 +1,8 @@
 // Which step is chosen: by a link, a click, a key, "Go to step" or the address.
 
+// A frame in a notebook has none, and its links would count from the notebook's.
+const HAS_ADDRESS = location.protocol !== "about:";
+
 const bucketOf = (edges, index) => (index < edges.at(-1) ? edges.findLastIndex((edge) => edge <= index) : UNKNOWN);
 
 // Where a step lies among a rank's timed ones, if it was timed.
@@ -35,6 +38,22 @@ function stepInSeries(index, line) {
   return own.row.kind ? own : null;
 }
 
+// Only the steps that are kept show whether two ranks count alike.
+function countAlike(rank, other) {
+  const pairs = page.charts.close_ups.steps.map((step) => [rank, other].map((one) => step.find(({ row }) => row.rank === one)?.row.index));
+  const both = pairs.filter((pair) => !pair.includes(undefined));
+  return rank === other || (both.length > 0 && both.every(([mine, theirs]) => mine === theirs));
+}
+
+// The next step that the report has on a rank, going one way or the other.
+function neighbour({ index, rank }, way) {
+  const { edges, lines } = page.charts.timeline;
+  const steps = lines.find((line) => line.rank === rank)?.steps ?? [];
+  let bucket = bucketOf(edges, index + way);
+  while (steps[bucket] === 0) bucket += way;
+  return steps[bucket] ? clamp(index + way, edges[bucket], edges[bucket + 1] - 1) : null;
+}
+
 function keptStep(index, rank) {
   return page.charts.close_ups.steps.find((step) => step.some(({ row }) => row.index === index && row.rank === rank));
 }
@@ -46,7 +65,7 @@ function findStep(index, wanted) {
   const holders = timeline.lines.filter((line) => line.steps[bucket]).map((line) => line.rank);
   const rank = wanted ?? notable.find((step) => step.index === index)?.rank ?? holders.find((own) => keptStep(index, own)) ?? holders[0];
   const kept = keptStep(index, rank);
-  const ranks = kept ?? timeline.lines.map((line) => stepInSeries(index, line)).filter(Boolean);
+  const ranks = kept ?? timeline.lines.filter((line) => countAlike(rank, line.rank)).map((line) => stepInSeries(index, line)).filter(Boolean);
   return { index, rank, ranks, isKept: Boolean(kept), own: ranks.find(({ row }) => row.rank === rank) };
 }
 
@@ -58,8 +77,7 @@ async function openStep(index, rank = null, { zoom = false, scroll = true } = {}
   page.chosen = index === null ? null : findStep(index, rank);
   byId("timeline-step").value = index ?? "";
   const address = page.chosen ? `#step=${index}${page.chosen.rank === undefined ? "" : `&rank=${page.chosen.rank}`}` : "#step";
-  // A frame with no address of its own, as in a notebook, may not change it.
-  if (location.protocol !== "about:") history.replaceState(null, "", address);
+  if (HAS_ADDRESS) history.replaceState(null, "", address);
   for (const follow of page.chosen ? page.followers : []) follow(zoom);
   await page.paint();
   if (!page.chosen || !scroll) return;
@@ -72,18 +90,22 @@ async function openStep(index, rank = null, { zoom = false, scroll = true } = {}
 
 function followChoice() {
   const input = byId("timeline-step");
-  input.onchange = () => input.value !== "" && input.reportValidity() && openStep(input.valueAsNumber, timelineRank(), { zoom: true });
-  // Enter on the number that is already there changes nothing, and should still show its step.
+  const go = (scroll) => input.value !== "" && input.reportValidity() && openStep(input.valueAsNumber, timelineRank(), { zoom: true, scroll });
+  // Its arrows and Tab change it too, and must not lose the keyboard's place.
+  input.onchange = () => go(false);
   input.onkeydown = (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault();
-    input.onchange();
+    go(true);
   };
   addEventListener("click", ({ target }) => {
     const { step, rank, stay } = target.closest("button[data-step]")?.dataset ?? {};
     if (step) openStep(Number(step), rank ? Number(rank) : null, { zoom: !stay, scroll: !stay });
   });
-  byId("step-close").onclick = () => openStep(null);
+  byId("step-close").onclick = () => {
+    input.focus({ preventScroll: true });
+    openStep(null);
+  };
   onhashchange = () => {
     const [, index, rank] = location.hash.match(/^#step=(\d{1,15})(?:&rank=(\d{1,9}))?$/) ?? [];
     return index && openStep(Number(index), rank ? Number(rank) : null, { zoom: true });

@@ -24,12 +24,17 @@ function stepLink(text, index, rank, stay = false) {
   return link;
 }
 
+// On each rank that has it.
+function medianStep() {
+  const median = page.charts.close_ups.notable.find(({ role }) => role === "median");
+  return median ? keptStep(median.index, median.rank) : [];
+}
+
 // If it is another step of the same kind. Ranks differ in their parts, so another's gives only a time.
 function medianFor(own) {
-  const median = page.charts.close_ups.notable.find(({ role }) => role === "median");
-  const ranks = median ? keptStep(median.index, median.rank) : [];
-  const same = ranks.find(({ row }) => row.rank === own.row.rank) ?? (median && { row: ranks[0].row });
-  return same && same.row.kind === own.row.kind && same.row.index !== own.row.index ? same : null;
+  const usual = medianStep();
+  const same = usual.find(({ row }) => row.rank === own.row.rank) ?? (usual.length > 0 && { row: usual[0].row });
+  return same && same !== own && same.row.kind === own.row.kind ? same : null;
 }
 
 // Lower bounds cannot be subtracted.
@@ -56,17 +61,18 @@ function factsLine({ row }) {
   return make("p", "run", facts.filter(Boolean).map((fact) => make("span", "", fact)));
 }
 
-function leadLine(own, median) {
+function leadLine(own, median, isKept) {
   const [ns, usual] = [timeOf(own), median && timeOf(median)];
-  if (ns === null) return make("p", "lead", "How long it took is not known.");
-  const lead = make("p", "lead", "It took ", make("b", "", `${milliseconds(ns)} ms`));
+  if (ns === null) return isKept && make("p", "lead", "How long it took is not known.");
+  const lead = make("p", "lead", "It took ", make("b", "", `${milliseconds(ns)} ms`), isKept && !own.parts && " on the host");
   if (usual) {
-    const batch = batchText(median.row);
-    const link = stepLink("the median step", median.row.index, median.row.rank, true);
-    lead.append(", against ", `${milliseconds(usual)} ms for `, link, batchText(own.row) && batch !== batchText(own.row) ? ` (${batch})` : "");
+    const { rank, index } = median.row;
+    const batchDiffers = ["requests", "tokens", "padded_tokens"].some((name) => own.row[name] && own.row[name] !== median.row[name]);
+    const batch = batchDiffers && batchText(median.row);
+    const link = stepLink("the median step", index, rank, true);
+    lead.append(`, against ${milliseconds(usual)} ms for `, link, rank === own.row.rank ? "" : ` on rank ${rank}`, batch ? ` (${batch})` : "");
   }
-  const isMedian = page.charts.close_ups.notable.some(({ role, index, rank }) => role === "median" && keptStep(index, rank).includes(own));
-  lead.append(isMedian ? ", and is the median step. " : ". ");
+  lead.append(medianStep().includes(own) ? ", and is the median step. " : ". ");
   if (own.parts && median?.parts && Math.abs(ns - usual) >= NOTABLE_DIFFERENCE * usual) {
     const sign = Math.sign(ns - usual);
     // Of a part that may hide in another, only what was seen is compared.
@@ -76,12 +82,12 @@ function leadLine(own, median) {
     const waits = page.chosen.ranks.filter(({ parts }) => parts && !parts.waiting.lower_bound);
     if (part === "waiting" && sign > 0 && waits.length > 1) {
       const { row, parts } = waits.reduce((a, b) => (b.parts.waiting.ns < a.parts.waiting.ns ? b : a));
-      lead.append(stepLink(`Rank ${row.rank}`, row.index, row.rank, true), ` waited least, ${milliseconds(parts.waiting.ns)} ms. `);
+      if (parts !== own.parts) lead.append(stepLink(`Rank ${row.rank}`, row.index, row.rank, true), ` waited least, ${milliseconds(parts.waiting.ns)} ms. `);
     }
   }
   for (const { row, pauses } of page.chosen.ranks.filter(({ pauses }) => pauses.length).slice(0, 3)) {
-    for (const { kind, name, duration_ns: long } of pauses) {
-      lead.append(`${PAUSES[kind]}${name ? ` (${printable(name, 100)})` : ""} on rank ${row.rank}${long ? `, for ${milliseconds(long)} ms` : ""}. `);
+    for (const { kind, name, duration_ns: long, when } of pauses) {
+      lead.append(`${PAUSES[kind]}${name ? ` (${printable(name, 100)})` : ""} on rank ${row.rank} ${when} this step${long ? `, for ${milliseconds(long)} ms` : ""}. `);
     }
   }
   return lead;
@@ -124,8 +130,10 @@ function partsTable(own, median) {
 
 function operatorsTable({ work }, median) {
   const usual = median?.work?.by_operator === work.by_operator ? median.work : null;
-  const rows = work.compute.map(([name, count, ns]) => {
-    const before = usual?.compute.find((row) => row[0] === name)?.[2];
+  const timeIn = ({ compute, compute_is_whole: isWhole }, name) => compute.find((row) => row[0] === name)?.[2] ?? (isWhole ? 0 : undefined);
+  const gone = usual?.compute_is_whole && work.compute_is_whole ? usual.compute.filter(([name]) => !work.compute.some((row) => row[0] === name)) : [];
+  const rows = [...work.compute, ...gone.map(([name]) => [name, 0, 0])].map(([name, count, ns]) => {
+    const before = usual ? timeIn(usual, name) : undefined;
     const title = printable(page.names[name], 120);
     const beside = before === undefined ? ["", ""] : [cell(before), difference(minus(ns, before))];
     return [work.by_operator ? title : code(title), integer(count), cell(ns), ...(usual ? beside : [])];
@@ -162,27 +170,37 @@ function ranksTable({ ranks, rank: chosen }) {
     "step-ranks",
     "On each rank, in ms",
     table(["Rank", "Index", "Path", ...parts.map((part) => page.partNames[part]), "Whole step"], rows),
-    lacking > 0 && note(`The page has no matching step for ${counted(lacking, "other rank")}.`),
+    lacking > 0 && note(ranks.length === page.charts.close_ups.most_ranks
+      ? `To stay small, the page leaves out ${counted(lacking, "rank")}. It keeps those that spent least time in collectives, as a straggler does.`
+      : `The page has no matching step for ${counted(lacking, "other rank")}.`),
   );
+}
+
+function lackOfRow(index, rank, again) {
+  const { edges, lines, is_folded: isFolded, main_is_decode: isDecode } = page.charts.timeline;
+  const [line, bucket] = [lines.find((one) => one.rank === rank), bucketOf(edges, index)];
+  // Ranks slice a recording in their own places, so another bucket may hold this one's sums.
+  const mayExist = line?.steps[bucket] || (line && isFolded && edges[bucket + 1] - edges[bucket] > 1);
+  if (!mayExist) return note("This report has no such step. It may not have been chosen, or may not have finished.");
+  const [steps, slowest] = [stepsText(edges[bucket], edges[bucket + 1] - 1), line.main.slowest_index[bucket]];
+  const near = slowest !== UNKNOWN && [
+    ` The slowest ${isDecode ? "decode " : ""}step of ${steps} is `,
+    slowest === index ? "this one" : stepLink(`step ${integer(slowest)}`, slowest, rank),
+    `, at ${milliseconds(line.main.slowest_ns[bucket])} ms.`,
+  ];
+  return index < line.kept_from
+    ? note(`To stay within its size, the recording has dropped most single steps before step ${integer(line.kept_from)}, and kept their sums.`, near)
+    : note(`To stay small, the page has only sums over ${steps}. For this step, run `, again, ".", near);
 }
 
 // What the page lacks of it, and how to get that.
 function lackLine({ index, rank, own, isKept }) {
-  const { timeline, stacks } = page.charts;
-  const again = code(`gpuprobe report INPUT --index ${index} -o step.html`);
-  const line = timeline.lines.find((one) => one.rank === rank);
+  const { timeline, stacks, close_ups: { most_ranks: mostRanks } } = page.charts;
+  const again = code(`gpuprobe report INPUT --index ${index}${timeline.lines.length > mostRanks ? ` --rank ${rank}` : ""} -o step.html`);
   if (own?.work) return null;
-  if (!own && !line?.steps[bucketOf(timeline.edges, index)]) return note("This report has no such step. It may not have been chosen, or have finished.");
   if (own?.parts) return note("To stay small, the page holds the kernels of only some steps. For this one's, run ", again, ".");
-  if (!own) {
-    const bucket = bucketOf(timeline.edges, index);
-    const steps = stepsText(timeline.edges[bucket], timeline.edges[bucket + 1] - 1);
-    const slowest = line.main.slowest_index[bucket];
-    const near = slowest !== UNKNOWN && [" Their slowest is ", stepLink(`step ${integer(slowest)}`, slowest, rank), "."];
-    return index < line.kept_from
-      ? note(`To stay within its size, the recording has dropped most single steps before step ${integer(line.kept_from)}. Sums over ${steps} remain.`, near)
-      : note(`To stay small, the page has only sums over ${steps}. For this step, run `, again, ".", near);
-  }
+  if (!own) return lackOfRow(index, rank, again);
+  if (own.row.kind === "empty") return note("It had no batch to run.");
   const timed = page.charts.close_ups.steps.flat().filter(({ row, work }) => work && row.rank === rank && laneName(row) === laneName(own.row));
   const nearest = timed.toSorted((a, b) => Math.abs(a.row.index - index) - Math.abs(b.row.index - index))[0]?.row.index;
   const like = nearest !== undefined && [" The nearest like it whose kernels are here is ", stepLink(`step ${integer(nearest)}`, nearest, rank), "."];
@@ -203,12 +221,12 @@ function showDetail() {
   // A link that is about to be replaced would take the keyboard's place with it.
   if (byId("step-detail").contains(document.activeElement) && document.activeElement.matches(".step")) title.focus({ preventScroll: true });
   title.replaceChildren(`Step ${integer(index)}${several ? ` on rank ${rank}` : ""}`, page.synthetic ? make("small", "", " SYNTHETIC") : "");
-  const { edges } = page.charts.timeline;
-  for (const [id, other] of [["step-previous", index - 1], ["step-next", index + 1]]) {
-    byId(id).disabled = bucketOf(edges, other) === UNKNOWN;
-    byId(id).onclick = () => openStep(other, rank, { scroll: false });
+  for (const [id, other] of [["step-previous", neighbour(chosen, -1)], ["step-next", neighbour(chosen, 1)]]) {
+    // Unlike a disabled button, it keeps the focus.
+    byId(id).ariaDisabled = other === null;
+    byId(id).onclick = () => other !== null && openStep(other, rank, { scroll: false });
   }
-  byId("step-summary").replaceChildren(...[own && factsLine(own), own && leadLine(own, median), lackLine(chosen)].filter(Boolean));
+  byId("step-summary").replaceChildren(...[own && factsLine(own), own && leadLine(own, median, chosen.isKept), lackLine(chosen)].filter(Boolean));
   const apart = ranks.filter((one) => one.has_own_clock).map(({ row }) => row.rank);
   byId("step-clocks").textContent = apart.length ? `Times cannot be compared across clocks, and these ranks have another: ${apart.join(", ")}.` : "";
   const first = [own?.parts && partsTable(own, median?.parts && median), own?.work && collectivesTable(own)].filter(Boolean);

@@ -108,7 +108,7 @@ function drawGraphs(element, { sizes }) {
     `<b>${counted(size.tokens, "token")}</b><br>replayed in ${counted(size.steps, "step")}` +
     (size.steps ? `<br>${decimal(size.mean_tokens)} real tokens on average,<br>so ${(100 * size.padding).toFixed(1)}% is padding` : ""));
   const roomy = widthOf(element) / sizes.length > 48;
-  const bars = { type: "bar", x, hovertext, textposition: "outside", cliponaxis: false, width: Math.min(0.7, sizes.length / 16) };
+  const bars = { type: "bar", x, hovertext, textposition: "outside", constraintext: "none", textfont: { size: 10 }, cliponaxis: false, width: Math.min(0.7, sizes.length / 16) };
   const padding = sizes.map((size) => (size.steps ? 100 * size.padding : null));
   const steps = sizes.map((size) => size.steps);
   const traces = [

@@ -64,7 +64,7 @@ function measureMark(lines, group, [from, to]) {
       steps += series.with_time[bucket];
       ns += series.with_time[bucket] * series.mean_ns[bucket];
       if (series.slowest_ns[bucket] > (mark.slowest?.ns ?? -1)) {
-        mark.slowest = { ns: series.slowest_ns[bucket], index: series.slowest_index[bucket], rank: line.rank };
+        mark.slowest = { ns: series.slowest_ns[bucket], index: series.slowest_index[bucket], rank: line.rank, time: line.time[bucket] };
       }
     }
     if (steps) means.push(ns / steps);

@@ -55,12 +55,21 @@ function followSurroundings(paint) {
 
 async function start() {
   root.dataset.theme = byId("theme").value;
+  for (const link of HAS_ADDRESS ? [] : document.querySelectorAll("a[href^='#']")) {
+    link.onclick = (event) => {
+      event.preventDefault();
+      byId(link.getAttribute("href").slice(1)).scrollIntoView();
+    };
+  }
   const [library, series] = await Promise.all([unpack("library"), unpack("series")]);
   // The page's policy lets this run by its hash.
   document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
   const { part_names: partNames, synthetic, ...drawn } = JSON.parse(series);
   Object.assign(page, { partNames, synthetic, charts: drawn.charts, names: drawn.charts.close_ups?.names });
   const all = painters(drawn);
+  // The page of one step is there to show it.
+  const edges = page.charts.timeline?.edges ?? [];
+  if (edges.at(-1) - edges[0] === 1) page.chosen = findStep(edges[0]);
   page.paint = () => {
     root.dataset.theme = page.printing ? "light" : byId("theme").value;
     readColours();

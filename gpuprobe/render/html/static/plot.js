@@ -50,7 +50,8 @@ function partText(part, ns, isBound) {
 function axis(title, more = {}) {
   const { rule } = page.colours;
   return {
-    title: { text: title, standoff: 8, font: { size: 12 } },
+    // plotly cannot keep a distance from no ticks.
+    title: { text: title, standoff: more.tickvals?.length === 0 ? undefined : 8, font: { size: 12 } },
     gridcolor: rule,
     linecolor: rule,
     zeroline: false,

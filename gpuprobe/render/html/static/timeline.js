@@ -110,11 +110,11 @@ const spanOf = ({ first, last }) => [first - 0.5, last + 0.5];
 
 function slowestTrace(timeline, marks, group, more) {
   const known = marks.filter((mark) => mark[group].slowest);
-  const hover = ({ first, last, time, [group]: { slowest, mean, least, most } }) =>
+  const hover = ({ first, last, [group]: { slowest, mean, least, most } }) =>
     `<b>step ${integer(slowest.index)}</b>, rank ${slowest.rank}: ${inMs(slowest.ns)}` +
     (first === last ? "" : `<br>the slowest of ${stepsText(first, last)},<br>whose mean is ${inMs(mean)}`) +
     (most === null ? "" : `<br>${between(least, most)} ${timeline.batch_unit}`) +
-    (page.charts.clock && time !== UNKNOWN ? `<br>${first === last ? "at" : "from"} ${timeOfDay(time).join(" ")}` : "");
+    (page.charts.clock && slowest.time !== UNKNOWN ? `<br>${first === last ? "at" : "at or after"} ${timeOfDay(slowest.time).join(" ")}` : "");
   return {
     mode: "markers",
     cliponaxis: false,
@@ -151,7 +151,6 @@ function outlierTraces(slowest, [low, high]) {
 function measurePanels(timeline, lines, marks, range, merged) {
   const { compute, ink, not_visible } = page.colours;
   const size = marks.length > 80 ? 3.5 : 6;
-  const hasTimes = (group) => lines.some((line) => line[group].with_time.some(Boolean));
   const panels = [];
   // `figures` is what the panel answers with, anywhere above or below a mark.
   const add = (title, height, traces, figures, values = traces.flatMap((trace) => trace.y)) => {
@@ -173,13 +172,13 @@ function measurePanels(timeline, lines, marks, range, merged) {
     add(`${batch},<br>${timeline.batch_unit}`, 80, batchTraces(timeline, marks, range), figures, sizes);
     if (Math.max(...sizes) < 5) panels[0].axis.dtick = 1;
   }
-  if (hasTimes("main")) {
+  if (lines.some(({ main }) => main.with_time.some(Boolean))) {
     const means = marks.map(({ main }) => main.mean && main.mean / 1e6);
     const slowest = slowestTrace(timeline, marks, "main", { name: "Slowest step", showlegend: merged, marker: { size, color: ink } });
     const mean = levels(marks, means, { name: "Mean time", showlegend: merged, line: { color: compute, width: 1.5 } });
     add(`${step},<br>ms`, 120, [mean, slowest, ...outlierTraces(slowest, range)], slowest);
   }
-  if (hasTimes("other")) {
+  if (lines.some(({ other }) => other.slowest_ns.some((ns) => ns !== UNKNOWN))) {
     const marker = { size, color: not_visible, symbol: "square" };
     const slowest = slowestTrace(timeline, marks, "other", { name: "other", showlegend: false, marker });
     add("Other steps,<br>ms", 64, [slowest], slowest);
@@ -191,12 +190,14 @@ function measurePanels(timeline, lines, marks, range, merged) {
 // Under each index of a short run, the time since the first step, where a bucket begins there.
 function stepTicks(edges, line, [low, high], width) {
   const apart = roundUp(((high - low) * 90) / width);
-  const [tickvals, ticktext] = [[], []];
-  for (let index = Math.abs(Math.ceil(low / apart)) * apart; index <= high; index += apart) {
+  const [tickvals, end] = [[], high - ((high - low) * 20) / width]; // plotly hides a label that overhangs
+  for (let index = Math.abs(Math.ceil(low / apart)) * apart; index <= end; index += apart) tickvals.push(index);
+  // On a phone, no round number may be in view.
+  if (!tickvals.length) tickvals.push(Math.round((low + high) / 2));
+  const ticktext = tickvals.map((index) => {
     const since = page.charts.clock ? UNKNOWN : line.time[edges.indexOf(index)] ?? UNKNOWN;
-    tickvals.push(index);
-    ticktext.push(integer(index) + (since === UNKNOWN ? "" : `<br>${elapsed(since)}`));
-  }
+    return integer(index) + (since === UNKNOWN ? "" : `<br>${elapsed(since)}`);
+  });
   return { tickvals, ticktext, tickangle: 0 };
 }
 
@@ -206,7 +207,8 @@ function clockAxis(edges, line, range, width) {
   const ticks = spacedOut(known, ({ index }) => index, range, width, 96);
   const ticktext = clockTicks(ticks.map(({ seconds }) => seconds));
   const place = { overlaying: "x", anchor: "free", position: 0, range, showgrid: false, ticks: "outside", tickcolor: page.colours.rule };
-  return axis(`Time of day, ${page.charts.clock.zone}`, { ...place, showline: true, tickvals: ticks.map(({ index }) => index), ticktext, tickangle: 0 });
+  const whose = page.charts.timeline.lines.length > 1 ? ` on rank ${line.rank}` : "";
+  return axis(`Time of day${whose}, ${page.charts.clock.zone}`, { ...place, showline: true, tickvals: ticks.map(({ index }) => index), ticktext, tickangle: 0 });
 }
 
 function detailText(marks, widest, keptFrom) {
@@ -224,7 +226,7 @@ function timelineFigure(timeline, lines, range, width) {
   const marks = marksInView(edges, range, Math.max(width / 2.5, 200)).map((buckets) => {
     const [first, last] = [edges[buckets[0]], edges[buckets[1]] - 1];
     const [main, other] = ["main", "other"].map((group) => measureMark(lines, group, buckets));
-    return { buckets, first, last, middle: (first + last) / 2, time: lines[0].time[buckets[0]], main, other };
+    return { buckets, first, last, middle: (first + last) / 2, main, other };
   });
   const widest = Math.max(...marks.map((mark) => mark.last - mark.first + 1));
   const pixel = (range[1] - range[0]) / Math.max(width - 136, 100);

@@ -180,7 +180,7 @@ function lackOfRow(index, rank, again) {
   const { edges, lines, is_folded: isFolded, main_is_decode: isDecode } = page.charts.timeline;
   const [line, bucket] = [lines.find((one) => one.rank === rank), bucketOf(edges, index)];
   // Ranks slice a recording in their own places, so another bucket may hold this one's sums.
-  const mayExist = line?.steps[bucket] || (line && isFolded && edges[bucket + 1] - edges[bucket] > 1);
+  const mayExist = line?.steps[bucket] || (line && isFolded && (edges[bucket + 1] - edges[bucket] > 1 || (bucket !== UNKNOWN && index < line.kept_from)));
   if (!mayExist) return note("This report has no such step. It may not have been chosen, or may not have finished.");
   const [steps, slowest] = [stepsText(edges[bucket], edges[bucket + 1] - 1), line.main.slowest_index[bucket]];
   const near = slowest !== UNKNOWN && [

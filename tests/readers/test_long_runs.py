@@ -19,7 +19,7 @@ from gpuprobe.readers.recording.sealed import frames
 from gpuprobe.record.environment import Options, recording_environment
 from gpuprobe.record.open_folder import create_or_join
 from gpuprobe.upgrade.diff.sides import side_of_analysis
-from gpuprobe.util.time_of_day import iso_time
+from gpuprobe.util.time_of_day import iso_time, period_text
 from tests.support.common import PRELUDE, analysed, as_json, column, python, run, unwrapped
 from tests.support.html_pages import charts_for
 from tests.support.programs.long_run import (
@@ -170,7 +170,8 @@ def test_a_time_whose_steps_are_gone_is_counted_by_whole_slices_and_says_so(capp
     report = as_json("report", capped, "--since", since, "--until", until, "--rank", 0)
     assert 11_000 < report["ranks"][0]["steps"] < STEPS
     (caveat,) = (text for text in report["caveats"] if "whole time slices" in text)
-    assert "cover 2026-09-" in caveat
+    assert f"cover {period_text(**report['covered'])}" in caveat
+    assert report["covered"]["first"] <= since < until <= report["covered"]["last"]
 
 
 def test_a_short_choice_reads_only_its_own_stretches(whole, truth, monkeypatch):

@@ -8,7 +8,7 @@ from gpuprobe.analysis.steps import Analysis, Rank
 from gpuprobe.model.selection import Choice
 from gpuprobe.model.trace import Trace
 from gpuprobe.model.wall_clock import began_in_time, trace_end
-from gpuprobe.util.columns import UNKNOWN, Bools, Ints
+from gpuprobe.util.columns import UNKNOWN, Bools
 from gpuprobe.util.errors import GpuprobeError
 from gpuprobe.util.time_of_day import iso_time, period_text
 from gpuprobe.util.words import duration, ranks_text
@@ -22,7 +22,7 @@ class Covered(msgspec.Struct):
 
 
 def time_covered(ranks: Sequence[Rank]) -> Covered | None:
-    dated = [rank.counted.steps for rank in ranks if rank.process.wall_clock and rank.step_count]
+    dated = [rank for rank in ranks if rank.process.wall_clock and rank.step_count]
     if not dated:
         return None
     return Covered(*map(iso_time, _ends(dated, "time")))
@@ -34,17 +34,24 @@ def length_covered(analysis: Analysis) -> int | None:
         first, last = log.state.first_line_time, log.state.last_line_time
         return round((last - first) * 1e9) if first is not None and last and last > first else None
     ranks = [rank for rank in analysis.ranks if rank.step_count]
-    if dated := [rank.counted.steps for rank in ranks if rank.process.wall_clock]:
+    if dated := [rank for rank in ranks if rank.process.wall_clock]:
         spans = [_ends(dated, "time")]
     else:
-        spans = [_ends([rank.counted.steps], "start") for rank in ranks]
+        spans = [_ends([rank], "start") for rank in ranks]
     return max((last - first for first, last in spans), default=None) or None
 
 
-def _ends(tables: Sequence[dict[str, Ints]], start: str) -> tuple[int, int]:
-    first = min(int(steps[start].min()) for steps in tables)
-    last = max(int((steps[start] + steps["duration_ns"].clip(min=0)).max()) for steps in tables)
-    return first, last
+def _ends(ranks: Sequence[Rank], start: str) -> tuple[int, int]:
+    first = min(int(rank.counted.steps[start].min()) for rank in ranks)
+    return first, max(_end(rank, start) for rank in ranks)
+
+
+def _end(rank: Rank, start: str) -> int:
+    """A last step that was not read singly is known only to end within its slice."""
+    steps, folded = rank.steps, rank.folded
+    if folded and folded["last_index"].max(initial=UNKNOWN) > steps["index"].max(initial=UNKNOWN):
+        return int((folded[start] + folded["slice_ns"]).max())
+    return int((steps[start] + steps["duration_ns"].clip(min=0)).max())
 
 
 def time_of_row(rank: Rank, row: int) -> str | None:

@@ -90,6 +90,7 @@ def folded_columns(slices: list[Slice], singles: Records, name_ids: Ints) -> dic
         "last_index": cells["last_step"],
         "count": cells["steps"],
         "start": of_slice("start"),
+        "slice_ns": of_slice("end") - of_slice("start"),
         "tokens": where(cells["least_tokens"] == cells["most_tokens"], cells["most_tokens"]),
         "most_tokens": cells["most_tokens"],
         "draft_path": where(drafted, key["draft_path"]),

@@ -79,7 +79,7 @@ def test_eight_killed_ranks_give_the_known_answers(record, timing, timed_steps):
     assert report["kinds"]["decode"]["allreduce"]["last_rank"] == (5 if timed_steps else None)
     # The case of docs/guides/slow-decode.md, from a recording.
     found = {finding["id"]: finding["advice"] for finding in report["findings"]}
-    assert list(found)[:2] == (["comm-bound", "straggler-rank"] if timed_steps else [])
+    assert list(found)[:2] == (["straggler-rank", "comm-bound"] if timed_steps else [])
     assert not timed_steps or "allreduce --from INPUT --sweep" in found["comm-bound"]
     for rank in report["ranks"]:
         (graph,) = rank["recording"]["graphs"]

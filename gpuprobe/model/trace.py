@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from gpuprobe.model.command_digest import Command
-from gpuprobe.model.engine import Engine, Phase
+from gpuprobe.model.engine import Engine, Phase, engine_of_labels
 from gpuprobe.model.gpu_readings import GpuReadings
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.manifest import Manifest
@@ -316,6 +316,10 @@ class Trace:
     worked_after: float | None = None
     last_step_time: float | None = None
     past_starts: list[PastStart] = field(default_factory=list)
+
+    def labelled_engine(self) -> str | None:
+        """The engine whose step labels it has."""
+        return engine_of_labels({name for process in self.processes for name in process.names})
 
     @property
     def has_draft_model(self) -> bool:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from gpuprobe.engines.known import engine_of_labels
 from gpuprobe.model.engine import Graphs, decode_graphs
 from gpuprobe.model.log_state import LogState
 from gpuprobe.model.step_fields import StepPath
@@ -37,7 +36,7 @@ def adopt(
     paths = cache(lambda: decode_paths(trace))
 
     def is_plausible(state: LogState) -> bool:
-        engine = trace.engine.name or _engine_of_labels(trace)
+        engine = trace.engine.name or trace.labelled_engine()
         return engine == state.engine.name and _explains(state, paths())
 
     for path, state in logs.items():
@@ -105,7 +104,7 @@ def _differences(trace: Trace, state: LogState) -> Iterator[str]:
     for name, words in facts.items():
         ours, theirs = getattr(trace.engine, name), getattr(said, name)
         if name == "name":
-            ours = ours or _engine_of_labels(trace)
+            ours = ours or trace.labelled_engine()
         if name == "version" and ours and theirs:
             # A wheel's version may have a suffix, such as +cpu, that the log leaves out.
             ours, theirs = (version.partition("+")[0] for version in (ours, theirs))
@@ -126,7 +125,3 @@ def _busy_gpus(trace: Trace) -> int:
     """A front end may use a GPU too, a little. Totals, which stand for all ranks, give 0."""
     rows = [len(process.calls) + len(process.operations) for process in trace.processes]
     return sum(10 * count > max(rows) for count in rows)
-
-
-def _engine_of_labels(trace: Trace) -> str | None:
-    return engine_of_labels({name for process in trace.processes for name in process.names})

@@ -9,7 +9,7 @@ from gpuprobe.analysis.charts.buckets import Buckets, around_largest, choose_edg
 from gpuprobe.analysis.charts.clock import Clock
 from gpuprobe.analysis.steps import Rank
 from gpuprobe.analysis.summary.compute import Part
-from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, NEED_KERNELS
+from gpuprobe.analysis.summary.headlines import HEADLINES, NEED_CALLS, may_hold_more
 from gpuprobe.analysis.summary.selection import KindSteps
 from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
@@ -98,16 +98,14 @@ def _time_in(part: str, rank: Rank, rows: Ints) -> Ints:
 
 def _bounded(rank: Rank, rows: Ints) -> dict[str, Bools]:
     """For each part, the steps in which a zero would be no finding."""
-    hidden, lacks_calls = (
-        rank.steps[n][rows] == UNKNOWN for n in ("collectives", "kernel_launches")
+    doubts = may_hold_more(
+        {name: rank.steps[name][rows] for name in ("collectives", "maybe_comm_ns", "edge")}
     )
+    lacks_calls = rank.steps["kernel_launches"][rows] == UNKNOWN
     bounded = {
-        name: hidden & (headline in NEED_KERNELS) | lacks_calls & (headline in NEED_CALLS)
+        name: doubts[headline] | lacks_calls & (headline in NEED_CALLS)
         for name, (headline, _) in PARTS.items()
     }
-    for name, (headline, _) in PARTS.items():
-        bounded[name] |= (rank.steps["maybe_comm_ns"][rows] > 0) & (headline == "communication")
-    bounded["host"] |= rank.steps["edge"][rows] == 1
     unsplit = rank.steps["comm_unsplit_ns"][rows] > 0
     return bounded | {name: bounded[name] | unsplit for name in ("transfer", "waiting")}
 

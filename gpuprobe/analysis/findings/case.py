@@ -12,7 +12,7 @@ from gpuprobe.analysis.steps.choosing import choose
 from gpuprobe.analysis.summary.kinds import KindSummary, summarise_kinds
 from gpuprobe.analysis.summary.selection import KindSteps, Selection, kind_steps
 from gpuprobe.analysis.summary.timing_cost import Distortion, measure_distortion
-from gpuprobe.model.engine import ENGINES, Engine, engine_of_labels
+from gpuprobe.model.engine import ENGINES, Engine
 from gpuprobe.model.floor import Floor
 from gpuprobe.model.step_fields import StepKind
 from gpuprobe.util.columns import Bools
@@ -29,7 +29,7 @@ class Case:
         trace = self.analysis.trace
         name = trace.engine.name
         if name is None and self.analysis.step_source in ENGINES:
-            name = engine_of_labels({one for process in trace.processes for one in process.names})
+            name = trace.labelled_engine()
         return msgspec.structs.replace(trace.engine, name=name)
 
     @cached_property

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gpuprobe.analysis.summary.selection import Selection, Spread, spread
-from gpuprobe.util.columns import UNKNOWN, Ints
+from gpuprobe.util.columns import UNKNOWN, Bools, Ints
 
 HEADLINES = {
     "compute": ("compute_ns", "memory_ns"),
@@ -92,16 +92,22 @@ def headlines_of_row(row: Mapping[str, Any]) -> dict[str, int | None]:
     return times
 
 
+def may_hold_more(steps: Mapping[str, Ints]) -> dict[str, Bools]:
+    """For each headline, the steps in which some of it may be hidden, or lie in another."""
+    hidden = steps["collectives"] == UNKNOWN
+    doubts = {name: hidden & (name in NEED_KERNELS) for name in HEADLINES}
+    doubts["communication"] |= steps["maybe_comm_ns"] > 0
+    doubts["host"] |= steps["edge"] == 1
+    return doubts
+
+
 def headline_columns(steps: Mapping[str, Ints]) -> tuple[dict[str, Ints], dict[str, Ints]]:
     """`headlines_of_row` for all of a rank's steps, and which of its times are lower bounds."""
-    untimed, hidden = steps["wall_ns"] == UNKNOWN, steps["collectives"] == UNKNOWN
-    bounds = dict.fromkeys(NEED_KERNELS, hidden)
-    bounds["communication"] = hidden | (steps["maybe_comm_ns"] > 0)
-    zero_is_unknown = bounds | {"host": steps["edge"] == 1}
+    untimed, doubts = steps["wall_ns"] == UNKNOWN, may_hold_more(steps)
     times = {}
     for name, columns in HEADLINES.items():
         total = np.sum([steps[column] for column in columns], axis=0, dtype=np.int64)
-        unknown = untimed | ((total == 0) & zero_is_unknown.get(name, False))
+        unknown = untimed | ((total == 0) & doubts[name])
         unknown |= (steps["kernel_launches"] == UNKNOWN) & (name in NEED_CALLS)
         times[name] = np.where(unknown, UNKNOWN, total)
-    return times, {n: np.where(times[n] == UNKNOWN, UNKNOWN, rows) for n, rows in bounds.items()}
+    return times, {n: np.where(times[n] == UNKNOWN, UNKNOWN, doubts[n]) for n in NEED_KERNELS}

@@ -22,8 +22,11 @@ def finding_lines(
     return ["Findings", *lines] if lines else []
 
 
+def finding_label(finding: Finding) -> str:
+    return f"{finding.id}{' (info)' * (finding.severity == 'info')}:"
+
+
 def _entry(finding: Finding, indent: str, effects: list[Finding]) -> list[str]:
-    title = f"{finding.id}{' (info)' * (finding.severity == 'info')}"
     hence = (
         f"Findings that follow from it: {', '.join(effect.id for effect in effects)}."
         if effects
@@ -31,6 +34,6 @@ def _entry(finding: Finding, indent: str, effects: list[Finding]) -> list[str]:
     )
     text = " ".join(filter(None, (finding.message, finding.cost.description, hence)))
     return [
-        *wrap(f"{title}: {text}", f"{indent}- ", f"{indent}  "),
+        *wrap(f"{finding_label(finding)} {text}", f"{indent}- ", f"{indent}  "),
         *wrap(finding.advice, f"{indent}  > ", f"{indent}    "),
     ]

@@ -31,7 +31,7 @@ from gpuprobe.render.text.compute import (
     mean_step_text,
     top_kernel_blocks,
 )
-from gpuprobe.render.text.findings import finding_lines
+from gpuprobe.render.text.findings import finding_label, finding_lines
 from gpuprobe.render.text.heading import heading_block
 from gpuprobe.render.text.log import log_facts, log_lines, log_sentence
 from gpuprobe.render.text.operators import (
@@ -226,7 +226,7 @@ def _findings(findings: list[Finding], shown: _Shown) -> list[Block]:
     items: list[Block] = []
     for cause, effects in with_effects(findings):
         for depth, one in [(0, cause), *((1, effect) for effect in effects)]:
-            lead = f"{one.id}{' (info)' * (one.severity == 'info')}:"
+            lead = finding_label(one)
             items.append(Item(f"{one.message} {one.cost.description}".strip(), depth, lead))
             items.append(Item(one.advice, depth + 1, "Try:"))
     lines = finding_lines(findings, shown.findings, effects_too=shown.effects)

@@ -12,6 +12,7 @@ from gpuprobe.analysis.steps.budget import Gaps, idle_gaps
 from gpuprobe.analysis.steps.collectives import RankCollectives
 from gpuprobe.analysis.steps.identities import kind_name, message_bytes
 from gpuprobe.analysis.summary.communication import collective_noun
+from gpuprobe.analysis.summary.headlines import HEADLINES
 from gpuprobe.analysis.tracks.track import Lanes
 from gpuprobe.model.kernels.names import short_name
 from gpuprobe.model.operators import Operator
@@ -24,9 +25,9 @@ _COMPUTE, _TRANSFER, _WAITING, _UNSPLIT, _HIDDEN, _LAUNCHES, _GPU_GAPS, _HOST = 
 # In the order in which they lie in a gap.
 _IDLE = {
     _HIDDEN: ("unknown_ns",),
-    _GPU_GAPS: ("queued_gap_ns",),
-    _HOST: ("between_steps_ns",),
-    _LAUNCHES: ("dispatch_ns", "launch_ns"),
+    _GPU_GAPS: HEADLINES["gpu_gaps"],
+    _HOST: HEADLINES["host"],
+    _LAUNCHES: HEADLINES["launches"],
 }
 _IDLE_LANE, _LAST_LANE = -1, 2
 _SHORTEST_GAP = 0.005  # of the step
